@@ -1,189 +1,457 @@
-"""Settings, as frozen dataclasses that refuse values which cannot work."""
+"""Every setting, declared once: its type, its default, its help, its check, and its resume rule.
+
+Each field is also a flag: `seq_len` is `--seq-len`. A resumed run refuses to change a setting,
+unless its `on_resume` says otherwise.
+"""
 
 import dataclasses
-import math
-import os
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from gpt2._base.architecture import require_architecture
-from gpt2._base.settings import (
+from gpt2._settings import (
+    NOT_EMPTY,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Check,
     DType,
     Gelu,
     Init,
     KernelChoice,
+    OnResume,
     Recompute,
-    Rule,
-    Schedule,
-    TokenType,
-    as_text,
-    as_texts,
-    require,
-    require_choices,
-    require_counts,
+    above_and_below,
+    at_least,
+    between,
+    check_settings,
+    setting,
     shares,
-    whole,
 )
 from gpt2.errors import UserError
 
 __all__ = ["DataConfig", "SampleConfig", "TrainConfig"]
 
-_MOST_SAMPLES = 4096
+# The sections of `gpt2 train --help`.
+_model = partial(setting, section="the model")
+_architecture = partial(setting, section="changing a preset's architecture")
+_data = partial(setting, section="data")
+_saving = partial(setting, section="saving")
+_steps = partial(setting, section="steps and batches")
+_optimizer = partial(setting, section="the optimizer")
+_watching = partial(setting, section="watching the run")
+_hardware = partial(setting, section="hardware")
+_ranks = partial(setting, section="several processes (ranks), under torchrun or srun")
 
-
-def _is_name(value: object) -> bool:
-    return isinstance(value, str | os.PathLike)
-
-
-def _are_names(value: object) -> bool:
-    return _is_name(value) or (isinstance(value, list | tuple) and all(map(_is_name, value)))
+_ANNOUNCE, _ACCEPT, _FORGET = OnResume.ANNOUNCE, OnResume.ACCEPT, OnResume.FORGET
+_BETA = Check(lambda beta: 0 <= beta < 1, "at least 0 and below 1")
+_RANKS = between(1, 2**20)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     """How data is read."""
 
-    encoding: str | None = None  # of text with no byte-order mark; None is UTF-8
-    text_field: str = "text"  # of JSON Lines and Parquet
-    document_separator: str | None = None  # text that becomes the end-of-text token
-    token_dtype: TokenType | None = None  # of token files with no header; None goes by content
-    split: str | None = None  # shares of a Megatron dataset to train on, validate on, and leave out
-    cache_limit: float | None = None  # GB of downloads
-    workers: int | None = None  # threads that tokenise; None is one for each core
+    encoding: str | None = _data(
+        None,
+        "the encoding of text files that have no byte-order mark (default: utf-8)",
+        NOT_EMPTY,
+        on_resume=_ANNOUNCE,
+    )
+    text_field: str = _data(
+        "text",
+        "the field that holds the text, in JSON Lines and Parquet files",
+        NOT_EMPTY,
+        on_resume=_ANNOUNCE,
+    )
+    document_separator: str | None = _data(
+        None,
+        r"text that ends a document and is left out, such as '<|endoftext|>' or '\n\n'",
+        NOT_EMPTY,
+        on_resume=_ANNOUNCE,
+        metavar="TEXT",
+    )
+    token_dtype: Literal["uint16", "int32", "uint32", "int64"] | None = _data(
+        None,
+        "the type of the ids in token files that have no header (default: told by their content)",
+        on_resume=_ANNOUNCE,
+    )
+    split: str | float | None = _data(
+        None,
+        "the shares of a Megatron dataset to train on, to validate on and to leave out, as in "
+        "949,50,1",
+        Check(lambda split: shares(split) is not None, "shares such as 949,50,1"),
+        on_resume=_ANNOUNCE,
+        metavar="SHARES",
+    )
+    cache_limit: float | None = _data(
+        None,
+        "how many GB of downloaded shards to keep on the disk (default: all of them)",
+        POSITIVE,
+        on_resume=_ANNOUNCE,
+        metavar="GB",
+    )
+    workers: int | None = _data(
+        None,
+        "how many threads tokenise text (default: one for each core)",
+        between(1, 1024),
+        on_resume=_FORGET,
+    )
 
     def __post_init__(self) -> None:
-        names = "encoding text_field document_separator"
-        require(self, names, lambda x: isinstance(x, str) and x != "", "some text")
-        require_choices(self, "token_dtype")
-        require(self, "cache_limit", lambda x: 0 < x < math.inf, "finite and above 0")
-        require(self, "workers", lambda n: whole(1)(n) and n <= 1024, "from 1 to 1024")
-        require(self, "split", lambda _: shares(self.split) is not None, "shares such as 949,50,1")
+        check_settings(self)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SampleConfig:
     """How text is drawn from a model."""
 
-    max_tokens: int = 128
-    temperature: float = 0.8  # 0 always takes the likeliest token
-    top_k: int = 0  # 0 draws from all tokens
-    top_p: float = 1.0
-    seed: int = 42
-    num_samples: int = 1
-    stop_at_end: bool = True  # whether the end-of-text token ends a sample
+    max_tokens: int = setting(128, "the most new tokens in a sample", at_least(0))
+    temperature: float = setting(
+        0.8,
+        "a lower temperature gives more predictable text, and 0 always takes the likeliest token",
+        NOT_NEGATIVE,
+    )
+    top_k: int = setting(
+        0, "draw only from this many of the likeliest tokens; 0 draws from all", at_least(0)
+    )
+    top_p: float = setting(
+        1.0,
+        "draw only from the fewest tokens that together have this probability",
+        Check(lambda share: 0 < share <= 1, "above 0 and at most 1"),
+    )
+    seed: int = setting(42, "the seed of the random draws", at_least(0))
+    num_samples: int = setting(1, "how many continuations to write", between(1, 4096))
+    stop_at_end: bool = setting(True, "end a sample where the model writes the end-of-text token")
 
     def __post_init__(self) -> None:
-        require_counts(self, "max_tokens top_k seed", least=0)
-        require_counts(self, "num_samples")
-        require(self, "num_samples", _MOST_SAMPLES.__ge__, f"at most {_MOST_SAMPLES:,}")
-        require(self, "temperature", lambda x: 0 <= x < math.inf, "finite, from 0 up")
-        require(self, "top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
+        check_settings(self)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(DataConfig):
-    """What `python -m gpt2.train` takes: each field is a flag. None leaves it to the recipe."""
+    """What `python -m gpt2.train` takes. A value of None is left to the model's recipe."""
 
-    model: str = "tiny"
-    n_layer: int | None = None
-    n_head: int | None = None
-    n_embd: int | None = None
-    vocab_size: int | None = None
-    vocab_multiple: int | None = None
-    context: int | None = None
-    norm_eps: float | None = None
-    rotary_fraction: float | None = None
-    rotary_base: float | None = None
-    tied_head: bool | None = None
-    parallel_residual: bool | None = None
-    gelu: Gelu | None = None
-    init: Init | None = None
-    output_init: Init | None = None
-    init_std: float | None = None
-    tokenizer: str | None = None
+    model: str = _model(
+        "tiny",
+        "a preset with random weights (tiny, d6, d12, d24, d36, d48, forge-s, forge-m, forge-l), "
+        "or a trained model: OpenAI's gpt2 to gpt2-xl, a Hugging Face id or folder, an llm.c model "
+        "file, a run folder or one of its checkpoints",
+        is_common=True,
+        is_path=True,
+    )
+    n_layer: int | None = _model(None, "give a preset this many layers", at_least(1))
+    n_head: int | None = _model(None, "give a preset this many attention heads", at_least(1))
+    n_embd: int | None = _model(None, "give a preset this width", at_least(1))
+    vocab_size: int | None = _model(
+        None, "give a preset a vocabulary of this size (default: the tokenizer's)", at_least(1)
+    )
+    vocab_multiple: int | None = _model(
+        None,
+        "round a preset's vocabulary up to a multiple of this; the added rows are trained too",
+        at_least(1),
+    )
+    context: int | None = _model(
+        None, "the most tokens that a preset can see at once (nanoGPT's block size)", at_least(1)
+    )
+    norm_eps: float | None = _architecture(
+        None, "the epsilon that the norms add to the variance", above_and_below(0, 1)
+    )
+    rotary_fraction: float | None = _architecture(
+        None,
+        "the share of each head that rotary positions rotate; 0 learns a position embedding, as "
+        "GPT-2 does",
+        between(0, 1),
+    )
+    rotary_base: float | None = _architecture(
+        None,
+        "the base (theta) of the rotary positions' frequencies",
+        Check(lambda base: 1 <= base < float("inf"), "finite, from 1 up"),
+    )
+    tied_head: bool | None = _architecture(
+        None, "use the token embedding as the output layer too, as GPT-2 does"
+    )
+    parallel_residual: bool | None = _architecture(
+        None, "run each block's attention and MLP side by side, as Pythia does"
+    )
+    gelu: Gelu | None = _architecture(
+        None, "GELU's formula: tanh (GPT-2's approximation) or erf (exact)"
+    )
+    init: Init | None = _architecture(
+        None, "how the embeddings and most matrices get their random starting values"
+    )
+    output_init: Init | None = _architecture(
+        None, "how the matrices that write into the residual stream get their starting values"
+    )
+    init_std: float | None = _architecture(
+        None,
+        "the standard deviation of the normal and scaled_normal initialisations",
+        above_and_below(0, 1),
+    )
+    tokenizer: str | None = _model(
+        None,
+        "the tokenizer: gpt2, byte, a tokenizer.json, or a folder that has one or has vocab.json "
+        "and merges.txt (default: the model's)",
+        is_path=True,
+    )
 
-    data: tuple[str, ...] = ()
-    val_data: tuple[str, ...] = ()
-    overfit_single_batch: bool = False
+    data: tuple[str, ...] = _data(
+        (),
+        "what to train on: files, folders, globs or URLs of text, JSON Lines, Parquet or token "
+        "ids; or tinyshakespeare, tinystories, fineweb10b or fineweb-edu100b (default: Python's "
+        "help text)",
+        on_resume=_ACCEPT,  # the data may have moved, so it is known by its content
+        is_common=True,
+        is_path=True,
+    )
+    val_data: tuple[str, ...] = _data(
+        (),
+        "what to validate on, of the same kinds as --data (default: the first tenth of --data)",
+        on_resume=_ACCEPT,
+        is_path=True,
+    )
+    overfit_single_batch: bool = _data(
+        False, "train on the first micro-batch of --data again and again, as a test"
+    )
 
-    out: str | None = None
-    resume: bool = False
-    checkpoint_every: int | None = None
-    keep_checkpoints: int = 3
-    keep_every: int = 0
+    out: str | None = _saving(
+        None,
+        "the folder for the run's checkpoints and metrics (default: a new one under runs/)",
+        on_resume=_FORGET,
+        is_common=True,
+        is_path=True,
+        metavar="FOLDER",
+    )
+    resume: bool = _saving(
+        False,
+        "continue the run in --out, or start it if there is none",
+        on_resume=_FORGET,
+        is_common=True,
+    )
+    checkpoint_every: int | None = _saving(
+        None,
+        "save a checkpoint every this many steps, and at the end; 0 saves only at the end "
+        "(default: every ten minutes)",
+        at_least(0),
+        on_resume=_ANNOUNCE,
+    )
+    keep_checkpoints: int = _saving(
+        3,
+        "how many of the latest checkpoints to keep; 0 keeps all",
+        at_least(0),
+        on_resume=_ANNOUNCE,
+    )
+    keep_every: int = _saving(
+        0,
+        "also keep each checkpoint whose step is a multiple of this; 0 keeps no others",
+        at_least(0),
+        on_resume=_ANNOUNCE,
+    )
 
-    steps: int | None = None
-    seq_len: int | None = None
-    batch_size: int | Literal["auto"] | None = None
-    total_batch_size: int | None = None
-    micro_batches: int | None = None
-    seed: int = 42
+    steps: int | None = _steps(
+        None,
+        "how many steps to train for; each updates the weights once",
+        at_least(1),
+        on_resume=_ANNOUNCE,
+        is_common=True,
+    )
+    seq_len: int | None = _steps(
+        None, "how many tokens each row of a batch has", at_least(1), is_common=True
+    )
+    batch_size: int | Literal["auto"] | None = _steps(
+        None,
+        "how many rows go through the model at once (a micro-batch), or auto for the most that "
+        "fit in memory",
+        at_least(1),
+        on_resume=_ANNOUNCE,
+        is_common=True,
+    )
+    total_batch_size: int | None = _steps(
+        None,
+        "how many tokens each step learns from, over all ranks; gradients accumulate over as "
+        "many micro-batches as that takes",
+        at_least(1),
+        metavar="TOKENS",
+    )
+    micro_batches: int | None = _steps(
+        None,
+        "how many micro-batches each rank accumulates in a step, if --total-batch-size is not "
+        "given (default: 1)",
+        at_least(1),
+    )
+    seed: int = _steps(
+        42, "the seed of the starting weights, the order of the data and the samples", at_least(0)
+    )
 
-    optimizer: Rule = "adamw"
-    lr: float | None = None
-    lr_schedule: Schedule = "cosine"
-    warmup_steps: float | None = None
-    decay_steps: int | None = None
-    final_lr_frac: float = 0.1
-    weight_decay: float | None = None
-    beta1: float = 0.9
-    beta2: float = 0.95
-    eps: float = 1e-8
-    grad_clip: float = 1.0
-    skip_loss_z: float = 0.0
-    skip_grad_z: float = 0.0
+    optimizer: Literal["adamw", "lamb"] = _optimizer("adamw", "the rule that updates the weights")
+    lr: float | None = _optimizer(
+        None, "the learning rate at its peak", NOT_NEGATIVE, on_resume=_ANNOUNCE, is_common=True
+    )
+    lr_schedule: Literal["constant", "cosine", "linear", "wsd", "neox-cosine"] = _optimizer(
+        "cosine",
+        "how the learning rate falls after its warm-up; constant neither warms up nor falls",
+        on_resume=_ANNOUNCE,
+    )
+    warmup_steps: float | None = _optimizer(
+        None,
+        "over how many steps the learning rate rises to its peak",
+        NOT_NEGATIVE,
+        on_resume=_ANNOUNCE,
+        metavar="N",
+    )
+    decay_steps: int | None = _optimizer(
+        None,
+        "the step at which the learning rate stops falling (default: --steps)",
+        at_least(1),
+        on_resume=_ANNOUNCE,
+    )
+    final_lr_frac: float = _optimizer(
+        0.1, "the last learning rate, as a fraction of --lr", between(0, 1), on_resume=_ANNOUNCE
+    )
+    weight_decay: float | None = _optimizer(
+        None,
+        "the weight decay of matrices and embeddings; biases and norms have none",
+        NOT_NEGATIVE,
+        on_resume=_ANNOUNCE,
+    )
+    beta1: float = _optimizer(
+        0.9, "Adam's decay of the gradient's running mean", _BETA, on_resume=_ANNOUNCE
+    )
+    beta2: float = _optimizer(
+        0.95, "Adam's decay of the squared gradient's running mean", _BETA, on_resume=_ANNOUNCE
+    )
+    eps: float = _optimizer(
+        1e-8,
+        "Adam's epsilon, added to the denominator of each update",
+        above_and_below(1e-30, 1),
+        on_resume=_ANNOUNCE,
+    )
+    grad_clip: float = _optimizer(
+        1.0,
+        "scale the gradient down when its norm is larger than this; 0 never does",
+        NOT_NEGATIVE,
+        on_resume=_ANNOUNCE,
+    )
+    skip_loss_z: float = _optimizer(
+        0.0,
+        "skip an update whose loss lies this many standard deviations above the mean of the last "
+        "128 steps; 0 skips none",
+        NOT_NEGATIVE,
+        on_resume=_ANNOUNCE,
+    )
+    skip_grad_z: float = _optimizer(
+        0.0,
+        "skip an update whose gradient norm lies this many standard deviations above the mean of "
+        "the last 128 steps; 0 skips none",
+        NOT_NEGATIVE,
+        on_resume=_ANNOUNCE,
+    )
 
-    val_every: int | None = None
-    val_tokens: int | None = None
-    val_steps: int | None = None
-    sample_every: int | None = None
-    sample_tokens: int | None = None
-    hellaswag: bool = False
-    hellaswag_data: str | None = None
-    tensorboard: bool = False
+    val_every: int | None = _watching(
+        None,
+        "measure the loss on held-out data every this many steps, and at the start and the end; "
+        "0 never does",
+        at_least(0),
+        on_resume=_ANNOUNCE,
+        is_common=True,
+    )
+    val_tokens: int | None = _watching(
+        None, "the most tokens that a validation scores", at_least(1), on_resume=_ANNOUNCE
+    )
+    val_steps: int | None = _watching(
+        None,
+        "validate on as many tokens as this many training steps hold, if --val-tokens is not "
+        "given (default: 8)",
+        at_least(1),
+        on_resume=_ANNOUNCE,
+    )
+    sample_every: int | None = _watching(
+        None,
+        "print text that the model writes every this many steps, and at the end; 0 never does",
+        at_least(0),
+        on_resume=_ANNOUNCE,
+    )
+    sample_tokens: int | None = _watching(
+        None,
+        "the length of the samples printed in training (default: 64 tokens, or 256 bytes)",
+        at_least(1),
+        on_resume=_ANNOUNCE,
+    )
+    hellaswag: bool = _watching(
+        False, "score the HellaSwag benchmark at each validation after step 0", on_resume=_ANNOUNCE
+    )
+    hellaswag_data: str | None = _watching(
+        None,
+        "HellaSwag's examples, as JSON Lines or as llm.c's .bin (default: download them)",
+        on_resume=_ACCEPT,
+        is_path=True,
+        metavar="FILE",
+    )
+    tensorboard: bool = _watching(
+        False, "also log for TensorBoard, to tensorboard/ in the run's folder", on_resume=_ANNOUNCE
+    )
 
-    kernels: KernelChoice = "auto"
-    require_gpu: bool = False
-    dtype: DType | None = None
-    tf32: bool = False
-    recompute: Recompute = "none"
-    memory_limit: float | None = None  # in GB
+    kernels: KernelChoice = _hardware(
+        "auto",
+        "what does the arithmetic: auto and triton use a GPU if there is one, and NumPy if not",
+        on_resume=_ACCEPT,
+        is_common=True,
+    )
+    require_gpu: bool = _hardware(
+        False, "fail if no GPU can be used, rather than fall back to NumPy", on_resume=_FORGET
+    )
+    dtype: DType | None = _hardware(
+        None,
+        "the number type to compute in (default: bfloat16 on a GPU, float16 on a T4, float32 on "
+        "a CPU)",
+        on_resume=_ACCEPT,
+    )
+    tf32: bool = _hardware(
+        False,
+        "let float32 matrix products use NVIDIA's faster and coarser TF32",
+        on_resume=_ANNOUNCE,
+    )
+    recompute: Recompute = _hardware(
+        "none",
+        "save memory by computing activations again in the backward pass: cheap repeats the "
+        "MLP's activation function, and block repeats whole blocks",
+        on_resume=_ANNOUNCE,
+    )
+    memory_limit: float | None = _hardware(
+        None,
+        "how many GB of memory to plan the run for (default: what is free)",
+        POSITIVE,
+        on_resume=_FORGET,
+        metavar="GB",
+    )
 
-    zero: int = 0
-    tensor_parallel: int = 1
-    pipeline_parallel: int = 1
-    world_size: int | None = None
-    timeout: float = 600.0
+    zero: int | bool = _ranks(
+        0,
+        "1 divides the optimizer's state among the data-parallel ranks (ZeRO-1); with 0 each "
+        "has all of it",
+        Check(lambda stage: stage in (0, 1), "0 or 1"),
+        on_resume=_ANNOUNCE,
+    )
+    tensor_parallel: int = _ranks(
+        1, "divide each layer among this many ranks", _RANKS, on_resume=_ANNOUNCE
+    )
+    pipeline_parallel: int = _ranks(
+        1, "divide the layers into this many pipeline stages", _RANKS, on_resume=_ANNOUNCE
+    )
+    world_size: int | None = _ranks(
+        None, "with --dry-run, how many ranks to plan for", _RANKS, on_resume=_FORGET
+    )
+    timeout: float = _ranks(
+        600.0,
+        "end the job when a rank has not answered for this many seconds",
+        Check(lambda seconds: 0 < seconds <= 1e6, "above 0, and at most a million seconds"),
+        on_resume=_FORGET,
+        metavar="SECONDS",
+    )
 
     # A resumed run keeps its own value of each field that is at its default, unless named here.
     stated: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_counts(self, "n_layer n_head n_embd vocab_size vocab_multiple context")
-        require_counts(self, "steps seq_len total_batch_size micro_batches decay_steps")
-        require_counts(self, "val_tokens val_steps sample_tokens")
-        require_counts(self, "seed val_every sample_every", least=0)
-        require_counts(self, "checkpoint_every keep_checkpoints keep_every", least=0)
-        degrees = "tensor_parallel pipeline_parallel world_size"
-        require(self, degrees, lambda n: whole(1)(n) and n <= 2**20, "from 1 to 1,048,576")
-        require(self, "zero", (0, 1).__contains__, "0 or 1")
-        require(self, "timeout", lambda x: 0 < x <= 1e6, "above 0, and at most a million seconds")
-        require(self, "eps", lambda x: 1e-30 < x < 1, "above 1e-30 and below 1")
-        require_architecture(self)
-        require(self, "batch_size", lambda n: n == "auto" or whole(1)(n), "auto or at least 1")
-        amounts = "lr warmup_steps weight_decay grad_clip skip_loss_z skip_grad_z"
-        require(self, amounts, lambda x: 0 <= x < math.inf, "finite, from 0 up")
-        require(self, "memory_limit", lambda x: 0 < x < math.inf, "finite and above 0")
-        require(self, "beta1 beta2", lambda x: 0 <= x < 1, "at least 0 and below 1")
-        require(self, "final_lr_frac", lambda x: 0 <= x <= 1, "between 0 and 1")
-        require_choices(self, "optimizer lr_schedule kernels dtype recompute")
-        require(self, "data val_data", _are_names, "a path or a list of paths")
-        require(self, "model tokenizer out hellaswag_data", _is_name, "a name")
-        for field in ("data", "val_data"):
-            object.__setattr__(self, field, tuple(as_texts(getattr(self, field))))
-        for field in ("model", "tokenizer", "out", "hellaswag_data"):
-            if (name := getattr(self, field)) is not None:
-                object.__setattr__(self, field, as_text(name))
         if self.resume and self.out is None:
             raise UserError("--resume needs --out, the run's folder")

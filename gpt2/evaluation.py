@@ -4,15 +4,15 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpt2._base import libraries
-from gpt2._base.backend import select_backend
-from gpt2._base.settings import SCORED_TOKENS, DType, KernelChoice, Name, as_text, as_texts
+from gpt2._backend.choice import select_backend
 from gpt2._data.background import Progress, Watcher
 from gpt2._data.opener import Opener
 from gpt2._evals import hellaswag, perplexity
 from gpt2._evals.names import OLD_MMLU, task_names
-from gpt2._evals.scorer import Report, Scorer
+from gpt2._evals.scorer import SCORED_TOKENS, Report, Scorer
+from gpt2._extras import require_library
 from gpt2._inference.loaded_model import LoadedModel
+from gpt2._settings import DType, KernelChoice, Name, as_text, as_texts
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -50,7 +50,7 @@ def evaluate(
     if limit is not None and limit < 1:
         raise UserError(f"--limit must be at least 1, not {limit}")
     if others:
-        libraries.require(others[0], "lm_eval")
+        require_library(others[0], "lm_eval")
     if any(OLD_MMLU in name for name in tasks):
         _log.warning(
             "hendrycksTest is now mmlu, which scores the answer's letter and not its text: the "
@@ -62,9 +62,7 @@ def evaluate(
     results: dict[str, dict[str, float]] = {}
     watch = watcher or (lambda progress: None)
     try:
-        with Opener(
-            loaded.tokenizer, loaded.parameters.config.vocab_size, reading, watcher
-        ) as opener:
+        with Opener(loaded.tokenizer, loaded.model.config.vocab_size, reading, watcher) as opener:
             examples = hellaswag.load(files.get(hellaswag.NAME), opener) if names != others else []
             if data:
                 whole, held_out = opener.open(data)
@@ -94,7 +92,7 @@ def harness_model(
     require_gpu: bool = False,
 ) -> Any:
     """An `lm_eval.api.model.LM`, to pass as the `model` of `lm_eval.simple_evaluate`."""
-    libraries.require("harness_model", "lm_eval")
+    require_library("harness_model", "lm_eval")
     from gpt2._evals.harness import HarnessModel
 
     backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
@@ -103,10 +101,10 @@ def harness_model(
 
 
 def _scorer(loaded: LoadedModel, seq_len: int | None) -> Scorer:
-    if seq_len is not None and not 0 < seq_len <= loaded.parameters.config.context:
-        raise UserError(f"--seq-len must be from 1 to {loaded.parameters.config.context}")
+    if seq_len is not None and not 0 < seq_len <= loaded.model.config.context:
+        raise UserError(f"--seq-len must be from 1 to {loaded.model.config.context}")
     batch_tokens = _GPU_BATCH_TOKENS if loaded.backend.gpu else SCORED_TOKENS
-    return Scorer(loaded.parameters, seq_len or loaded.window, batch_tokens)
+    return Scorer(loaded.model, seq_len or loaded.window, batch_tokens)
 
 
 def _reporter(watch: Watcher, name: str) -> Report:

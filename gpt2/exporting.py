@@ -6,13 +6,14 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
-from gpt2._base import files
-from gpt2._base.settings import CHOICES, DType, Name, as_text
-from gpt2._checkpoint import huggingface, llmc
-from gpt2._checkpoint.sources import ModelSource, open_model
 from gpt2._data.tokenizers import Tokenizer, open_tokenizer
+from gpt2._formats import huggingface, llmc_files
+from gpt2._formats.hf_families import family_of
+from gpt2._formats.sources import ModelSource, open_model
+from gpt2._io import files
+from gpt2._settings import DType, Name, as_text
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
@@ -35,7 +36,7 @@ def export(
 
     Nothing is overwritten. A `tokenizer` of "none" leaves it out.
     """
-    if format not in CHOICES["format"] or dtype not in CHOICES["dtype"]:
+    if format not in ("hf", "llmc") or dtype not in get_args(DType):
         raise UserError(f"cannot export as {format} in {dtype}")
     path = Path(out).expanduser().resolve()
     with files.reading(path):
@@ -44,10 +45,12 @@ def export(
             raise UserError(f"{out} already exists: give --out {kind}")
     source = open_model(as_text(model))
     if format == "llmc":
-        llmc.require_expressible(source.config, dtype)
+        llmc_files.require_expressible(source.config, dtype)
+    else:
+        family_of(source.config)  # refuses what transformers cannot express
     try:
         words = None if tokenizer == "none" else _loaded_tokenizer(source, tokenizer)
-        for_llmc = llmc.tokenizer_file(words) if words and format == "llmc" else None
+        for_llmc = llmc_files.tokenizer_file(words) if words and format == "llmc" else None
     except UserError as error:
         raise UserError(f"{error}. --tokenizer none exports without one") from error
     if source.weights is None:
@@ -65,7 +68,7 @@ def export(
         )
         return [path]
     with files.replacing(path) as temporary, temporary.open("wb") as file:
-        llmc.write_model(file, source.config, read, dtype)
+        llmc_files.write_model(file, source.config, read, dtype)
     return [path, _write_llmc_tokenizer(path, for_llmc)] if for_llmc else [path]
 
 
@@ -95,7 +98,7 @@ def _write_folder(path: Path, fill: Callable[[Path], None]) -> None:
 
 
 def _write_llmc_tokenizer(model_path: Path, content: bytes) -> Path:
-    """Under llm.c's own name for it, unless another tokenizer has that."""
+    """Write the tokenizer under llm.c's own name for it, unless another one has that name."""
     numbered = (f"{model_path.stem}_tokenizer_{n}.bin" for n in itertools.count(1))
     for name in itertools.chain([_LLMC_TOKENIZER], numbered):
         path = model_path.with_name(name)

@@ -1,51 +1,16 @@
-"""Train with the flags of llm.c's train_gpt2.cu or train_gpt2.py, and with their defaults.
+"""Train with llm.c's flags. The command is in `_cli/llmc_command.py`."""
 
-It prints the equivalent `python -m gpt2.train` command, runs it, and also
-writes main.log in llm.c's format. A flag with no meaning here is named.
---dry-run, the one flag of our own, prints the command and its plan only.
-
-examples:
-  python -m gpt2.llmc -i 'fineweb_train_*.bin' -j 'fineweb_val_*.bin' -o log124M -e d12 \\
-      -b 64 -t 1024 -d 524288 -r 0 -c 0.1 -l 0.0006 -q 0.0 -u 700 -n 5000 -v 250 -s 20000 -y 1
-  python -m gpt2.llmc --input_bin tiny_shakespeare_val.bin --model gpt2 --num_iterations 10
-"""
-
-import logging
-import shlex
 import sys
 from collections.abc import Sequence
 
-from gpt2._commands import cli, train_flags
-from gpt2._commands.foreground import run_training
-from gpt2._compat.llmc import CUDA_FLAGS, PYTHON_FLAGS, translate
-from gpt2._parallel.launch import detect
-from gpt2._run.logs import LlmcLog
+from gpt2._cli.running import run_command
 
 __all__ = ["main"]
 
-_log = logging.getLogger("gpt2.llmc")
 
-
-@cli.command
-def main(argv: Sequence[str]) -> int:
-    if "--help" in argv or argv == ["-h"]:  # with a value, -h is llm.c's HellaSwag
-        print(cli.as_typed(f"usage: python -m gpt2.llmc [FLAG VALUE]... [--dry-run]\n\n{__doc__}"))
-        for program, defaults in (("train_gpt2.cu", CUDA_FLAGS), ("train_gpt2.py", PYTHON_FLAGS)):
-            print(f"{program}'s flags and defaults:")
-            print(*(f"  {name} {value}" for name, value in defaults.items()), sep="\n")
-        return 0
-    if "--version" in argv:
-        print(cli.VERSION)
-        return 0
-    launch = detect()
-    translation = translate([word for word in argv if word != "--dry-run"], launch.size)
-    for note in translation.notes:
-        _log.warning(note)
-    flags = train_flags.as_flags(translation.settings)
-    if not launch.rank:
-        print(cli.as_typed("python -m gpt2.train"), shlex.join(flags), flush=True)
-    config, _ = train_flags.parse(flags)
-    return run_training(config, "--dry-run" in argv, LlmcLog(cuda=translation.cuda))
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the process's, and return its exit status."""
+    return run_command("llmc", argv)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpt2._checkpoint.metrics import Record
 from gpt2._data.background import Progress
-from gpt2._plan.run_plan import RunPlan
+from gpt2._formats.metrics import Record
 
 __all__ = ["Monitor", "Progress", "Start"]
 
@@ -20,7 +19,7 @@ class Start:
     data: str  # in words
     step: int  # that the run resumes after, or 0
     records: list[Record]  # the lines of metrics.jsonl up to that step
-    _plan: RunPlan = field(repr=False)
+    _plan: Any = field(repr=False)  # the whole plan, from which the console writes its report
 
 
 class Monitor:

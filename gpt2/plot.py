@@ -1,31 +1,16 @@
-"""Draw the loss, validation loss and throughput of one or several runs.
-
-examples:
-  python -m gpt2.plot runs/book
-  python -m gpt2.plot runs/small runs/large --out compared.svg
-"""
+"""Draw the curves of one or several runs. The command is in `_cli/plot_command.py`."""
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from gpt2._commands import cli
-from gpt2.plotting import plot
+from gpt2._cli.running import run_command
 
 __all__ = ["main"]
 
 
-@cli.command
-def main(argv: Sequence[str]) -> int:
-    parser = cli.Parser("plot", __doc__, "RUN... [--out FILE]")
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a metrics.jsonl")
-    parser.add_argument("--out", help="default: plot.png, in the run's folder if there is only one")
-    args = parser.parse_args(argv)
-    first = Path(args.runs[0]).expanduser()
-    out = args.out or (first if len(args.runs) == 1 and first.is_dir() else Path()) / "plot.png"
-    plot(args.runs, out)
-    print(f"Wrote {out}")
-    return 0
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the process's, and return its exit status."""
+    return run_command("plot", argv)
 
 
 if __name__ == "__main__":

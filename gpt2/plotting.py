@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._base import libraries
-from gpt2._base.files import replacing
-from gpt2._base.settings import Name, as_texts
-from gpt2._checkpoint.metrics import Metrics, Record
-from gpt2._checkpoint.run_folder import RunFolder
+from gpt2._extras import require_library
+from gpt2._formats.metrics import Metrics, Record
+from gpt2._formats.run_folder import RunFolder
+from gpt2._io.files import replacing
+from gpt2._settings import Name, as_texts
 from gpt2.errors import UserError
 
 __all__ = ["figure_of", "plot"]
@@ -36,7 +36,7 @@ def _smoothed(points_N2: NDArray[Any]) -> NDArray[Any]:
 def figure_of(runs: Name | Sequence[Name]) -> Any:
     """A matplotlib Figure with a panel each for loss, validation loss and throughput."""
     records = {run: _records(run) for run in as_texts(runs)}
-    libraries.require("a plot", "matplotlib")
+    require_library("a plot", "matplotlib")
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 3.8), layout="constrained")
@@ -51,7 +51,8 @@ def figure_of(runs: Name | Sequence[Name]) -> Any:
             if len(points_N2) > _MOST_POINTS:
                 axes.plot(*points_N2.T, color=colour, alpha=0.2, linewidth=0.6)
                 points_N2 = _smoothed(points_N2)
-            axes.plot(*points_N2.T, color=colour, marker="o" * (len(points_N2) < 30), label=run)
+            marker = "o" if len(points_N2) < 30 else ""
+            axes.plot(*points_N2.T, color=colour, marker=marker, label=run)
     panels[-1].set_ylim(bottom=0)
     lines = [line for line in panels[0].lines if line.get_alpha() is None]
     names = [run.replace("$", r"\$") for run in records]

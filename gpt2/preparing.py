@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt2._base import files
-from gpt2._base.settings import Name, as_text, as_texts
 from gpt2._data import shards
 from gpt2._data.background import Watcher
 from gpt2._data.corpus import VAL_FRACTION
@@ -15,6 +13,8 @@ from gpt2._data.opener import Opener
 from gpt2._data.shards import Shard
 from gpt2._data.token_store import SHARD_TOKENS
 from gpt2._data.tokenizers import open_tokenizer
+from gpt2._io import files
+from gpt2._settings import Name, as_text, as_texts
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from gpt2._base.backend import select_backend
-from gpt2._base.settings import DType, KernelChoice, Name
+from gpt2._backend.choice import select_backend
 from gpt2._inference.loaded_model import LoadedModel
+from gpt2._settings import DType, KernelChoice, Name
 from gpt2.config import SampleConfig
 
 __all__ = ["Sampler"]

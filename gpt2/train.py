@@ -1,29 +1,16 @@
-"""Train GPT-2, from random weights or from trained ones.
-
-Steps, rates and sizes that you leave out come from the model's recipe, and are
-printed at the start. 0 turns an interval or the clip off.
-
-examples:
-  python -m gpt2.train
-  python -m gpt2.train --data book.txt --steps 2000
-  python -m gpt2.train --model gpt2 --data book.txt --batch-size 4 --seq-len 64 --steps 40
-  python -m gpt2.train --out runs/book --resume
-  python -m gpt2.train --config llmc-124m --out runs/124m --resume
-  python -m gpt2.train --model d12 --dtype bfloat16 --memory-limit 6 --batch-size auto --dry-run
-"""
+"""Train a model, from random weights or from trained ones. See `trainer.py`."""
 
 import sys
 from collections.abc import Sequence
 
-from gpt2._commands import cli, train_flags
-from gpt2._commands.foreground import run_training
+from gpt2._cli.running import run_command
 
 __all__ = ["main"]
 
 
-@cli.command
-def main(argv: Sequence[str]) -> int:
-    return run_training(*train_flags.parse(argv, __doc__))
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the process's, and return its exit status."""
+    return run_command("train", argv)
 
 
 if __name__ == "__main__":

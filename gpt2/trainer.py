@@ -1,28 +1,39 @@
-"""Starting or resuming a run, on one rank or on each of many."""
+"""Training. `train()` does a whole run, and `Trainer` takes its batches from a loop of your own.
+
+Under torchrun or srun, every rank makes the same calls. Only rank 0 needs to see the run's folder.
+"""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
 
-from gpt2._checkpoint.metrics import Record
-from gpt2._checkpoint.run_folder import RunFolder
-from gpt2._parallel.world import join
-from gpt2._plan.run_plan import plan_run
-from gpt2._run.loop import Loop
-from gpt2._run.resuming import folder_of, resumed
-from gpt2._run.saver import spread
+from numpy.typing import ArrayLike, NDArray
+
+from gpt2._data.opener import Opener
+from gpt2._evals import hellaswag
+from gpt2._formats.checkpoint import DataState
+from gpt2._formats.metrics import Record
+from gpt2._model.predictions import logits_of, mean_loss
+from gpt2._parallel.world import StoppedError
+from gpt2._settings import NOT_NEGATIVE
+from gpt2._train import own_rows
+from gpt2._train.batches import BatchSource
+from gpt2._train.other_logs import TensorBoardLog
+from gpt2._train.run import Run, StartingPoint, find_start
+from gpt2._train.watching import Evaluator, Monitors, require_tokenizer_for_samples
 from gpt2.config import TrainConfig
-from gpt2.errors import UserError
+from gpt2.errors import LostRankError, UserError
 from gpt2.monitor import Monitor, Start
 
-__all__ = ["TrainResult", "train"]
-
-_TAKEN = "{} already holds a run: add --resume to continue it, or choose another --out"
+__all__ = ["TrainResult", "Trainer", "train"]
 
 
 @dataclass
 class TrainResult:
-    """On rank 0 it is the whole run, with the steps from before it was resumed."""
+    """How a run went. On rank 0 it includes the steps from before the run was resumed."""
 
     folder: Path
     step: int = 0  # the last one taken
@@ -31,11 +42,125 @@ class TrainResult:
     val_losses: dict[int, float] = field(default_factory=dict)  # by step
 
 
+def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
+    """Train, and save checkpoints. Raises UserError for bad input, or DivergedError."""
+    recorder = _Recorder()
+    with contextlib.ExitStack() as stack:
+        monitor = Monitors([recorder, *monitors], stack)
+        run, batches, evaluator = _load(find_start(config, stack), monitor, stack)
+        is_validated = _begin(run, batches, monitor)
+        with _saving_at_the_end(run, batches, monitor):
+            if _is_due(run, run.settings.val_every) and not is_validated:
+                evaluator.validate()
+            _training_loop(run, batches, evaluator, monitor)
+    recorder.result.finished = recorder.result.step == run.settings.steps
+    return recorder.result
+
+
+def _training_loop(run: Run, batches: BatchSource, evaluator: Evaluator, monitor: Monitor) -> None:
+    settings = run.settings
+    run.log.restart_clock()
+    for step in range(run.log.steps_done + 1, settings.steps + 1):
+        batch = None if monitor.should_stop() else batches.training_batch(step)
+        # If one rank wants to stop or to save, all of them do.
+        stops, saves = run.world.any_of_each(batch is None, run.saver.is_due(step))
+        if batch is None or stops:
+            return
+
+        lr = run.plan.lr_at(step)
+        run.step.run(batch, lr)  # forward, backward, reduce, update: see _train/step.py
+        run.log.add(lr, settings.total_batch_size)
+
+        is_last = step == settings.steps
+        validates, samples = _is_due(run, settings.val_every), _is_due(run, settings.sample_every)
+        if is_last or saves or validates or samples:
+            run.log.read()  # waits for the device
+            # Checkpoints of a run that may be diverging would push out those that could rescue it.
+            if is_last or (saves and not run.log.bad_steps):
+                _save(run, batches)
+            if validates:
+                evaluator.validate()
+            if samples:
+                evaluator.sample()
+            run.log.restart_clock()
+
+
+def _is_due(run: Run, every: int) -> bool:
+    """Whether something that happens every so many steps, and after the last, happens now."""
+    step = run.log.steps_done
+    return every > 0 and (step % every == 0 or step == run.settings.steps)
+
+
+def _load(
+    start: StartingPoint, monitor: Monitors, stack: contextlib.ExitStack
+) -> tuple[Run, BatchSource, Evaluator]:
+    """Open the data and load the model, in the order that finds mistakes and starts soonest."""
+    plan, settings = start.plan, start.plan.settings
+    if settings.tensorboard and plan.mesh.world.leads:
+        monitor.add(TensorBoardLog())
+    require_tokenizer_for_samples(plan)
+    opener = Opener(plan.tokenizer, plan.architecture.vocab_size, settings, monitor.waiting)
+    stack.enter_context(opener)
+    batches = BatchSource(plan, opener, start.checkpoint.manifest if start.checkpoint else None)
+    examples = hellaswag.load(settings.hellaswag_data, opener) if settings.hellaswag else []
+
+    # Data that is at hand is checked before the weights, which may take long to download. Data
+    # that is still arriving is checked after them, and after the first validation if possible.
+    is_arriving = batches.is_arriving()
+    if not is_arriving:
+        batches.check()
+    run = Run(start)
+    evaluator = Evaluator(run, batches, examples, monitor)
+    if is_arriving:
+        if settings.val_every and not run.log.steps_done and batches.can_validate_while_waiting():
+            evaluator.measure_ahead()
+        batches.check()
+    return run, batches, evaluator
+
+
+def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
+    """Open the folder and tell the monitors. Returns whether the latest step is validated."""
+    step, settings = run.log.steps_done, run.plan.stored_settings()
+    folder = run.output.begin(settings, step)
+    records = run.output.records()
+    start = Start(
+        folder=folder.path, settings=settings, data=batches.describe(), step=step, records=records,
+        _plan=run.plan,
+    )  # fmt: skip
+    monitor.started(start)
+    run.log.on_step = monitor.stepped
+    return run.world.any(any("val_loss" in r and r["step"] == step for r in records))
+
+
+def _save(run: Run, batches: BatchSource) -> None:
+    run.log.read()
+    run.world.meet()
+    if run.log.steps_done > run.saver.saved_step:
+        run.save(batches.state(run.log.steps_done), batches.has_documents)
+
+
+@contextlib.contextmanager
+def _saving_at_the_end(run: Run, batches: BatchSource, monitor: Monitors) -> Iterator[None]:
+    """Save when the block ends: also if a monitor stops it, or if the data or a monitor fails."""
+    try:
+        with run.world.sharing_errors():
+            yield
+            _save(run, batches)
+    except StoppedError:
+        _save(run, batches)
+    except (UserError, OSError):  # the model itself is as good as ever
+        monitor.silence()
+        if not run.saver.has_failed:
+            with contextlib.suppress(UserError, OSError, LostRankError):
+                _save(run, batches)
+        raise
+
+
 class _Recorder(Monitor):
-    def __init__(self, result: TrainResult) -> None:
-        self.result = result
+    """Collects what `train` returns."""
 
     def started(self, start: Start) -> None:
+        self.result = TrainResult(start.folder)
         self.replay(start.records)
         self.result.step = start.step
 
@@ -47,34 +172,137 @@ class _Recorder(Monitor):
         self.result.val_losses[step] = loss
 
 
-def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
-    """Train, and save checkpoints. Raises UserError for bad input, or DivergedError.
+class Trainer:
+    """A model and its optimizer, for a training loop of your own. It opens no data.
 
-    Under torchrun or srun, every rank calls it alike. Only rank 0 needs to see the run's folder.
+        with Trainer(TrainConfig(seq_len=64, steps=100)) as trainer:
+            for rows in my_batches:
+                print(trainer.step(rows)["loss"])
+            trainer.save()
+
+    With several ranks, each passes the same rows and gets the same results.
     """
-    with contextlib.ExitStack() as stack:
-        for monitor in monitors:
-            stack.callback(monitor.close)
-        world = join(config.timeout)
-        stack.enter_context(world.sharing_errors())
-        folder, checkpoint = folder_of(config), None
-        if exists := world.leads and folder is not None and folder.holds_run:
-            assert folder is not None
-            stack.enter_context(folder.locked())
-            if not config.resume:
-                raise UserError(_TAKEN.format(folder.path))
-            config, checkpoint = resumed(config, folder, world.size)
-        config, checkpoint = world.broadcast(config), spread(world, checkpoint, stack)
-        loop = Loop(plan_run(config, checkpoint, world=world), world, checkpoint, monitors, stack)
 
-        world.gather(None)  # bad input is refused before any folder exists
-        if world.leads and not exists:
-            folder = folder or RunFolder.create_new()
-            stack.enter_context(folder.locked())
-            if folder.holds_run:  # another process was quicker
-                raise UserError(_TAKEN.format(folder.path))
-        folder = world.broadcast(folder)
-        assert folder is not None
-        loop.run(folder, _Recorder(result := TrainResult(folder.path)))
-        result.finished = result.step == loop.plan.steps
-        return result
+    def __init__(self, config: TrainConfig) -> None:
+        with contextlib.ExitStack() as stack:
+            self._run = run = Run(find_start(config, stack))
+            if config.out is not None:
+                run.output.begin(run.plan.stored_settings(), run.log.steps_done)
+            self._stack = stack.pop_all()
+        self._is_open = True
+        # Whether the model has met end-of-text tokens, after which a sample can then start.
+        self._has_documents = run.plan.source.weights is not None and run.plan.source.documents
+        self._gradient_scale: float | None = None  # None while the buckets hold no gradients
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._is_open = False
+        self._stack.__exit__(kind, error, traceback)
+
+    def close(self) -> None:
+        """Release the run's folder. This does not save."""
+        self.__exit__(None, None, None)
+
+    @property
+    def steps_done(self) -> int:
+        """How many steps have been taken, including those before the run was resumed."""
+        return self._run.log.steps_done
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every setting, as in settings.json, with no choice left open."""
+        return self._run.plan.stored_settings()
+
+    def step(
+        self, rows: ArrayLike, *, scored: ArrayLike | None = None, lr: float | None = None
+    ) -> Record:
+        """Update the weights once, and return the step's record as in metrics.jsonl.
+
+        `rows` holds token ids in the shape (any number of rows, seq_len + 1). Each token but the
+        first is the target of the one before it. `scored`, of the shape (rows, seq_len), may say
+        which targets count towards the loss. `lr` takes the place of the schedule's rate.
+        """
+        run = self._open_run()
+        batch = own_rows.checked_batch(rows, scored, run.plan)
+        if lr is None:
+            lr = run.plan.lr_at(self.steps_done + 1)
+        elif not NOT_NEGATIVE.holds(lr):
+            raise UserError(f"lr must be {NOT_NEGATIVE.wanted}, not {lr}")
+        if not self._has_documents:
+            self._has_documents = run.plan.holds_end_of_text(batch.inputs_BT)
+        self._gradient_scale = run.model.kernels.download(run.optimizer.status.loss_scale_1).item()
+
+        records: list[Record] = []
+        run.log.on_step = records.append
+        run.world.meet()
+        run.log.restart_clock()
+        run.step.run(own_rows.own_share(batch, run.plan), float(lr))
+        run.log.add(float(lr), batch.inputs_BT.size)
+        run.log.read()
+        return records[0]
+
+    def loss(self, rows: ArrayLike, *, scored: ArrayLike | None = None) -> float:
+        """The mean loss on rows such as `step` takes. Nothing is learnt from them."""
+        run = self._open_run()
+        batch = own_rows.own_share(own_rows.checked_batch(rows, scored, run.plan), run.plan)
+        loss, _ = mean_loss(run.model, run.step.network, batch.split(run.settings.batch_size))
+        return loss
+
+    def logits(self, tokens: ArrayLike) -> NDArray[Any]:
+        """The logits of each next token, as (rows, T, vocab_size), for ids as (rows, T)."""
+        run = self._open_run()
+        tokens_BT, context = (
+            own_rows.checked_ids(tokens, "tokens", run.plan),
+            run.model.config.context,
+        )
+        if tokens_BT.shape[1] > context:
+            raise UserError(f"a row may have at most {context} tokens, the model's context")
+        run.world.meet()
+        return logits_of(run.model, tokens_BT)
+
+    def weights(self) -> dict[str, NDArray[Any]]:
+        """A copy of each weight in fp32, by name, as docs/formats.md describes them."""
+        run = self._open_run()
+        self._before_gathering_weights()
+        return run.world.merged(run.model.parameters.weights())
+
+    def gradients(self) -> dict[str, NDArray[Any]]:
+        """A copy of the gradient of the last step's loss by each weight, before it was clipped."""
+        run = self._open_run()
+        if self._gradient_scale is None:
+            raise UserError(
+                "there are no gradients: ask after a step, and with zero=1 before weights or save"
+            )
+        run.world.meet()
+        scaled = run.world.merged(run.model.parameters.gradients())
+        return {name: values / self._gradient_scale for name, values in scaled.items()}
+
+    def save(self) -> Path:
+        """Write a checkpoint, and return the run's folder, which any `--model` takes."""
+        run = self._open_run()
+        if not self.steps_done:
+            raise UserError("there is nothing to save before the first step")
+        if not run.output.has_begun:
+            run.output.begin(run.plan.stored_settings(), 0)
+        if self.steps_done > run.saver.saved_step:
+            self._before_gathering_weights()
+            run.save(DataState(), self._has_documents)
+        assert run.output.folder is not None
+        return run.output.folder.path
+
+    def _before_gathering_weights(self) -> None:
+        self._run.world.meet()
+        if self._run.settings.zero and self._run.plan.mesh.data.size > 1:
+            self._gradient_scale = None  # the ranks' slices are joined where the gradients lie
+
+    def _open_run(self) -> Run:
+        if not self._is_open:
+            raise UserError("this Trainer is closed: use it inside its `with` block")
+        return self._run

@@ -27,13 +27,17 @@ def _sum_squares(partials: tl.tensor, x: tl.tensor, count: tl.tensor, BLOCK: tl.
 
 @triton.jit
 def _total(
-    out: tl.tensor, x: tl.tensor, count: tl.tensor, scale: tl.tensor,
+    out: tl.tensor, x: tl.tensor, count: tl.tensor, scale: tl.tensor, divisor: tl.tensor,
     ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     sums = tl.zeros([BLOCK], tl.float32)
     for start in range(0, count, BLOCK):
         at = start + tl.arange(0, BLOCK)
         sums += tl.load(x + at, at < count, other=0.0)
+    if divisor is not None:  # a plain `/` may be two units off in the last place
+        scale = tl.div_rn(
+            tl.cast(scale, tl.float32), tl.maximum(tl.load(divisor), 1).to(tl.float32)
+        )
     result = tl.sum(sums) * scale
     if ACCUMULATE:
         result += tl.load(out)  # only the thread that stores uses what it loaded
@@ -46,7 +50,14 @@ def sum_squares(partials_P: Tensor, x_N: Tensor) -> None:
     _sum_squares[(sizes["P"],)](partials_P, x_N, sizes["N"], **tiles.choose("sum_squares"))
 
 
-def total(out_1: Tensor, x_N: Tensor, scale: float = 1.0, accumulate: bool = False) -> None:
-    """Overwrite, or add to, `out_1` with `scale * sum(x_N)`. One program: for short vectors."""
-    sizes = Sizes().check(torch.float32, out_1=out_1, x_N=x_N)
-    _total[(1,)](out_1, x_N, sizes["N"], float(scale), accumulate, **tiles.choose("total"))
+def total(
+    out_1: Tensor, x_N: Tensor, scale: float = 1.0, accumulate: bool = False,
+    *, count_1: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Overwrite, or add to, `out_1` with `scale * sum(x_N) / count`.
+
+    `count_1` is an int32. Where it is None or 0, nothing is divided. One program does it all, so
+    this is for short vectors.
+    """
+    sizes = Sizes().check(torch.float32, out_1=out_1, x_N=x_N).check(torch.int32, count_1=count_1)
+    _total[(1,)](out_1, x_N, sizes["N"], float(scale), count_1, accumulate, **tiles.choose("total"))

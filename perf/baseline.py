@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gpt2._base.architecture import ModelConfig
-from gpt2._model.layout import specs
-from gpt2._model.parameters import WeightReader
-from gpt2._optim.config import OptimizerConfig
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.sizes import specs
+from gpt2._model.spec import WeightReader
+from gpt2.config import TrainConfig
 
 HAS_LIGER = find_spec("liger_kernel") is not None
 
@@ -69,7 +69,7 @@ class Baseline:
     """`mode` is "eager", "liger", "compile" or "reduce-overhead"."""
 
     def __init__(
-        self, mode: str, config: ModelConfig, read: WeightReader, optimizer: OptimizerConfig,
+        self, mode: str, config: ModelConfig, read: WeightReader, optimizer: TrainConfig,
         lr: float, device: str, dtype: str,
     ) -> None:  # fmt: skip
         with torch.device(device):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from gpt2._base.backend import Backend, select_backend
+from gpt2._backend.choice import Backend, select_backend
 
 OURS = "ours"
 Round = Callable[[], float]  # runs a contender for a moment, and returns its seconds for one call

@@ -15,21 +15,23 @@ from typing import Any
 
 import numpy as np
 
-from gpt2._base.backend import select_backend
-from gpt2._base.presets import PRESETS
-from gpt2._model.parameters import Parameters, random_weights
-from gpt2._optim.config import OptimizerConfig
-from gpt2._optim.optimizer import UpdateReport
-from gpt2._run.stepper import Stepper
+from gpt2._backend.choice import select_backend
+from gpt2._data.batch import Batch
+from gpt2._model.model import Model
+from gpt2._model.presets import PRESETS
+from gpt2._model.spec import random_weights
+from gpt2._train.optimizer import Optimizer, UpdateReport, parameter_groups
+from gpt2._train.step import Step, StepShape
+from gpt2.config import TrainConfig
 from perf.peak_memory import peak_host_bytes
 
-_OPTIMIZER, _LR, _WARM_UP = OptimizerConfig(weight_decay=0.1), 1e-4, 3
+_OPTIMIZER, _LR, _WARM_UP = TrainConfig(weight_decay=0.1), 1e-4, 3
 
 # Queues a step. What it returns waits for that step, and gives its loss and gradient norm.
-Step = Callable[[Any], Callable[[], list[float]]]
+TakeStep = Callable[[Any], Callable[[], list[float]]]
 
 
-def build(contender: str, model: str, batch: int, seq_len: int) -> tuple[Step, bool]:
+def build(contender: str, model: str, batch: int, seq_len: int) -> tuple[TakeStep, bool]:
     """The contender's step, and whether it runs on a GPU."""
     backend, config, read = select_backend("auto"), PRESETS[model].config, random_weights(0)
     on_gpu = backend.name == "triton"
@@ -40,12 +42,14 @@ def build(contender: str, model: str, batch: int, seq_len: int) -> tuple[Step, b
         peer = Baseline(contender, config, read, _OPTIMIZER, _LR, device, backend.dtype)
         return lambda rows: peer.step(rows).tolist, on_gpu
 
-    parameters = Parameters(config, backend)
-    parameters.load(read)
-    stepper = Stepper(parameters, _OPTIMIZER, batch_size=batch, seq_len=seq_len)
+    ours = Model(config, backend, parameter_groups(_OPTIMIZER))
+    ours.parameters.load(read)
+    optimizer = Optimizer(ours, _OPTIMIZER, batch * seq_len)
+    our_step = Step(ours, optimizer, StepShape(batch_size=batch, seq_len=seq_len))
 
     def step(rows: Any) -> Callable[[], list[float]]:
-        snapshot = stepper.step(rows, _LR)
+        our_step.run(Batch.of_rows(rows), _LR)
+        snapshot = ours.kernels.snapshot(optimizer.status.array)
         return lambda: [(report := UpdateReport.of(snapshot.values())).loss, report.grad_norm]
 
     return step, on_gpu

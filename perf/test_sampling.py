@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._checkpoint.sources import open_model
+from gpt2._formats.sources import open_model
 from gpt2._inference.generation import generate
 from gpt2._model.decoder import Decoder
-from gpt2._model.parameters import Parameters
+from gpt2._model.model import Model
 from gpt2.config import SampleConfig
 from gpt2.exporting import export
 from perf.measure import OURS, Result, backend, on_gpu, settle, torch_device
@@ -35,17 +35,17 @@ def models(request, tmp_path_factory):
     preset = "tiny" if request.config.getoption("rehearse") else "d12"
     (folder,) = export(preset, tmp_path_factory.mktemp("model"), tokenizer="none")
     source = open_model(str(folder))
-    ours = Parameters(source.config, backend(), trainable=False)
-    ours.load(source.weights())
+    ours = Model(source.config, backend())
+    ours.parameters.load(source.weights())
     theirs = transformers.GPT2LMHeadModel.from_pretrained(folder, dtype=backend().dtype)
     return preset, ours, theirs.to(torch_device())
 
 
 @pytest.mark.parametrize("batch", [1, 8])
 def test_sampling(batch, models, race, rehearsal):
-    preset, parameters, model = models
+    preset, ours, model = models
     count = 4 if rehearsal else 64
-    decoder = Decoder(parameters, batch, 128)
+    decoder = Decoder(ours, batch, 128)
     prompts = torch.tensor([_PROMPT] * batch, device=torch_device())
     decoder.start(np.array([_PROMPT] * batch))
     expected = model(prompts).logits[:, -1].detach().float().cpu().numpy()

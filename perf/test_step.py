@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._base.presets import PRESETS
-from gpt2._model.layout import flops_per_token
+from gpt2._model.presets import PRESETS
+from gpt2._model.sizes import flops_per_token
 from perf.baseline import HAS_LIGER
 from perf.measure import OURS, Result, on_gpu, settle
 

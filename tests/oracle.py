@@ -1,9 +1,18 @@
-"""GPT-2 in plain PyTorch, with autograd. It shares no code with the product."""
+"""The model in plain PyTorch, with autograd. It shares no code with the product.
 
+It follows a ModelConfig, and refuses one with an option that it has not been taught.
+"""
+
+import dataclasses
 import math
 
 import torch
 from torch.nn import functional
+
+_FOLLOWED = {
+    "n_layer", "n_head", "n_embd", "vocab_size", "context", "norm_eps", "rotary_fraction",
+    "rotary_base", "tied_head", "parallel_residual", "gelu", "init", "output_init", "init_std",
+}  # fmt: skip
 
 
 def leaves(weights, dtype=torch.float64, device="cpu"):
@@ -13,30 +22,57 @@ def leaves(weights, dtype=torch.float64, device="cpu"):
     }
 
 
-def logits(w, tokens, heads):
+def _rotated(x, config):
+    """Element i of each head and element i + R are one complex number, for i below R."""
+    pairs = int(x.shape[-1] * config.rotary_fraction) // 2
+    if not pairs:
+        return x
+    steps = torch.arange(max(pairs, x.shape[-2]), dtype=x.dtype, device=x.device)
+    angles = torch.outer(steps[: x.shape[-2]], config.rotary_base ** (-steps[:pairs] / pairs))
+    numbers = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * torch.exp(1j * angles)
+    return torch.cat([numbers.real, numbers.imag, x[..., 2 * pairs :]], -1)
+
+
+def logits(w, tokens, config):
+    assert {field.name for field in dataclasses.fields(config)} <= _FOLLOWED
     batch, time = tokens.shape
+    future = torch.ones(time, time, dtype=torch.bool, device=tokens.device).triu(1)
 
     def norm(x, name):
-        return functional.layer_norm(x, x.shape[-1:], w[f"{name}.weight"], w[f"{name}.bias"], 1e-5)
+        weight, bias = w[f"{name}.weight"], w[f"{name}.bias"]
+        return functional.layer_norm(x, x.shape[-1:], weight, bias, config.norm_eps)
 
     def linear(x, name):
         return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
 
-    future = torch.ones(time, time, dtype=torch.bool, device=tokens.device).triu(1)
-    x = w["wte.weight"][tokens] + w["wpe.weight"][:time]
-    for layer in range(sum(name.endswith("ln_1.bias") for name in w)):
-        packed = linear(norm(x, f"h.{layer}.ln_1"), f"h.{layer}.attn.c_attn")
-        q, k, v = (part.view(batch, time, heads, -1).transpose(1, 2) for part in packed.chunk(3, 2))
-        scores = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(future, -math.inf)
-        attended = (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
-        x = x + linear(attended, f"h.{layer}.attn.c_proj")
-        wide = linear(norm(x, f"h.{layer}.ln_2"), f"h.{layer}.mlp.c_fc")
-        x = x + linear(functional.gelu(wide, approximate="tanh"), f"h.{layer}.mlp.c_proj")
-    return norm(x, "ln_f") @ w["wte.weight"].T
+    def attention(x, block):
+        packed = linear(norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn")
+        q, k, v = packed.view(batch, time, 3, config.n_head, -1).permute(2, 0, 3, 1, 4)
+        scores = _rotated(q, config) @ _rotated(k, config).mT / math.sqrt(q.shape[-1])
+        attended = scores.masked_fill(future, -math.inf).softmax(-1) @ v
+        return linear(attended.transpose(1, 2).flatten(2), f"{block}.attn.c_proj")
+
+    def mlp(x, block):
+        hidden = linear(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc")
+        form = {"tanh": "tanh", "erf": "none"}[config.gelu]
+        return linear(functional.gelu(hidden, approximate=form), f"{block}.mlp.c_proj")
+
+    x = w["wte.weight"][tokens]
+    if not config.rotary_fraction:
+        x = x + w["wpe.weight"][:time]
+    for block in (f"h.{layer}" for layer in range(config.n_layer)):
+        if config.parallel_residual:
+            x = x + attention(x, block) + mlp(x, block)
+        else:
+            x = x + attention(x, block)
+            x = x + mlp(x, block)
+    return norm(x, "ln_f") @ w["wte.weight" if config.tied_head else "lm_head.weight"].T
 
 
-def loss(w, rows, heads):
-    """The mean loss on rows of T + 1 tokens."""
+def loss(w, rows, config, scored=None):
+    """The mean loss on rows of T + 1 tokens, over the targets that `scored` picks or over all."""
     rows = torch.as_tensor(rows, dtype=torch.int64, device=w["wte.weight"].device)
-    predicted = logits(w, rows[:, :-1], heads)
-    return functional.cross_entropy(predicted.flatten(0, 1), rows[:, 1:].flatten())
+    predicted, targets = logits(w, rows[:, :-1], config), rows[:, 1:]
+    if scored is not None:
+        targets = targets.masked_fill(~torch.as_tensor(scored), -100)
+    return functional.cross_entropy(predicted.flatten(0, 1), targets.flatten())

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpt2._base.files import writing
+from gpt2._io.files import writing
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.1

@@ -7,13 +7,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gpt2._base import files
 from gpt2._data import shards
 from gpt2._data.background import Background
 from gpt2._data.downloads import Downloads, cached_path
-from gpt2._data.http import shown
 from gpt2._data.shards import Shard
 from gpt2._data.token_store import TokenStore
+from gpt2._io import files
+from gpt2._io.http import shown
 from gpt2.errors import UserError
 
 VAL_FRACTION = 0.1

@@ -10,9 +10,9 @@ from importlib import import_module
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from gpt2._base import libraries
-from gpt2._base.files import reading
 from gpt2._data.text import decoded
+from gpt2._extras import require_library
+from gpt2._io.files import reading
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -166,7 +166,7 @@ def _no_text(where: str, field: str, fields: Iterable[str]) -> UserError:
 
 def _parquet_records(file: IO[bytes], name: str, field: str | None = None) -> Iterator[Record]:
     """With one field, or with all."""
-    libraries.require(f"{name} is Parquet, which", "pyarrow")
+    require_library(f"{name} is Parquet, which", "pyarrow")
     from pyarrow import parquet
 
     table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote, urlsplit
 
-from gpt2._base import files, llmc_header
-from gpt2._data import http, shards
+from gpt2._data import llmc_header, shards
 from gpt2._data.background import Background, Progress
+from gpt2._io import files, http
 from gpt2.errors import UserError
 
 _PIECE_BYTES = 1 << 20

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from gpt2._base import files
-from gpt2._data import http
 from gpt2._data.downloads import cached_path
+from gpt2._io import files, http
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -127,7 +126,9 @@ def _list_repository(
 
     fixed = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
     url = f"{constants.ENDPOINT}/api/{kind}/{repository}/tree/{quote(revision, safe='')}"
-    url += f"/{quote(fixed)}" * bool(fixed) + "?recursive=true"
+    if fixed:
+        url += f"/{quote(fixed)}"
+    url += "?recursive=true"
     kept = files.cache_folder() / "listings" / f"{cached_path(url).name}.json"
     names: list[str] = []
     page: str | None = url

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt2._base.files import reading, refuse_lfs_pointer
 from gpt2._data import shards
 from gpt2._data.shards import Shard
+from gpt2._io.files import reading, refuse_lfs_pointer
 from gpt2.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of an id, sequences, document bounds

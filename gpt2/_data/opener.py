@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Self
 
-from gpt2._base import files
-from gpt2._base.settings import shares
 from gpt2._data import datasets, documents, locations, megatron, text, token_files
 from gpt2._data.background import Background, Watcher
 from gpt2._data.corpus import Corpus, JoinedCorpus, RemoteCorpus, TextCorpus
@@ -19,6 +17,8 @@ from gpt2._data.locations import Location, describe, name_of
 from gpt2._data.shards import Shard
 from gpt2._data.token_store import TokenStore
 from gpt2._data.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
+from gpt2._io import files
+from gpt2._settings import shares
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 

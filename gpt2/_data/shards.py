@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._base import llmc_header
-from gpt2._base.files import reading
+from gpt2._data import llmc_header
+from gpt2._io.files import reading
 from gpt2.errors import UserError
 
 MAX_TOKENS = 2**31 - 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from gpt2._base.files import reading, refuse_lfs_pointer
+from gpt2._io.files import reading, refuse_lfs_pointer
 from gpt2.errors import UserError
 
 START_BYTES = 4096  # by which text is told from what is not

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt2._base import llmc_header
-from gpt2._base.files import reading
-from gpt2._data import documents, shards, text
+from gpt2._data import documents, llmc_header, shards, text
 from gpt2._data.shards import Shard
+from gpt2._io.files import reading
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -55,19 +54,19 @@ def _is_headerless(path: Path, start: bytes, config: DataConfig) -> bool:
 
 def _guess_type(name: str, start: bytes, size: int, vocab_size: int) -> str:
     """The widest type under which every id is plausible: read narrower, its zeros become ids."""
-    for wide, narrow in (("int64", "int32"), ("int32", "uint16")):
-        if size % np.dtype(wide).itemsize:
+    for wider, narrower in (("int64", "int32"), ("int32", "uint16")):
+        if size % np.dtype(wider).itemsize:
             continue
-        ids = np.frombuffer(start, np.dtype(wide).newbyteorder("<"))
+        ids = np.frombuffer(start, np.dtype(wider).newbyteorder("<"))
         if ids.min(initial=0) < 0 or ids.max(initial=0) >= max(vocab_size, _PLAUSIBLE_IDS):
             continue
         tiny_alphabet = np.frombuffer(start, "<u2").max(initial=0) <= ids.max(initial=0) >> 16
         if size and (np.count_nonzero(ids) < _CONVINCING or tiny_alphabet):
             raise UserError(
-                f"{name} has no header, and its ids could be {wide} or {narrow}: "
+                f"{name} has no header, and its ids could be {wider} or {narrower}: "
                 "say which with --token-dtype"
             )
-        return wide
+        return wider
     return "uint16"
 
 

@@ -16,12 +16,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gpt2._base import files, llmc_header
-from gpt2._data import batches, documents, shards, text
+from gpt2._data import chunks, documents, llmc_header, shards, text
 from gpt2._data.background import Background
 from gpt2._data.locations import Location, name_of
 from gpt2._data.token_stream import Place, TokenStream
 from gpt2._data.tokenizers import Tokenizer
+from gpt2._io import files
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -104,7 +104,7 @@ class TokenStore:
     def _key(self, tokenizer: Tokenizer, config: DataConfig) -> str:
         small = sum(stamp[0] for stamp in self._stamps if stamp) <= _HASHED_AT_ONCE_BYTES
         facts = [
-            _VERSION, self.shard_tokens, batches.BATCH_CHARACTERS, text.PIECE_BYTES,
+            _VERSION, self.shard_tokens, chunks.CHUNK_CHARACTERS, text.PIECE_BYTES,
             config.encoding, config.text_field, config.document_separator,
             {name: hashlib.sha256(raw).hexdigest() for name, raw in tokenizer.files().items()},
             [documents.holds_records(name_of(source)) for source in self.sources],
@@ -163,8 +163,8 @@ class TokenStore:
     def _make_shard(self) -> None:
         files.remove_temporaries(self.folder)
         state, stream = self._state, self._stream
-        file_number, batch_number, used = state.next
-        stream.skip_to = (file_number, batch_number)
+        file_number, chunk_number, used = state.next
+        stream.skip_to = (file_number, chunk_number)
         stream.versions |= state.versions
         self._ids = self._ids or iter(stream)
         count, done = 0, False
@@ -188,9 +188,9 @@ class TokenStore:
         self._record(count, used, done)
 
     def _record(self, count: int, used: int, done: bool) -> None:
-        state, (file_number, batch_number) = self._state, self._stream.skip_to
+        state, (file_number, chunk_number) = self._state, self._stream.skip_to
         if self._current is not None:
-            file_number, batch_number = self._current[0]
+            file_number, chunk_number = self._current[0]
         finished = len(self.sources) if done else file_number
         digests = [_digest(source) for source in self.sources[len(state.digests) : finished]]
         for index in range(len(state.digests), min(finished + 1, len(self.sources))):
@@ -199,7 +199,7 @@ class TokenStore:
                     f"{self.sources[index]} changed while it was tokenised: start again"
                 )
         state = _State(
-            [*state.counts, count], [file_number, batch_number, used], done,
+            [*state.counts, count], [file_number, chunk_number, used], done,
             self._stamps[: finished + 1], state.digests + digests, dict(self._stream.versions),
             self._literal_in,
         )  # fmt: skip

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._base import hub
-from gpt2._base.files import json_bytes, read_small
 from gpt2._data.vocabularies import END_OF_TEXT, JsonVocabulary, MergesVocabulary, spell
+from gpt2._io import hub
+from gpt2._io.files import json_bytes, read_small
 from gpt2.errors import UserError
 
 _VOCAB, _MERGES, _JSON, _CONFIG = FILE_NAMES = (
@@ -25,6 +25,10 @@ class Tokenizer(Protocol):
     @property
     def name(self) -> str | None:
         """What `open_tokenizer` knows it as, if anything."""
+
+    @property
+    def description(self) -> str:
+        """What it is, for the report at the start of a run. This opens no file."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -52,6 +56,7 @@ class ByteTokenizer:
     """UTF-8 bytes, and one more id for the end of a text."""
 
     name = "byte"
+    description = "byte: each byte of the text is one token"
     vocab_size = 257
     end_of_text = 256
     cuts = re.compile(".", re.DOTALL)
@@ -82,6 +87,12 @@ class FileTokenizer:
     def __init__(self, source: Path | str, files: Mapping[str, bytes] | None = None) -> None:
         self.name = "gpt2" if source in hub.OPENAI_MODELS.values() else None
         self._source, self._files = source, files
+
+    @property
+    def description(self) -> str:
+        if self.name:
+            return "gpt2: GPT-2's pieces of words"
+        return f"the one in {self._source}"
 
     def files(self) -> Mapping[str, bytes]:
         if self._files is None:

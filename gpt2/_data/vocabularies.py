@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._base.files import parse_json, refuse_lfs_pointer
+from gpt2._io.files import parse_json, refuse_lfs_pointer
 from gpt2.errors import UserError
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""Scoring a model: on data, on HellaSwag, and through lm-evaluation-harness."""
+"""Judging a model: its loss on data, its scores on tasks, and its agreement with llm.c."""

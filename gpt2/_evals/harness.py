@@ -111,9 +111,8 @@ def run_tasks(
     manager = TaskManager()
     for name in (name for name in names if name not in manager.all_tasks):
         close = difflib.get_close_matches(name, manager.all_tasks, 3)
-        raise UserError(
-            f"the harness has no task {name}" + f"; try {', '.join(close)}" * bool(close)
-        )
+        hint = f"; try {', '.join(close)}" if close else ""
+        raise UserError(f"the harness has no task {name}{hint}")
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         tasks = [
             _local_task(manager, name, Path(data[name]).expanduser(), Path(folder))

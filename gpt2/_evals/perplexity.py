@@ -26,9 +26,7 @@ def evaluate(
     scorer: Scorer, corpus: Corpus, limit: int | None = None, report: Report | None = None
 ) -> dict[str, float]:
     """On the first `limit` windows, or on all. The standard error treats windows as independent."""
-    rows = itertools.islice(
-        _rows(corpus, scorer.window, scorer.parameters.config.vocab_size), limit
-    )
+    rows = itertools.islice(_rows(corpus, scorer.window, scorer.model.config.vocab_size), limit)
     losses, counts, done = list[float](), list[int](), 0
     while some := list(itertools.islice(rows, max(scorer.batch_tokens // scorer.window, 1))):
         losses += [-x.log_probability for x in scorer.score([(row[:1], row[1:]) for row in some])]

@@ -1,6 +1,7 @@
 """The log-probabilities of continuations, in batches of similar length."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gpt2._base.settings import SCORED_TOKENS
-from gpt2._model.parameters import Parameters
-from gpt2._model.transformer import Transformer, padded_length
+from gpt2._data.batch import IGNORED, Batch
+from gpt2._model.model import Model, Network
+from gpt2._model.predictions import padded_length, target_scores
 from gpt2.errors import UserError
+
+SCORED_TOKENS = 2048  # in one batch, on a CPU or beside training
 
 Report = Callable[[int, int], None]  # is told how much is done, and the total or 0
 
@@ -32,21 +35,19 @@ class _Row:
 class Scorer:
     """The model sees at most `window` tokens. Where there are several ranks, all call it alike."""
 
-    def __init__(
-        self, parameters: Parameters, window: int, batch_tokens: int = SCORED_TOKENS
-    ) -> None:
-        self.parameters, self.window, self.batch_tokens = parameters, window, batch_tokens
-        self._models: dict[tuple[int, int], Transformer] = {}  # the last shape's alone
+    def __init__(self, model: Model, window: int, batch_tokens: int = SCORED_TOKENS) -> None:
+        self.model, self.window, self.batch_tokens = model, window, batch_tokens
+        self._networks: dict[tuple[int, int], Network] = {}  # holds only the latest shape's
 
     def _rows(self, request: int, context: ArrayLike, continuation: ArrayLike) -> Iterator[_Row]:
         """A long context loses its start, and a long continuation takes several windows."""
         tokens = np.concatenate([context, continuation], dtype=np.int64, casting="unsafe")
         if not np.size(context):
             raise ValueError("a continuation needs at least one token before it")
-        if tokens.min() < 0 or tokens.max() >= self.parameters.config.vocab_size:
+        if tokens.min() < 0 or tokens.max() >= self.model.config.vocab_size:
             raise UserError(
                 f"token id {tokens.max()} is beyond the model's vocabulary of "
-                f"{self.parameters.config.vocab_size}: the data is for another tokenizer"
+                f"{self.model.config.vocab_size}: the data is for another tokenizer"
             )
         for start in range(np.size(context), len(tokens), self.window):
             stop = min(start + self.window, len(tokens))
@@ -59,7 +60,7 @@ class Scorer:
         self, requests: Sequence[tuple[ArrayLike, ArrayLike]], report: Report | None = None
     ) -> list[Score]:
         """Each request is the ids of a context, and those of its continuation."""
-        mesh = self.parameters.mesh
+        mesh = self.model.mesh
         rows = [row for index, pair in enumerate(requests) for row in self._rows(index, *pair)]
         own = sorted(rows, key=self._length, reverse=True)[mesh.data.rank :: mesh.data.size]
         totals_2R = np.zeros((2, len(requests)))  # log-probabilities, and tokens not ranked first
@@ -75,23 +76,22 @@ class Scorer:
 
     def _score_alike(self, rows: list[_Row], length: int, totals_2R: NDArray[Any]) -> Iterator[int]:
         """Yields each batch's size, once that is added to the totals."""
-        batches = -(-len(rows) // max(self.batch_tokens // length, 1))
-        size = -(-len(rows) // batches)
-        if (size, length) not in self._models:
-            self._models.clear()
-            self._models[size, length] = Transformer(self.parameters, size, length, None)
-        model = self._models[size, length]
+        batches = math.ceil(len(rows) / max(self.batch_tokens // length, 1))
+        size = math.ceil(len(rows) / batches)
+        if (size, length) not in self._networks:
+            self._networks.clear()
+            self._networks[size, length] = self.model.for_inference(size, length)
+        network = self._networks[size, length]
         for start in range(0, len(rows), size):
-            batch = rows[start : start + size]
-            inputs_BT, targets_BT = np.zeros((size, length), int), np.full((size, length), -1)
-            for row, inputs_T, targets_T in zip(batch, inputs_BT, targets_BT, strict=False):
+            some = rows[start : start + size]
+            batch = Batch(np.zeros((size, length), int), np.full((size, length), IGNORED))
+            for index, row in enumerate(some):
                 count = len(row.tokens) - 1
-                inputs_T[:count] = row.tokens[:-1]
-                targets_T[count - row.scored : count] = row.tokens[-row.scored :]
-            model.set_inputs(inputs_BT)
-            model.set_targets(targets_BT)
-            for row, scored_T, values_T, first_T in zip(
-                batch, targets_BT >= 0, *model.scores(), strict=False
-            ):
-                totals_2R[:, row.request] += values_T[scored_T].sum(), (~first_T[scored_T]).sum()
-            yield len(batch)
+                batch.inputs_BT[index, :count] = row.tokens[:-1]
+                batch.targets_BT[index, count - row.scored : count] = row.tokens[-row.scored :]
+            log_probabilities_BT, is_greedy_BT = target_scores(self.model, network, batch)
+            for index, row in enumerate(some):
+                scored_T = batch.targets_BT[index] != IGNORED
+                totals_2R[0, row.request] += log_probabilities_BT[index, scored_T].sum()
+                totals_2R[1, row.request] += np.count_nonzero(~is_greedy_BT[index, scored_T])
+            yield len(some)

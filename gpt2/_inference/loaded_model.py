@@ -1,20 +1,31 @@
 """A model that is loaded to write or to score, with its tokenizer."""
 
 import logging
+import math
 from collections.abc import Iterator
 
-from gpt2._base.backend import Backend
-from gpt2._base.settings import Name, as_text
-from gpt2._checkpoint.sources import open_model
+from gpt2._backend.choice import Backend
+from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.tokenizers import TextStream, open_tokenizer
+from gpt2._formats.sources import open_model
 from gpt2._inference.generation import first_token, generate
+from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
-from gpt2._model.parameters import Parameters
-from gpt2._plan.memory_plan import gigabytes, sampling_bytes
+from gpt2._model.model import Model
+from gpt2._settings import Name, as_text
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
+
+
+def _sampling_bytes(config: ModelConfig, dtype: str, batch: int, window: int) -> tuple[int, int]:
+    """The memory that a model needs to write text: for its weights, and for its cache."""
+    ledger = Ledger()
+    model = Model(config, ledger.backend(dtype))
+    for_weights = ledger.take()
+    Decoder(model, batch, window)
+    return for_weights, ledger.take()
 
 
 class LoadedModel:
@@ -25,15 +36,15 @@ class LoadedModel:
         self.tokenizer = open_tokenizer(as_text(tokenizer)) if tokenizer else source.tokenizer
         self._first = first_token(self.tokenizer, source.config.vocab_size, source.documents)
         self.backend = backend
-        self.backend.check_model(source.config)
+        self.backend.check_sizes(source.config.head_size, source.config.n_embd)
         self.window = source.trained_length or source.config.context
-        weights, _ = sampling_bytes(source.config, self.backend.dtype, 1, 1)
+        weights, _ = _sampling_bytes(source.config, self.backend.dtype, 1, 1)
         self._require_room(weights, f"{model} needs", "choose a smaller --model")
         if source.weights is None:
             log.warning("%s is a preset, so its weights are random.", model)
         read = source.reader(TrainConfig.seed)
-        self.parameters = Parameters(source.config, self.backend, trainable=False)
-        self.parameters.load(read)
+        self.model = Model(source.config, self.backend)
+        self.model.parameters.load(read)
         self._decoder: Decoder | None = None
 
     def _require_room(self, size: int, subject: str, remedy: str) -> None:
@@ -54,16 +65,16 @@ class LoadedModel:
         return ids
 
     def _take_decoder(self, batch: int, length: int) -> Decoder:
-        """The last one if it will do, since on a GPU it has already captured its graph."""
+        """A decoder: the last one if it will do, since on a GPU it has captured its graph."""
         kept, self._decoder = self._decoder, None
         window = min(length, self.window)
         if kept is not None and kept.batch == batch and kept.window >= window:
             return kept
         del kept
-        window = min(-(-window // 128) * 128, self.window)
-        _, cache = sampling_bytes(self._source.config, self.backend.dtype, batch, window)
+        window = min(math.ceil(window / 128) * 128, self.window)
+        _, cache = _sampling_bytes(self._source.config, self.backend.dtype, batch, window)
         self._require_room(cache, f"{batch} samples need", "lower --num-samples or --max-tokens")
-        return Decoder(self.parameters, batch, window)
+        return Decoder(self.model, batch, window)
 
     def stream(self, prompt: str, config: SampleConfig) -> Iterator[tuple[int, str]]:
         """Pieces of the continuations as they are drawn, each after the number of its sample."""

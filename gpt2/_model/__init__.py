@@ -1,1 +1,1 @@
-"""GPT-2: its parameters, and one hand-written forward and backward pass for every backend."""
+"""The model: its architecture, its layers, and the arrays that they compute with."""

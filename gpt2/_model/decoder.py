@@ -1,96 +1,95 @@
-"""The model, run one token at a time against a cache of keys and values."""
+"""The model, run one token at a time against a cache of the earlier tokens' keys and values."""
 
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._base.interface import Array
-from gpt2._model.activations import Activations
-from gpt2._model.parameters import Parameters
-from gpt2._model.sublayers import Attention
-from gpt2._model.transformer import Transformer, padded_length
+from gpt2._backend.interface import Array, Kernels
+from gpt2._model.model import Model
+from gpt2._model.predictions import download_logits, padded_length
 
-_FEWEST_IN_ONE_PASS = 4  # fewer tokens are quicker to feed one by one
+_FEWEST_IN_ONE_PASS = 4  # a shorter prompt is quicker to feed one token at a time
 
 
-class _CachedAttention(Attention):
-    cache_BH2SD: Array
+@dataclass(frozen=True)
+class _NextToken:
+    """The cache as one new token in each row uses it."""
 
-    def attend(self) -> None:
-        self.kernels.attention_decode(
-            self.out_BTHD[:, 0], self.cache_BH2SD, self.qkv_BT3HD[:, 0], self.start_1
-        )
+    kernels: Kernels
+    keys_and_values: dict[str, Array]  # by the name of each attention layer, as (B, H, 2, S, D)
+    window: int
+    start_1: Array
+
+    def attend(self, name: str, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array) -> None:
+        cache_BH2SD = self.keys_and_values[name]
+        self.kernels.attention_decode(out_BTHD[:, 0], cache_BH2SD, qkv_BT3HD[:, 0], self.start_1)
 
 
-class _RecordedAttention(Attention):
-    """Leaves its keys and values in a cache, which has the same number of positions."""
+@dataclass(frozen=True)
+class _Prefill:
+    """The cache as a whole prompt fills some of its rows."""
 
-    cache_BH2SD: Array
+    kernels: Kernels
+    keys_and_values: dict[str, Array]
+    rows: slice
+    window: int
+    start_1: None = None
 
-    def attend(self) -> None:
-        super().attend()
-        self.cache_BH2SD[...] = self.qkv_BT3HD[:, :, 1:].swapaxes(1, 3)
+    def attend(self, name: str, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array) -> None:
+        self.kernels.attention_forward(out_BTHD, lse_BHT, qkv_BT3HD)
+        kv_BH2TD = qkv_BT3HD[:, :, 1:].swapaxes(1, 3)
+        self.keys_and_values[name][self.rows, :, :, : self.window] = kv_BH2TD
 
 
 class Decoder:
-    """Decodes `batch` sequences side by side, of at most `window` positions."""
+    """Decodes `batch` sequences side by side, each of at most `window` positions."""
 
-    def __init__(self, parameters: Parameters, batch: int, window: int) -> None:
-        config = parameters.config
+    def __init__(self, model: Model, batch: int, window: int) -> None:
+        config, kernels = model.config, model.kernels
         if not 0 < window <= config.context:
-            raise ValueError(f"a window of {window} does not fit {config.context}")
-        self.batch, self.window = batch, window
-        self.kernels, self._parameters = parameters.backend.kernels, parameters
-        self._position_1 = position_1 = self.kernels.zeros((1,), "int32")
-        self._caches: dict[str, Array] = {}
-
-        def attention(block: str, parameters: Parameters, memory: Activations) -> Attention:
-            layer = _CachedAttention(block, parameters, memory, window, position_1)
-            shape = batch, layer.out_BTHD.shape[2], 2, window, config.head_size
-            layer.cache_BH2SD = self.kernels.zeros(shape, parameters.backend.dtype)
-            self._caches[block] = layer.cache_BH2SD
-            return layer
-
-        self._model = Transformer(parameters, batch, 1, None, attention)
-        self._advance = parameters.capture(partial(self._model.infer, position_1))
+            raise ValueError(f"a window of {window} does not fit a context of {config.context}")
+        self._model, self.batch, self.window = model, batch, window
+        shape = batch, config.n_head // model.mesh.tensor.size, 2, window, config.head_size
+        keys_and_values = {
+            f"h.{layer}.attn": kernels.zeros(shape, model.backend.dtype)
+            for layer in model.mesh.layers(config.n_layer)
+        }
+        self._cache = _NextToken(kernels, keys_and_values, window, kernels.zeros((1,), "int32"))
+        self._network = model.for_inference(batch, 1, self._cache)
+        self._forward = model.captured(self._network.forward)
 
     def start(self, tokens_BT: NDArray[Any]) -> None:
         """Begin the sequences afresh, with these tokens."""
         length = tokens_BT.shape[1]
         if not 0 < length <= self.window:
             raise ValueError(f"{length} tokens do not fit a window of {self.window}")
-        first = length - 1 if length > _FEWEST_IN_ONE_PASS else 0
-        if first and (tokens_BT == tokens_BT[0]).all():
-            self._fill_caches(slice(None), tokens_BT[0, :first])
-        elif first:
+        prefilled = length - 1 if length > _FEWEST_IN_ONE_PASS else 0
+        if prefilled and (tokens_BT == tokens_BT[0]).all():
+            self._prefill(slice(None), tokens_BT[0, :prefilled])
+        elif prefilled:
             for row, tokens_T in enumerate(tokens_BT):
-                self._fill_caches(slice(row, row + 1), tokens_T[:first])
-        for position in range(first, length):
+                self._prefill(slice(row, row + 1), tokens_T[:prefilled])
+        for position in range(prefilled, length):
             self.feed(tokens_BT[:, position], position)
 
-    def _fill_caches(self, rows: slice, tokens_T: NDArray[Any]) -> None:
+    def _prefill(self, rows: slice, tokens_T: NDArray[Any]) -> None:
         # No token attends to the padding after it, and later tokens overwrite it in the cache.
         length = min(padded_length(len(tokens_T)), self.window)
-
-        def attention(block: str, parameters: Parameters, memory: Activations) -> Attention:
-            layer = _RecordedAttention(block, parameters, memory)
-            layer.cache_BH2SD = self._caches[block][rows, :, :, :length]
-            return layer
-
-        model = Transformer(self._parameters, 1, length, None, attention)
-        model.set_inputs(np.resize(tokens_T, (1, length)))
-        model.infer()
+        cache = _Prefill(self._model.kernels, self._cache.keys_and_values, rows, length)
+        network = self._model.for_inference(1, length, cache)
+        network.set_tokens(np.resize(tokens_T, (1, length)))
+        network.forward()
 
     def feed(self, tokens_B: NDArray[Any], position: int) -> None:
         """Put one token of each sequence at `position`, after those at earlier positions."""
         if not 0 <= position < self.window:
             raise ValueError(f"position {position} lies outside a window of {self.window}")
-        self._model.set_inputs(tokens_B[:, None])
-        self.kernels.upload(self._position_1, np.array([position], np.int32))
-        self._advance()
+        self._network.set_tokens(tokens_B[:, None])
+        self._model.kernels.upload(self._cache.start_1, np.array([position], np.int32))
+        self._forward()
 
     def logits(self) -> NDArray[Any]:
-        """For the token after the last one fed, as (B, vocab_size)."""
-        return self._model.download_logits()
+        """The logits for the token after the last one fed, as (B, vocab_size)."""
+        return download_logits(self._model, self._network, self.batch)

@@ -1,43 +1,68 @@
-"""This rank's weights and gradients in flat buckets, with a named view of each tensor."""
+"""Where this rank's weights and gradients live: in flat buckets, with a named view of each tensor.
+
+A bucket holds the parameters of one module, such as a block, that belong to one parameter group.
+Because it is one flat array, one kernel launch updates it and one message sums it over the ranks.
+"""
 
 import math
 import os
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._base.architecture import ModelConfig
-from gpt2._base.backend import Backend
-from gpt2._base.interface import Array
-from gpt2._model.layout import ALIGNMENT, Spec, layout
+from gpt2._backend.choice import Backend
+from gpt2._backend.interface import Array
+from gpt2._model.spec import ALIGNMENT, Layout, Spec, WeightReader
 from gpt2._parallel.mesh import Mesh
 
-# Gives a whole parameter's values, unpadded. It is called from several threads.
-WeightReader = Callable[[Spec], NDArray[Any]]
-
-_READ_AHEAD_ELEMENTS = 1 << 27
+_READ_AHEAD_ELEMENTS = 1 << 27  # how much of the weights may wait in host memory while loading
 
 
 @dataclass(frozen=True)
+class ParameterGroup:
+    """Parameters that are updated alike. Each belongs to the first group that `takes` it."""
+
+    rule: str | None  # a key of the optimizer's RULES; None for weights that are not trained
+    takes: Callable[[Spec], bool] = lambda spec: True
+    lr_factor: float = 1.0  # the group's learning rate over the schedule's
+    # ZeRO-1: each data-parallel rank updates one slice of every bucket, and keeps state for that
+    # slice alone. Otherwise each rank makes the whole update.
+    is_sharded: bool = False
+
+
+FROZEN = ParameterGroup(rule=None)  # no gradients, and no fp32 copy beside 16-bit weights
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One tensor, as views into its bucket. They include any padding rows."""
+
+    spec: Spec
+    value: Array  # what the model computes with
+    grad: Array  # None if it is not trained
+
+
+@dataclass(frozen=True, eq=False)
 class Bucket:
-    name: str
-    wholes: list[Spec]
-    specs: list[Spec]  # this rank's parts of those
-    values: Array  # in the type that the model computes in
-    grads: Array
-    owned: slice  # what this rank updates: under ZeRO a share, and otherwise all
-    master: Array  # those weights in fp32
-    rounded: Array | None  # the same in `values`, if that has 16 bits
-    is_copy: bool  # the last pipeline stage's, of a tied embedding
+    """Several parameters, end to end in flat arrays."""
+
+    module: str
+    group: ParameterGroup
+    wholes: list[Spec]  # the parameters as the model declares them
+    specs: list[Spec]  # this tensor-parallel rank's part of each
+    values: Array  # the weights, in the type that the model computes in
+    grads: Array  # their gradients, in fp32
+    owned: slice  # the elements that this rank updates: all, unless the group is sharded
+    master: Array  # the owned weights in fp32, which the optimizer updates
+    rounded: Array | None  # `values[owned]`, if that is a 16-bit copy of `master`
+    is_copy: bool  # whether another rank holds the original, which alone is counted and saved
 
     def places(self) -> Iterator[tuple[Spec, slice]]:
-        """Where each tensor lies, without its padding."""
+        """Each tensor, and where it lies in the flat arrays, without its padding."""
         start = 0
         for spec in self.specs:
             yield spec, slice(start, start + math.prod(spec.shape))
@@ -45,153 +70,168 @@ class Bucket:
 
     def within_owned(self, place: slice) -> slice:
         """The owned part of a place, counted from the start of `owned`. It may be empty."""
-        first, count = self.owned.start, self.owned.stop - self.owned.start
-        return slice(*(min(max(at - first, 0), count) for at in (place.start, place.stop)))
+        count = self.owned.stop - self.owned.start
+        start = min(max(place.start - self.owned.start, 0), count)
+        stop = min(max(place.stop - self.owned.start, 0), count)
+        return slice(start, stop)
 
-    def leading(self, wanted: Callable[[Spec], bool]) -> int:
-        """How many elements the `wanted` tensors take, which come first."""
-        return sum(spec.span for spec in self.specs if wanted(spec))
+    @property
+    def decayed(self) -> slice:
+        """Where the tensors with weight decay lie."""
+        return slice(0, sum(spec.span for spec in self.specs if spec.decays))
+
+    @property
+    def divided(self) -> slice:
+        """Where the tensors lie that tensor-parallel ranks divide among them."""
+        return slice(0, sum(spec.span for spec in self.specs if spec.axis is not None))
 
 
-@dataclass(frozen=True)
-class Parameter:
-    """Views into a bucket, padding rows included."""
+def _bucket_order(spec: Spec) -> tuple[bool, bool]:
+    """Decayed tensors come first and undivided ones last, so that each kind is one slice."""
+    return not spec.decays, spec.axis is None
 
-    spec: Spec
-    value: Array  # what the model computes with
-    grad: Array
+
+def _view(flat: Array | None, place: slice, spec: Spec) -> Array:
+    if flat is None:
+        return None
+    return flat[place.start : place.start + math.prod(spec.padded_shape)].reshape(spec.padded_shape)
 
 
 class Parameters:
-    """This rank's parameters, by name. They are zero until `load`.
+    """This rank's parameters, by name. They are zero until `load` is called.
 
-    Unless `trainable`, they exist only in the type that the model computes in, with no gradients.
+    `copies` names the modules of the layout whose originals another rank holds.
     """
 
     def __init__(
         self,
-        config: ModelConfig,
+        layout: Layout,
+        groups: Sequence[ParameterGroup],
         backend: Backend,
-        mesh: Mesh | None = None,
-        *,
-        trainable: bool = True,
+        mesh: Mesh,
+        copies: Collection[str] = (),
     ) -> None:
-        self.config, self.backend, self.mesh = config, backend, (mesh := mesh or Mesh())
-        self.layers = mesh.layers(config.n_layer)
-        self.head_name = "wte" if config.tied_head else "lm_head"
-        held = {f"h.{layer}" for layer in self.layers}
-        held |= {"wte", "wpe"} if mesh.is_first else set()
-        held |= {"ln_f", self.head_name} if mesh.is_last else set()
-        self.buckets = {
-            name: self._bucket(name, wholes, trainable)
-            for name, wholes in layout(config).items()
-            if name in held
-        }
-        self.by_name = {
-            spec.name: Parameter(
-                spec, *(_view(x, place, spec) for x in (bucket.values, bucket.grads))
-            )
-            for bucket in self.buckets.values()
-            for spec, place in bucket.places()
-        }
+        self._backend, self._mesh = backend, mesh
+        self.groups = list(groups)
+        self.buckets: list[Bucket] = []
+        for module, remaining in layout.items():
+            for group in groups:
+                taken = [spec for spec in remaining if group.takes(spec)]
+                remaining = [spec for spec in remaining if not group.takes(spec)]
+                if taken:
+                    self.buckets.append(self._allocate(module, group, taken, module in copies))
+            if remaining:
+                raise ValueError(f"no parameter group takes {remaining[0].name}")
 
-    def _bucket(self, name: str, wholes: list[Spec], trainable: bool) -> Bucket:
-        mesh, backend, zeros = self.mesh, self.backend, self.backend.kernels.zeros
+        self._by_name: dict[str, Parameter] = {}
+        for bucket in self.buckets:
+            for spec, place in bucket.places():
+                value, grad = _view(bucket.values, place, spec), _view(bucket.grads, place, spec)
+                self._by_name[spec.name] = Parameter(spec, value, grad)
+
+    def _allocate(
+        self, module: str, group: ParameterGroup, wholes: list[Spec], is_copy: bool
+    ) -> Bucket:
+        mesh, backend, zeros = self._mesh, self._backend, self._backend.kernels.zeros
+        wholes = sorted(wholes, key=_bucket_order)
         specs = [spec.part(mesh.tensor.rank, mesh.tensor.size) for spec in wholes]
         size = sum(spec.span for spec in specs)
-        size += -size % (ALIGNMENT * mesh.data.size)
-        owned = mesh.data.own(size) if mesh.zero and trainable else slice(0, size)
+        size += -size % (ALIGNMENT * mesh.data.size)  # so that every rank's slice is aligned
+        owned = mesh.data.own(size) if group.is_sharded else slice(0, size)
+
         values = zeros((size,), backend.dtype)
-        master, rounded = values[owned], None
-        if trainable and backend.dtype != backend.wide_dtype:
-            master, rounded = zeros(master.shape, backend.wide_dtype), master
-        grads = zeros((size,), backend.wide_dtype) if trainable else None
-        is_copy = name == "wte" and not mesh.is_first
-        return Bucket(name, wholes, specs, values, grads, owned, master, rounded, is_copy)
+        grads, master, rounded = None, values[owned], None
+        if group.rule is not None:
+            grads = zeros((size,), backend.full_dtype)
+            if backend.dtype != backend.full_dtype:
+                rounded = values[owned]
+                master = zeros(rounded.shape, backend.full_dtype)
+        return Bucket(module, group, wholes, specs, values, grads, owned, master, rounded, is_copy)
 
     def __getitem__(self, name: str) -> Parameter:
-        return self.by_name[name]
+        return self._by_name[name]
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """As a graph, unless other ranks take part: a timeout cannot reach into one."""
-        return self.backend.kernels.capture(work) if self.mesh.everyone.size == 1 else work
+    def get(self, name: str) -> Parameter | None:
+        """The parameter of this name, or None if the architecture has none."""
+        return self._by_name.get(name)
 
     def load(self, read: WeightReader) -> None:
         """Overwrite every weight."""
-        buckets = self.buckets.values()
-        self.fill(read, [[b.values, *[b.master] * (b.rounded is not None)] for b in buckets])
+        arrays = {}
+        for bucket in self.buckets:
+            has_master_copy = bucket.rounded is not None
+            arrays[bucket] = [bucket.values, bucket.master] if has_master_copy else [bucket.values]
+        self.fill(arrays, read)
 
-    def fill(self, read: WeightReader, flats: Sequence[Sequence[Array]]) -> None:
-        """Overwrite some arrays for each bucket, which are laid out like it or like its `owned`."""
-        tensor, upload = self.mesh.tensor, self.backend.kernels.upload
-        pending: deque[tuple[Future[NDArray[Any]], int, Bucket, slice, Sequence[Array]]] = deque()
+    def fill(self, arrays: dict[Bucket, list[Array]], read: WeightReader) -> None:
+        """Overwrite flat arrays that are laid out like their bucket, or like its owned slice.
 
-        def part_of(whole: Spec) -> NDArray[Any]:
-            return whole.cut(read(whole), tensor.rank, tensor.size).ravel()
+        Threads read the tensors ahead, while this one uploads them.
+        """
+        tensor_ranks = self._mesh.tensor
+        pending: deque[tuple[Future[NDArray[Any]], int, Bucket, slice]] = deque()
 
-        def finish_oldest() -> None:
-            future, _, bucket, place, arrays = pending.popleft()
-            for flat in arrays:
-                if len(flat) == len(bucket.values):
-                    upload(flat[place], future.result())
-                elif len(view := flat[bucket.within_owned(place)]):
-                    skipped = max(bucket.owned.start - place.start, 0)
-                    upload(view, future.result()[skipped : skipped + len(view)])
+        def read_own_part(whole: Spec) -> NDArray[Any]:
+            return whole.cut(read(whole), tensor_ranks.rank, tensor_ranks.size).ravel()
+
+        def upload_oldest() -> None:
+            reading, _, bucket, place = pending.popleft()
+            for flat in arrays[bucket]:
+                self._upload(flat, bucket, place, reading.result())
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            for bucket, arrays in zip(self.buckets.values(), flats, strict=True):
+            for bucket in arrays:
                 for whole, (_, place) in zip(bucket.wholes, bucket.places(), strict=True):
-                    job = pool.submit(part_of, whole)
-                    pending.append((job, math.prod(whole.shape), bucket, place, arrays))
-                    while sum(entry[1] for entry in pending) > _READ_AHEAD_ELEMENTS:
-                        finish_oldest()
+                    reading = pool.submit(read_own_part, whole)
+                    pending.append((reading, math.prod(whole.shape), bucket, place))
+                    while sum(size for _, size, _, _ in pending) > _READ_AHEAD_ELEMENTS:
+                        upload_oldest()
             while pending:
-                finish_oldest()
+                upload_oldest()
 
-    def assemble(self, bucket: Bucket, flat: Array, where: int = 0) -> dict[str, NDArray[Any]]:
-        """Host copies of whole tensors, from each rank's array that is laid out as for `fill`.
+    def _upload(self, flat: Array, bucket: Bucket, place: slice, values: NDArray[Any]) -> None:
+        if len(flat) < len(bucket.values):  # it holds only the owned slice
+            skipped = max(bucket.owned.start - place.start, 0)
+            place = bucket.within_owned(place)
+            values = values[skipped : skipped + place.stop - place.start]
+        if len(values):
+            self._backend.kernels.upload(flat[place], values)
 
-        All ranks with this bucket call it. Tensor rank 0 of data rank `where` gets them, and the
-        others nothing. Under ZeRO it passes through the gradients, and leaves them zero.
+    def assemble(self, bucket: Bucket, flat: Array, data_rank: int = 0) -> dict[str, NDArray[Any]]:
+        """Host copies of whole tensors, from an array on each rank that is laid out as for `fill`.
+
+        All ranks that have this bucket call it. The first tensor-parallel rank of `data_rank` gets
+        the tensors, and the others get none. Owned slices are joined in the bucket's gradients,
+        which are zero afterwards.
         """
-        mesh, whole_flat = self.mesh, flat
-        if len(flat) < len(bucket.values):
-            whole_flat = bucket.grads
-            whole_flat[bucket.owned] = flat
-            mesh.data.start_gather(whole_flat)()
+        mesh, kernels = self._mesh, self._backend.kernels
+        is_slice = len(flat) < len(bucket.values)
+        if is_slice:
+            bucket.grads[bucket.owned] = flat
+            mesh.data.gather(bucket.grads)
+            flat = bucket.grads
         tensors = {}
-        if mesh.data.rank == where:
+        if mesh.data.rank == data_rank:
             for whole, (spec, place) in zip(bucket.wholes, bucket.places(), strict=True):
-                part = self.backend.kernels.download(whole_flat[place]).reshape(spec.shape)
-                if parts := mesh.tensor.collect(part):
+                parts = mesh.tensor.collect(kernels.download(flat[place]).reshape(spec.shape))
+                if parts:
                     tensors[whole.name] = whole.join(parts)
-        if whole_flat is not flat:
-            self.backend.kernels.clear(whole_flat)
+        if is_slice:
+            kernels.clear(bucket.grads)
         return tensors
 
     def weights(self) -> dict[str, NDArray[Any]]:
-        """Host copies of the master weights, unpadded."""
-        return {n: x for b in self.buckets.values() for n, x in self.assemble(b, b.master).items()}
+        """Host copies of the fp32 weights, unpadded, on the ranks that `assemble` gives them to."""
+        tensors: dict[str, NDArray[Any]] = {}
+        for bucket in self.buckets:
+            tensors |= self.assemble(bucket, bucket.master)
+        return tensors
 
     def gradients(self) -> dict[str, NDArray[Any]]:
-        """Host copies of the gradients, unpadded. In fp16 they carry the loss scale."""
-        return {n: x for b in self.buckets.values() for n, x in self.assemble(b, b.grads).items()}
-
-
-def _view(flat: Array | None, place: slice, spec: Spec) -> Array:
-    stop = place.start + math.prod(spec.padded_shape)
-    return None if flat is None else flat[place.start : stop].reshape(spec.padded_shape)
-
-
-def random_weights(seed: int) -> WeightReader:
-    """The layout's initialisation. Each tensor depends only on the seed, its name and its shape."""
-
-    def read(spec: Spec) -> NDArray[Any]:
-        if not spec.std:
-            return np.full(spec.shape, spec.mean, np.float32)
-        generator = np.random.default_rng([seed, zlib.crc32(spec.name.encode())])
-        values = generator.standard_normal(spec.shape, np.float32)
-        values *= spec.std
-        return values
-
-    return read
+        """Host copies of the gradients, likewise. In fp16 they are multiplied by the loss scale."""
+        tensors: dict[str, NDArray[Any]] = {}
+        for bucket in self.buckets:
+            if bucket.group.is_sharded:  # each rank has the sum for its own slice only
+                self._mesh.data.gather(bucket.grads)
+            tensors |= self.assemble(bucket, bucket.grads)
+        return tensors

@@ -1,173 +1,180 @@
-"""The model for batches of one shape: embedding, blocks, head. Or one pipeline stage of it."""
+"""The whole model: an embedding, a stack of blocks, and a head. The layers are in `layers.py`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._base.interface import Array
-from gpt2._base.settings import Recompute
-from gpt2._model.activations import Activations
-from gpt2._model.blocks import Block, ParallelBlock
-from gpt2._model.head import Head
-from gpt2._model.layout import layout
-from gpt2._model.parameters import Parameters
-from gpt2._model.sublayers import Attention, Stream
+from gpt2._backend.interface import Array
+from gpt2._data.batch import Batch
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.layers import MLP, Attention, Context, Embedding, Head, Norm, Stream
+from gpt2._model.parameters import Parameter
+from gpt2._model.spec import Layout, Spec
 
-# Is given a bucket's name as soon as a backward pass has finished with its gradients.
-Finished = Callable[[str], None]
+# Backward calls this with a module's name as soon as that module's gradients are complete, so that
+# they can be on their way to other ranks while it works on the next.
+OnGradients = Callable[[str], None]
 
 
-def padded_length(tokens: int) -> int:
-    """A GPU compiles attention for each length, so lengths are rounded up to four an octave."""
-    unit = max(1 << tokens.bit_length() >> 3, 16)
-    return -(-tokens // unit) * unit
+class Block:
+    """GPT-2's block: x = x + attention(x), and then x = x + mlp(x)."""
+
+    @staticmethod
+    def declare(name: str, config: ModelConfig) -> list[Spec]:
+        return [
+            *Attention.declare(f"{name}.attn", config),
+            *MLP.declare(f"{name}.mlp", config),
+            *Norm.declare(f"{name}.ln_1", config),
+            *Norm.declare(f"{name}.ln_2", config),
+        ]
+
+    def __init__(self, name: str, context: Context) -> None:
+        self.name = name
+        N, C = context.N, context.config.n_embd
+        # All else in the block can be computed again from its input.
+        self.input_NC = context.buffers.activation("block input", "checkpoint", N, C)
+        ln_1 = Norm(f"{name}.ln_1", context, self.input_NC)
+        ln_2 = Norm(f"{name}.ln_2", context, self._mlp_input(context))
+        self.attention = Attention(f"{name}.attn", context, ln_1)
+        self.mlp = MLP(f"{name}.mlp", context, ln_2)
+
+    def _mlp_input(self, context: Context) -> Array:
+        return context.buffers.activation("mlp input", "costly", *self.input_NC.shape)
+
+    def forward(self, stream: Stream) -> Stream:
+        stream = self.attention.forward(stream)
+        return self.mlp.forward(stream)
+
+    def backward(self, dstream_NC: Array, added_bias: Parameter | None, accumulate: bool) -> None:
+        """Turn the gradient of the stream after this block into that before it, in place.
+
+        The gradient of a sum is that of each of its terms, so `dstream_NC` is also each branch's.
+        """
+        self.mlp.backward(dstream_NC, dstream_NC, self.attention.projection.bias, accumulate)
+        self.attention.backward(dstream_NC, dstream_NC, added_bias, accumulate)
+
+    def recompute(self) -> None:
+        """Fill the activations again, for `--recompute block`."""
+        stream = self.attention.forward(Stream(self.input_NC))
+        self.mlp.forward(stream, need_output=False)
+
+
+class ParallelBlock(Block):
+    """GPT-NeoX's other block, in which both read the same input: x = x + attention(x) + mlp(x)."""
+
+    def __init__(self, name: str, context: Context) -> None:
+        super().__init__(name, context)
+        self.kernels = context.backend.kernels
+        self.with_attention_NC = context.buffers.scratch("parallel", *self.input_NC.shape)
+        self.doutput_NC = context.buffers.backward_scratch("parallel", *self.input_NC.shape)
+
+    def _mlp_input(self, context: Context) -> Array:
+        return self.input_NC
+
+    def forward(self, stream: Stream) -> Stream:
+        # A norm can add only one branch, so attention's is added at once.
+        self.attention.forward(stream).add_into(self.with_attention_NC, self.kernels)
+        with_mlp = self.mlp.forward(Stream(self.input_NC))
+        return Stream(self.with_attention_NC, with_mlp.branch_NC, with_mlp.bias)
+
+    def backward(self, dstream_NC: Array, added_bias: Parameter | None, accumulate: bool) -> None:
+        self.doutput_NC[...] = dstream_NC  # both branches start from it, while dstream_NC changes
+        self.mlp.backward(dstream_NC, self.doutput_NC, None, accumulate)
+        self.attention.projection.backward_bias(self.doutput_NC, accumulate)
+        self.attention.backward(dstream_NC, self.doutput_NC, added_bias, accumulate)
+
+    def recompute(self) -> None:
+        self.attention.forward(Stream(self.input_NC), need_output=False)
+        self.mlp.forward(Stream(self.input_NC), need_output=False)
+
+
+class Blocks:
+    """Several blocks, one after the other."""
+
+    def __init__(self, layers: Iterable[int], context: Context) -> None:
+        kind = ParallelBlock if context.config.parallel_residual else Block
+        self.blocks = [kind(f"h.{layer}", context) for layer in layers]
+        self.recompute = context.buffers.recompute
+        self.input_NC = self.blocks[0].input_NC
+        self.last_linear = self.blocks[-1].mlp.down  # its bias is still to be added to the output
+
+    def forward(self, stream: Stream) -> Stream:
+        for block in self.blocks:
+            stream = block.forward(stream)
+        return stream
+
+    def backward(
+        self, dstream_NC: Array, accumulate: bool, on_gradients: OnGradients | None,
+        *, right_after_forward: bool = True,
+    ) -> None:  # fmt: skip
+        """Turn the gradient of the output into that of the input, in place.
+
+        Under `--recompute` the blocks share buffers, so each must fill them again in its turn.
+        Only the last block need not, if no other forward pass has run since its own.
+        """
+        for index, block in reversed(list(enumerate(self.blocks))):
+            was_overwritten = block is not self.blocks[-1] or not right_after_forward
+            if was_overwritten and self.recompute == "cheap":
+                block.mlp.recompute_hidden()
+            elif was_overwritten and self.recompute == "block":
+                block.recompute()
+
+            added_bias = self.blocks[index - 1].mlp.down.bias if index > 0 else None
+            block.backward(dstream_NC, added_bias, accumulate)
+            if on_gradients is not None:
+                on_gradients(block.name)
 
 
 class Transformer:
-    """Activations for `batch` rows of `time` tokens, over parameters that others may share.
+    """The model for batches of one shape. `Model.build` makes one.
 
-    With a `recompute` of None it keeps nothing for backward. Only the methods that take or return
-    NumPy arrays touch the host, so the others can be captured as graphs.
+    Only the uploads touch the host, so a GPU can replay each of the other methods as a graph.
     """
 
-    def __init__(
-        self,
-        parameters: Parameters,
-        batch: int,
-        time: int,
-        recompute: Recompute | None = "none",
-        attention: Callable[[str, Parameters, Activations], Attention] = Attention,
-        shared: dict[str, Array] | None = None,
-    ) -> None:
-        self.config, self.mesh = config, mesh = parameters.config, parameters.mesh
-        self.kernels, self._parameters = parameters.backend.kernels, parameters
-        memory = Activations(parameters.backend, batch, time, recompute, shared)
-        kind = ParallelBlock if config.parallel_residual else Block
-        names = [f"h.{layer}" for layer in parameters.layers]
-        self.blocks = [kind(n, attention(n, parameters, memory), parameters, memory) for n in names]
-        self.input_NC, shape = self.blocks[0].input_NC, (memory.rows, config.n_embd)
-        self.head = Head(parameters, memory) if mesh.is_last else None
-        self.output_NC = None if mesh.is_last else memory.buffer("output", "scratch", *shape)
-        self.dstream_NC = recompute and memory.buffer("dstream", "boundary", *shape)
-        self._inputs_BT = self.kernels.zeros((batch, time), "int32")
-        self._targets_N = self.kernels.zeros((batch * time,), "int32")
-        self._ids = layout(config)["wte"][0].share(mesh.tensor.rank, mesh.tensor.size)
+    @staticmethod
+    def declare(config: ModelConfig) -> Layout:
+        """Every parameter, by module. The names are those of Hugging Face's GPT-2."""
+        layout = {"wte": Embedding.declare_tokens("wte", config)}
+        if not config.rotary_pairs:
+            layout["wpe"] = Embedding.declare_positions("wpe", config)
+        for layer in range(config.n_layer):
+            layout[f"h.{layer}"] = Block.declare(f"h.{layer}", config)
+        layout["ln_f"] = Norm.declare("ln_f", config)
+        if not config.tied_head:
+            layout["lm_head"] = Embedding.declare_tokens("lm_head", config)
+        return layout
 
-    def set_inputs(self, tokens_BT: NDArray[Any]) -> None:
-        own_BT = np.where(tokens_BT < self._ids.stop, tokens_BT - np.int64(self._ids.start), -1)
-        self.kernels.upload(self._inputs_BT, own_BT.astype(np.int32))
+    def __init__(self, context: Context) -> None:
+        self.config = context.config
+        self.embedding = Embedding(context)
+        self.blocks = Blocks(range(self.config.n_layer), context)
+        self.head = Head(context)
+        self.dstream_NC = context.buffers.backward_scratch("dstream", context.N, self.config.n_embd)
 
-    def set_targets(self, tokens_BT: NDArray[Any]) -> None:
-        """A negative one is not scored."""
-        self.kernels.upload(self._targets_N, tokens_BT.astype(np.int32).ravel() - self._ids.start)
+    def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
+        """Upload inputs with no targets, for a pass that computes no loss."""
+        self.embedding.set_tokens(tokens_BT)
 
-    def set_batch(self, rows: NDArray[Any]) -> None:
-        """Take B rows of T + 1 tokens: each token is the target of the one before it."""
-        self.set_inputs(rows[:, :-1])
-        self.set_targets(rows[:, 1:])
+    def set_batch(self, batch: Batch) -> None:
+        self.embedding.set_tokens(batch.inputs_BT)
+        self.head.set_targets(batch.targets_BT)
 
-    def advance(self, start_1: Array | None = None) -> None:
-        """Run this stage, from the tokens or `input_NC` to the final norm or `output_NC`."""
-        if self.mesh.is_first:
-            wte, wpe = self._parameters["wte.weight"], self._parameters.by_name.get("wpe.weight")
-            positions = wpe.value if wpe and self.mesh.tensor.rank == 0 else None
-            self.kernels.embedding_forward(
-                self.input_NC, self._inputs_BT, wte.value, positions, start_1
-            )
-            self.mesh.tensor.sum(self.input_NC)
-        stream = Stream(self.input_NC)
-        for block in self.blocks:
-            stream = block.forward(stream)
-        if self.head:
-            self.head.norm.forward(stream)
-        else:
-            stream.complete(self.kernels, self.output_NC)
+    def forward(self) -> None:
+        """Go from the tokens to the output of the final norm."""
+        stream = self.embedding.forward(self.blocks.input_NC)
+        stream = self.blocks.forward(stream)
+        self.head.forward(stream)
 
-    def forward_backward(
-        self, loss_scale_1: Array, scale: float, accumulate: bool, finished: Finished | None = None
-    ) -> Array:
-        """Each token's loss. Stores, or adds, the gradients of `loss_scale * scale * their sum`.
+    def loss(self, dloss_1: Array, accumulate: bool) -> Array:
+        """Return each token's loss, and begin the backward pass by going back through the head."""
+        added_bias = self.blocks.last_linear.bias
+        return self.head.losses_and_backward(self.dstream_NC, dloss_1, added_bias, accumulate)
 
-        It is for the last stage. The others call `advance`, and later `backward`.
-        """
-        assert self.head is not None
-        self.advance()
-        self.head.forward_backward(
-            self.dstream_NC, self._targets_N, loss_scale_1, scale, accumulate
-        )
-        if finished:
-            for name in ("ln_f", *["lm_head"] * (not self.config.tied_head)):
-                finished(name)
-        self.backward(accumulate, finished)
-        return self.head.losses_N
-
-    def backward(self, accumulate: bool, finished: Finished | None = None) -> None:
-        """Turn `dstream_NC` from the gradient of this stage's output into that of its input."""
-        k, last = self.kernels, self.blocks[-1]
-        if not self.head:
-            k.bias_backward(last.mlp.out_bias.grad, self.dstream_NC, accumulate=accumulate)
-        for block in reversed(self.blocks):
-            if not (self.head and block is last):  # which is still in the shared buffers
-                block.restore()
-            block.backward(self.dstream_NC, accumulate)
-            if finished:
-                finished(block.name)
-        if self.mesh.is_first:
-            wte, wpe = self._parameters["wte.weight"], self._parameters.by_name.get("wpe.weight")
-            if not accumulate and not (self.head and self.config.tied_head):  # which overwrote it
-                k.clear(wte.grad)
-            k.embedding_backward(
-                wte.grad, wpe and wpe.grad, self.dstream_NC, self._inputs_BT, accumulate=accumulate
-            )
-
-    def infer(self, start_1: Array | None = None) -> None:
-        """Run all the stages in turn, up to the final norm."""
-        mesh, stage = self.mesh, self.mesh.pipeline.rank
-        mesh.pipeline.exchange([], [(self.input_NC, stage - 1)] * (not mesh.is_first))
-        self.advance(start_1)
-        mesh.pipeline.exchange([(self.output_NC, stage + 1)] * (not mesh.is_last), [])
-
-    def forward(self) -> Array | None:
-        """Each token's loss, on the last stage."""
-        self.infer()
-        if not self.head:
-            return None
-        self.head.forward(self._targets_N)
-        return self.head.losses_N
-
-    def download_logits(self) -> NDArray[Any]:
-        """After `infer`: the logits as (N, vocab_size), on every rank of this copy of the model."""
-        if self.head and self.mesh.replica.size == 1:
-            return self.head.download_logits()
-        logits_NV = np.zeros((len(self._targets_N), self.config.vocab_size), np.float32)
-        if self.head:
-            logits_NV[:, self._ids.start : self._ids.stop] = self.head.download_logits()
-        return self.mesh.replica.summed(logits_NV)
-
-    def logits(self) -> NDArray[Any]:
-        """The batch's logits on the host, as (B, T, vocab_size)."""
-        self.infer()
-        return self.download_logits().reshape(*self._inputs_BT.shape, -1)
-
-    def scores(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Each target's log-probability, and whether it was the likeliest token, as (B, T)."""
-        self.infer()
-        scores_2N = np.zeros((2, len(self._targets_N)))
-        if self.head:
-            statistics_PN3 = self.head.download_statistics(self._targets_N).astype(np.float64)
-            peaks_PN, sums_PN, targets_PN = np.moveaxis(statistics_PN3, 2, 0)
-            peak_N, target_N = peaks_PN.max(0), targets_PN.max(0)
-            normaliser_N = (sums_PN * np.exp(peaks_PN - peak_N)).sum(0)
-            scores_2N[:] = target_N - peak_N - np.log(normaliser_N), target_N == peak_N
-        scores_2BT = self.mesh.pipeline.summed(scores_2N).reshape(2, *self._inputs_BT.shape)
-        return scores_2BT[0], scores_2BT[1] > 0
-
-
-def models_in_turns(
-    parameters: Parameters, batch: int, time: int, recompute: Recompute, count: int
-) -> list[Transformer]:
-    """For `count` micro-batches in flight. They share all that backward does not keep."""
-    shared: dict[str, Array] = {}
-    return [Transformer(parameters, batch, time, recompute, shared=shared) for _ in range(count)]
+    def backward(self, accumulate: bool, on_gradients: OnGradients | None = None) -> None:
+        """Go on from `loss`, back through the blocks and the embedding."""
+        if on_gradients is not None:
+            on_gradients("ln_f")
+            on_gradients("lm_head")
+        self.blocks.backward(self.dstream_NC, accumulate, on_gradients)
+        self.embedding.backward(self.dstream_NC, accumulate, shared_with_head=self.config.tied_head)

@@ -17,6 +17,7 @@ Wait = Callable[[], None]
 
 @contextlib.contextmanager
 def talking() -> Iterator[Any]:
+    """Yields torch.distributed, and reports its errors as the loss of another rank."""
     import torch.distributed
 
     try:
@@ -35,7 +36,7 @@ def _tensor(array: Any) -> Any:
     import torch
 
     tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
-    return tensor.view(-1)  # which refuses a strided array, of which gloo would take wrong elements
+    return tensor.view(-1)  # this refuses a strided array, of which gloo would send wrong elements
 
 
 def _waiting_for(*works: Any) -> Wait:
@@ -83,8 +84,14 @@ class Group:
             call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             return _waiting_for(call(flat, flat[self.own(len(flat))], self.handle, async_op=True))
 
+    def gather(self, array: Any) -> None:
+        self.start_gather(array)()
+
     def exchange(self, sends: Sequence[tuple[Any, int]], takes: Sequence[tuple[Any, int]]) -> None:
-        """Each is an array and a rank of the group. All start together, so order cannot block."""
+        """Send and receive arrays, each paired with the other rank.
+
+        All the messages start together, so no order among them can block.
+        """
         if self.handle is None or not (sends or takes):
             return
         with talking() as dist:
@@ -98,10 +105,11 @@ class Group:
             _waiting_for(*dist.batch_isend_irecv(operations))()
 
     def summed(self, values: NDArray[Any]) -> NDArray[Any]:
-        """The sum of an array on the host."""
+        """The sum over the ranks of an array that is on the host."""
         if self.handle is None:
             return values
-        self.sum(tensor := self._placed(values))
+        tensor = self._placed(values)
+        self.sum(tensor)
         return np.asarray(tensor.cpu())
 
     def _placed(self, values: NDArray[Any]) -> Any:
@@ -114,7 +122,8 @@ class Group:
         """NCCL connects two ranks at their first message, and blocks unless both mean the same."""
         if self.handle is not None:
             peers = [peer for peer in (self.rank - 1, self.rank + 1) if 0 <= peer < self.size]
-            sends, takes = ([(self._placed(np.zeros(1)), p) for p in peers] for _ in range(2))
+            sends = [(self._placed(np.zeros(1)), peer) for peer in peers]
+            takes = [(self._placed(np.zeros(1)), peer) for peer in peers]
             self.exchange(sends, takes)
             takes[0][0].item()  # waits for the device
 

@@ -18,12 +18,15 @@ class Launch:
 
 
 def first_host(hosts: str) -> str:
-    """Of a list in Slurm's short form, such as "node[07-09,12],login1"."""
+    """The first name of a list in Slurm's short form, such as "node[07-09,12],login1"."""
     return re.sub(r"\[([^\],-]+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
 def detect(environment: Mapping[str, str] = os.environ) -> Launch:
-    """A batch script itself has Slurm's variables too, but only a task of srun has a step's."""
+    """This process's place in its job.
+
+    A batch script has Slurm's variables too, but only a task of srun has those of a step.
+    """
 
     def number(name: str, default: int | None = None) -> int:
         if name not in environment and default is not None:

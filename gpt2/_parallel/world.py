@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpt2._base import libraries
+from gpt2._extras import require_library
 from gpt2._parallel.group import Group, talking
 from gpt2._parallel.launch import Launch, detect
 from gpt2.errors import DivergedError, LostRankError, UserError
@@ -39,10 +39,12 @@ class World:
         self._known: BaseException | None = None
         self._broken = False
         self._hosts = _connect(launch, self._timeout, self._leave) if self.size > 1 else None
-        self.local_size = self.gather(name := socket.gethostname()).count(name)
+        machine = socket.gethostname()
+        self.local_size = self.gather(machine).count(machine)  # the ranks on this machine
 
     @property
     def leads(self) -> bool:
+        """Whether this is rank 0, which alone prints and writes the run's metrics."""
         return self.rank == 0
 
     def _swap(self, message: Any) -> list[Any]:
@@ -61,9 +63,29 @@ class World:
                 raise self._known
         return list(values)
 
+    def meet(self) -> None:
+        """Wait for all ranks. If one of them has failed, its error is raised here.
+
+        Ranks meet before each piece of work on the devices. Otherwise one rank's error would leave
+        the others waiting for it inside that work, until the timeout.
+        """
+        self.gather(None)
+
+    def any(self, condition: bool) -> bool:
+        """Whether the condition holds on any rank."""
+        return any(self.gather(condition))
+
+    def any_of_each(self, *conditions: bool) -> list[bool]:
+        """`any` for several conditions, in one message."""
+        return [any(on_ranks) for on_ranks in zip(*self.gather(conditions), strict=True)]
+
+    def merged(self, own: dict[str, _T]) -> dict[str, _T]:
+        """All ranks' dictionaries as one."""
+        return {name: value for part in self.gather(own) for name, value in part.items()}
+
     def broadcast(self, value: _T, source: int = 0) -> _T:
         """The value of rank `source`, of any size."""
-        self.gather(None)
+        self.meet()
         box = [value]
         if self.size > 1:
             with talking() as dist:
@@ -90,7 +112,7 @@ class World:
             raise
 
     def _leave(self) -> None:
-        """At exit. NCCL's shutdown would wait for work that the others will never match."""
+        """Runs at exit. After a failure NCCL's shutdown would wait for ever, so it is skipped."""
         with talking() as dist:
             if self._broken and any(on_gpu for _, on_gpu in self._groups):
                 sys.stdout.flush()
@@ -114,9 +136,13 @@ class World:
 
 
 def _fresh_prefix(store: Any, launch: Launch, seconds: float) -> str:
-    """A restarted job meets the same store, which still holds the addresses of the dead one."""
+    """A prefix for this job's keys that all its ranks agree on, and no earlier job has used.
+
+    A restarted job meets the same store, which still holds the addresses of the dead one.
+    """
     if launch.rank:
-        store.set(f"gpt2/caller/{launch.rank}", name := uuid.uuid4().hex)
+        name = uuid.uuid4().hex
+        store.set(f"gpt2/caller/{launch.rank}", name)
         prefix: str = store.get(f"gpt2/answer/{name}").decode()
         store.add(f"{prefix}/arrived", 1)
         return prefix
@@ -131,7 +157,7 @@ def _fresh_prefix(store: Any, launch: Launch, seconds: float) -> str:
 
 
 def _connect(launch: Launch, timeout: datetime.timedelta, leave: Callable[[], None]) -> Any:
-    libraries.require("a job of several processes", "torch")
+    require_library("a job of several processes", "torch")
     with talking() as dist:
         if dist.is_initialized():  # by the program that called us
             return dist.new_group(timeout=timeout, backend="gloo")

@@ -10,12 +10,17 @@ import pytest
 from safetensors.numpy import save_file
 
 from gpt2 import train
-from gpt2._base.architecture import ModelConfig
-from gpt2._base.backend import numpy_backend, select_backend
-from gpt2._checkpoint.sources import open_model
-from gpt2._model.layout import specs
-from gpt2._model.parameters import Parameters
+from gpt2._backend.choice import numpy_backend, select_backend
+from gpt2._data.batch import Batch
+from gpt2._formats.sources import open_model
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.model import Model
+from gpt2._model.sizes import specs
 from gpt2._model.transformer import Transformer
+from gpt2._train.drivers import step_for
+from gpt2._train.optimizer import Optimizer, UpdateReport, parameter_groups
+from gpt2._train.step import StepShape
+from gpt2.config import TrainConfig
 from tests import machine
 
 SMALL = ModelConfig(n_layer=3, n_head=2, n_embd=24, vocab_size=67, context=19)
@@ -61,25 +66,38 @@ def lively_weights(spec):
     )
 
 
-def parameters_on(kind, config=SMALL, weights=lively_weights):
-    parameters = Parameters(config, backend_for(kind))
-    parameters.load(weights)
-    return parameters
+def model_on(kind, config=SMALL, weights=lively_weights, groups=None):
+    model = Model(config, backend_for(kind), groups or parameter_groups(TrainConfig()))
+    model.parameters.load(weights)
+    return model
 
 
-def gradients_of(parameters, rows, recompute="none", passes=1):
+def gradients_of(model, rows, recompute="none", passes=1):
     """The losses, and the gradients of their sum."""
-    kernels = parameters.backend.kernels
-    model = Transformer(parameters, len(rows) // passes, rows.shape[1] - 1, recompute)
-    one = kernels.zeros((1,), parameters.backend.wide_dtype)
+    kernels, size = model.kernels, len(rows) // passes
+    network = model.build(Transformer, size, rows.shape[1] - 1, recompute)
+    one = kernels.zeros((1,), model.backend.full_dtype)
     kernels.upload(one, np.ones(1, np.float32))
-    for bucket in (bucket for name, bucket in parameters.buckets.items() if name != "wpe"):
+    for bucket in (bucket for bucket in model.parameters.buckets if bucket.module != "wpe"):
         kernels.upload(bucket.grads, np.full(len(bucket.grads), np.nan, np.float32))
     losses = []
-    for index, part in enumerate(np.split(rows, passes)):
-        model.set_batch(part)
-        losses.append(kernels.download(model.forward_backward(one, 1.0, accumulate=index > 0)))
-    return np.concatenate(losses), parameters.gradients()
+    for index, part in enumerate(Batch.of_rows(rows).split(size)):
+        network.set_batch(part)
+        network.forward()
+        losses.append(kernels.download(network.loss(one, accumulate=index > 0)))
+        network.backward(accumulate=index > 0)
+    return np.concatenate(losses), model.parameters.gradients()
+
+
+def step_of(model, config, **shape):
+    shape = StepShape(**shape)
+    tokens = shape.micro_batches * shape.batch_size * shape.seq_len
+    return step_for(model, Optimizer(model, config, tokens), shape)
+
+
+def take_step(step, rows, lr):
+    step.run(Batch.of_rows(rows), lr)
+    return UpdateReport.of(step.model.kernels.download(step.optimizer.status.array))
 
 
 def random_rows(count, seq_len, vocab_size=SMALL.vocab_size, seed=0):

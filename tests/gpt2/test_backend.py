@@ -6,9 +6,8 @@ import sys
 import pytest
 import torch
 
-from gpt2._base import backend, hardware, tile_store
-from gpt2._base.architecture import ModelConfig
-from gpt2._base.backend import select_backend
+from gpt2._backend import choice, hardware, tile_store
+from gpt2._backend.choice import select_backend
 from gpt2.errors import UserError
 from tests import machine
 
@@ -25,7 +24,7 @@ def patch(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA A100-SXM4-80GB")
     monkeypatch.setattr(torch.version, "hip", None)
-    monkeypatch.setattr(backend, "find_spec", lambda name: True)
+    monkeypatch.setattr(choice, "find_spec", lambda name: True)
     return monkeypatch
 
 
@@ -52,7 +51,7 @@ _BROKEN = {
     "not built for NVIDIA": _cpu_torch,
     "not built for AMD": _cuda_torch_on_amd,
     "too old": lambda patch: patch.setattr(torch.cuda, "get_device_capability", lambda: (6, 1)),
-    "Triton is missing": lambda patch: patch.setattr(backend, "find_spec", lambda name: None),
+    "Triton is missing": lambda patch: patch.setattr(choice, "find_spec", lambda name: None),
     "TRITON_INTERPRET is set": lambda patch: patch.setenv("TRITON_INTERPRET", "1"),
 }
 if sys.platform != "win32":
@@ -90,7 +89,7 @@ def test_a_usable_gpu_gets_triton_in_bf16(patch):
     chosen = select_backend("auto")
     assert (chosen.name, chosen.dtype, chosen.peak_flops) == ("triton", "bfloat16", 312e12)
     with pytest.raises(UserError, match="head sizes up to 128, not 256"):
-        chosen.check_model(ModelConfig(n_layer=1, n_head=1, n_embd=256))
+        chosen.check_sizes(head_size=256, width=256)
 
 
 @machine.needs_triton

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from gpt2 import evaluate, llmc
-from gpt2._base.architecture import ModelConfig
 from gpt2._data.opener import Opener
 from gpt2._data.tokenizers import open_tokenizer
 from gpt2._evals import hellaswag
 from gpt2._evals.names import task_names
 from gpt2._evals.scorer import Scorer
+from gpt2._model.architecture import ModelConfig
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 from gpt2.evaluation import harness_model
@@ -29,7 +29,7 @@ from tests.gpt2.builders import (
     ON_TRITON,
     SMALL_RUN,
     llmc_header,
-    parameters_on,
+    model_on,
     read_metrics,
     run,
     weights_of,
@@ -55,7 +55,7 @@ EXAMPLES = [
 
 def expected_score(weights, context, continuation, window=BYTES.context):
     tokens = torch.tensor([*context, *continuation][-window - 1 :])
-    logits = oracle.logits(weights, tokens[None, :-1], BYTES.n_head)[0, -len(continuation) :]
+    logits = oracle.logits(weights, tokens[None, :-1], BYTES)[0, -len(continuation) :]
     targets = tokens[-len(continuation) :]
     value = logits.log_softmax(-1)[range(len(targets)), targets].sum().item()
     return value, bool((logits.argmax(-1) == targets).all())
@@ -78,7 +78,7 @@ def results_of(flags, model="./model"):
 @pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[0]])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 def test_scores_are_the_oracles_at_any_length(kind, weights):
-    likeliest = int(oracle.logits(weights, torch.tensor([[5, 6]]), BYTES.n_head)[0, -1].argmax())
+    likeliest = int(oracle.logits(weights, torch.tensor([[5, 6]]), BYTES)[0, -1].argmax())
     requests = [
         ([5, 6], [likeliest]),
         ([1], [2, 3]),
@@ -87,7 +87,7 @@ def test_scores_are_the_oracles_at_any_length(kind, weights):
         ([4], []),
     ]
     requests.append(([3], range(50)))
-    scores = Scorer(parameters_on(kind, BYTES), BYTES.context, batch_tokens=80).score(requests)
+    scores = Scorer(model_on(kind, BYTES), BYTES.context, batch_tokens=80).score(requests)
     long = (
         expected_score(weights, [3], range(40))[0]
         + expected_score(weights, range(40), range(40, 50))[0]
@@ -157,7 +157,7 @@ def test_training_scores_hellaswag_as_the_command_does():
 
 def test_llmcs_flag_for_hellaswag_logs_it(weights, monkeypatch):
     write_lines("h.jsonl", EXAMPLES)
-    monkeypatch.setattr("gpt2._compat.llmc._HELLASWAG", "h.jsonl")
+    monkeypatch.setattr("gpt2._cli.llmc_flags._HELLASWAG", "h.jsonl")
     write_llmc(Path("m.bin"), model=BYTES)
     write_shard(Path("a.bin"), range(99))
     assert llmc.main("-e m.bin -i a.bin -j a.bin -b 1 -t 8 -x 1 -s 0 -h 1 -o log".split()) == 0

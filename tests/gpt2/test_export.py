@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from gpt2 import export
-from gpt2._base.backend import numpy_backend
-from gpt2._checkpoint import huggingface
-from gpt2._checkpoint.sources import open_model
+from gpt2._backend.choice import numpy_backend
 from gpt2._data.tokenizers import open_tokenizer
-from gpt2._model.parameters import Parameters
-from gpt2._model.transformer import Transformer
+from gpt2._formats import huggingface
+from gpt2._formats.sources import open_model
+from gpt2._model.model import Model
+from gpt2._model.predictions import logits_of
 from tests import machine
 from tests.gpt2.builders import (
     BYTES,
@@ -40,14 +40,13 @@ def _assert_transformers_agrees(model, folder):
     source = open_model(model)
     ids, words = source.tokenizer.encode(TEXT).tolist(), AutoTokenizer.from_pretrained(folder)
     assert words.encode(TEXT) == ids and words.eos_token_id == source.tokenizer.end_of_text
-    parameters = Parameters(source.config, numpy_backend(), trainable=False)
-    parameters.load(source.weights())
-    ours = Transformer(parameters, 1, len(ids), None)
-    ours.set_batch(np.array([[*ids, 0]]))
+    loaded = Model(source.config, numpy_backend())
+    loaded.parameters.load(source.weights())
+    ours = logits_of(loaded, np.array([ids]))
     theirs, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     expected = theirs(torch.tensor([ids])).logits.detach().numpy()
-    assert np.linalg.norm(ours.logits() - expected) < 1e-5 * np.linalg.norm(expected)
+    assert np.linalg.norm(ours - expected) < 1e-5 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "words", "saved"])
@@ -127,7 +126,7 @@ def test_another_models_tokenizer_file_is_left_alone():
         ("--model small.bin --out small.bin", "small.bin already exists"),
         ("--model tiny --out eps", "eps already exists"),
         ("--model tiny --out a.bin --dtype float16", "llm.c has no float16"),
-        ("--model eps --out a.bin", "eps of 1e-5, not 1e-06"),
+        ("--model eps --out a.bin", "this model has --norm-eps 1e-06"),
         ("--model small.bin --tokenizer byte --out a", "257 tokens.*--tokenizer none"),
         ("--model huge.bin --dtype float16 --out a", "too large for float16"),
         ("--model nowhere --out a", "--model nowhere is not"),

@@ -14,7 +14,7 @@ from gpt2._model.decoder import Decoder
 from gpt2.config import SampleConfig
 from gpt2.sampling import Sampler
 from tests import oracle
-from tests.gpt2.builders import BYTES, SMALL, parameters_on, run, write_huggingface
+from tests.gpt2.builders import BYTES, SMALL, model_on, run, write_huggingface
 
 GREEDY = SampleConfig(temperature=0, max_tokens=15)
 
@@ -40,18 +40,18 @@ def test_draws_follow_temperature_then_top_k_then_top_p(settings, shares):
 
 @pytest.mark.parametrize("prompt", [[5, 9, 2], list(range(7)), list(range(30))])
 def test_greedy_text_is_the_oracles_also_past_the_window(prompt):
-    parameters = parameters_on(("numpy", "float64"))
-    weights, context, expected = oracle.leaves(parameters.weights()), prompt[-12:], []
+    model = model_on(("numpy", "float64"))
+    weights, context, expected = oracle.leaves(model.parameters.weights()), prompt[-12:], []
     for _ in range(15):
         context = context[-6:] if len(context) > 12 else context
-        logits = oracle.logits(weights, torch.tensor([context]), SMALL.n_head)
+        logits = oracle.logits(weights, torch.tensor([context]), SMALL)
         expected.append(int(logits[0, -1].argmax()))
         context = [*context, expected[-1]]
-    assert [token for _, token in generate(Decoder(parameters, 1, 12), prompt, GREEDY)] == expected
+    assert [token for _, token in generate(Decoder(model, 1, 12), prompt, GREEDY)] == expected
 
 
 def _rows(batch, **options):
-    decoder, rows = Decoder(parameters_on(("numpy", "float64")), batch, 12), {}
+    decoder, rows = Decoder(model_on(("numpy", "float64")), batch, 12), {}
     config = SampleConfig(temperature=2, max_tokens=40)
     for row, token in generate(decoder, [1, 2, 3, 4, 5, 6], config, **options):
         rows.setdefault(row, []).append(token)
@@ -118,7 +118,7 @@ def test_a_run_is_sampled_within_the_length_and_from_the_start_that_it_knows(tmp
     [
         ("--top-p 0", "--top-p must be above 0"),
         ("--temperature -1", "--temperature must be"),
-        ("--num-samples 5000", "--num-samples must be at most"),
+        ("--num-samples 5000", "--num-samples must be from 1 to 4,096"),
         ("--max-tokens -1", "--max-tokens must be"),
         ("--tokenizer byte --prompt z", "token id 122, beyond the model's vocabulary of 67"),
     ],
@@ -129,7 +129,7 @@ def test_bad_input_exits_2(tmp_path, capsys, flags, message):
 
 
 def test_samples_that_cannot_fit_are_refused(model, capsys, monkeypatch):
-    monkeypatch.setattr("gpt2._base.hardware.free_host_bytes", lambda: 10**6)
+    monkeypatch.setattr("gpt2._backend.hardware.free_host_bytes", lambda: 10**6)
     status, error = _printed(capsys, model, "--num-samples", 1000)
     assert status == 2 and "lower --num-samples" in error
 

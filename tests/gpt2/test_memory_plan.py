@@ -6,13 +6,11 @@ import tracemalloc
 import pytest
 
 from gpt2 import train
-from gpt2._base.presets import PRESETS
-from gpt2._optim.config import OptimizerConfig
-from gpt2._plan.memory_plan import MemoryPlanner
-from gpt2._plan.run_plan import plan_run
-from gpt2._run.stepper import Stepper
+from gpt2._model.presets import PRESETS
+from gpt2._train.memory import MemoryPlanner
+from gpt2._train.plan import plan_run
 from gpt2.config import TrainConfig
-from tests.gpt2.builders import parameters_on
+from tests.gpt2.builders import model_on, step_of
 
 SMALL_CARD = "--kernels numpy --dtype bfloat16 --memory-limit 5.5 --dry-run"
 
@@ -21,8 +19,8 @@ SMALL_CARD = "--kernels numpy --dtype bfloat16 --memory-limit 5.5 --dry-run"
 def test_the_plan_is_what_a_run_allocates(recompute):
     config = PRESETS["tiny"].config
     tracemalloc.start()
-    parameters = parameters_on(("numpy", "float32"), config)
-    _alive = Stepper(parameters, OptimizerConfig(), batch_size=32, seq_len=128, recompute=recompute)
+    model = model_on(("numpy", "float32"), config)
+    _alive = step_of(model, TrainConfig(), batch_size=32, seq_len=128, recompute=recompute)
     allocated = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     planned = MemoryPlanner(config, "float32", 128).plan(32, recompute).arrays
@@ -41,8 +39,8 @@ def test_auto_takes_the_largest_divisor_that_fits_a_6_gb_card():
         batch_size="auto", total_batch_size=524288,
     )  # fmt: skip
     plan = plan_run(config, dry=True)
-    assert (plan.batch_size, plan.micro_batches, plan.shortfall) == (4, 128, None)
-    assert MemoryPlanner(plan.model, "bfloat16", 1024).plan(8, "none").total > 5.5e9
+    assert (plan.shape.batch_size, plan.shape.micro_batches, plan.shortfall) == (4, 128, None)
+    assert MemoryPlanner(plan.architecture, "bfloat16", 1024).plan(8, "none").total > 5.5e9
 
 
 @pytest.mark.parametrize(
@@ -68,5 +66,5 @@ def test_a_dry_run_of_175_billion_parameters_allocates_nothing(capsys, tmp_path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     printed = capsys.readouterr().out
-    assert "174,604,259,328 random parameters" in printed and "1.06e+12 a token" in printed
+    assert "174,604,259,328 parameters" in printed and "1.06e+12 a token" in printed
     assert peak < 20e6 and not (tmp_path / "run").exists()

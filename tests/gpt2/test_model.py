@@ -1,5 +1,6 @@
 """The whole model against an independent PyTorch GPT-2, on both sets of kernels."""
 
+import dataclasses
 import gc
 import weakref
 
@@ -7,30 +8,38 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._base.architecture import ModelConfig
-from gpt2._base.presets import PRESETS
-from gpt2._model import head
+from gpt2._model import layers
+from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
-from gpt2._model.layout import flops_per_token, parameter_count, specs
-from gpt2._model.parameters import random_weights
-from gpt2._model.transformer import Transformer
-from gpt2._optim.config import OptimizerConfig
-from gpt2._optim.optimizer import UpdateReport
-from gpt2._run.stepper import Stepper
+from gpt2._model.parameters import ParameterGroup
+from gpt2._model.predictions import logits_of
+from gpt2._model.presets import PRESETS
+from gpt2._model.sizes import flops_per_token, parameter_count, specs
+from gpt2._model.spec import random_weights
+from gpt2.config import TrainConfig
 from tests import machine, oracle
 from tests.compare import assert_close
-from tests.gpt2.builders import ON_NUMPY, ON_TRITON, SMALL, gradients_of, parameters_on, random_rows
+from tests.gpt2.builders import (
+    ON_NUMPY,
+    ON_TRITON,
+    SMALL,
+    gradients_of,
+    model_on,
+    random_rows,
+    step_of,
+    take_step,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 _DEEP = 4  # a gradient has passed through tens of kernels, each of which rounds
 
 
-def _assert_matches_oracle(parameters, rows, passes=1, device="cpu", precision=torch.float64):
-    weights = oracle.leaves(parameters.weights(), precision, device)
-    losses, gradients = gradients_of(parameters, rows, passes=passes)
-    expected = oracle.loss(weights, rows, parameters.config.n_head)
+def _assert_matches_oracle(model, rows, passes=1, device="cpu", precision=torch.float64):
+    weights = oracle.leaves(model.parameters.weights(), precision, device)
+    losses, gradients = gradients_of(model, rows, passes=passes)
+    expected = oracle.loss(weights, rows, model.config)
     (expected * len(losses)).backward()
-    dtype = parameters.backend.dtype
+    dtype = model.backend.dtype
     assert_close(losses.mean(dtype=np.float64), expected.item(), dtype, "loss")
     assert gradients.keys() == weights.keys()
     for name, gradient in gradients.items():
@@ -39,25 +48,43 @@ def _assert_matches_oracle(parameters, rows, passes=1, device="cpu", precision=t
 
 @pytest.mark.parametrize("kind", ON_NUMPY + ON_TRITON)
 def test_logits_match_the_oracle(kind):
-    parameters, rows = parameters_on(kind), random_rows(2, 13)
-    model = Transformer(parameters, 2, 13, recompute=None)
-    model.set_batch(rows)
+    model, rows = model_on(kind), random_rows(2, 13)
     tokens = torch.tensor(rows[:, :-1]).long()
-    expected = oracle.logits(oracle.leaves(parameters.weights()), tokens, SMALL.n_head).detach()
-    assert_close(model.logits(), expected, kind[1], slack=_DEEP)
+    expected = oracle.logits(oracle.leaves(model.parameters.weights()), tokens, SMALL).detach()
+    assert_close(logits_of(model, rows[:, :-1]), expected, kind[1], slack=_DEEP)
 
 
 @pytest.mark.parametrize("kind", ON_NUMPY + ON_TRITON)
 @pytest.mark.parametrize("passes", [1, 2])
 def test_every_gradient_matches_the_oracle(kind, passes):
-    _assert_matches_oracle(parameters_on(kind), random_rows(2, 13), passes)
+    _assert_matches_oracle(model_on(kind), random_rows(2, 13), passes)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(rotary_fraction=0.5, rotary_base=300.0, norm_eps=0.01),
+        dict(parallel_residual=True, gelu="erf"),
+        dict(rotary_fraction=1.0, parallel_residual=True, tied_head=False),
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_each_option_matches_the_oracle(options):
+    model = model_on(("numpy", "float64"), dataclasses.replace(SMALL, **options))
+    _assert_matches_oracle(model, random_rows(2, 13), passes=2)
+
+
+def test_an_mlp_narrower_than_attention_matches_the_oracle(monkeypatch):
+    """Attention's backward shares the MLP's scratch, and here needs more of it."""
+    monkeypatch.setattr(ModelConfig, "mlp_width", 10)
+    _assert_matches_oracle(model_on(("numpy", "float64")), random_rows(2, 13))
 
 
 def test_gradients_are_right_when_the_logits_come_in_chunks(monkeypatch):
-    monkeypatch.setattr(head, "_CHUNK_BYTES", 1)
-    parameters = parameters_on(("numpy", "float64"))
-    assert len(Transformer(parameters, 17, 19).head.chunks) == 3
-    _assert_matches_oracle(parameters, random_rows(34, 19), passes=2)
+    monkeypatch.setattr(layers, "_CHUNK_BYTES", 1)
+    model = model_on(("numpy", "float64"))
+    assert len(model.for_inference(17, 19).head.chunks) == 3
+    _assert_matches_oracle(model, random_rows(34, 19), passes=2)
 
 
 @machine.needs_gpu
@@ -67,9 +94,9 @@ def test_gpt2_sized_gradients_match_the_oracle(batch):
     if torch.cuda.mem_get_info()[0] < batch * 1.2e9:
         pytest.skip("needs more GPU memory for the oracle")
     config = ModelConfig(n_layer=2, n_head=12, n_embd=768)
-    parameters = parameters_on(("triton", machine.DTYPES[-1]), config, random_weights(0))
+    model = model_on(("triton", machine.DTYPES[-1]), config, random_weights(0))
     rows = random_rows(batch, 1024, config.vocab_size)
-    _assert_matches_oracle(parameters, rows, device="cuda", precision=torch.float32)
+    _assert_matches_oracle(model, rows, device="cuda", precision=torch.float32)
     torch.cuda.empty_cache()
 
 
@@ -78,19 +105,19 @@ def test_recomputation_changes_no_bit(kind):
     config, rows = SMALL, random_rows(2, 13)
     if machine.ON_GPU and kind[0] == "triton":
         config, rows = ModelConfig(n_layer=3, n_head=12, n_embd=768), random_rows(4, 1024)
-    parameters = parameters_on(kind, config)
-    kept = gradients_of(parameters, rows)
+    model = model_on(kind, config)
+    kept = gradients_of(model, rows)
     for recompute in ("cheap", "block"):
-        np.testing.assert_equal(gradients_of(parameters, rows, recompute), kept)
+        np.testing.assert_equal(gradients_of(model, rows, recompute), kept)
 
 
 @pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[0], ON_TRITON[-1]])
 def test_cached_decoding_matches_the_oracle(kind):
     """After a first pass over six tokens, which fills the cache."""
-    parameters, tokens = parameters_on(kind), random_rows(2, 8)
-    weights = oracle.leaves(parameters.weights())
-    expected = oracle.logits(weights, torch.tensor(tokens).long(), SMALL.n_head).detach()
-    decoder = Decoder(parameters, batch=2, window=9)
+    model, tokens = model_on(kind), random_rows(2, 8)
+    weights = oracle.leaves(model.parameters.weights())
+    expected = oracle.logits(weights, torch.tensor(tokens).long(), SMALL).detach()
+    decoder = Decoder(model, batch=2, window=9)
     decoder.start(tokens[:, :7])
     for position in range(6, 9):
         if position > 6:
@@ -101,8 +128,8 @@ def test_cached_decoding_matches_the_oracle(kind):
 @pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[0]])
 def test_steps_follow_pytorchs_adamw(kind):
     """With accumulation, clipping, decay on matrices alone, and on a GPU replayed graphs."""
-    parameters = parameters_on(kind)
-    weights = oracle.leaves(parameters.weights())
+    model = model_on(kind)
+    weights = oracle.leaves(model.parameters.weights())
     groups = [
         {
             "params": [w for w in weights.values() if (w.ndim > 1) == decays],
@@ -112,12 +139,12 @@ def test_steps_follow_pytorchs_adamw(kind):
     ]
     # The key bias has no true gradient; a large eps keeps Adam from amplifying its rounding noise.
     theirs = torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-3)
-    config = OptimizerConfig(beta1=0.8, beta2=0.9, eps=1e-3, weight_decay=0.5, grad_clip=0.7)
-    stepper = Stepper(parameters, config, batch_size=1, seq_len=7, micro_batches=2)
+    config = TrainConfig(beta1=0.8, beta2=0.9, eps=1e-3, weight_decay=0.5, grad_clip=0.7)
+    stepper = step_of(model, config, batch_size=1, seq_len=7, micro_batches=2)
     for step, lr in enumerate([0.01, 0.03, 0.02]):
         rows = random_rows(2, 7, seed=step)
-        report = UpdateReport.of(stepper.step(rows, lr).values())
-        loss = oracle.loss(weights, rows, SMALL.n_head)
+        report = take_step(stepper, rows, lr)
+        loss = oracle.loss(weights, rows, SMALL)
         theirs.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(weights.values(), 0.7)
@@ -128,40 +155,57 @@ def test_steps_follow_pytorchs_adamw(kind):
         assert_close(
             [report.loss, report.grad_norm], [loss.item(), norm.item()], kind[1], slack=_DEEP
         )
-    for name, values in parameters.weights().items():
+    for name, values in model.parameters.weights().items():
         assert_close(values, weights[name].detach(), kind[1], name, slack=_DEEP)
-    padding = parameters["wte.weight"].value[SMALL.vocab_size :]
+    padding = model.parameters["wte.weight"].value[SMALL.vocab_size :]
     assert len(padding) and not padding.any()
+
+
+def test_each_parameter_group_has_its_own_rule_and_rate():
+    def after_one_step(*groups):
+        model = model_on(("numpy", "float64"), groups=groups)
+        step = step_of(model, TrainConfig(eps=1e-3), batch_size=2, seq_len=7)
+        take_step(step, random_rows(2, 7), 0.01)
+        return model.parameters.weights()
+
+    adamw, lamb = ParameterGroup("adamw"), ParameterGroup("lamb", lr_factor=3)
+    mixed = after_one_step(dataclasses.replace(lamb, takes=lambda spec: spec.decays), adamw)
+    alone = {1: after_one_step(adamw), 2: after_one_step(lamb)}
+    slower = after_one_step(ParameterGroup("lamb"))
+    for name, values in mixed.items():
+        assert_close(values, alone[values.ndim][name], "float64", name)
+    start = model_on(("numpy", "float64")).parameters.weights()["wte.weight"]
+    assert_close(mixed["wte.weight"] - start, 3 * (slower["wte.weight"] - start), "float64")
 
 
 @machine.needs_triton
 def test_fp16_overflow_skips_updates_until_the_loss_scale_fits():
-    parameters = parameters_on(("triton", "float16"), ModelConfig(**vars(SMALL) | {"n_layer": 1}))
-    before = parameters.weights()
-    stepper = Stepper(parameters, OptimizerConfig(), batch_size=1, seq_len=4)
+    model = model_on(("triton", "float16"), ModelConfig(**vars(SMALL) | {"n_layer": 1}))
+    before = model.parameters.weights()
+    stepper = step_of(model, TrainConfig(), batch_size=1, seq_len=4)
     stepper.optimizer.set_loss_scale(2.0**19)
     scales = []
-    while not (report := UpdateReport.of(stepper.step(random_rows(1, 4), 0.01).values())).applied:
-        np.testing.assert_equal(parameters.weights(), before)
+    while not (report := take_step(stepper, random_rows(1, 4), 0.01)).applied:
+        np.testing.assert_equal(model.parameters.weights(), before)
         scales.append(report.loss_scale)
         assert len(scales) < 10
     assert scales and scales == [2.0 ** (18 - index) for index in range(len(scales))]
-    assert stepper.optimizer.step_1.item() == 1
+    assert stepper.optimizer.updates_1.item() == 1
     weights = oracle.leaves(before)
-    oracle.loss(weights, random_rows(1, 4), SMALL.n_head).backward()
+    oracle.loss(weights, random_rows(1, 4), model.config).backward()
     norm = torch.cat([w.grad.flatten() for w in weights.values()]).norm()
     assert_close(report.grad_norm, norm.item(), "float16", slack=_DEEP)
 
 
 def test_dropping_a_model_frees_its_memory_at_once():
-    parameters = parameters_on(ON_NUMPY[1].values[0])
+    model = model_on(ON_NUMPY[1].values[0])
     gc.disable()
     try:
-        owners = [Stepper(parameters, OptimizerConfig(), batch_size=1, seq_len=4)]
-        owners.append(Decoder(parameters, 1, 4))
-        models = [weakref.ref(owners[0].models[0]), weakref.ref(owners[1]._model)]
+        owners = [step_of(model, TrainConfig(), batch_size=1, seq_len=4)]
+        owners.append(Decoder(model, 1, 4))
+        networks = [weakref.ref(owners[0].network), weakref.ref(owners[1]._network)]
         owners.clear()
-        assert [model() for model in models] == [None, None]
+        assert [network() for network in networks] == [None, None]
     finally:
         gc.enable()
 

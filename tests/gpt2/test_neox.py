@@ -9,17 +9,16 @@ import pytest
 import torch
 
 from gpt2 import export
-from gpt2._base.architecture import ModelConfig
-from gpt2._base.presets import PRESETS
-from gpt2._checkpoint.hf_families import family_of
-from gpt2._checkpoint.sources import open_model
+from gpt2._formats.hf_families import family_of
+from gpt2._formats.sources import open_model
+from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
-from gpt2._model.layout import parameter_count, specs
-from gpt2._model.parameters import random_weights
-from gpt2._model.transformer import Transformer
-from gpt2._optim.config import OptimizerConfig
-from gpt2._run.stepper import Stepper
-from gpt2.config import SampleConfig
+from gpt2._model.parameters import ParameterGroup
+from gpt2._model.predictions import logits_of
+from gpt2._model.presets import PRESETS
+from gpt2._model.sizes import parameter_count, specs
+from gpt2._model.spec import random_weights
+from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 from gpt2.sampling import Sampler
 from tests import machine, oracle
@@ -29,9 +28,11 @@ from tests.gpt2.builders import (
     ON_TRITON,
     SMALL,
     gradients_of,
-    parameters_on,
+    model_on,
     random_rows,
     run,
+    step_of,
+    take_step,
     weights_of,
     write_shard,
 )
@@ -82,10 +83,10 @@ def _their_results(model, config, rows):
 def test_logits_gradients_and_decoding_match_transformers(kind, settings):
     theirs, source, rows = _their_model(**settings), open_model("./theirs"), random_rows(2, 9)
     logits, gradients = _their_results(theirs, source.config, rows)
-    parameters = parameters_on(kind, source.config, source.weights())
-    for name, gradient in gradients_of(parameters, rows, "block", passes=2)[1].items():
+    model = model_on(kind, source.config, source.weights())
+    for name, gradient in gradients_of(model, rows, "block", passes=2)[1].items():
         assert_close(gradient, gradients[name], kind[1], name, slack=_DEEP)
-    decoder = Decoder(parameters, 2, 9)
+    decoder = Decoder(model, 2, 9)
     decoder.start(rows[:, :8])
     decoder.feed(rows[:, 8], 8)
     assert_close(decoder.logits(), logits[:, 8], kind[1], slack=_DEEP)
@@ -95,9 +96,9 @@ def test_logits_gradients_and_decoding_match_transformers(kind, settings):
 def test_a_tied_or_untied_head_goes_with_either_residual(tied, recompute):
     theirs = _their_model(**PYTHIA, tie_word_embeddings=tied)
     source, rows = open_model("./theirs"), random_rows(2, 9)
-    parameters = parameters_on(("numpy", "float32"), source.config, source.weights())
-    gradients_of(parameters, random_rows(2, 9, seed=5))  # of which no trace may stay
-    ours = gradients_of(parameters, rows, recompute)[1]
+    model = model_on(("numpy", "float32"), source.config, source.weights())
+    gradients_of(model, random_rows(2, 9, seed=5))  # of which no trace may stay
+    ours = gradients_of(model, rows, recompute)[1]
     for name, gradient in _their_results(theirs, source.config, rows)[1].items():
         assert_close(ours[name], gradient, "float32", name, slack=_DEEP)
 
@@ -117,10 +118,9 @@ def test_transformers_loads_what_we_trained(flags):
     assert export.main(["--model", "run", "--out", "hf"]) == 0
     theirs, report = AutoModelForCausalLM.from_pretrained("hf", output_loading_info=True)
     source, rows = open_model("run"), random_rows(2, 16, 257)
-    ours = Transformer(parameters_on(("numpy", "float32"), source.config, source.weights()), 2, 16)
-    ours.set_batch(rows)
+    ours = logits_of(model_on(("numpy", "float32"), source.config, source.weights()), rows[:, :-1])
     assert not any(report.values()) and open_model("hf").config == source.config
-    assert_close(ours.logits(), theirs(torch.tensor(rows[:, :-1])).logits.detach(), "float32")
+    assert_close(ours, theirs(torch.tensor(rows[:, :-1])).logits.detach(), "float32")
 
 
 @pytest.mark.parametrize(
@@ -158,9 +158,8 @@ def test_pythia_gives_what_transformers_gives_and_its_export_loads_there():
         _their_results(AutoModelForCausalLM.from_pretrained(name, **how), source.config, rows)
         for how in (plain, dict(dtype="float64"))
     )
-    parameters = parameters_on(("numpy", "float32"), source.config, source.weights())
-    (model := Transformer(parameters, 1, rows.shape[1] - 1)).set_batch(rows)
-    ours = model.logits(), gradients_of(parameters, rows)[1]
+    model = model_on(("numpy", "float32"), source.config, source.weights())
+    ours = logits_of(model, rows[:, :-1]), gradients_of(model, rows)[1]
 
     def errors(results):
         pairs = [(results[0], exact[0]), *((results[1][n], exact[1][n]) for n in exact[1])]
@@ -185,12 +184,12 @@ def test_pythia_gives_what_transformers_gives_and_its_export_loads_there():
     assert run(f"--model {name} --steps 2 --seq-len 16 --out tuned", "--kernels numpy") == 0
 
 
-def _plain_lamb(weights, batches, heads, lr, decay, betas=(0.9, 0.95), eps=1e-4):
+def _plain_lamb(weights, batches, config, lr, decay, betas=(0.9, 0.95), eps=1e-4):
     """DeepSpeed's arithmetic on the oracle. Returns the trust ratios that it met."""
     m, v = (dict.fromkeys(weights, 0) for _ in range(2))
     ratios = []
     for t, rows in enumerate(batches, 1):
-        gradients = torch.autograd.grad(oracle.loss(weights, rows, heads), list(weights.values()))
+        gradients = torch.autograd.grad(oracle.loss(weights, rows, config), list(weights.values()))
         norm = torch.cat([g.flatten() for g in gradients]).norm()
         for (name, w), g in zip(weights.items(), gradients, strict=True):
             g = g / max(1, norm + 1e-6)
@@ -205,17 +204,18 @@ def _plain_lamb(weights, batches, heads, lr, decay, betas=(0.9, 0.95), eps=1e-4)
 @pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[0]])
 @pytest.mark.parametrize(("eps", "bound"), [(1e-4, 0.01), (0.1, 10)])
 def test_lamb_matches_a_plain_implementation(kind, eps, bound):
-    parameters = parameters_on(kind, ModelConfig(**vars(SMALL) | {"n_layer": 1}), random_weights(0))
+    one_layer = ModelConfig(**vars(SMALL) | {"n_layer": 1})
+    model = model_on(kind, one_layer, random_weights(0), [ParameterGroup("lamb")])
     weights, batches = (
-        oracle.leaves(parameters.weights()),
+        oracle.leaves(model.parameters.weights()),
         [random_rows(2, 7, seed=n) for n in range(3)],
     )
-    config = OptimizerConfig(rule="lamb", weight_decay=0.3, eps=eps)
-    stepper = Stepper(parameters, config, batch_size=2, seq_len=7)
+    config = TrainConfig(weight_decay=0.3, eps=eps)
+    stepper = step_of(model, config, batch_size=2, seq_len=7)
     for rows in batches:
-        stepper.step(rows, 0.002)
-    assert {1, bound} < set(_plain_lamb(weights, batches, SMALL.n_head, 0.002, 0.3, eps=eps))
-    for name, values in parameters.weights().items():
+        take_step(stepper, rows, 0.002)
+    assert {1, bound} < set(_plain_lamb(weights, batches, one_layer, 0.002, 0.3, eps=eps))
+    for name, values in model.parameters.weights().items():
         assert_close(values, weights[name].detach(), kind[1], name, slack=_DEEP)
 
 
@@ -230,9 +230,10 @@ def test_lamb_matches_it_on_two_ranks_under_zero():
         2,
         f"{flags} --overfit-single-batch --data {write_shard(Path('a.bin'), ids)} --zero 1 --out a",
     )
-    initial = {spec.name: random_weights(42)(spec) for spec in specs(open_model("a").config)}
+    config = open_model("a").config
+    initial = {spec.name: random_weights(42)(spec) for spec in specs(config)}
     weights = oracle.leaves(initial)
-    _plain_lamb(weights, itertools.repeat(np.stack([ids[:17], ids[16:]]), 4), 2, 0.02, 0.3)
+    _plain_lamb(weights, itertools.repeat(np.stack([ids[:17], ids[16:]]), 4), config, 0.02, 0.3)
     for name, values in weights_of("a").items():
         assert_close(values, weights[name].detach(), "float32", name, slack=_DEEP)
 
@@ -263,7 +264,7 @@ def test_a_block_of_forge_matches_transformers_at_its_real_size():
         weight.data = weight.data.half().bfloat16().float()
     theirs.save_pretrained("theirs")
     source, rows = open_model("./theirs"), random_rows(1, 1024, 512)
-    parameters = parameters_on(("triton", machine.DTYPES[-1]), source.config, source.weights())
+    model = model_on(("triton", machine.DTYPES[-1]), source.config, source.weights())
     expected = _their_results(theirs, source.config, rows)[1]
-    for name, gradient in gradients_of(parameters, rows)[1].items():
+    for name, gradient in gradients_of(model, rows)[1].items():
         assert_close(gradient, expected[name], machine.DTYPES[-1], name, slack=_DEEP)

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2 import train
-from gpt2._base.settings import values_of
-from gpt2._commands import train_flags
+from gpt2._cli import train_flags
 from gpt2._data.opener import Opener
 from gpt2._data.tokenizers import ByteTokenizer
-from gpt2._plan.run_plan import plan_run
+from gpt2._settings import values_of
+from gpt2._train.plan import plan_run
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 from tests import machine
@@ -82,7 +82,7 @@ def test_the_schedule_and_the_padded_vocabulary_are_neoxs():
     assert rates == pytest.approx(
         [0, 0.012 * 46 / 46.5, 0.012, 0.006002, 1.184e-5, 1.184e-5], rel=1e-3
     )
-    assert plan.model.vocab_size == 52224 and plan.total_batch_size == 2 * 3 * 16
+    assert plan.architecture.vocab_size == 52224 and plan.settings.total_batch_size == 2 * 3 * 16
     assert plan_run(_config(*flags), dry=True).lr_at(4650) == pytest.approx(6e-5)
 
 
@@ -99,7 +99,7 @@ def test_the_schedule_and_the_padded_vocabulary_are_neoxs():
         ("train-data-paths: [a, b]", "mixes datasets by weight"),
         ("load: other", "load differs from save"),
         ("num-layerz: 3", "unknown or not supported: num_layerz"),
-        ("num-layers: two", "n_layer must be a whole number"),
+        ("num-layers: two", "--n-layer must be a whole number"),
         ("a: [", "site.YAML is not valid YAML.*line"),
         ("a: &x [1]\nb: *x", "alias"),
     ],
@@ -176,7 +176,7 @@ def test_forges_own_files_give_its_parameter_counts(capsys, name, count):
         train.main(["--config", *files, "--vocab-size", "52000", "--dry-run", "--kernels", "numpy"])
         == 0
     )
-    assert f"{count} random parameters" in capsys.readouterr().out
+    assert f"{count} parameters" in capsys.readouterr().out
 
 
 def test_forge_mat_shrunk_by_flags_trains_on_a_dataset_that_forge_wrote():

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._checkpoint import native
+from gpt2._formats import checkpoint
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.monitor import Monitor
@@ -202,7 +202,7 @@ def test_a_run_with_no_whole_checkpoint_does_not_start_afresh(twins, capsys):
 
 def test_a_later_format_asks_for_an_upgrade(monkeypatch, capsys):
     with monkeypatch.context() as later:
-        later.setattr(native, "FORMAT_VERSION", native.FORMAT_VERSION + 1)
+        later.setattr(checkpoint, "FORMAT_VERSION", checkpoint.FORMAT_VERSION + 1)
         run("--steps 1 --out a")
     assert run("--resume --out a") == 2 and "upgrade the package" in capsys.readouterr().err
 
@@ -216,7 +216,7 @@ def test_the_last_few_and_the_milestones_are_kept():
 
 def test_by_default_checkpoints_follow_the_clock(monkeypatch):
     run("--steps 3 --out a")
-    monkeypatch.setattr("gpt2._run.saver._SECONDS_BETWEEN", 0)
+    monkeypatch.setattr("gpt2._train.saver._SECONDS_BETWEEN", 0)
     run("--steps 3 --out b")
     assert (len(checkpoints("a")), len(checkpoints("b"))) == (1, 3)
 

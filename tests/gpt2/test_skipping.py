@@ -6,10 +6,17 @@ import numpy as np
 import pytest
 
 import kernels_ref
-from gpt2._optim.config import OptimizerConfig
-from gpt2._optim.optimizer import UpdateReport
-from gpt2._run.stepper import Stepper
-from tests.gpt2.builders import ON_NUMPY, parameters_on, random_rows, read_metrics, run, weights_of
+from gpt2.config import TrainConfig
+from tests.gpt2.builders import (
+    ON_NUMPY,
+    model_on,
+    random_rows,
+    read_metrics,
+    run,
+    step_of,
+    take_step,
+    weights_of,
+)
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -27,14 +34,15 @@ def test_z_scores_follow_llmc():
 
 
 def test_an_outlier_changes_neither_weights_nor_moments():
-    parameters = parameters_on(ON_NUMPY[1].values[0])
-    stepper = Stepper(parameters, OptimizerConfig(skip_loss_z=4), batch_size=1, seq_len=8)
+    model = model_on(ON_NUMPY[1].values[0])
+    stepper = step_of(model, TrainConfig(skip_loss_z=4), batch_size=1, seq_len=8)
     for _ in range(260):
-        assert UpdateReport.of(stepper.step(random_rows(1, 8), 0.01).values()).applied
-    before = parameters.weights(), [m.copy() for m in stepper.optimizer.moments["m"]]
-    report = UpdateReport.of(stepper.step(random_rows(1, 8, seed=1), 0.01).values())
+        assert take_step(stepper, random_rows(1, 8), 0.01).applied
+    moments = list(stepper.optimizer.state()["moment_m"].values())
+    before = model.parameters.weights(), [m.copy() for m in moments]
+    report = take_step(stepper, random_rows(1, 8, seed=1), 0.01)
     assert not report.applied and report.loss_z > 11
-    np.testing.assert_equal((parameters.weights(), stepper.optimizer.moments["m"]), before)
+    np.testing.assert_equal((model.parameters.weights(), moments), before)
 
 
 def test_skipped_outliers_are_announced_and_never_stop_a_run(tmp_path, capsys):

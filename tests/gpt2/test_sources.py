@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._checkpoint.sources import open_model
-from gpt2._model.layout import specs
-from gpt2._plan.run_plan import plan_run
+from gpt2._formats.sources import open_model
+from gpt2._model.sizes import specs
+from gpt2._train.plan import plan_run
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.exporting import export

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from gpt2._optim.schedules import learning_rate
+from gpt2._train.schedules import learning_rate
 from gpt2.config import TrainConfig
 from gpt2.trainer import train as train_api
 from tests.gpt2.builders import read_metrics, run, write_shard, write_tokenizer
@@ -109,7 +109,7 @@ def test_a_run_folder_is_a_model_with_its_tokenizer(tmp_path):
         ("--seq-len 257", "--seq-len 257 is longer than the model's context of 256"),
         ("--n-head 5", "5 heads do not divide a width of 32"),
         ("--batch-size 3 --total-batch-size 100", "100 is not a multiple.*try 96"),
-        ("--batch-size many", "rows or auto"),
+        ("--batch-size many", "a number or auto"),
         ("--steps 0", "--steps must be at least 1"),
         ("--lr nan", "--lr must be finite"),
         ("--beta2 1", "--beta2 must be"),
@@ -173,7 +173,7 @@ def test_a_config_file_sets_options_and_flags_override_it(tmp_path):
     ("text", "message"),
     [
         ("step = 3", "in a.toml, step is not one of the options"),
-        ('steps = "3"', "in a.toml, steps must be a whole number, not '3'"),
+        ('steps = "3"', "in a.toml, --steps must be a whole number, not '3'"),
         ("steps = 0", "in a.toml, --steps must be at least 1"),
         ("data = [1]", "in a.toml, --data must be a path or a list of paths"),
         ("[train]\nsteps = 3", "train is not one of the options"),

@@ -20,8 +20,8 @@ def _verify(model, state, kernels="numpy"):
 def _state(model, version):
     """What the oracle computes, as llm.c stores it."""
     weights, rows = oracle.leaves(weights_of(model), torch.float32), random_rows(2, 5)
-    logits = oracle.logits(weights, torch.tensor(rows[:, :-1]).long(), SMALL.n_head)
-    loss = oracle.loss(weights, rows, SMALL.n_head)
+    logits = oracle.logits(weights, torch.tensor(rows[:, :-1]).long(), SMALL)
+    loss = oracle.loss(weights, rows, SMALL)
     loss.backward()
     arrays = [rows[:, :-1], rows[:, 1:], logits.detach().numpy(), loss.detach().numpy()]
     gradients = {name: weight.grad.numpy() for name, weight in weights.items()}
@@ -105,6 +105,6 @@ def test_both_of_llmcs_reference_series_are_met(capsys):
 
 @pytest.mark.parametrize("error", [0.002, float("nan")])
 def test_a_wrong_loss_exits_1(monkeypatch, capsys, error):
-    monkeypatch.setattr(verify, "our_losses", lambda s, _: [*s.losses[:-1], s.losses[-1] + error])
+    monkeypatch.setattr("gpt2._cli.verify_command.our_losses", lambda s, _: [*s.losses[:-1], s.losses[-1] + error])
     assert verify.main(["--kernels", "numpy"]) == 1
     assert "MISMATCH: 2 losses" in capsys.readouterr().out

@@ -233,9 +233,13 @@ def sum_squares(draw, N, P):
     return dict(partials_P=blank(P, dtype=np.float32), x_N=draw.wide(N))
 
 
-def total(draw, N, accumulate=False):
+def total(draw, N, accumulate=False, count=None):
     return dict(
-        out_1=draw.sums(accumulate, 1), x_N=draw.wide(N) + 2, scale=0.7, accumulate=accumulate
+        out_1=draw.sums(accumulate, 1),
+        x_N=draw.wide(N) + 2,
+        scale=0.7,
+        accumulate=accumulate,
+        count_1=None if count is None else np.array([count], np.int32),
     )
 
 

@@ -8,12 +8,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import kernels_triton
-from gpt2._base.backend import Backend
-from gpt2._base.presets import PRESETS
+from gpt2._backend.choice import Backend
+from gpt2._data.batch import Batch
 from gpt2._model.decoder import Decoder
-from gpt2._model.parameters import Parameters
-from gpt2._optim.config import OptimizerConfig
-from gpt2._run.stepper import Stepper
+from gpt2._model.model import Model
+from gpt2._model.presets import PRESETS
+from gpt2._train.optimizer import Optimizer, parameter_groups
+from gpt2._train.step import Step, StepShape
+from gpt2.config import TrainConfig
 from kernels_triton import optim
 from kernels_triton._torch import attention, classifier, layernorm, linear_classifier
 from kernels_triton._tuning import resources, stand_in, survey, workloads
@@ -66,21 +68,18 @@ def training(target, preset, batch, seq_len, dtype, recompute="none"):
 
             return recorded
 
-        # The step's one readback, its snapshot, lies outside the graphs; meta tensors refuse it.
-        recording = vars(kernels_triton) | {"capture": capture, "snapshot": lambda array: None}
-        backend = Backend(types.SimpleNamespace(**recording), "triton", target, dtype)
-        parameters = Parameters(PRESETS[preset].config, backend)
-        optimizer = OptimizerConfig(rule=PRESETS[preset].recipe.others.get("optimizer", "adamw"))
-        stepper = Stepper(
-            parameters, optimizer, batch_size=batch, seq_len=seq_len, micro_batches=2,
-            recompute=recompute,
-        )  # fmt: skip
-        for step in range(4):  # the first also allocates scratch, and is never captured
+        recording = types.SimpleNamespace(**vars(kernels_triton) | {"capture": capture})
+        backend = Backend(recording, "triton", target, dtype)
+        config = TrainConfig(**PRESETS[preset].recipe.others)
+        model = Model(PRESETS[preset].config, backend, parameter_groups(config))
+        shape = StepShape(batch_size=batch, seq_len=seq_len, micro_batches=2, recompute=recompute)
+        step = Step(model, Optimizer(model, config, 2 * batch * seq_len), shape)
+        for number in range(4):  # the first also allocates scratch, and is never captured
             steps.append([])
-            stepper.step(np.full(stepper.shape, step, np.int32), lr=0.1 * step)
+            step.run(Batch.of_rows(np.full((2 * batch, seq_len + 1), number)), lr=0.1 * number)
         steps.append([])
-        stepper.models[0].forward()
-        Decoder(parameters, 1, seq_len).feed(np.zeros(1), 0)
+        step.network.head.losses()
+        Decoder(model, 1, seq_len).feed(np.zeros(1), 0)
     return _kernels_of(launches), steps[1:4]
 
 

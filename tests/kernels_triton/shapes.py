@@ -94,7 +94,13 @@ SHAPES = {
         dict(B=3, T=250, C=8, V=1),
     ],
     cases.sum_squares: [dict(N=1, P=1), dict(N=5, P=7), dict(N=30011, P=3)],
-    cases.total: [dict(N=1), dict(N=20011, accumulate=True)],
+    cases.total: [
+        dict(N=1),
+        dict(N=20011, accumulate=True),
+        dict(N=1, count=2**30 - 1),
+        dict(N=77, accumulate=True, count=13),
+        dict(N=3, count=0),
+    ],
     cases.plan_update: [
         {},
         dict(squares=1.0, step=100000),

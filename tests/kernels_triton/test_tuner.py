@@ -4,7 +4,7 @@ import types
 
 import kernels_ref
 from gpt2 import tune
-from gpt2._base import tile_store
+from gpt2._backend import tile_store
 from kernels_triton._support import tile_table, tiles
 from kernels_triton._tuning import tuner
 from kernels_triton._tuning.candidates import Search

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
-from gpt2._checkpoint.native import FORMAT_VERSION
+from gpt2._formats.checkpoint import FORMAT_VERSION
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.monitor import Monitor
 from gpt2.preparing import prepare
@@ -63,5 +63,5 @@ def _write():
 if __name__ == "__main__":
     (folder := Path(__file__).with_name(f"format_{FORMAT_VERSION}")).mkdir()
     # The data's paths stay relative, so that they hold in any copy of the folder.
-    with contextlib.chdir(folder), mock.patch("gpt2._plan.run_plan.anchored", str):
+    with contextlib.chdir(folder), mock.patch("gpt2._train.plan.anchored", str):
         _write()

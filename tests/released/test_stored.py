@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpt2._checkpoint.native import FORMAT_VERSION
+from gpt2._formats.checkpoint import FORMAT_VERSION
 from gpt2.config import TrainConfig
 from gpt2.exporting import export
 from gpt2.trainer import train

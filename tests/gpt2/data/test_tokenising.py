@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2 import prepare
-from gpt2._data import batches, text, token_store
+from gpt2._data import chunks, text, token_store
 from gpt2._data.opener import Opener
 from gpt2._data.tokenizers import ByteTokenizer, open_tokenizer
 from gpt2.errors import UserError
@@ -92,15 +92,15 @@ def test_ids_are_those_of_each_whole_document(pair, files, separator, sizes, wor
     expected = [i for d in documents for i in (ours.end_of_text, *theirs.encode(d).ids)][1:]
     with (
         mock.patch.multiple(text, START_BYTES=4, PIECE_BYTES=sizes[0]),
-        mock.patch.object(batches, "BATCH_CHARACTERS", sizes[1]),
+        mock.patch.object(chunks, "CHUNK_CHARACTERS", sizes[1]),
     ):
         options = dict(shard_tokens=sizes[2], workers=workers, document_separator=separator)
         assert tokens_of(*paths, tokenizer=ours, **options) == expected
 
 
 def test_text_with_no_safe_cut_has_a_limit(pair, monkeypatch):
-    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 10)
-    monkeypatch.setattr(batches, "MAX_UNCUT_CHARACTERS", 100)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 10)
+    monkeypatch.setattr(chunks, "MAX_UNCUT_CHARACTERS", 100)
     Path("a.txt").write_text("a" * 200 + " b")
     with pytest.raises(UserError, match=r"a.txt has .* over 100 characters.*--document-separator"):
         tokens_of("a.txt", tokenizer=pair[0])
@@ -143,7 +143,7 @@ def encoded(monkeypatch):
     monkeypatch.setattr(
         ByteTokenizer, "encode", lambda self, *t: counts.append(len("".join(t))) or encode(self, *t)
     )
-    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 100)
     return lambda: sum(counts.pop() for _ in counts[:])
 
 
@@ -193,7 +193,7 @@ def test_readers_that_share_a_cache_take_turns(encoded):
 
 def test_training_starts_before_a_late_fault_and_goes_on_once_that_is_mended(monkeypatch, capsys):
     monkeypatch.setattr(token_store, "SHARD_TOKENS", 1000)
-    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 100)
     monkeypatch.setattr("gpt2._data.corpus.MAX_VAL_TOKENS", 100)
     lines = [json.dumps({"text": f"document number {n}"}) for n in range(400)]
     Path("a.jsonl").write_text("\n".join([*lines[:300], "oops", *lines[300:]]))
@@ -265,5 +265,5 @@ def test_gpt2s_tokenizer_gives_the_published_ids_in_batches_of_any_size(monkeypa
     tokenizer, path = open_tokenizer("gpt2"), machine.real_file("tinyshakespeare.txt")
     whole = tokenizer.encode(path.read_text()).tolist()
     assert (len(whole), whole[:6]) == (338_025, [5962, 22307, 25, 198, 8421, 356])
-    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 37)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 37)
     assert tokens_of(path, tokenizer=tokenizer) == whole

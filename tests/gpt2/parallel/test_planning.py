@@ -7,19 +7,19 @@ from collections import Counter
 import pytest
 
 from gpt2 import train
-from gpt2._base.backend import numpy_backend
-from gpt2._base.presets import PRESETS
-from gpt2._model.parameters import Parameters
-from gpt2._optim.config import OptimizerConfig
+from gpt2._backend.choice import numpy_backend
+from gpt2._model.presets import PRESETS
 from gpt2._parallel.group import Group
 from gpt2._parallel.launch import Launch, detect
 from gpt2._parallel.mesh import Mesh
-from gpt2._parallel.pipeline import in_flight, one_forward_one_backward
-from gpt2._plan.memory_plan import MemoryPlanner
-from gpt2._plan.traffic import traffic
-from gpt2._run.stepper import Stepper
+from gpt2._train.drivers import model_for
+from gpt2._train.memory import MemoryPlanner
+from gpt2._train.optimizer import parameter_groups
+from gpt2._train.pipeline import in_flight, one_forward_one_backward
+from gpt2._train.traffic import traffic
+from gpt2.config import TrainConfig
 from gpt2.errors import UserError
-from tests.gpt2.builders import SMALL, lively_weights, random_rows
+from tests.gpt2.builders import SMALL, lively_weights, random_rows, step_of, take_step
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3, 5])
@@ -47,7 +47,7 @@ def test_the_schedule_holds_few_batches_and_has_the_least_bubble(stages, batches
 
 @pytest.mark.parametrize(("layers", "sizes"), [(4, [1] * 4), (6, [1, 2, 2, 1]), (7, [2, 2, 2, 1])])
 def test_uneven_layers_favour_the_middle(layers, sizes):
-    parts = [mesh.layers(layers) for mesh in Mesh.planned(4, 1, 4, False).stages()]
+    parts = [mesh.layers(layers) for mesh in Mesh.planned(4, 1, 4).stages()]
     assert list(map(len, parts)) == sizes and [n for part in parts for n in part] == list(
         range(layers)
     )
@@ -81,9 +81,9 @@ def test_a_missing_variable_is_named():
         detect(_TORCHRUN | {"RANK": ""})
 
 
-def _plan(**layout):
-    mesh = Mesh.planned(**dict(ranks=8, tensor=1, pipeline=1, zero=False) | layout)
-    return MemoryPlanner(PRESETS["d24"].config, "bfloat16", 1024, mesh=mesh).plan(1, "none")
+def _plan(tensor=1, pipeline=1, zero=False):
+    config, mesh = TrainConfig(zero=zero), Mesh.planned(8, tensor, pipeline)
+    return MemoryPlanner(PRESETS["d24"].config, "bfloat16", 1024, config, mesh).plan(1, "none")
 
 
 def test_a_rank_holds_only_its_part():
@@ -116,7 +116,7 @@ class _Recording(Group):
         self.events.extend((self.name, array.nbytes) for array, _ in sends)
 
 
-def _recorded_step(mesh, recompute="none", events=None):
+def _recorded_step(mesh, recompute="none", zero=False, events=None):
     events = [] if events is None else events
     names = {"data": "data", "tensor": "tensor", "pipeline": "pipeline", "ends": "pipeline"}
     groups = {
@@ -125,21 +125,23 @@ def _recorded_step(mesh, recompute="none", events=None):
     }
     if not (mesh.is_first or mesh.is_last):
         del groups["ends"]
-    parameters = Parameters(SMALL, numpy_backend(), dataclasses.replace(mesh, **groups))
-    parameters.load(lively_weights)
-    sizes = dict(batch_size=2, seq_len=7, micro_batches=3, recompute=recompute)
-    Stepper(parameters, OptimizerConfig(), **sizes).step(random_rows(6, 7), 0.1)
-    return events
+    config, mesh = TrainConfig(zero=zero), dataclasses.replace(mesh, **groups)
+    model = model_for(SMALL, numpy_backend(), parameter_groups(config), mesh)
+    model.parameters.load(lively_weights)
+    step = step_of(model, config, batch_size=2, seq_len=7, micro_batches=3, recompute=recompute)
+    take_step(step, random_rows(6, 7), 0.1)
+    return step, events
 
 
 @pytest.mark.parametrize("recompute", ["none", "block"])
 @pytest.mark.parametrize("layout", [(3, 1, 1, False), (2, 2, 1, False), (24, 2, 3, True)])
 def test_the_planned_traffic_is_what_a_step_sends(layout, recompute):
-    for mesh in Mesh.planned(*layout).stages():
+    for mesh in Mesh.planned(*layout[:3]).stages():
         sent = Counter()
-        for name, size in _recorded_step(mesh, recompute):
+        step, events = _recorded_step(mesh, recompute, zero=layout[3])
+        for name, size in events:
             sent[name] += size
-        planned = traffic(SMALL, "float32", mesh, 6, 7, recompute)
+        planned = traffic(step.model, step.shape)
         assert {name: size for name, size in planned.items() if size} == pytest.approx(sent, abs=1)
 
 
@@ -150,8 +152,9 @@ def test_reductions_start_during_the_last_backward_pass_and_no_earlier(monkeypat
     monkeypatch.setattr(
         kernels_ref, "attention_backward", lambda *a, **k: events.append("B") or backward(*a, **k)
     )
-    _recorded_step(Mesh.planned(2, 1, 1, False), events=events)
-    assert "".join(event[0][0] for event in events) == "BBB" * 2 + "d" + "Bd" * 3 + "dd"
+    _recorded_step(Mesh.planned(2, 1, 1), events=events)
+    # The first message is the count of scored tokens.
+    assert "".join(event[0][0] for event in events) == "d" + "BBB" * 2 + "d" + "Bd" * 3 + "dd"
 
 
 def test_a_job_of_256_gpus_is_planned_on_one_cpu(capsys):

@@ -1,0 +1,173 @@
+"""Choosing the kernels. This is the only module that imports either kernel package."""
+
+import logging
+import os
+import sys
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from types import ModuleType
+from typing import get_args
+
+import kernels_ref
+from gpt2._backend import hardware, tile_store
+from gpt2._backend.interface import Kernels
+from gpt2._extras import require_library
+from gpt2._settings import DType, KernelChoice
+from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
+
+ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "float64": 8}
+
+_INSTALL = "run `pip install torch`"
+_INSTALL_ROCM = "install torch's ROCm build, as pytorch.org/get-started describes"
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A set of kernels, the device that they run on, and the type that they compute in."""
+
+    kernels: Kernels
+    name: str  # "triton" or "numpy"
+    device: str  # in words
+    dtype: str  # the type of activations, and of the weights that they are multiplied by
+    peak_flops: float | None = None
+    max_head_size: int | None = None
+    max_width: int | None = None
+    library_attention: bool = False  # whether attention is PyTorch's, which allocates temporaries
+    gpu: str | None = None  # tells it from the machine's other GPUs; None on a CPU
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES[self.dtype]
+
+    @property
+    def full_dtype(self) -> str:
+        """The type of statistics, gradients, master weights and moments. Only tests use fp64."""
+        return "float64" if self.dtype == "float64" else "float32"
+
+    def free_bytes(self) -> int:
+        """How much is free of the memory that arrays live in."""
+        on_device = self.kernels.free_bytes()
+        return hardware.free_host_bytes() if on_device is None else on_device
+
+    def check_sizes(self, head_size: int, width: int) -> None:
+        """Refuse a model that these kernels cannot run."""
+        for what, size, limit, remedy in (
+            ("head sizes", head_size, self.max_head_size, "raise --n-head"),
+            ("widths", width, self.max_width, "lower --n-embd"),
+        ):
+            if limit is not None and size > limit:
+                raise UserError(
+                    f"the {self.name} kernels take {what} up to {limit}, not {size}: "
+                    f"{remedy}, or use --kernels numpy"
+                )
+
+
+def numpy_backend(dtype: str = "float32") -> Backend:
+    """The twins, in "float32" or "float64"."""
+    return Backend(kernels_ref, "numpy", "the CPU", dtype)
+
+
+def triton_backend(dtype: str, device: str) -> Backend:
+    """The Triton kernels, on whatever Triton's driver or interpreter provides."""
+    import kernels_triton
+    from kernels_triton._support.limits import MAX_HEAD_SIZE, MAX_WIDTH
+
+    peak = None if dtype == "float32" else hardware.peak_flops(device)
+    return Backend(kernels_triton, "triton", device, dtype, peak, MAX_HEAD_SIZE, MAX_WIDTH)
+
+
+def triton_tuner() -> ModuleType:
+    """The module that times tiles."""
+    from kernels_triton._tuning import tuner
+
+    return tuner
+
+
+def select_backend(
+    kernels: KernelChoice = "auto",
+    *,
+    dtype: DType | None = None,
+    tf32: bool = False,
+    require_gpu: bool = False,
+    local_rank: int | None = None,
+) -> Backend:
+    """The best backend that `kernels` allows. A fallback is announced, with its remedy.
+
+    `local_rank` picks among a machine's GPUs.
+    """
+    if kernels not in get_args(KernelChoice) or dtype not in (None, *get_args(DType)):
+        raise UserError(f"there are no {kernels} kernels in {dtype or 'any type'}")
+    if kernels == "triton" and _interpreting():
+        if require_gpu:
+            raise UserError("--require-gpu cannot be met while TRITON_INTERPRET is set: unset it")
+        require_library("TRITON_INTERPRET", "torch", "triton")
+        return triton_backend(dtype or "float32", "Triton's CPU interpreter")
+
+    if kernels == "numpy":
+        if require_gpu:
+            raise UserError("--kernels numpy runs on the CPU: drop it, or drop --require-gpu")
+    elif (obstacle := _gpu_obstacle()) is None:
+        return _gpu_backend(dtype, tf32, local_rank)
+    elif require_gpu:
+        raise UserError(f"a GPU is required, but {obstacle}")
+    else:
+        log.info("Falling back to the NumPy kernels on the CPU: %s.", obstacle)
+    if dtype not in (None, "float32"):
+        log.info("NumPy has no fast %s, so this run computes in float32.", dtype)
+    return numpy_backend()
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _gpu_obstacle() -> str | None:
+    """Why Triton cannot run on a GPU here, or None if it can."""
+    vendor = hardware.gpu_vendor()
+    if vendor is None:
+        return "no NVIDIA or AMD GPU was found"
+    if _interpreting():
+        return "TRITON_INTERPRET is set, which keeps Triton off the GPU; unset it"
+    install = _INSTALL if vendor == "NVIDIA" else _INSTALL_ROCM
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        return f"the {vendor} GPU needs torch ({error}); {install}"
+    if not torch.cuda.is_available():
+        if not (torch.version.cuda if vendor == "NVIDIA" else torch.version.hip):
+            return (
+                f"torch {torch.__version__} was not built for {vendor} GPUs; "
+                "replace it with a build that was, as pytorch.org/get-started describes"
+            )
+        return "torch sees no GPU; check the driver's version and CUDA_VISIBLE_DEVICES"
+    if not torch.version.hip and torch.cuda.get_device_capability() < (7, 5):
+        return f"the {torch.cuda.get_device_name()} is too old; the kernels need a T4 or later"
+    if not find_spec("triton"):
+        if sys.platform == "win32":
+            return "Triton is missing; use WSL2, or run `pip install triton-windows`"
+        return f"Triton is missing; reinstall torch, which brings its own: {install}"
+    return hardware.missing_build_tool()
+
+
+def _gpu_backend(dtype: DType | None, tf32: bool, local_rank: int | None) -> Backend:
+    import torch
+
+    from kernels_triton._support import device, tiles
+
+    gpu = "the only one in use"
+    if local_rank is not None:  # a scheduler may show each rank only its own
+        torch.cuda.set_device(index := local_rank % torch.cuda.device_count())
+        masks = [os.environ.get(f"{kind}_VISIBLE_DEVICES") for kind in ("CUDA", "HIP", "ROCR")]
+        gpu = f"{index} of {masks}, {torch.cuda.get_device_properties(index).uuid}"
+    name = torch.cuda.get_device_name()
+    is_old = not device.current().has_matrix_instructions
+    if is_old:
+        if dtype == "bfloat16":
+            raise UserError(f"the {name} has no bfloat16: use --dtype float16")
+        dtype = dtype or "float16"
+        log.info("Triton has no matrix instructions on the %s, so attention is PyTorch's.", name)
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    tiles.use_measured(tile_store.load(name, tiles.fingerprint()))
+    return replace(triton_backend(dtype or "bfloat16", name), library_attention=is_old, gpu=gpu)

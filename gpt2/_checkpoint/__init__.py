@@ -1,1 +1,0 @@
-"""Models on disk: our run folders, and other programs' formats."""

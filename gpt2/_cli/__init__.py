@@ -1,0 +1,1 @@
+"""The command line: each command, its flags, and what it prints."""

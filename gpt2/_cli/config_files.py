@@ -1,0 +1,59 @@
+"""`--config`: TOML files of training's flags, packaged recipes, and GPT-NeoX's YAML files."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gpt2._cli import neox_yaml
+from gpt2._data.text import read_text
+from gpt2._io.files import reading
+from gpt2._settings import checked, settings_of
+from gpt2.config import TrainConfig
+from gpt2.errors import UserError
+
+_FOLDER = Path(__file__).parent.with_name("recipes")
+RECIPES = {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
+_MAX_CONFIG_BYTES = 1 << 20
+
+
+def _checked(key: str, value: Any) -> tuple[str, Any]:
+    declared = settings_of(TrainConfig).get(key.replace("-", "_"))
+    if declared is None:
+        raise UserError(f"{key} is not one of the options in `python -m gpt2.train --help`")
+    return declared.name, checked(declared, value)
+
+
+def _checked_all(origin: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(_checked(key, value) for key, value in settings.items() if value is not None)
+    except UserError as error:
+        raise UserError(f"in {origin}, {error}") from error
+
+
+def _read(path: Path) -> str:
+    with reading(path):
+        if path.stat().st_size > _MAX_CONFIG_BYTES:
+            raise UserError(f"{path} is past the limit of 1 MiB for --config")
+    return read_text(path)
+
+
+def read_configs(names: Sequence[str]) -> dict[str, Any]:
+    """The fields that these files and packaged recipes set."""
+    paths = [RECIPES.get(name) or Path(name).expanduser() for name in names]
+    yaml = [path for path in paths if path.suffix.lower() in (".yml", ".yaml")]
+    settings: dict[str, Any] = {}
+    if yaml:  # NeoX merges its files first: none of them need be whole
+        merged = {k: x for path in yaml for k, x in neox_yaml.parse(str(path), _read(path)).items()}
+        origin = " and ".join(map(str, yaml))
+        try:
+            translated = neox_yaml.translate(merged)
+        except UserError as error:
+            raise UserError(f"in {origin}, {error}") from error
+        settings = _checked_all(origin, translated)
+    for path in (path for path in paths if path not in yaml):
+        try:
+            settings |= _checked_all(str(path), tomllib.loads(_read(path)))
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path} is not valid TOML: {error}") from error
+    return settings

@@ -1,0 +1,137 @@
+"""Showing a run: results on standard output, progress on standard error."""
+
+import datetime
+import re
+import statistics
+import sys
+import time
+from collections import deque
+from typing import Any
+
+from gpt2._data.background import Progress
+from gpt2._formats.metrics import Record
+from gpt2._model.sizes import flops_per_token
+from gpt2._train.plan import RunPlan
+from gpt2._train.report import describe_plan, line
+from gpt2.monitor import Monitor, Start
+
+_SECONDS_BETWEEN_LINES = 2.0  # where there is no terminal to redraw
+
+
+def harmless(text: str) -> str:
+    """The text without control characters, which a young model writes and a terminal obeys."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def _bar(description: str, **task: Any) -> Any:
+    from rich.console import Console
+    from rich.progress import BarColumn, TextColumn
+    from rich.progress import Progress as Bars
+
+    bar = Bars(
+        BarColumn(bar_width=None), TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True), redirect_stdout=False, refresh_per_second=4,
+        transient=task.pop("transient", False),
+    )  # fmt: skip
+    bar.add_task(description, **task)
+    bar.start()
+    return bar
+
+
+def _describe_progress(progress: Progress) -> str:
+    if not progress.in_bytes:
+        share = f"{progress.done / progress.total:.0%}" if progress.total else f"{progress.done:,}"
+        return f"{progress.task}: {share}"
+    if not progress.done:
+        return progress.task
+    total = f" of {progress.total / 1e6:,.0f}" if progress.total else ""
+    return f"{progress.task}: {progress.done / 1e6:,.0f}{total} MB"
+
+
+class DataDisplay:
+    """A watcher that shows downloading and tokenising."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES / 2
+
+    def __call__(self, progress: Progress | None) -> None:
+        if progress is None:
+            if self._bar is not None:
+                self._bar.stop()
+            self._bar = None
+        elif sys.stderr.isatty():
+            self._bar = self._bar or _bar("", total=None, transient=True)
+            self._bar.update(
+                0, completed=progress.done, total=progress.total,
+                description=_describe_progress(progress),
+            )  # fmt: skip
+        elif time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            print(_describe_progress(progress), file=sys.stderr)
+
+
+class ConsoleMonitor(Monitor):
+    """A progress bar on a terminal, and plain lines elsewhere."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._recent_seconds: deque[float] = deque(maxlen=25)
+        self._next_line = 0.0
+        self._data = DataDisplay()
+
+    def waiting(self, progress: Progress | None) -> None:
+        if self._bar is None:
+            self._data(progress)
+        elif progress is not None:
+            self._bar.update(0, description=_describe_progress(progress))
+
+    def started(self, start: Start) -> None:
+        plan: RunPlan = start._plan
+        self._plan = plan
+        self._flops_per_token = flops_per_token(plan.architecture, plan.settings.seq_len)
+        resumed = f", resumed after step {start.step:,}" if start.step else ""
+        lines = line("data", start.data), line("folder", f"{start.folder}{resumed}")
+        print(*describe_plan(plan), *lines, sep="\n", file=sys.stderr)
+        if sys.stderr.isatty():
+            self._bar = _bar("starting", total=plan.settings.steps, completed=start.step)
+
+    def stepped(self, record: Record) -> None:
+        plan, step = self._plan, int(record["step"])
+        self._recent_seconds.append(record["seconds"])
+        seconds = statistics.median_low(self._recent_seconds)  # the first step also compiles
+        rate = plan.settings.total_batch_size / seconds
+        parts = [
+            f"step {step}/{plan.settings.steps}",
+            f"loss {record['loss']:.4f}",
+            f"{rate:,.0f} tokens/s",
+        ]
+        if plan.backend.peak_flops:
+            peak = plan.backend.peak_flops * plan.mesh.everyone.size
+            parts.append(f"{rate * self._flops_per_token / peak:.0%} MFU")
+        time_left = datetime.timedelta(seconds=round(seconds * (plan.settings.steps - step)))
+        parts.append(f"{time_left} left")
+        if self._bar is not None:
+            self._bar.update(0, completed=step, description=" | ".join(parts))
+        elif time.monotonic() >= self._next_line or step == plan.settings.steps:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            print(" | ".join(parts), file=sys.stderr)
+
+    def validated(self, step: int, loss: float) -> None:
+        self._result(f"step {step}: validation loss {loss:.4f}")
+
+    def scored(self, step: int, task: str, accuracy: float) -> None:
+        self._result(f"step {step}: {task} {accuracy:.4f}")
+
+    def sampled(self, step: int, text: str) -> None:
+        self._result(f"--- sample at step {step} ---\n{harmless(text)}\n---")
+
+    def _result(self, text: str) -> None:
+        if self._bar is not None and sys.stdout.isatty():
+            self._bar.console.out(text, highlight=False)  # above the bar, and not as markup
+        else:
+            print(text, flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()

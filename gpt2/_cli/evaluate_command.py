@@ -1,0 +1,93 @@
+"""Score a model: loss and perplexity on any data, and accuracy on benchmark tasks.
+
+hellaswag is scored by llm.c's rule. All other tasks are those of
+lm-evaluation-harness, which `pip install lm_eval` brings. forge stands for
+the ten that FORGE reports.
+
+examples:
+  python -m gpt2.evaluate --model runs/book --data other-book.txt
+  python -m gpt2.evaluate --model gpt2 --tasks hellaswag piqa --limit 200
+  python -m gpt2.evaluate --model gpt2 --task-data piqa=valid.jsonl --json scores.json
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpt2._cli.console import DataDisplay
+from gpt2._cli.parser import DATA, TRAINED_MODELS, Parser, take_reading
+from gpt2._io import files
+from gpt2.evaluation import evaluate
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not name.strip(",") or not path:
+        raise argparse.ArgumentTypeError(f"expected NAME=PATH, not {text}")
+    return name, path
+
+
+def _print_scores(task: str, metrics: dict[str, float]) -> None:
+    for name, value in metrics.items():
+        if "_stderr" in name:
+            continue
+        # The standard error of "acc" is "acc_stderr", and that of "acc,strict" "acc_stderr,strict".
+        metric, comma, variant = name.partition(",")
+        error = metrics.get(f"{metric}_stderr{comma}{variant}")
+        shown = f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+        print(f"{task:32}{name:16}{shown:>12}" + ("" if error is None else f" +- {error:.4f}"))
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = Parser("evaluate", __doc__)
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    parser.add_argument(
+        "--model", default="gpt2", help=f"the model to score: {TRAINED_MODELS} (default: gpt2)"
+    )
+    parser.add_argument("--data", **several, metavar="PATH", help=f"measure the loss on {DATA}")
+    parser.add_argument(
+        "--tasks",
+        **several,
+        metavar="NAME",
+        help="the benchmark tasks to score (default: those that --task-data names)",
+    )
+    parser.add_argument(
+        "--task-data",
+        **several,
+        type=_pair,
+        metavar="NAME=PATH",
+        help="read a task's examples from a JSON Lines or Parquet file, and do not download them",
+    )
+    parser.add_argument(
+        "--limit",
+        type=int,
+        metavar="N",
+        help="score only this many examples of each task, and this many windows of --data",
+    )
+    parser.add_argument(
+        "--seq-len",
+        type=int,
+        metavar="N",
+        help="how many tokens the model sees at once (default: as many as it was trained on)",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the scores as JSON")
+    parser.add_training_flags("tokenizer")
+    parser.add_reading_flags()
+    parser.add_training_flags("kernels", "require_gpu", "dtype")
+    args = parser.parse_args(argv)
+    if args.json:  # a bad path should not wait until the end
+        with files.writing(args.json):
+            args.json.parent.mkdir(parents=True, exist_ok=True)
+    results = evaluate(
+        args.model, tasks=args.tasks, task_data=dict(args.task_data), data=args.data,
+        limit=args.limit, seq_len=args.seq_len, tokenizer=args.tokenizer,
+        reading=take_reading(vars(args)), watcher=DataDisplay(),
+        kernels=args.kernels, dtype=args.dtype, require_gpu=args.require_gpu,
+    )  # fmt: skip
+    for task, metrics in results.items():
+        _print_scores(task, metrics)
+    if args.json:
+        finite = {task: files.nulled(metrics) for task, metrics in results.items()}
+        files.write_bytes(args.json, files.json_bytes(finite))
+    return 0

@@ -1,0 +1,45 @@
+"""Write a model for Hugging Face transformers, or for llm.c.
+
+hf writes a folder, tokenizer included. llmc writes a model file (version 3 in
+float32, version 5 in bfloat16), and gpt2_tokenizer.bin beside it.
+
+examples:
+  python -m gpt2.export --model runs/book --out book-hf
+  python -m gpt2.export --model gpt2 --format llmc --dtype bfloat16 --out gpt2_124M_bf16.bin
+"""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from gpt2._cli.parser import TOKENIZERS, TRAINED_MODELS, Parser
+from gpt2._settings import DType
+from gpt2.exporting import export
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = Parser("export", __doc__)
+    parser.add_argument("--model", required=True, help=f"the model to write: {TRAINED_MODELS}")
+    parser.add_argument(
+        "--out", required=True, help="where to write: a new folder for hf, or a new file for llmc"
+    )
+    parser.add_argument(
+        "--format",
+        choices=("hf", "llmc"),
+        help="which program the model is for (default: llmc if --out ends in .bin, or else hf)",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=get_args(DType),
+        default="float32",
+        help="the number type to store the weights in (default: float32)",
+    )
+    parser.add_argument(
+        "--tokenizer",
+        help=f"the tokenizer to write: none, {TOKENIZERS} (default: the model's)",
+    )
+    given = vars(parser.parse_args(argv))
+    if given["format"] is None:
+        given["format"] = "llmc" if given["out"].lower().endswith(".bin") else "hf"
+    for path in export(**given):
+        print(f"Wrote {path}")
+    return 0

@@ -1,0 +1,111 @@
+"""Training as a command runs it: shown on the console, and stopped cleanly by signals."""
+
+import dataclasses
+import logging
+import shlex
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from gpt2._cli.console import ConsoleMonitor
+from gpt2._cli.parser import as_typed
+from gpt2._formats.run_folder import RunFolder
+from gpt2._parallel.launch import detect
+from gpt2._parallel.world import is_joined
+from gpt2._train.plan import plan_run
+from gpt2._train.report import describe_costs, describe_plan
+from gpt2._train.resume import resumed
+from gpt2.config import TrainConfig
+from gpt2.errors import DivergedError, UserError
+from gpt2.monitor import Monitor, Start
+from gpt2.trainer import TrainResult, train
+
+log = logging.getLogger(__name__)
+
+_NEXT = """
+Try next:
+  python -m gpt2.sample --model {} --prompt "The "
+  python -m gpt2.train --data YOUR.txt --steps 2000   this small model, on your own text
+  python -m gpt2.train --model gpt2 --data YOUR.txt   fine-tune OpenAI's GPT-2 (a 550 MB download)
+  python -m gpt2.train --help"""
+
+
+class _Signals(Monitor):
+    """Ctrl-C, SIGTERM or SIGHUP ends the run after this step. A second Ctrl-C ends it at once."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._before: dict[signal.Signals, Any] = {}
+
+    def started(self, start: Start) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)
+            if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
+                self._before[number] = signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == self.number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.number = self.number or number
+
+    def should_stop(self) -> bool:
+        return self.number != 0
+
+    def status(self, result: TrainResult) -> int:
+        """The exit status. A run that stopped with no signal here did so for another rank's."""
+        return 0 if result.finished else 128 + (self.number or signal.SIGTERM)
+
+    def close(self) -> None:
+        while self._before:
+            signal.signal(*self._before.popitem())
+
+
+def _follow(config: TrainConfig, signals: _Signals) -> int:
+    """Train as one of the ranks after the first, which print nothing."""
+    try:
+        return signals.status(train(config, signals))
+    except (UserError, DivergedError) as error:
+        if not is_joined():
+            raise
+        time.sleep(1)  # rank 0 has the message, and a launcher would kill it once we are gone
+        return 2 if isinstance(error, UserError) else 1
+
+
+def _print_plan(config: TrainConfig, launched: int) -> None:
+    """Print what `train` would do, without writing or allocating anything."""
+    ranks = config.world_size or (launched if launched > 1 else None)
+    config, checkpoint = dataclasses.replace(config, world_size=ranks), None
+    if config.resume and config.out is not None:
+        folder = RunFolder(Path(config.out).expanduser())
+        if folder.holds_run:
+            config, checkpoint = resumed(config, folder, ranks or 1)
+    plan = plan_run(config, checkpoint, dry=True)
+    print(*describe_plan(plan), *describe_costs(plan), sep="\n", flush=True)
+    if plan.shortfall:
+        print(f"It does not fit: {plan.shortfall}.")
+
+
+def run_training(config: TrainConfig, dry_run: bool, *monitors: Monitor) -> int:
+    """Train, and return the exit status. Only rank 0 prints, and is watched by `monitors`."""
+    launch, signals = detect(), _Signals()
+    if launch.rank:
+        return 0 if dry_run else _follow(config, signals)
+    if dry_run:
+        _print_plan(config, launch.size)
+        return 0
+
+    result = train(config, signals, *monitors, ConsoleMonitor())
+    folder = shlex.quote(result.folder.as_posix())
+    if result.step:
+        print(f"The run is saved after step {result.step:,} in {result.folder}", flush=True)
+    if status := signals.status(result):
+        log.info("To continue: %s --resume --out %s", as_typed("python -m gpt2.train"), folder)
+        return status
+    if config.model == "tiny" and not config.data and not config.resume and launch.size == 1:
+        print(as_typed(_NEXT).format(folder), file=sys.stderr)
+    return 0

@@ -1,0 +1,45 @@
+"""Train with the flags of llm.c's train_gpt2.cu or train_gpt2.py, and with their defaults.
+
+It prints the equivalent `python -m gpt2.train` command, runs it, and also
+writes main.log in llm.c's format. A flag with no meaning here is named.
+--dry-run, the one flag of our own, prints the command and its plan only.
+
+examples:
+  python -m gpt2.llmc -i 'fineweb_train_*.bin' -j 'fineweb_val_*.bin' -o log124M -e d12 \\
+      -b 64 -t 1024 -d 524288 -r 0 -c 0.1 -l 0.0006 -q 0.0 -u 700 -n 5000 -v 250 -s 20000 -y 1
+  python -m gpt2.llmc --input_bin tiny_shakespeare_val.bin --model gpt2 --num_iterations 10
+"""
+
+import logging
+import shlex
+from collections.abc import Sequence
+
+from gpt2._cli import train_flags
+from gpt2._cli.foreground import run_training
+from gpt2._cli.llmc_flags import CUDA_FLAGS, PYTHON_FLAGS, translate
+from gpt2._cli.parser import VERSION, as_typed
+from gpt2._parallel.launch import detect
+from gpt2._train.other_logs import LlmcLog
+
+_log = logging.getLogger("gpt2.llmc")
+
+
+def run(argv: Sequence[str]) -> int:
+    if "--help" in argv or argv == ["-h"]:  # with a value, -h is llm.c's HellaSwag
+        print(as_typed(f"usage: python -m gpt2.llmc [FLAG VALUE]... [--dry-run]\n\n{__doc__}"))
+        for program, defaults in (("train_gpt2.cu", CUDA_FLAGS), ("train_gpt2.py", PYTHON_FLAGS)):
+            print(f"{program}'s flags and defaults:")
+            print(*(f"  {name} {value}" for name, value in defaults.items()), sep="\n")
+        return 0
+    if "--version" in argv:
+        print(VERSION)
+        return 0
+    launch = detect()
+    translation = translate([word for word in argv if word != "--dry-run"], launch.size)
+    for note in translation.notes:
+        _log.warning(note)
+    flags = train_flags.as_flags(translation.settings)
+    if not launch.rank:
+        print(as_typed("python -m gpt2.train"), shlex.join(flags), flush=True)
+    config, _ = train_flags.parse(flags)
+    return run_training(config, "--dry-run" in argv, LlmcLog(cuda=translation.cuda))

@@ -1,0 +1,109 @@
+"""The parser that all commands use, and how a declared setting becomes one of its flags."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gpt2 import __version__
+from gpt2._settings import Setting, flag, settings_of
+from gpt2.config import DataConfig, TrainConfig
+from gpt2.errors import UserError
+
+VERSION = f"gpt2 {__version__}"
+
+# Help that several commands share.
+TRAINED_MODELS = (
+    "OpenAI's gpt2 to gpt2-xl, a Hugging Face id or folder, an llm.c model file, a run folder or "
+    "one of its checkpoints"
+)
+TOKENIZERS = (
+    "gpt2, byte, a tokenizer.json, or a folder that has one or has vocab.json and merges.txt"
+)
+DATA = "files, folders, globs or URLs of the kinds that `train --data` takes"
+
+
+def as_typed(text: str) -> str:
+    """The text with commands spelt as `gpt2 train`, if the user has typed them that way."""
+    is_script = bool(sys.argv) and Path(sys.argv[0]).stem == "gpt2"
+    return text.replace("python -m gpt2.", "gpt2 ") if is_script else text
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes its description from the first paragraph of a docstring, and ends with the rest."""
+
+    def __init__(self, command: str, docstring: str | None, usage: str = "[options]") -> None:
+        description, _, examples = as_typed(docstring or "").partition("\n\n")
+        super().__init__(
+            as_typed(f"python -m gpt2.{command}"),
+            usage=f"%(prog)s {usage}",
+            description=description,
+            epilog=examples,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # or each new flag could break a script that abbreviates an old one
+        )
+        self.add_argument("--version", action="version", version=VERSION)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see `{self.prog} --help`)")
+
+    def add_training_flags(self, *names: str) -> None:
+        """Add some of training's flags, with the same meaning, defaults and help."""
+        for name in names:
+            add_flag(self, settings_of(TrainConfig)[name])
+
+    def add_reading_flags(self) -> None:
+        """Add the flags of DataConfig. `take_reading` collects them."""
+        group = self.add_argument_group("how files are read")
+        for declared in settings_of(DataConfig).values():
+            add_flag(group, declared)
+
+
+def take_reading(given: dict[str, Any]) -> DataConfig:
+    """Remove the flags of DataConfig from the parsed ones, and return them as one."""
+    return DataConfig(**{name: given.pop(name) for name in settings_of(DataConfig)})
+
+
+def unescaped(text: str) -> str:
+    r"""The text with \n and \t as a line end and a tab, which are hard to type in a shell."""
+    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
+
+
+def _number_or_word(words: tuple[str, ...]) -> Callable[[str], int | str]:
+    def parse(text: str) -> int | str:
+        if text in words:
+            return text
+        if text.removeprefix("-").isdecimal():
+            return int(text)
+        raise argparse.ArgumentTypeError(f"expected a number or {' or '.join(words)}, not {text}")
+
+    return parse
+
+
+def add_flag(group: argparse._ActionsContainer, declared: Setting, **overrides: Any) -> None:
+    """Add a setting as a flag. `overrides` replace arguments of argparse's `add_argument`."""
+    kind = declared.kinds[0] if declared.kinds else None
+    metavars = {int: "N", float: "X", str: "NAME"}
+    options: dict[str, Any]
+    if kind is None:
+        options = {"choices": declared.choices}
+    elif kind is bool:
+        options = {"action": argparse.BooleanOptionalAction}
+    elif kind is tuple:
+        options = {"nargs": "+", "action": "extend", "type": declared.item_kind}
+        options["metavar"] = declared.metavar or "PATH"
+    else:
+        options = {"type": kind, "metavar": declared.metavar or metavars[kind]}
+        if declared.choices:
+            options["type"] = _number_or_word(declared.choices)
+        if declared.name == "document_separator":
+            options["type"] = unescaped
+
+    options["default"], options["help"] = declared.default, declared.help
+    if declared.default is True:
+        options["help"] += " (default: on)"
+    elif declared.default is not None and kind not in (bool, tuple):
+        options["help"] += f" (default: {declared.default})"
+    group.add_argument(flag(declared.name), **options | overrides)

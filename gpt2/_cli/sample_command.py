@@ -1,0 +1,51 @@
+"""Print a prompt and a model's continuation of it, as it is written.
+
+Several samples are drawn in one batch, and printed with a line of --- between
+each two. Past the model's context, it goes on from the later half of it.
+
+examples:
+  python -m gpt2.sample --model gpt2 --prompt "Once upon a time"
+  python -m gpt2.sample --model runs/book --num-samples 4 --top-p 0.9 --seed 1
+  python -m gpt2.sample --model gpt2_124M.bin --temperature 0 --max-tokens 40
+"""
+
+import sys
+from collections.abc import Sequence
+
+from gpt2._cli.console import harmless
+from gpt2._cli.parser import TRAINED_MODELS, Parser, add_flag
+from gpt2._settings import settings_of
+from gpt2.config import SampleConfig
+from gpt2.sampling import Sampler
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = Parser("sample", __doc__)
+    parser.add_argument(
+        "--model", default="gpt2", help=f"the model that writes: {TRAINED_MODELS} (default: gpt2)"
+    )
+    parser.add_argument("--prompt", default="", help="the text to continue (default: none)")
+    for declared in settings_of(SampleConfig).values():
+        add_flag(parser, declared)
+    parser.add_training_flags("tokenizer", "kernels", "require_gpu", "dtype")
+    args = parser.parse_args(argv)
+    config = SampleConfig(**{name: getattr(args, name) for name in settings_of(SampleConfig)})
+    sampler = Sampler(
+        args.model, tokenizer=args.tokenizer,
+        kernels=args.kernels, dtype=args.dtype, require_gpu=args.require_gpu,
+    )  # fmt: skip
+
+    def show(text: str) -> None:
+        print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+    # The first sample is shown as it is written, and the others once all are done.
+    pieces = sampler.stream(args.prompt, config)
+    texts = [args.prompt] * config.num_samples
+    show(args.prompt)
+    for row, piece in pieces:
+        if row == 0:
+            show(piece)
+        else:
+            texts[row] += piece
+    show("".join(f"\n---\n{text}" for text in texts[1:]) + "\n")
+    return 0

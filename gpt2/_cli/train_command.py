@@ -1,0 +1,21 @@
+"""Train GPT-2, from random weights or from trained ones.
+No flag is required. Steps, rates and sizes that you leave out get values that
+suit the model, and are printed at the start.
+
+examples:
+  python -m gpt2.train
+  python -m gpt2.train --data book.txt --steps 2000
+  python -m gpt2.train --model gpt2 --data book.txt --batch-size 4 --seq-len 64 --steps 40
+  python -m gpt2.train --out runs/book --resume
+  python -m gpt2.train --config llmc-124m --out runs/124m --resume
+  python -m gpt2.train --model d12 --dtype bfloat16 --memory-limit 6 --batch-size auto --dry-run
+"""
+
+from collections.abc import Sequence
+
+from gpt2._cli import train_flags
+from gpt2._cli.foreground import run_training
+
+
+def run(argv: Sequence[str]) -> int:
+    return run_training(*train_flags.parse(argv, __doc__))

@@ -1,0 +1,62 @@
+"""From training's command line to a TrainConfig, and back."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from gpt2._cli.config_files import RECIPES, read_configs
+from gpt2._cli.parser import Parser, add_flag
+from gpt2._settings import flag, settings_of
+from gpt2.config import DataConfig, TrainConfig
+
+
+def _parser(docstring: str | None) -> Parser:
+    parser = Parser("train", docstring)
+    # DataConfig's fields come first in a TrainConfig, but matter least.
+    reading = settings_of(DataConfig)
+    settings = sorted(settings_of(TrainConfig).values(), key=lambda each: each.name in reading)
+    common = parser.add_argument_group("the flags that most runs need")
+    sections: dict[str, argparse._ArgumentGroup] = {}
+    for declared in settings:
+        if not declared.is_common and declared.section not in sections:
+            sections[declared.section] = parser.add_argument_group(declared.section)
+        group = common if declared.is_common else sections[declared.section]
+        # A flag that is left out must not override a file's setting, or a resumed run's.
+        add_flag(group, declared, default=argparse.SUPPRESS)
+    common.add_argument(
+        "--config",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help=f"take settings from a packaged recipe ({', '.join(RECIPES)}), from TOML files of "
+        "these flags, or from GPT-NeoX's YAML files. Later files override earlier ones, TOML "
+        "overrides YAML, and flags override all",
+    )
+    common.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="print the plan, with its FLOPs and memory, and do not train",
+    )
+    return parser
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    """The command line that gives these fields of a TrainConfig."""
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, list | tuple):
+            words += [flag(name), *map(str, value)]
+        else:
+            words += [flag(name), str(value)]
+    return words
+
+
+def parse(argv: Sequence[str] | None, docstring: str | None = None) -> tuple[TrainConfig, bool]:
+    """The settings, and whether this is a dry run."""
+    flags = vars(_parser(docstring).parse_args(argv))
+    dry_run = flags.pop("dry_run")
+    given = read_configs(flags.pop("config")) | flags
+    return TrainConfig(**given, stated=frozenset(given)), dry_run

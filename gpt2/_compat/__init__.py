@@ -1,1 +1,0 @@
-"""Other trainers' settings, translated into ours."""

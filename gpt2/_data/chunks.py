@@ -1,0 +1,78 @@
+"""Cutting a stream of text into chunks that can be tokenised apart, with the same result."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from gpt2._data.documents import Fragment
+from gpt2._data.vocabularies import END_OF_TEXT
+from gpt2.errors import UserError
+
+CHUNK_CHARACTERS = 1 << 18
+MAX_UNCUT_CHARACTERS = 1 << 22  # tokenizers take about a hundred bytes of memory for each
+
+# Texts with an end-of-text token between each two. The last goes on in the next chunk's first.
+Chunk = list[str]
+
+
+def separated(fragments: Iterable[Fragment], separator: str) -> Iterator[Fragment]:
+    """End a document at each `separator`, which is itself left out."""
+    held = ""  # it may be the start of a separator
+    for fragment in fragments:
+        if fragment is None:
+            yield from (held, None)
+            held = ""
+            continue
+        *whole, last = (held + fragment).split(separator)
+        for text in whole:
+            yield from (text, None)
+        sure = max(len(last) - len(separator) + 1, 0)
+        yield last[:sure]
+        held = last[sure:]
+    yield held
+
+
+def noticing_literals(
+    fragments: Iterable[Fragment], found: Callable[[], None]
+) -> Iterator[Fragment]:
+    """Call `found` where the text spells out the end-of-text token."""
+    tail, reach = "", len(END_OF_TEXT)
+    for fragment in fragments:
+        if fragment and (END_OF_TEXT in fragment or END_OF_TEXT in tail + fragment[:reach]):
+            found()
+        tail = "" if fragment is None else (tail + fragment[-reach:])[-reach:]
+        yield fragment
+
+
+def chunked(
+    fragments: Iterable[Fragment], cuts: re.Pattern[str] | None, name: str
+) -> Iterator[Chunk]:
+    """A chunk ends at the first safe cut, or end of a document, after it is full."""
+    chunk: Chunk = []
+    room, text, searched = CHUNK_CHARACTERS, "", 0  # `text` is the open document's rest
+    for fragment in fragments:
+        if fragment is None:
+            chunk.append(text)
+            room, text, searched = room - len(text) - 1, "", 0
+            if room <= 0:
+                yield [*chunk, ""]
+                chunk, room = [], CHUNK_CHARACTERS
+            continue
+        text, start = text + fragment, 0
+        while cuts and (cut := cuts.search(text, max(start + room - 1, searched))):
+            _require_short(cut.end() - start - room, cuts, name)
+            yield [*chunk, text[start : cut.end()]]
+            chunk, room, start, searched = [], CHUNK_CHARACTERS, cut.end(), 0
+        text = text[start:]
+        searched = max(len(text) - 1, 0)
+        _require_short(len(text) - (room if cuts else 0), cuts, name)
+    yield [*chunk, text]
+
+
+def _require_short(uncut: int, cuts: re.Pattern[str] | None, name: str) -> None:
+    if uncut > MAX_UNCUT_CHARACTERS:
+        what = "an unbroken run" if cuts else "a document"
+        raise UserError(
+            f"{name} has {what} of over {MAX_UNCUT_CHARACTERS:,} characters, which this tokenizer "
+            "gives no safe place to split. Divide it with --document-separator, or use "
+            "--tokenizer byte"
+        )

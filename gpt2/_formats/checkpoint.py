@@ -1,0 +1,174 @@
+"""One checkpoint in our own format: safetensors files and a manifest. See docs/formats.md."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._data import tokenizers
+from gpt2._formats.tensor_file import open_tensors
+from gpt2._io import hub
+from gpt2._io.files import json_bytes, parse_json, read_small, reading, sync
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.sizes import specs
+from gpt2._model.spec import Spec, WeightReader
+from gpt2.errors import DivergedError, UserError
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+WEIGHTS = "weights"
+_WRITERS = 3  # files on their way to the disk at once, each of which is in host memory twice
+
+Tensors = Mapping[str, NDArray[Any]]
+
+
+class DamagedError(UserError):
+    """A checkpoint's file is missing, or is not what was written."""
+
+
+@dataclass(frozen=True)
+class DataState:
+    """What a resumed run knows of its data. It is empty for a run that was handed its batches."""
+
+    shard_rows: list[int] = field(default_factory=list)  # of each shard that has been reached
+    last_rows_sha256: str = ""  # a checksum of the last step's rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """All that a checkpoint holds besides its tensors and its tokenizer."""
+
+    step: int
+    model: ModelConfig
+    trained_length: int  # positions from here on still have their random embeddings
+    documents: bool  # whether the data had end-of-text tokens, after which a sample can start
+    settings: dict[str, Any]
+    optimizer: dict[str, Any]  # from `Optimizer.counters`
+    data: DataState
+    bad_steps: int  # the latest steps in a row that were not finite
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+    tokenizer: tokenizers.Tokenizer
+    files: list[str]
+
+    def weights(self) -> WeightReader:
+        return self.tensors(WEIGHTS, specs(self.manifest.model))
+
+    def tensors(self, kind: str, wanted: Iterable[Spec]) -> WeightReader:
+        """The weights of these parameters, or one kind of the optimizer's state for them."""
+        paths = [self.folder / name for name in self.files if name.startswith(f"{kind}-")]
+        read = open_tensors(paths, {spec.name: spec.shape for spec in wanted})
+        return lambda spec: read(spec.name)
+
+
+def _digest(content: dict[str, Any]) -> str:
+    """The manifest's checksum. All format versions share it, so damage never looks like one."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def require_known_version(path: Path, content: dict[str, Any]) -> None:
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}: "
+            "upgrade the package"
+        )
+
+
+def write_file(path: Path, content: bytes) -> str:
+    """Write and sync a file, and return its checksum. Rank 0 cannot sync for another machine."""
+    path.write_bytes(content)
+    sync(path)
+    return hashlib.sha256(content).hexdigest()
+
+
+def write_parts(folder: Path, parts: Iterable[tuple[str, int, Tensors]]) -> dict[str, str]:
+    """A file for each kind, number and tensors. Returns their checksums, by name.
+
+    All of `parts` is taken even after a failure, since other ranks may share in making them.
+    """
+    from safetensors.numpy import save
+
+    def write_part(name: str, tensors: Tensors) -> str:
+        if not all(np.isfinite(values).all() for values in tensors.values()):
+            raise DivergedError(
+                "training diverged: the model is no longer finite, and was not saved. "
+                "Lower --lr, or raise --warmup-steps"
+            )
+        folder.mkdir(exist_ok=True)  # a network file system may not show it yet
+        return write_file(folder / name, save(dict(tensors)))
+
+    jobs: dict[str, Future[str]] = {}
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        for kind, number, tensors in parts:
+            name = f"{kind}-{number:05d}.safetensors"
+            jobs[name] = pool.submit(write_part, name, tensors)
+            wait(list(jobs.values())[: 1 - _WRITERS])
+    return {name: job.result() for name, job in jobs.items()}
+
+
+def write_manifest(
+    folder: Path, manifest: Manifest, tokenizer_name: str | None, checksums: Mapping[str, str]
+) -> None:
+    fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    fields |= fields.pop("data")
+    fields |= {"tokenizer": tokenizer_name, "files": dict(sorted(checksums.items()))}
+    (folder / MANIFEST).write_bytes(json_bytes(fields | {"sha256": _digest(fields)}))
+
+
+def _check_file(path: Path, digest: str) -> None:
+    if not path.exists():
+        raise DamagedError(f"{path} is missing")
+    with reading(path), path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+            raise DamagedError(f"{path} is damaged: its checksum does not match")
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise DamagedError(f"{path} is missing")
+    raw = read_small(path)
+    try:
+        fields = parse_json(path, raw)
+    except UserError as error:
+        raise DamagedError(str(error)) from error
+    if fields.pop("sha256", None) != _digest(fields):
+        raise DamagedError(f"{path} is damaged: its checksum does not match")
+    require_known_version(path, fields)
+    return fields
+
+
+def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
+    """A checkpoint whose files have passed their checksums. Raises DamagedError if one fails."""
+    fields = _read_manifest(folder / MANIFEST)
+    try:
+        files, name = fields["files"], fields["tokenizer"]
+        fields["data"] = DataState(fields["shard_rows"], fields["last_rows_sha256"])
+        stored = {each.name: fields[each.name] for each in dataclasses.fields(Manifest)}
+        stored["model"] = ModelConfig(**fields["model"])
+    except (KeyError, TypeError) as error:
+        raise DamagedError(f"{folder / MANIFEST} is incomplete: {error!r}") from error
+    tokenizer_files = [file for file in files if file in tokenizers.FILE_NAMES]
+    wanted = [
+        f for f in files if with_optimizer or f in tokenizer_files or f.startswith(f"{WEIGHTS}-")
+    ]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda file: _check_file(folder / file, files[file]), wanted))
+
+    tokenizer: tokenizers.Tokenizer
+    if tokenizer_files:  # read now, since a resumed run goes on to remove this folder
+        contents = {file: read_small(folder / file) for file in tokenizer_files}
+        tokenizer = tokenizers.FileTokenizer(hub.OPENAI_MODELS.get(name, folder), contents)
+    else:
+        tokenizer = tokenizers.open_tokenizer(name or str(folder))
+    return Checkpoint(folder, Manifest(**stored), tokenizer, wanted)

@@ -1,0 +1,128 @@
+"""A run's folder: its settings, its metrics and its checkpoints. See docs/formats.md."""
+
+import contextlib
+import itertools
+import logging
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpt2._formats import checkpoint
+from gpt2._formats.metrics import Metrics
+from gpt2._io import files
+from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SETTINGS, _METRICS, _CHECKPOINTS, _LOCK = "settings.json", "metrics.jsonl", "checkpoints", ".lock"
+
+
+def _unused(stem: Path) -> Iterator[Path]:
+    later = (stem.with_name(f"{stem.name}-{n}") for n in itertools.count(2))
+    return (path for path in itertools.chain([stem], later) if not path.exists())
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @staticmethod
+    def create_new() -> "RunFolder":
+        """An empty folder under runs/, named after the time, that no other process has got."""
+        for path in _unused(Path("runs", time.strftime("%Y%m%d-%H%M%S"))):
+            with files.writing(path):
+                path.parent.mkdir(exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir()
+                    break
+        return RunFolder(path)
+
+    @property
+    def holds_run(self) -> bool:
+        with files.reading(self.path):
+            return any((self.path / name).exists() for name in (_SETTINGS, _METRICS, _CHECKPOINTS))
+
+    @property
+    def metrics(self) -> Metrics:
+        return Metrics(self.path / _METRICS)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder, and keep other processes out. The lock ends with the process."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / _LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            raise UserError(
+                f"another process is training in {self.path}: stop it, or choose another --out"
+            ) from error
+        except NotImplementedError:
+            log.warning("This file system has no locks: start no second run in %s.", self.path)
+        except OSError as error:
+            raise UserError(
+                f"cannot create {error.filename}: {error.strerror}; choose another --out"
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_settings(self) -> dict[str, Any]:
+        settings = files.read_json(self.path / _SETTINGS)
+        checkpoint.require_known_version(self.path / _SETTINGS, settings)
+        del settings["format_version"]
+        return settings
+
+    def begin(self, settings: dict[str, Any], step: int) -> None:
+        """Make the folder ready for the run to go on after `step`. The caller holds the lock."""
+        for folder in (self.path, self.path / _CHECKPOINTS):
+            files.remove_temporaries(folder)
+        for later in (path for saved, path in self._checkpoints() if saved > step):
+            with files.writing(later):  # it was passed over, and its name will be needed
+                later.rename(next(_unused(later.with_name(f"damaged_{later.name}"))))
+        content = {"format_version": checkpoint.FORMAT_VERSION, **settings}
+        files.write_bytes(self.path / _SETTINGS, files.json_bytes(content))
+        self.metrics.replace(record for record in self.metrics if step and record["step"] <= step)
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / _CHECKPOINTS / f"step_{step:08d}"
+
+    def _checkpoints(self) -> list[tuple[int, Path]]:
+        """Each checkpoint's step and folder, the newest first."""
+        paths = (self.path / _CHECKPOINTS).glob("step_*")
+        named = [(re.fullmatch(r"step_([0-9]+)", path.name), path) for path in paths]
+        return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
+
+    def latest(self, *, with_optimizer: bool) -> checkpoint.Checkpoint | None:
+        """The newest whole checkpoint, or None if none was saved."""
+        problems: list[checkpoint.DamagedError] = []
+        for _, path in self._checkpoints():
+            try:
+                found = checkpoint.read_checkpoint(path, with_optimizer=with_optimizer)
+            except checkpoint.DamagedError as error:
+                problems.append(error)
+                continue
+            for problem in problems:
+                log.warning("%s. Using %s instead.", problem, path.name)
+            return found
+        if problems:
+            raise UserError(
+                f"no checkpoint in {self.path} is whole: {problems[0]}. Restore it from a copy"
+            )
+        return None
+
+    def prune(self, keep: int, keep_every: int) -> None:
+        """Keep the last `keep` checkpoints (all, for 0) and the multiples of `keep_every`."""
+        files.sync(self.path)  # which lists the folder of checkpoints
+        if keep == 0:
+            return
+        for step, path in self._checkpoints()[keep:]:
+            if not keep_every or step % keep_every:
+                with contextlib.suppress(OSError):  # the next save tries again
+                    files.remove(path.rename(files.temporary_name(path)))

@@ -1,0 +1,480 @@
+"""The model's layers. Each declares its parameters, and has a forward with its backward below.
+
+There is no autograd. A backward is its forward read from the bottom up: it is given the gradient of
+the layer's output, stores the gradients of its parameters, and passes on that of its input. With
+`accumulate`, the parameters' gradients are added to those of earlier micro-batches.
+
+Kernels write into their first arguments. A name ends in its array's shape: B rows of T tokens,
+N = B * T, C channels, H heads of size D, F the MLP's width, V the vocabulary. `dx` is the gradient
+of `x`.
+
+Under tensor parallelism each rank has some of the heads, of the MLP's width and of the vocabulary,
+and `ranks.sum` adds up their results. On one device it does nothing.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._backend.choice import Backend
+from gpt2._backend.interface import Array, Kernels
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.buffers import Buffers
+from gpt2._model.parameters import Parameter, Parameters
+from gpt2._model.spec import Spec, initial_std
+from gpt2._parallel.group import Group
+
+
+class Cache(Protocol):
+    """The keys and values of earlier tokens, while the model writes text. See `decoder.py`."""
+
+    @property
+    def window(self) -> int:
+        """How many positions it has room for."""
+
+    @property
+    def start_1(self) -> Array | None:
+        """The position of the batch's first token, on the device. None means 0."""
+
+    def attend(self, name: str, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array) -> None:
+        """Attend to the new tokens and the earlier ones, and store the new keys and values."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every layer is built from."""
+
+    config: ModelConfig
+    backend: Backend
+    parameters: Parameters
+    buffers: Buffers
+    ranks: Group  # those that share each layer under tensor parallelism
+    B: int
+    T: int
+    cache: Cache | None = None
+
+    @property
+    def N(self) -> int:
+        return self.B * self.T
+
+
+class Linear:
+    """out = x @ weight.T + bias
+
+    Its backward is in three parts, because other layers fuse some of them into their own kernels.
+    """
+
+    @staticmethod
+    def declare_expanding(
+        name: str, outputs: int, inputs: int, std: float, stacked: int = 1
+    ) -> list[Spec]:
+        """A layer that reads the residual stream. Tensor-parallel ranks divide its outputs."""
+        return [
+            Spec(f"{name}.weight", (outputs, inputs), std=std, axis=0, stacked=stacked),
+            Spec(f"{name}.bias", (outputs,), axis=0, stacked=stacked),
+        ]
+
+    @staticmethod
+    def declare_projection(name: str, outputs: int, inputs: int, std: float) -> list[Spec]:
+        """A layer that writes to the residual stream. Tensor-parallel ranks divide its inputs."""
+        return [
+            Spec(f"{name}.weight", (outputs, inputs), std=std, axis=1),
+            Spec(f"{name}.bias", (outputs,)),
+        ]
+
+    def __init__(self, name: str, context: Context) -> None:
+        self.kernels = context.backend.kernels
+        self.weight = context.parameters[f"{name}.weight"]
+        self.bias = context.parameters.get(f"{name}.bias")
+
+    def forward(self, out: Array, x: Array, *, add_bias: bool = True) -> None:
+        bias = self.bias.value if add_bias and self.bias is not None else None
+        self.kernels.linear_forward(out, x, self.weight.value, bias)
+
+    def backward_input(self, dx: Array, dout: Array) -> None:
+        """dx = dout @ weight"""
+        self.kernels.linear_backward_input(dx, dout, self.weight.value)
+
+    def backward_weight(self, dout: Array, x: Array, accumulate: bool) -> None:
+        """dweight = dout.T @ x"""
+        self.kernels.linear_backward_weight(self.weight.grad, dout, x, accumulate=accumulate)
+
+    def backward_bias(self, dout: Array, accumulate: bool) -> None:
+        """dbias = the sum of the rows of dout"""
+        if self.bias is not None:
+            self.kernels.bias_backward(self.bias.grad, dout, accumulate=accumulate)
+
+
+def _value(parameter: Parameter | None) -> Array | None:
+    return None if parameter is None else parameter.value
+
+
+def _grad(parameter: Parameter | None) -> Array | None:
+    return None if parameter is None else parameter.grad
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The residual stream, with an addition still to be made: residual + branch + bias.
+
+    Where nanoGPT writes `x = x + attention(norm(x))`, we leave the `+`, and the bias of the last
+    linear layer, to the next norm. That norm must read every element anyway, so the addition costs
+    no pass over memory. In backward the same norm computes that bias's gradient.
+    """
+
+    residual_NC: Array
+    branch_NC: Array | None = None  # None if there is nothing to add
+    bias: Parameter | None = None
+
+    def add_into(self, out_NC: Array, kernels: Kernels) -> None:
+        """Make the addition now, where no norm follows to make it."""
+        kernels.add_branch(out_NC, self.residual_NC, self.branch_NC, _value(self.bias))
+
+
+class Embedding:
+    """Each token's vector, plus that of its position unless positions are rotary."""
+
+    @staticmethod
+    def declare_tokens(name: str, config: ModelConfig) -> list[Spec]:
+        """A matrix with a row for each token. Tensor-parallel ranks divide the vocabulary."""
+        shape, std = (config.vocab_size, config.n_embd), initial_std(config, config.init)
+        return [Spec(f"{name}.weight", shape, std=std, axis=0, by_token=True)]
+
+    @staticmethod
+    def declare_positions(name: str, config: ModelConfig) -> list[Spec]:
+        shape, std = (config.context, config.n_embd), initial_std(config, config.init)
+        return [Spec(f"{name}.weight", shape, std=std)]
+
+    def __init__(self, context: Context) -> None:
+        self.kernels, self.ranks = context.backend.kernels, context.ranks
+        self.wte = context.parameters["wte.weight"]
+        self.wpe = context.parameters.get("wpe.weight")
+        self.own_ids = own_token_ids(context.config, context.ranks)
+        self.start_1 = None if context.cache is None else context.cache.start_1
+        self.tokens_BT = context.buffers.token_ids(context.B, context.T)
+
+    def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
+        """Upload the ids. Another rank's id becomes negative here, and so embeds as zeros."""
+        own_BT = tokens_BT - np.int64(self.own_ids.start)
+        own_BT[tokens_BT >= self.own_ids.stop] = -1
+        self.kernels.upload(self.tokens_BT, own_BT.astype(np.int32))
+
+    def forward(self, out_NC: Array) -> Stream:
+        wpe_SC = _value(self.wpe) if self.ranks.rank == 0 else None  # the sum must hold it once
+        self.kernels.embedding_forward(out_NC, self.tokens_BT, self.wte.value, wpe_SC, self.start_1)
+        self.ranks.sum(out_NC)
+        return Stream(out_NC)
+
+    def backward(self, dout_NC: Array, accumulate: bool, *, shared_with_head: bool) -> None:
+        """The kernel always adds to wte's gradient, where a tied head has already put its part."""
+        if not accumulate and not shared_with_head:
+            self.kernels.clear(self.wte.grad)
+        self.kernels.embedding_backward(
+            self.wte.grad, _grad(self.wpe), dout_NC, self.tokens_BT, accumulate=accumulate
+        )
+
+
+class Norm:
+    """Makes the stream's pending addition into `stream_NC`, and applies layer norm to that."""
+
+    @staticmethod
+    def declare(name: str, config: ModelConfig) -> list[Spec]:
+        C = config.n_embd
+        return [Spec(f"{name}.weight", (C,), mean=1.0), Spec(f"{name}.bias", (C,))]
+
+    def __init__(self, name: str, context: Context, stream_NC: Array) -> None:
+        self.kernels, self.eps = context.backend.kernels, context.config.norm_eps
+        self.weight = context.parameters[f"{name}.weight"]
+        self.bias = context.parameters[f"{name}.bias"]
+        buffers, role = context.buffers, name.rpartition(".")[2]  # ln_1, ln_2 or ln_f
+        self.stream_NC = stream_NC
+        self.mean_N = buffers.activation(f"{role} mean", "costly", context.N, float32=True)
+        self.rstd_N = buffers.activation(f"{role} rstd", "costly", context.N, float32=True)
+        # No norm keeps its output: backward writes it again, at almost no cost.
+        self.out_NC = buffers.scratch("normed", *stream_NC.shape)
+
+    def forward(self, stream: Stream) -> Array:
+        """A stream with nothing to add must already lie in `stream_NC`."""
+        sum_NC = None if stream.branch_NC is None else self.stream_NC
+        self.kernels.layernorm_forward(
+            self.out_NC, self.mean_N, self.rstd_N,
+            stream.residual_NC, self.weight.value, self.bias.value, eps=self.eps,
+            stream_NC=sum_NC, branch_NC=stream.branch_NC, branch_bias_C=_value(stream.bias),
+        )  # fmt: skip
+        return self.out_NC
+
+    def backward(
+        self, dstream_NC: Array, dout_NC: Array, added_bias: Parameter | None, accumulate: bool,
+        *, add_to_stream: bool = True,
+    ) -> None:  # fmt: skip
+        """Add the input's gradient to `dstream_NC`, and write `out_NC` again.
+
+        `added_bias` is the bias that forward added to the stream. It gets its gradient here.
+        """
+        self.kernels.layernorm_backward(
+            dstream_NC, self.weight.grad, self.bias.grad, _grad(added_bias),
+            dout_NC, self.stream_NC, self.mean_N, self.rstd_N, self.weight.value,
+            add_to_stream=add_to_stream, accumulate=accumulate,
+            out_NC=self.out_NC, bias_C=self.bias.value,
+        )  # fmt: skip
+
+
+class Attention:
+    """stream + projection(causal self-attention(qkv(norm(stream))))"""
+
+    @staticmethod
+    def declare(name: str, config: ModelConfig) -> list[Spec]:
+        C = config.n_embd
+        std, output_std = initial_std(config, config.init), initial_std(config, config.output_init)
+        return [
+            *Linear.declare_expanding(f"{name}.c_attn", 3 * C, C, std, stacked=3),
+            *Linear.declare_projection(f"{name}.c_proj", C, C, output_std),
+        ]
+
+    def __init__(self, name: str, context: Context, norm: Norm) -> None:
+        config, buffers = context.config, context.buffers
+        self.name, self.cache = name, context.cache
+        self.kernels, self.ranks = context.backend.kernels, context.ranks
+        self.norm = norm
+        self.qkv = Linear(f"{name}.c_attn", context)
+        self.projection = Linear(f"{name}.c_proj", context)
+
+        B, T, N, C = context.B, context.T, context.N, config.n_embd
+        H, D = config.n_head // self.ranks.size, config.head_size
+        self.qkv_BT3HD = buffers.activation("qkv", "costly", B, T, 3, H, D)
+        self.attended_BTHD = buffers.activation("attended", "costly", B, T, H, D)
+        # Flash attention never stores its T x T scores, only the log-sum-exp of each row of them.
+        self.lse_BHT = buffers.activation("lse", "costly", B, H, T, float32=True)
+        self.branch_NC = buffers.scratch("branch", N, C)
+        self.dattended_BTHD = buffers.backward_scratch("branch", B, T, H, D)
+        self.dqkv_BT3HD = buffers.backward_scratch("dhidden", B, T, 3, H, D)
+        self.dnormed_NC = buffers.backward_scratch("branch", N, C)
+        self.cos_sin_2SR = rotary_table(context) if config.rotary_pairs else None
+
+    def forward(self, stream: Stream, *, need_output: bool = True) -> Stream:
+        """Without `need_output`, it stops once it has computed all that backward reads."""
+        normed_NC = self.norm.forward(stream)
+        self.qkv.forward(_by_token(self.qkv_BT3HD), normed_NC)
+        if self.cos_sin_2SR is not None:
+            start_1 = None if self.cache is None else self.cache.start_1
+            self.kernels.rotary(self.qkv_BT3HD, self.cos_sin_2SR, start_1)
+        if self.cache is None:
+            self.kernels.attention_forward(self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD)
+        else:
+            self.cache.attend(self.name, self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD)
+        if not need_output:
+            return stream
+        self.projection.forward(self.branch_NC, _by_token(self.attended_BTHD), add_bias=False)
+        self.ranks.sum(self.branch_NC)
+        return Stream(self.norm.stream_NC, self.branch_NC, self.projection.bias)
+
+    def backward(
+        self, dstream_NC: Array, dbranch_NC: Array, added_bias: Parameter | None, accumulate: bool
+    ) -> None:
+        """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
+        dqkv_N3C = _by_token(self.dqkv_BT3HD)
+        self.projection.backward_weight(dbranch_NC, _by_token(self.attended_BTHD), accumulate)
+        self.projection.backward_input(_by_token(self.dattended_BTHD), dbranch_NC)
+
+        # The attention kernel also sums up the QKV bias's gradient, unless a rotation lies between.
+        dbias_3HD = None
+        if self.cos_sin_2SR is None and self.qkv.bias is not None:
+            dbias_3HD = self.qkv.bias.grad.reshape(self.qkv_BT3HD.shape[2:])
+        self.kernels.attention_backward(
+            self.dqkv_BT3HD, dbias_3HD, self.dattended_BTHD,
+            self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD, accumulate=accumulate,
+        )  # fmt: skip
+        if self.cos_sin_2SR is not None:
+            self.kernels.rotary(self.dqkv_BT3HD, self.cos_sin_2SR, backward=True)
+            self.qkv.backward_bias(dqkv_N3C, accumulate)
+
+        self.qkv.backward_input(self.dnormed_NC, dqkv_N3C)
+        self.ranks.sum(self.dnormed_NC)
+        self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate)
+        # This comes last, because it reads the norm's output, which has only now been rewritten.
+        self.qkv.backward_weight(dqkv_N3C, self.norm.out_NC, accumulate)
+
+
+class MLP:
+    """stream + down(gelu(up(norm(stream))))"""
+
+    @staticmethod
+    def declare(name: str, config: ModelConfig) -> list[Spec]:
+        C, F = config.n_embd, config.mlp_width
+        std, output_std = initial_std(config, config.init), initial_std(config, config.output_init)
+        return [
+            *Linear.declare_expanding(f"{name}.c_fc", F, C, std),
+            *Linear.declare_projection(f"{name}.c_proj", C, F, output_std),
+        ]
+
+    def __init__(self, name: str, context: Context, norm: Norm) -> None:
+        config, buffers = context.config, context.buffers
+        self.kernels, self.ranks = context.backend.kernels, context.ranks
+        self.erf = config.gelu == "erf"
+        self.norm = norm
+        self.up = Linear(f"{name}.c_fc", context)
+        self.down = Linear(f"{name}.c_proj", context)
+
+        N, C, F = context.N, config.n_embd, config.mlp_width // self.ranks.size
+        self.pre_NF = buffers.activation("pre", "costly", N, F)  # before the bias and GELU
+        self.hidden_NF = buffers.activation("hidden", "cheap", N, F)
+        self.branch_NC = buffers.scratch("branch", N, C)
+        self.dpre_NF = buffers.backward_scratch("dhidden", N, F)
+        self.dnormed_NC = buffers.backward_scratch("branch", N, C)
+
+    def forward(self, stream: Stream, *, need_output: bool = True) -> Stream:
+        """Without `need_output`, it stops once it has computed all that backward reads."""
+        normed_NC = self.norm.forward(stream)
+        # One kernel is `up`, its bias and GELU.
+        self.kernels.linear_gelu_forward(
+            self.hidden_NF, self.pre_NF, normed_NC, self.up.weight.value, _value(self.up.bias),
+            erf=self.erf,
+        )  # fmt: skip
+        if not need_output:
+            return stream
+        self.down.forward(self.branch_NC, self.hidden_NF, add_bias=False)
+        self.ranks.sum(self.branch_NC)
+        return Stream(self.norm.stream_NC, self.branch_NC, self.down.bias)
+
+    def backward(
+        self, dstream_NC: Array, dbranch_NC: Array, added_bias: Parameter | None, accumulate: bool
+    ) -> None:
+        """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
+        self.down.backward_weight(dbranch_NC, self.hidden_NF, accumulate)
+        # One kernel goes back through `down`, GELU and the bias of `up`.
+        self.kernels.linear_gelu_backward(
+            self.dpre_NF, _grad(self.up.bias), dbranch_NC, self.down.weight.value,
+            self.pre_NF, _value(self.up.bias), accumulate=accumulate, erf=self.erf,
+        )  # fmt: skip
+        self.up.backward_input(self.dnormed_NC, self.dpre_NF)
+        self.ranks.sum(self.dnormed_NC)
+        self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate)
+        self.up.backward_weight(self.dpre_NF, self.norm.out_NC, accumulate)
+
+    def recompute_hidden(self) -> None:
+        """Fill `hidden_NF` again, for `--recompute cheap`."""
+        self.kernels.gelu_forward(self.hidden_NF, self.pre_NF, _value(self.up.bias), erf=self.erf)
+
+
+# All logits at once would be the largest activation by far, so they exist for one chunk of rows at
+# a time. Each further chunk costs a pass over the head's fp32 gradient, so chunks are large: 8,192
+# rows of GPT-2's vocabulary in bf16 take 0.8 GB.
+_CHUNK_BYTES = 8192 * 50304 * 2
+
+
+class Head:
+    """The final norm, the linear layer that gives each token's logit, and the loss."""
+
+    def __init__(self, context: Context) -> None:
+        config, buffers = context.config, context.buffers
+        self.kernels, self.ranks = context.backend.kernels, context.ranks
+        N, C = context.N, config.n_embd
+        self.norm = Norm("ln_f", context, buffers.activation("head input", "checkpoint", N, C))
+        self.linear = Linear("wte" if config.tied_head else "lm_head", context)
+        self.own_ids = own_token_ids(config, self.ranks)
+
+        row_bytes = config.padded_vocab_size // self.ranks.size * context.backend.itemsize
+        self.chunks = _even_chunks(N, most_rows=_CHUNK_BYTES // max(row_bytes, 1))
+        chunk_rows, V = self.chunks[0].stop, len(self.linear.weight.value)
+        self.targets_N = buffers.token_ids(N)
+        self.logits_NV = buffers.scratch("logits", chunk_rows, V)
+        self.losses_N = buffers.scratch("losses", N, float32=True)
+        self.statistics = buffers.scratch(
+            "statistics", self.ranks.size * chunk_rows * 3, float32=True
+        )
+        self.dnormed_NC = buffers.backward_scratch("branch", N, C)
+
+    def set_targets(self, targets_BT: NDArray[Any]) -> None:
+        """Upload the ids, counted from this rank's first. A negative one is not scored."""
+        targets_N = targets_BT.astype(np.int32).ravel()
+        self.kernels.upload(self.targets_N, targets_N - self.own_ids.start)
+
+    def forward(self, stream: Stream) -> None:
+        """Apply the final norm. The methods below go on from its output."""
+        self.norm.forward(stream)
+
+    def logits(self, rows: slice) -> Array:
+        """One chunk's logits, with the vocabulary's padding. The next call overwrites them."""
+        logits_NV = self.logits_NV[: rows.stop - rows.start]
+        self.linear.forward(logits_NV, self.norm.out_NC[rows])
+        return logits_NV
+
+    def losses(self) -> Array:
+        """Each token's cross-entropy loss."""
+        for rows in self.chunks:
+            self._cross_entropy(self.logits(rows), rows, dloss_1=None)
+        return self.losses_N
+
+    def losses_and_backward(
+        self, dstream_NC: Array, dloss_1: Array, added_bias: Parameter | None, accumulate: bool
+    ) -> Array:
+        """Each token's loss. Overwrites `dstream_NC` with the gradient of `dloss` times their sum.
+
+        The two go together because a chunk's logits are gone once the next chunk begins.
+        """
+        for index, rows in enumerate(self.chunks):
+            logits_NV = self.logits(rows)
+            self._cross_entropy(logits_NV, rows, dloss_1)
+            dlogits_NV = logits_NV  # the kernel has replaced the logits with their gradient
+            self.linear.backward_input(self.dnormed_NC[rows], dlogits_NV)
+            self.linear.backward_weight(dlogits_NV, self.norm.out_NC[rows], accumulate or index > 0)
+        self.ranks.sum(self.dnormed_NC)
+        self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate, add_to_stream=False)
+        return self.losses_N
+
+    def _cross_entropy(self, logits_NV: Array, rows: slice, dloss_1: Array | None) -> None:
+        losses_N, targets_N, V = self.losses_N[rows], self.targets_N[rows], len(self.own_ids)
+        if self.ranks.size == 1:
+            self.kernels.cross_entropy(
+                losses_N, logits_NV, targets_N, vocab_size=V, loss_scale_1=dloss_1
+            )
+        else:
+            statistics_PN3 = self.softmax_statistics(logits_NV, rows)
+            self.kernels.split_cross_entropy(
+                losses_N, logits_NV, targets_N, statistics_PN3, vocab_size=V, loss_scale_1=dloss_1
+            )
+
+    def softmax_statistics(self, logits_NV: Array, rows: slice) -> Array:
+        """From each of the P ranks: a row's largest logit, sum of exps, and target's logit."""
+        P, N = self.ranks.size, len(logits_NV)
+        statistics_PN3 = self.statistics[: P * N * 3].reshape(P, N, 3)
+        self.kernels.logit_statistics(
+            statistics_PN3[self.ranks.rank], logits_NV, self.targets_N[rows],
+            vocab_size=len(self.own_ids),
+        )  # fmt: skip
+        self.ranks.gather(statistics_PN3)
+        return statistics_PN3
+
+
+def own_token_ids(config: ModelConfig, ranks: Group) -> range:
+    """The part of the vocabulary that this rank holds. On one device, that is all of it."""
+    (tokens,) = Embedding.declare_tokens("wte", config)
+    return tokens.share(ranks.rank, ranks.size)
+
+
+def rotary_table(context: Context) -> Array:
+    """The cosine and sine of the angle by which each of S positions rotates each of R pairs."""
+    config, dtype = context.config, np.dtype(context.backend.full_dtype)
+    S, R = context.T if context.cache is None else context.cache.window, config.rotary_pairs
+
+    def compute() -> NDArray[Any]:
+        frequencies_R = (config.rotary_base ** -(np.arange(R) / R)).astype(dtype)
+        angles_SR = np.outer(np.arange(S, dtype=dtype), frequencies_R)
+        return np.stack([np.cos(angles_SR), np.sin(angles_SR)])
+
+    return context.buffers.constant("cos_sin", compute)
+
+
+def _by_token(x: Array) -> Array:
+    """A view of a (B, T, ...) array as a matrix with one row for each token."""
+    return x.reshape(x.shape[0] * x.shape[1], -1)
+
+
+def _even_chunks(rows: int, most_rows: int) -> list[slice]:
+    """The fewest chunks of at most about `most_rows`. All but the last are a multiple of 128."""
+    count = math.ceil(rows / max(most_rows // 128 * 128, 128))
+    size = math.ceil(rows / (count * 128)) * 128
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]

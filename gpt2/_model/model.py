@@ -1,0 +1,90 @@
+"""A model's weights on their device, from which the layers for any shape of batch are built."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from numpy.typing import NDArray
+
+from gpt2._backend.choice import Backend
+from gpt2._data.batch import Batch
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.buffers import Buffers
+from gpt2._model.layers import Cache, Context, Head
+from gpt2._model.parameters import FROZEN, ParameterGroup, Parameters
+from gpt2._model.transformer import Transformer
+from gpt2._parallel.mesh import Mesh
+from gpt2._settings import Recompute
+
+_Layers = TypeVar("_Layers")
+
+
+class Network(Protocol):
+    """What scoring and sampling need of a Transformer, or of one rank's part of it."""
+
+    @property
+    def head(self) -> Head | None:
+        """None on a rank that has no part of the head."""
+
+    def set_tokens(self, tokens_BT: NDArray[Any]) -> None: ...
+
+    def set_batch(self, batch: Batch) -> None: ...
+
+    def forward(self) -> None: ...
+
+
+class Model:
+    """An architecture's weights, with the kernels and the ranks that compute with them.
+
+    Training, validation and sampling each build layers of their own over these same weights.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        backend: Backend,
+        groups: Sequence[ParameterGroup] = (FROZEN,),
+        mesh: Mesh | None = None,
+    ) -> None:
+        self.config, self.backend, self.kernels = config, backend, backend.kernels
+        self.mesh = mesh or Mesh()
+        self.parameters = self._allocate_parameters(groups)
+
+    def _allocate_parameters(self, groups: Sequence[ParameterGroup]) -> Parameters:
+        return Parameters(Transformer.declare(self.config), groups, self.backend, self.mesh)
+
+    def build(
+        self,
+        make_layers: Callable[[Context], _Layers],
+        B: int,
+        T: int,
+        recompute: Recompute | None,
+        cache: Cache | None = None,
+    ) -> _Layers:
+        """Layers for B rows of T tokens. With a `recompute` of None they cannot run backward."""
+        buffers = Buffers(self.backend, recompute)
+        context = Context(
+            self.config, self.backend, self.parameters, buffers, self.mesh.tensor, B, T, cache
+        )
+        return buffers.build(partial(make_layers, context))
+
+    def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Network:
+        return self.build(Transformer, B, T, None, cache)
+
+    def captured(self, work: Callable[..., None]) -> Callable[..., None]:
+        """`work`, made quicker on a GPU, which records its launches as a graph and replays that.
+
+        So `work` must make the same launches whenever it gets the same arguments. Several ranks use
+        no graphs, because a timeout cannot reach into one that waits for another rank.
+        """
+        if self.mesh.everyone.size > 1:
+            return work
+        kernels = self.kernels
+        graphs: dict[tuple[Any, ...], Callable[[], None]] = {}
+
+        def replay(*arguments: Any) -> None:
+            if arguments not in graphs:
+                graphs[arguments] = kernels.capture(partial(work, *arguments))
+            graphs[arguments]()
+
+        return replay

@@ -1,0 +1,84 @@
+"""Bringing a forward pass's results to the host: logits, log-probabilities and losses.
+
+Where several ranks hold parts of the model, all of them call these functions alike.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._data.batch import Batch
+from gpt2._model.model import Model, Network
+
+
+def padded_length(tokens: int) -> int:
+    """A length rounded up to one of four in each doubling, since a GPU compiles for each length."""
+    unit = max(2 ** tokens.bit_length() // 8, 16)
+    return math.ceil(tokens / unit) * unit
+
+
+def download_logits(model: Model, network: Network, rows: int) -> NDArray[Any]:
+    """After a forward pass over `rows` tokens: their logits, as (rows, vocab_size)."""
+    head = network.head
+    if head is not None:
+        chunks = [model.kernels.download(head.logits(chunk)) for chunk in head.chunks]
+        own_NV = np.concatenate(chunks)[:, : len(head.own_ids)]
+        if model.mesh.replica.size == 1:
+            return own_NV
+    logits_NV = np.zeros((rows, model.config.vocab_size), np.float32)
+    if head is not None:
+        logits_NV[:, head.own_ids.start : head.own_ids.stop] = own_NV
+    return model.mesh.replica.summed(logits_NV)
+
+
+def logits_of(model: Model, inputs_BT: NDArray[Any]) -> NDArray[Any]:
+    """The logits at every position, as (B, T, vocab_size)."""
+    B, T = inputs_BT.shape
+    network = model.for_inference(B, T)
+    network.set_tokens(inputs_BT)
+    network.forward()
+    return download_logits(model, network, B * T).reshape(B, T, -1)
+
+
+def target_scores(
+    model: Model, network: Network, batch: Batch
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each target's log-probability, and whether it was the likeliest token, as (B, T)."""
+    network.set_batch(batch)
+    network.forward()
+    scores_2N = np.zeros((2, batch.targets_BT.size))
+    if (head := network.head) is not None:
+        chunks = [
+            model.kernels.download(head.softmax_statistics(head.logits(rows), rows))
+            for rows in head.chunks
+        ]
+        # Each of the P tensor-parallel ranks has seen only its part of the vocabulary.
+        statistics_PN3 = np.concatenate(chunks, 1).astype(np.float64)
+        peaks_PN, sums_PN, target_logits_PN = np.moveaxis(statistics_PN3, 2, 0)
+        peak_N, target_logit_N = peaks_PN.max(0), target_logits_PN.max(0)
+        normaliser_N = (sums_PN * np.exp(peaks_PN - peak_N)).sum(0)
+        scores_2N[0] = target_logit_N - peak_N - np.log(normaliser_N)
+        scores_2N[1] = target_logit_N == peak_N
+    scores_2BT = model.mesh.pipeline.summed(scores_2N).reshape(2, *batch.targets_BT.shape)
+    return scores_2BT[0], scores_2BT[1] > 0
+
+
+def mean_loss(model: Model, network: Network, batches: Iterable[Batch]) -> tuple[float, int]:
+    """The mean loss on all data-parallel ranks' batches, and how many tokens it is the mean of."""
+    batches = list(batches)
+    model.mesh.world.meet()  # a rank whose data has failed must not leave the others in a pass
+    total, count = 0.0, 0
+    for batch in batches:
+        network.set_batch(batch)
+        network.forward()
+        if network.head is None:
+            continue
+        losses_N = network.head.losses()
+        if model.mesh.tensor.rank == 0:  # the others have the same losses
+            total += float(model.kernels.download(losses_N).sum(dtype="float64"))
+            count += batch.scored_tokens
+    totals, counts = zip(*model.mesh.world.gather((total, count)), strict=True)
+    return sum(totals) / sum(counts), sum(counts)

@@ -1,1 +1,0 @@
-"""AdamW, LAMB and the learning-rate schedules."""

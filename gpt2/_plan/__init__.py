@@ -1,1 +1,0 @@
-"""Deciding a run before anything is allocated."""

@@ -1,1 +1,0 @@
-"""Carrying out a planned run."""

@@ -1,1 +1,0 @@
-"""What `verify` and `tune` do."""

@@ -1,0 +1,1 @@
+"""Training: the step, the optimizer, and planning, watching, saving and resuming a run."""

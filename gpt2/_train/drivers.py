@@ -1,0 +1,27 @@
+"""The one place that chooses between the plain step and the pipeline's."""
+
+from collections.abc import Sequence
+
+from gpt2._backend.choice import Backend
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.model import Model
+from gpt2._model.parameters import ParameterGroup
+from gpt2._parallel.mesh import Mesh
+from gpt2._train.optimizer import Optimizer
+from gpt2._train.pipeline import PipelinedModel, PipelineStep
+from gpt2._train.step import Step, StepShape
+
+
+def model_for(
+    config: ModelConfig, backend: Backend, groups: Sequence[ParameterGroup], mesh: Mesh
+) -> Model:
+    """This rank's part of a model, with weights that are still zero."""
+    if mesh.pipeline.size > 1:
+        return PipelinedModel(config, backend, groups, mesh)
+    return Model(config, backend, groups, mesh)
+
+
+def step_for(model: Model, optimizer: Optimizer, shape: StepShape) -> Step | PipelineStep:
+    if model.mesh.pipeline.size > 1:
+        return PipelineStep(model, optimizer, shape)
+    return Step(model, optimizer, shape)

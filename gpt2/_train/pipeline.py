@@ -1,0 +1,194 @@
+"""Pipeline parallelism: each rank holds a stage, which is some of the model's blocks.
+
+The first stage also has the embedding, and the last the head. Activations pass from each stage to
+the next, and their gradients pass back. This file drives the same layers as `transformer.py` and
+`step.py` do, and nothing in it is used on one device.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+from gpt2._backend.interface import Array
+from gpt2._data.batch import Batch
+from gpt2._model.layers import Cache, Context, Embedding, Head, Stream
+from gpt2._model.model import Model, Network
+from gpt2._model.parameters import ParameterGroup, Parameters
+from gpt2._model.transformer import Blocks, OnGradients, Transformer
+from gpt2._parallel.mesh import Mesh
+from gpt2._train.optimizer import Optimizer
+from gpt2._train.step import StepShape, count_scored_tokens, gradient_reducer, mean_loss
+from gpt2.errors import UserError
+
+# An array, and the stage that it is sent to or received from.
+Message = tuple[Array, int]
+
+
+class Move(NamedTuple):
+    kind: Literal["forward", "backward"]
+    micro_batch: int
+
+
+def in_flight(stage: int, stages: int, micro_batches: int) -> int:
+    """How many micro-batches' activations a stage holds at once."""
+    return min(stages - stage, micro_batches)
+
+
+def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> list[Move]:
+    """The order of a stage's work in a step, which is known as 1F1B.
+
+    Forward passes fill the pipeline. From then on, each backward pass makes room for one more.
+    """
+    ahead = in_flight(stage, stages, micro_batches)
+    moves = [Move("forward", index) for index in range(ahead)]
+    for index in range(micro_batches):
+        moves.append(Move("backward", index))
+        if index + ahead < micro_batches:
+            moves.append(Move("forward", index + ahead))
+    return moves
+
+
+class Stage:
+    """This rank's part of a Transformer, with the activations of one micro-batch."""
+
+    def __init__(self, mesh: Mesh, context: Context) -> None:
+        self.mesh, self.kernels = mesh, context.backend.kernels
+        self.embedding = Embedding(context) if mesh.is_first else None
+        self.blocks = Blocks(mesh.layers(context.config.n_layer), context)
+        self.head = Head(context) if mesh.is_last else None
+
+        buffers, shape = context.buffers, (context.N, context.config.n_embd)
+        self.output_NC = None if mesh.is_last else buffers.scratch("output", *shape)
+        # This is not shared, since one micro-batch's may be sent while another's is received.
+        trains = buffers.recompute is not None
+        self.dstream_NC = buffers.activation("dstream", "checkpoint", *shape) if trains else None
+
+    def with_earlier(self, array: Array) -> list[Message]:
+        """A message to or from the stage before this one, if there is such a stage."""
+        return [] if self.mesh.is_first else [(array, self.mesh.pipeline.rank - 1)]
+
+    def with_later(self, array: Array) -> list[Message]:
+        """A message to or from the stage after this one, if there is such a stage."""
+        return [] if self.mesh.is_last else [(array, self.mesh.pipeline.rank + 1)]
+
+    def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
+        if self.embedding is not None:
+            self.embedding.set_tokens(tokens_BT)
+
+    def set_batch(self, batch: Batch) -> None:
+        self.set_tokens(batch.inputs_BT)
+        if self.head is not None:
+            self.head.set_targets(batch.targets_BT)
+
+    def forward(self) -> None:
+        """Run all the stages in turn, as validation and sampling do. Every stage calls it."""
+        self.mesh.pipeline.exchange([], self.with_earlier(self.blocks.input_NC))
+        self.forward_own_layers()
+        self.mesh.pipeline.exchange(self.with_later(self.output_NC), [])
+
+    def forward_own_layers(self) -> None:
+        if self.embedding is not None:
+            self.embedding.forward(self.blocks.input_NC)
+        stream = self.blocks.forward(Stream(self.blocks.input_NC))
+        if self.head is not None:
+            self.head.forward(stream)
+        else:
+            stream.add_into(self.output_NC, self.kernels)
+
+    def loss(self, dloss_1: Array, accumulate: bool) -> Array:
+        """As `Transformer.loss`, on the last stage."""
+        assert self.head is not None
+        added_bias = self.blocks.last_linear.bias
+        return self.head.losses_and_backward(self.dstream_NC, dloss_1, added_bias, accumulate)
+
+    def backward(self, accumulate: bool, on_gradients: OnGradients | None) -> None:
+        """Turn `dstream_NC` from the gradient of this stage's output into that of its input."""
+        if self.head is None:  # no norm has added the last bias, so none computes its gradient
+            self.blocks.last_linear.backward_bias(self.dstream_NC, accumulate)
+        elif on_gradients is not None:
+            on_gradients("ln_f")
+            on_gradients("lm_head")
+        self.blocks.backward(
+            self.dstream_NC, accumulate, on_gradients, right_after_forward=self.mesh.is_last
+        )
+        if self.embedding is not None:
+            self.embedding.backward(self.dstream_NC, accumulate, shared_with_head=False)
+
+
+class PipelinedModel(Model):
+    """The weights of this rank's stage. A tied head is a copy of the first stage's embedding."""
+
+    def _allocate_parameters(self, groups: Sequence[ParameterGroup]) -> Parameters:
+        config, mesh = self.config, self.mesh
+        held = {f"h.{layer}" for layer in mesh.layers(config.n_layer)}
+        if mesh.is_first:
+            held |= {"wte", "wpe"}
+        if mesh.is_last:
+            held |= {"ln_f", "wte" if config.tied_head else "lm_head"}
+        layout = {name: x for name, x in Transformer.declare(config).items() if name in held}
+        return Parameters(layout, groups, self.backend, mesh, [] if mesh.is_first else ["wte"])
+
+    def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Network:
+        return self.build(partial(Stage, self.mesh), B, T, None, cache)
+
+
+class PipelineStep:
+    """Takes training steps as `Step` does, with several micro-batches on their way at once."""
+
+    def __init__(self, model: Model, optimizer: Optimizer, shape: StepShape) -> None:
+        self.model, self.optimizer, self.shape = model, optimizer, shape
+        self.reducer = gradient_reducer(model)
+        pipeline = model.mesh.pipeline
+        count = in_flight(pipeline.rank, pipeline.size, shape.micro_batches)
+
+        def make_slots(context: Context) -> list[Stage]:
+            """Each micro-batch in flight has a slot. They share what backward does not keep."""
+            return [Stage(model.mesh, context) for _ in range(count)]
+
+        self.slots = model.build(make_slots, shape.batch_size, shape.seq_len, shape.recompute)
+        self.network = self.slots[0]
+
+    def run(self, batch: Batch, lr: float) -> None:
+        """Update the weights once, by the gradient of the batch's mean loss."""
+        micro_batches = batch.split(self.shape.batch_size)
+        if len(micro_batches) > self.shape.micro_batches:
+            raise UserError("a pipeline takes at most --total-batch-size tokens in a step")
+        count_scored_tokens(self.model, self.optimizer.status, batch)
+        self._forward_and_backward(micro_batches)
+        self.reducer.finish()
+        if self.model.config.tied_head:
+            self._sum_tied_gradients()
+        self.optimizer.set_lr(lr)
+        self.optimizer.update()
+
+    def _forward_and_backward(self, micro_batches: list[Batch]) -> None:
+        """Between two moves, the result of the first leaves as the input of the second arrives."""
+        pipeline, status = self.model.mesh.pipeline, self.optimizer.status
+        outgoing: list[Message] = []
+        moves = one_forward_one_backward(pipeline.rank, pipeline.size, len(micro_batches))
+        for kind, index in moves:
+            stage = self.slots[index % len(self.slots)]
+            if kind == "forward":
+                pipeline.exchange(outgoing, stage.with_earlier(stage.blocks.input_NC))
+                stage.set_batch(micro_batches[index])
+                stage.forward_own_layers()
+                outgoing = stage.with_later(stage.output_NC)
+            else:
+                accumulate = index > 0
+                is_last = index == len(micro_batches) - 1
+                pipeline.exchange(outgoing, stage.with_later(stage.dstream_NC))
+                if stage.head is not None:
+                    mean_loss(self.model, stage, status, accumulate)
+                stage.backward(accumulate, self.reducer.start if is_last else None)
+                if stage.head is None:  # the update sums the loss over all ranks
+                    self.model.kernels.clear(status.loss_1)
+                outgoing = stage.with_earlier(stage.dstream_NC)
+        pipeline.exchange(outgoing, [])
+
+    def _sum_tied_gradients(self) -> None:
+        """This comes after the other sums, so that both copies get the very same bits."""
+        for bucket in self.model.parameters.buckets:
+            if bucket.module == "wte":
+                self.model.mesh.ends.sum(bucket.grads[bucket.owned])

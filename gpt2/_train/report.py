@@ -1,0 +1,145 @@
+"""A plan in words, as the start of a run and `--dry-run` print it."""
+
+import math
+
+from gpt2._backend.ledger import Ledger, gigabytes
+from gpt2._model.sizes import flops_per_token, parameter_count
+from gpt2._train.drivers import model_for
+from gpt2._train.optimizer import parameter_groups
+from gpt2._train.plan import RunPlan
+from gpt2._train.traffic import traffic
+
+_RULE_NAMES = {"adamw": "AdamW", "lamb": "LAMB"}
+_SCHEDULE_NAMES = {
+    "cosine": "falls along a cosine",
+    "neox-cosine": "falls along GPT-NeoX's cosine",
+    "linear": "falls along a line",
+    "wsd": "holds and finally falls",
+}
+
+
+def line(label: str, text: str) -> str:
+    return f"{label:11}{text}"
+
+
+def counted(count: float, noun: str, plural: str | None = None) -> str:
+    """A number with its noun, as in "1 layer" and "1,024 tokens"."""
+    number = f"{count:,}" if isinstance(count, int) else f"{count:g}"
+    return f"{number} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _rounded(count: int) -> str:
+    for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g}{letter}"
+    return str(count)
+
+
+def describe_plan(plan: RunPlan) -> list[str]:
+    backend, mesh, vocab_size = plan.backend, plan.mesh, plan.architecture.vocab_size
+    lines = [
+        *_describe_model(plan),
+        line("tokenizer", plan.tokenizer.description),
+        line("kernels", f"{backend.name} on {backend.device}, in {backend.dtype}"),
+    ]
+    if mesh.everyone.size > 1:
+        data = f"data {mesh.data.size}" + (" with ZeRO-1" if plan.settings.zero else "")
+        others = f"tensor {mesh.tensor.size}, pipeline {mesh.pipeline.size}"
+        lines.append(line("ranks", f"{mesh.everyone.size}: {data}, {others}"))
+    return [
+        *lines,
+        *_describe_steps(plan),
+        *_describe_optimizer(plan),
+        line("loss", "the model's surprise at each next token, in nats; lower is better"),
+        line("", f"guessing among {vocab_size:,} tokens would give {math.log(vocab_size):.2f}"),
+    ]
+
+
+def _describe_model(plan: RunPlan) -> list[str]:
+    model, name = plan.architecture, plan.settings.model
+    if model != plan.source.config:
+        name += ", resized" if plan.source.weights is None else ", changed"
+    weights = "starting from random weights" if plan.source.weights is None else "pretrained"
+    sizes = (
+        f"{counted(model.n_layer, 'layer')}, {counted(model.n_head, 'head')}, "
+        f"width {model.n_embd}, vocabulary {model.vocab_size:,}, context {model.context:,}"
+    )
+    return [
+        line("model", f"{name}: {_rounded(parameter_count(model))} parameters, {weights}"),
+        line("", sizes),
+    ]
+
+
+def _describe_steps(plan: RunPlan) -> list[str]:
+    settings, shape, data_ranks = plan.settings, plan.shape, plan.mesh.data.size
+    text = (
+        f"{counted(settings.steps, 'step')} of {settings.total_batch_size:,} tokens each "
+        f"({counted(plan.rows_per_step, 'row')} of {settings.seq_len})"
+    )
+    lines = [line("steps", text)]
+    if shape.micro_batches > 1 or data_ranks > 1:
+        pieces = counted(shape.micro_batches, "micro-batch", "micro-batches")
+        text = f"taken as {pieces} of {counted(shape.batch_size, 'row')}"
+        lines.append(line("", text if data_ranks == 1 else f"{text} on each of {data_ranks} ranks"))
+    if shape.recompute != "none":
+        what = "each block" if shape.recompute == "block" else "the MLP's activation"
+        lines.append(line("", f"to save memory, the backward pass computes {what} again"))
+    return lines
+
+
+def _describe_optimizer(plan: RunPlan) -> list[str]:
+    settings = plan.settings
+    rule = _RULE_NAMES.get(settings.optimizer, settings.optimizer)
+    clip = f"gradients clipped to a norm of {settings.grad_clip:g}"
+    text = f"{rule}, weight decay {settings.weight_decay:g}"
+    lines = [line("optimizer", f"{text}, {clip}" if settings.grad_clip else text)]
+    if settings.lr_schedule == "constant":
+        return [*lines, line("", f"the learning rate stays at {settings.lr:g}")]
+    rise = f"starts at {settings.lr:g}"
+    if settings.warmup_steps:
+        rise = f"rises to {settings.lr:g} over {counted(settings.warmup_steps, 'step')}"
+    fall = f"{_SCHEDULE_NAMES[settings.lr_schedule]} to {settings.lr * settings.final_lr_frac:g}"
+    return [*lines, line("", f"the learning rate {rise}, then {fall}")]
+
+
+def describe_costs(plan: RunPlan) -> list[str]:
+    """What `--dry-run` adds: the exact size, the arithmetic, the memory and the messages."""
+    memory, settings = plan.memory, plan.settings
+    per_token = flops_per_token(plan.architecture, settings.seq_len)
+    per_step = per_token * settings.total_batch_size
+    flops = (
+        f"{per_token:.3g} a token, {per_step:.3g} a step, {per_step * settings.steps:.3g} in all"
+    )
+    needed = f"{gigabytes(memory.total)} of {gigabytes(plan.memory_budget)} available"
+    has_ranks = plan.mesh.everyone.size > 1
+    parts = {
+        "weights and gradients": memory.parameters,
+        "optimizer state": memory.optimizer,
+        "activations": memory.activations,
+        "samples and scores": memory.sampling,
+        "reserve": memory.reserve,
+    }
+    lines = [
+        line("size", f"{parameter_count(plan.architecture):,} parameters"),
+        line("FLOPs", flops),
+        line("memory", f"{needed}, on the rank that needs most" if has_ranks else needed),
+        *_itemised(parts),
+    ]
+    return [*lines, *_describe_traffic(plan)] if has_ranks else lines
+
+
+def _itemised(sizes: dict[str, int]) -> list[str]:
+    return [f"  {name:22}{gigabytes(size):>12}" for name, size in sizes.items()]
+
+
+def _describe_traffic(plan: RunPlan) -> list[str]:
+    backend, groups = Ledger().backend(plan.backend.dtype), parameter_groups(plan.settings)
+    by_stage = [
+        traffic(model_for(plan.architecture, backend, groups, mesh), plan.shape)
+        for mesh in plan.mesh.stages()
+    ]
+    sent = max(by_stage, key=lambda sizes: sum(sizes.values()))
+    return [
+        line("sent", f"{gigabytes(sum(sent.values()))} a step, by the rank that sends most"),
+        *_itemised({f"{kind} parallelism": size for kind, size in sent.items() if size}),
+    ]

@@ -1,0 +1,81 @@
+"""A model in training, with its optimizer and its folder. `train()` and `Trainer` both drive it."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpt2._formats.checkpoint import Checkpoint, DataState, Manifest
+from gpt2._parallel.world import join
+from gpt2._train.drivers import model_for, step_for
+from gpt2._train.optimizer import Optimizer, parameter_groups
+from gpt2._train.output import Output
+from gpt2._train.plan import RunPlan, plan_run
+from gpt2._train.resume import resumed, spread
+from gpt2._train.saver import Saver
+from gpt2._train.step_log import StepLog
+from gpt2.config import TrainConfig
+from gpt2.errors import UserError
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """What is known of a run before anything is allocated."""
+
+    plan: RunPlan
+    checkpoint: Checkpoint | None  # that it resumes
+    output: Output
+
+
+def find_start(config: TrainConfig, stack: contextlib.ExitStack) -> StartingPoint:
+    """Join the other ranks, look for a checkpoint to resume, and plan the run.
+
+    For as long as `stack` is open, an error on one rank is also raised on the others.
+    """
+    world = join(config.timeout)
+    stack.enter_context(world.sharing_errors())
+    output, checkpoint = Output(config, world, stack), None
+    if output.is_resumed and output.folder is not None:
+        config, checkpoint = resumed(config, output.folder, world.size)
+    config, checkpoint = world.broadcast(config), spread(world, checkpoint, stack)
+    plan = plan_run(config, checkpoint, world=world)
+    if plan.shortfall:
+        raise UserError(plan.shortfall)
+    return StartingPoint(plan, checkpoint, output)
+
+
+class Run:
+    """Allocates the model, its optimizer and its step, and loads their starting values."""
+
+    def __init__(self, start: StartingPoint) -> None:
+        plan, settings = start.plan, start.plan.settings
+        self.plan, self.settings, self.world = plan, settings, plan.mesh.world
+        self.output = start.output
+
+        read_weights = plan.source.reader(settings.seed)
+        groups = parameter_groups(settings)
+        self.model = model_for(plan.architecture, plan.backend, groups, plan.mesh)
+        self.model.parameters.load(read_weights)
+        self.optimizer = Optimizer(self.model, settings, settings.total_batch_size)
+        self.step = step_for(self.model, self.optimizer, plan.shape)
+        self.log = StepLog(self.model, self.optimizer.status, self.output.write)
+        self.saver = Saver(plan, self.model, self.optimizer)
+
+        if start.checkpoint is not None:
+            self.saver.restore(start.checkpoint)
+            self.log.steps_done = start.checkpoint.manifest.step
+            self.log.bad_steps = start.checkpoint.manifest.bad_steps
+
+    def save(self, data: DataState, has_documents: bool) -> Path:
+        """Write a checkpoint, and return its folder. All steps' results must have been read."""
+        assert self.output.folder is not None
+        manifest = Manifest(
+            step=self.log.steps_done,
+            model=self.plan.architecture,
+            trained_length=self.plan.trained_length,
+            documents=has_documents,
+            settings=self.plan.stored_settings(),
+            optimizer=self.optimizer.counters(),
+            data=data,
+            bad_steps=self.log.bad_steps,
+        )
+        return self.saver.save(self.output.folder, manifest)

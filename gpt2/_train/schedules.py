@@ -1,0 +1,35 @@
+"""Learning-rate schedules: llm.c's four, and GPT-NeoX's."""
+
+import math
+
+
+def learning_rate(
+    schedule: str, step: int, *, steps: int, peak: float, warmup: float, final_fraction: float
+) -> float:
+    """The rate for `step`, counted from 0. Every schedule but "constant" warms up linearly."""
+    if schedule == "constant":
+        return peak
+    if schedule == "neox-cosine":
+        return _neox_cosine(step, steps, peak, warmup, final_fraction)
+    if step < warmup:
+        return peak * min((step + 1) / warmup, 1)
+    if step >= steps:
+        return peak * final_fraction
+    progress = (step - warmup) / (steps - warmup)
+    if schedule == "cosine":
+        left = (1 + math.cos(math.pi * progress)) / 2
+    elif schedule == "linear":
+        left = 1 - progress
+    else:  # warm-up, stable, decay: the last fifth falls by a square root
+        decay_start = int(0.8 * steps)
+        left = 1 - math.sqrt(max(step - decay_start, 0) / (steps - decay_start))
+    floor = peak * final_fraction
+    return floor + (peak - floor) * left
+
+
+def _neox_cosine(step: int, steps: int, peak: float, warmup: float, final_fraction: float) -> float:
+    """GPT-NeoX's own: the first update has a rate of 0, and the cosine stops short of its end."""
+    reached = min(step, max(steps - warmup, warmup))
+    if warmup and step <= warmup:
+        return peak * reached / warmup
+    return peak * max((1 + math.cos(math.pi * (reached - warmup) / steps)) / 2, final_fraction)

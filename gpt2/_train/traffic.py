@@ -1,0 +1,48 @@
+"""How much the ranks of a run send each other."""
+
+from gpt2._model.model import Model
+from gpt2._train.step import StepShape
+
+
+def traffic(model: Model, shape: StepShape) -> dict[str, int]:
+    """The bytes that this model's rank sends in a step, for each kind of parallelism.
+
+    In a ring of n ranks, a reduce-scatter or an all-gather sends (n - 1) / n of its array, and an
+    all-reduce is one of each.
+    """
+    config, mesh, itemsize = model.config, model.mesh, model.backend.itemsize
+    tokens = shape.micro_batches * shape.batch_size * shape.seq_len
+    stream_bytes = tokens * config.n_embd * itemsize
+
+    # Gradients are scattered in fp32. Then their sums are gathered, or under ZeRO the new weights.
+    data_bytes = 2 * 4  # the count of scored tokens
+    for bucket in model.parameters.buckets:
+        data_bytes += len(bucket.values) * (4 + (itemsize if bucket.group.is_sharded else 4))
+
+    # Attention and the MLP each sum the stream once in forward and once in backward.
+    layers = len(mesh.layers(config.n_layer))
+    sums = 4 * layers
+    statistics_bytes = 0
+    if mesh.is_first:
+        sums += 1  # the embedding's
+    if mesh.is_last:
+        sums += 1  # the head's
+        statistics_bytes = tokens * 3 * 4 * mesh.tensor.size
+    if shape.recompute == "block" and not config.parallel_residual:
+        sums += layers - 1 if mesh.is_last else layers
+
+    pipeline_bytes = 0
+    if not mesh.is_first:
+        pipeline_bytes += stream_bytes
+    if not mesh.is_last:
+        pipeline_bytes += stream_bytes
+    if config.tied_head and mesh.pipeline.size > 1:
+        tied = [bucket for bucket in model.parameters.buckets if bucket.module == "wte"]
+        pipeline_bytes += sum(4 * len(bucket.master) for bucket in tied)
+
+    tensor_bytes = 2 * sums * stream_bytes + statistics_bytes
+    return {
+        "data": round(data_bytes * (mesh.data.size - 1) / mesh.data.size),
+        "tensor": round(tensor_bytes * (mesh.tensor.size - 1) / mesh.tensor.size),
+        "pipeline": pipeline_bytes,
+    }

@@ -1,0 +1,133 @@
+"""How a run is watched: its validations and samples, and the monitors that are told of them."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+
+from gpt2._data.background import Progress
+from gpt2._evals import hellaswag
+from gpt2._evals.scorer import Scorer
+from gpt2._formats.metrics import Record
+from gpt2._inference.generation import first_token, generate
+from gpt2._model.decoder import Decoder
+from gpt2._model.predictions import mean_loss
+from gpt2._parallel.world import StoppedError
+from gpt2._train.batches import BatchSource
+from gpt2._train.plan import RunPlan
+from gpt2._train.run import Run
+from gpt2.config import SampleConfig
+from gpt2.errors import DivergedError, UserError
+from gpt2.monitor import Monitor, Start
+
+log = logging.getLogger(__name__)
+
+
+class Monitors(Monitor):
+    """Several monitors as one. They are closed when `stack` is."""
+
+    def __init__(self, monitors: Sequence[Monitor], stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        self._monitors: list[Monitor] = []
+        self._has_started = False
+        for monitor in monitors:
+            self.add(monitor)
+
+    def add(self, monitor: Monitor) -> None:
+        self._monitors.append(monitor)
+        self._stack.callback(monitor.close)
+
+    def silence(self) -> None:
+        """Tell them nothing more, since one of them may be what has failed."""
+        self._monitors = []
+
+    def waiting(self, progress: Progress | None) -> None:
+        for monitor in self._monitors:
+            monitor.waiting(progress)
+        if progress is not None and self._has_started and self.should_stop():
+            raise StoppedError
+
+    def started(self, start: Start) -> None:
+        for monitor in self._monitors:
+            monitor.started(start)
+        self._has_started = True
+
+    def stepped(self, record: Record) -> None:
+        for monitor in self._monitors:
+            monitor.stepped(record)
+
+    def replay(self, records: list[Record]) -> None:
+        for monitor in self._monitors:
+            monitor.replay(records)
+
+    def sampled(self, step: int, text: str) -> None:
+        for monitor in self._monitors:
+            monitor.sampled(step, text)
+
+    def should_stop(self) -> bool:
+        return any(monitor.should_stop() for monitor in self._monitors)
+
+
+def writes_samples(plan: RunPlan) -> bool:
+    """Whether this rank takes part in the samples. One copy of the model is enough for them."""
+    return plan.settings.sample_every > 0 and plan.mesh.data.rank == 0
+
+
+def require_tokenizer_for_samples(plan: RunPlan) -> None:
+    """Fail now, rather than at the first sample."""
+    try:
+        if writes_samples(plan):
+            plan.tokenizer.encode("")
+    except UserError as error:
+        raise UserError(f"{error}. Only samples need it: --sample-every 0 does without") from error
+
+
+class Evaluator:
+    """Validates a model in training and draws samples from it, without disturbing its training."""
+
+    def __init__(
+        self, run: Run, batches: BatchSource, examples: list[hellaswag.Example], monitor: Monitor
+    ) -> None:
+        self._run, self._batches, self._examples, self._monitor = run, batches, examples, monitor
+        self._decoder = None
+        if writes_samples(run.plan):
+            self._decoder = Decoder(run.model, 1, run.plan.trained_length)
+        self._measured_ahead: Record | None = None
+
+    def measure_ahead(self) -> None:
+        """Do the work of the next `validate` now, while the training data is still on its way."""
+        self._measured_ahead = self._measure()
+
+    def _measure(self) -> Record:
+        run, step = self._run, self._run.log.steps_done
+        loss, _ = mean_loss(run.model, run.step.network, self._batches.validation_batches())
+        record = {"step": step, "val_loss": loss}
+        if self._examples and step > 0:
+            scorer = Scorer(run.model, run.plan.trained_length)
+            record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
+        return record
+
+    def validate(self) -> None:
+        self._run.world.meet()
+        record = self._measured_ahead or self._measure()
+        self._measured_ahead = None
+        self._run.output.write(record)
+        self._monitor.replay([record])
+
+    def sample(self) -> None:
+        plan, step = self._run.plan, self._run.log.steps_done
+        self._run.world.meet()
+        if self._decoder is None:
+            return
+        tokenizer, settings = plan.tokenizer, plan.settings
+        length = settings.sample_tokens or (256 if tokenizer.vocab_size <= 257 else 64)
+        config = SampleConfig(max_tokens=length, top_k=40, seed=settings.seed + step)
+        prompt = [first_token(tokenizer, plan.architecture.vocab_size, self._batches.has_documents)]
+        drawn = generate(self._decoder, prompt, config, vocab_size=tokenizer.vocab_size)
+        try:
+            text = tokenizer.decode([token for _, token in drawn])
+        except DivergedError:
+            if step == settings.steps:
+                raise
+            log.warning("Step %d has no sample: the model's logits are not finite.", step)
+            return
+        self._monitor.sampled(step, text)
