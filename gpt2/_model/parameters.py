@@ -4,6 +4,7 @@ A bucket holds the parameters of one module, such as a block, that belong to one
 Because it is one flat array, one kernel launch updates it and one message sums it over the ranks.
 """
 
+import functools
 import math
 import os
 from collections import deque
@@ -75,7 +76,7 @@ class Bucket:
         stop = min(max(place.stop - self.owned.start, 0), count)
         return slice(start, stop)
 
-    @property
+    @functools.cached_property
     def decayed(self) -> slice:
         """Where the tensors with weight decay lie."""
         return slice(0, sum(spec.span for spec in self.specs if spec.decays))
