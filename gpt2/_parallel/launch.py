@@ -1,9 +1,10 @@
-"""Which process of a job this is, by what torchrun or Slurm's srun put in its environment."""
+"""Which process of a job this is, by what torchrun, srun or mpirun put in its environment."""
 
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpt2.errors import UserError
 
@@ -15,6 +16,19 @@ class Launch:
     local_rank: int = 0
     address: str = ""  # of rank 0's machine
     port: int = 0
+
+
+class _MpiVariables(NamedTuple):
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+
+
+_MPI_VARIABLES = (  # Open MPI's, and those of MPICH and Intel MPI
+    _MpiVariables(*(f"OMPI_COMM_WORLD_{x}" for x in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
+    _MpiVariables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
 
 
 def first_host(hosts: str) -> str:
@@ -35,6 +49,10 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
             raise UserError(f"one of several processes needs a number in {name}: use torchrun")
         return int(environment[name])
 
+    mpi = next((names for names in _MPI_VARIABLES if names.local_size in environment), None)
+    # The shell of `srun --pty` has the variables of a step with many tasks, but runs alone.
+    is_srun_task = number("SLURM_STEP_NUM_TASKS", 1) > 1 and "SLURM_PTY_PORT" not in environment
+
     if number("WORLD_SIZE", 1) > 1 and ("RANK" in environment or "SLURM_PROCID" not in environment):
         if not (address := environment.get("MASTER_ADDR")):
             raise UserError("one of several processes needs MASTER_ADDR: use torchrun")
@@ -42,7 +60,15 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
             number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK", 0), address,
             number("MASTER_PORT"),
         )  # fmt: skip
-    elif "RANK" not in environment and number("SLURM_STEP_NUM_TASKS", 1) > 1:
+    elif "RANK" not in environment and mpi is not None and number(mpi.size) > 1:
+        is_one_machine = number(mpi.local_size) == number(mpi.size)
+        if not is_one_machine and not environment.get("MASTER_ADDR"):
+            raise UserError("mpirun over several machines needs rank 0's machine in MASTER_ADDR")
+        launch = Launch(
+            number(mpi.rank), number(mpi.size), number(mpi.local_rank, 0),
+            environment.get("MASTER_ADDR") or "127.0.0.1", number("MASTER_PORT", 29500),
+        )  # fmt: skip
+    elif "RANK" not in environment and is_srun_task:
         port = 20000 + (number("SLURM_JOB_ID") * 16 + number("SLURM_STEP_ID", 0)) % 10000
         hosts = environment.get("SLURM_STEP_NODELIST", "")
         launch = Launch(

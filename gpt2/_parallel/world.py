@@ -107,8 +107,10 @@ class World:
         except (*_SHARED, OSError) as error:
             self.share(error)
             raise
-        except BaseException:
-            self._broken = True
+        except BaseException as error:
+            is_clean_exit = isinstance(error, SystemExit) and not error.code
+            if not is_clean_exit and not isinstance(error, GeneratorExit):
+                self._broken = True
             raise
 
     def _leave(self) -> None:

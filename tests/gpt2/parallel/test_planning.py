@@ -55,6 +55,8 @@ def test_uneven_layers_favour_the_middle(layers, sizes):
 
 _SRUN = dict(SLURM_STEP_NUM_TASKS="16", SLURM_PROCID="11", SLURM_LOCALID="3", SLURM_JOB_ID="100")
 _SRUN |= dict(SLURM_STEP_ID="2", SLURM_STEP_NODELIST="frontier[00123-00124,00200],login1")
+_MPIRUN = dict(RANK="3", SIZE="8", LOCAL_RANK="3", LOCAL_SIZE="8")
+_MPIRUN = {f"OMPI_COMM_WORLD_{name}": value for name, value in _MPIRUN.items()}
 _TORCHRUN = dict(RANK="5", WORLD_SIZE="8", LOCAL_RANK="1", MASTER_ADDR="a", MASTER_PORT="9")
 
 
@@ -69,6 +71,8 @@ _TORCHRUN = dict(RANK="5", WORLD_SIZE="8", LOCAL_RANK="1", MASTER_ADDR="a", MAST
             Launch(11, 16, 3, "b", 7),
         ),
         (_SRUN | dict(SLURM_STEP_NODELIST="r[1-2]n[07,09]"), Launch(11, 16, 3, "r1n07", 21602)),
+        (_SRUN | dict(SLURM_PTY_PORT="4"), Launch()),
+        (_SRUN | _MPIRUN, Launch(3, 8, 3, "127.0.0.1", 29500)),
         (_SRUN | _TORCHRUN, Launch(5, 8, 1, "a", 9)),
     ],
 )
