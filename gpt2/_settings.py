@@ -141,6 +141,8 @@ def _converted(value: Any, kind: type, declared: Setting) -> Any:
     is_number = isinstance(value, numbers.Real) and not is_switch
     if kind is bool and (is_switch or value is None or (is_number and value in (0, 1))):
         return bool(value)
+    if kind in (int, float) and is_switch and not value and bool not in declared.kinds:
+        return 0  # programs write sample_every=False to turn a thing off
     if kind in (int, float) and is_number and isinstance(value, numbers.Integral):
         return int(value)
     if kind is int and is_number and float(value).is_integer():  # files write 1e4 for 10,000
@@ -175,6 +177,8 @@ def checked(declared: Setting, value: Any) -> Any:
     plain = next((converted for converted in conversions if converted is not None), None)
     if plain is None:
         wanted = _describe_type(declared)
+    elif isinstance(plain, int) and abs(plain) > 2**128:
+        raise UserError(f"{flag(declared.name)} must have at most 38 digits")
     elif declared.check is not None and not declared.check.holds(plain):
         wanted = declared.check.wanted
     else:

@@ -44,6 +44,7 @@ _ranks = partial(setting, section="several processes (ranks), under torchrun or 
 
 _ANNOUNCE, _ACCEPT, _FORGET = OnResume.ANNOUNCE, OnResume.ACCEPT, OnResume.FORGET
 _BETA = Check(lambda beta: 0 <= beta < 1, "at least 0 and below 1")
+_GIGABYTES = above_and_below(0, 10**15)
 _RANKS = between(1, 2**20)
 
 
@@ -59,7 +60,7 @@ class DataConfig:
     )
     text_field: str = _data(
         "text",
-        "the field that holds the text, in JSON Lines and Parquet files",
+        "the field or column that holds the text, in JSON, CSV, TSV and Parquet files",
         NOT_EMPTY,
         on_resume=_ANNOUNCE,
     )
@@ -86,7 +87,7 @@ class DataConfig:
     cache_limit: float | None = _data(
         None,
         "how many GB of downloaded shards to keep on the disk (default: all of them)",
-        POSITIVE,
+        _GIGABYTES,
         on_resume=_ANNOUNCE,
         metavar="GB",
     )
@@ -96,6 +97,10 @@ class DataConfig:
         between(1, 1024),
         on_resume=_FORGET,
     )
+
+    # The fields that count as given although they are at their defaults. A resumed run keeps its
+    # own value of any other such field.
+    stated: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -196,16 +201,26 @@ class TrainConfig(DataConfig):
 
     data: tuple[str, ...] = _data(
         (),
-        "what to train on: files, folders, globs or URLs of text, JSON Lines, Parquet or token "
-        "ids; or tinyshakespeare, tinystories, fineweb10b or fineweb-edu100b (default: Python's "
-        "help text)",
+        "what to train on: files, folders, globs or URLs of text, JSON, CSV, Parquet or token ids; "
+        "or tinyshakespeare, tinystories, fineweb10b or fineweb-edu100b (default: Python's "
+        "built-in documentation, as a small demo)",
         on_resume=_ACCEPT,  # the data may have moved, so it is known by its content
         is_common=True,
         is_path=True,
     )
+    data_weights: tuple[float, ...] = _data(
+        (),
+        "mix the inputs of --data in these proportions, one number for each; an input that runs "
+        "out is repeated (default: every token once an epoch)",
+        Check(lambda weights: all(map(POSITIVE.holds, weights)), "numbers above 0"),
+        metavar="W",
+    )
+    accept_changed_data: bool = _data(
+        False, "let --resume go on although the files of --data have changed", on_resume=_FORGET
+    )
     val_data: tuple[str, ...] = _data(
         (),
-        "what to validate on, of the same kinds as --data (default: the first tenth of --data)",
+        "what to validate on, of the same kinds as --data (default: up to a tenth of --data)",
         on_resume=_ACCEPT,
         is_path=True,
     )
@@ -254,6 +269,14 @@ class TrainConfig(DataConfig):
         on_resume=_ANNOUNCE,
         is_common=True,
     )
+    epochs: float | None = _steps(
+        None,
+        "train for this many passes over the data, in place of --steps",
+        above_and_below(0, 10**9),
+        on_resume=_FORGET,  # it does its part at each start, by setting `steps`
+        is_common=True,
+        metavar="N",
+    )
     seq_len: int | None = _steps(
         None, "how many tokens each row of a batch has", at_least(1), is_common=True
     )
@@ -286,7 +309,9 @@ class TrainConfig(DataConfig):
     lr: float | None = _optimizer(
         None, "the learning rate at its peak", NOT_NEGATIVE, on_resume=_ANNOUNCE, is_common=True
     )
-    lr_schedule: Literal["constant", "cosine", "linear", "wsd", "neox-cosine"] = _optimizer(
+    lr_schedule: Literal[
+        "constant", "cosine", "linear", "wsd", "neox-cosine", "neox-2023-cosine"
+    ] = _optimizer(
         "cosine",
         "how the learning rate falls after its warm-up; constant neither warms up nor falls",
         on_resume=_ANNOUNCE,
@@ -364,6 +389,13 @@ class TrainConfig(DataConfig):
         at_least(1),
         on_resume=_ANNOUNCE,
     )
+    whole_val_tokens: int | None = _watching(
+        None,
+        "the last validation scores all of the validation data, if that has at most this many "
+        "tokens (default: 131072, or 0 if --val-tokens or --val-steps is given)",
+        at_least(0),
+        on_resume=_ANNOUNCE,
+    )
     sample_every: int | None = _watching(
         None,
         "print text that the model writes every this many steps, and at the end; 0 never does",
@@ -381,7 +413,7 @@ class TrainConfig(DataConfig):
     )
     hellaswag_data: str | None = _watching(
         None,
-        "HellaSwag's examples, as JSON Lines or as llm.c's .bin (default: download them)",
+        "HellaSwag's examples, as JSON Lines or as llm.c's .bin (default: try to download them)",
         on_resume=_ACCEPT,
         is_path=True,
         metavar="FILE",
@@ -392,7 +424,8 @@ class TrainConfig(DataConfig):
 
     kernels: KernelChoice = _hardware(
         "auto",
-        "what does the arithmetic: auto and triton use a GPU if there is one, and NumPy if not",
+        "what does the arithmetic: numpy is the CPU; auto and triton both mean Triton on a GPU if "
+        "there is one, and NumPy if not",
         on_resume=_ACCEPT,
         is_common=True,
     )
@@ -419,7 +452,7 @@ class TrainConfig(DataConfig):
     memory_limit: float | None = _hardware(
         None,
         "how many GB of memory to plan the run for (default: what is free)",
-        POSITIVE,
+        _GIGABYTES,
         on_resume=_FORGET,
         metavar="GB",
     )
@@ -448,10 +481,9 @@ class TrainConfig(DataConfig):
         metavar="SECONDS",
     )
 
-    # A resumed run keeps its own value of each field that is at its default, unless named here.
-    stated: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
-
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.steps is not None and self.epochs is not None:
+            raise UserError("--steps and --epochs both set the length of the run: give only one")
         if self.resume and self.out is None:
             raise UserError("--resume needs --out, the run's folder")

@@ -7,6 +7,7 @@ from typing import Any
 from gpt2._backend.choice import select_backend
 from gpt2._data.background import Progress, Watcher
 from gpt2._data.opener import Opener
+from gpt2._data.summary import describe_inputs
 from gpt2._evals import hellaswag, perplexity
 from gpt2._evals.names import OLD_MMLU, task_names
 from gpt2._evals.scorer import SCORED_TOKENS, Report, Scorer
@@ -66,10 +67,13 @@ def evaluate(
             examples = hellaswag.load(files.get(hellaswag.NAME), opener) if names != others else []
             if data:
                 whole, held_out = opener.open(data)
+                opener.warn_of_idle_flags()
                 if held_out:
-                    _log.info("Scoring the validation data: %s.", held_out.name)
+                    _log.info("Scoring only the validation data that comes with it.")
                 report = _reporter(watch, "the data")
                 results["data"] = perplexity.evaluate(scorer, held_out or whole, limit, report)
+                for line in describe_inputs(held_out or whole):
+                    _log.info("Read %s.", line)
         if examples:
             report = _reporter(watch, hellaswag.NAME)
             results[hellaswag.NAME] = hellaswag.evaluate(scorer, examples[:limit], report)
@@ -78,6 +82,8 @@ def evaluate(
 
             adapter = harness.HarnessModel(loaded, scorer, _reporter(watch, ", ".join(others)))
             results |= harness.run_tasks(adapter, others, files, limit)
+    except hellaswag.UnavailableError as error:
+        raise UserError(f"{error} with --task-data hellaswag=PATH") from error
     finally:
         watch(None)
     return results

@@ -3,8 +3,6 @@
 import itertools
 import logging
 import os
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -39,18 +37,18 @@ def export(
     if format not in ("hf", "llmc") or dtype not in get_args(DType):
         raise UserError(f"cannot export as {format} in {dtype}")
     path = Path(out).expanduser().resolve()
-    with files.reading(path):
-        if path.exists() and (format == "llmc" or not path.is_dir() or any(path.iterdir())):
-            kind = "a new file" if format == "llmc" else "a new or empty folder"
-            raise UserError(f"{out} already exists: give --out {kind}")
+    if format == "hf":
+        files.require_new_folder(path, out)
+    elif os.path.lexists(path):
+        raise UserError(f"{out} already exists: give --out a new file")
     source = open_model(as_text(model))
     if format == "llmc":
         llmc_files.require_expressible(source.config, dtype)
     else:
         family_of(source.config)  # refuses what transformers cannot express
     try:
-        words = None if tokenizer == "none" else _loaded_tokenizer(source, tokenizer)
-        for_llmc = llmc_files.tokenizer_file(words) if words and format == "llmc" else None
+        chosen = None if tokenizer == "none" else _loaded_tokenizer(source, tokenizer)
+        for_llmc = llmc_files.tokenizer_file(chosen) if chosen and format == "llmc" else None
     except UserError as error:
         raise UserError(f"{error}. --tokenizer none exports without one") from error
     if source.weights is None:
@@ -63,9 +61,8 @@ def export(
     read = source.reader(TrainConfig.seed)
 
     if format == "hf":
-        _write_folder(
-            path, lambda folder: huggingface.write(folder, source.config, read, dtype, words)
-        )
+        with files.filling(path) as folder:
+            huggingface.write(folder, source.config, read, dtype, chosen)
         return [path]
     with files.replacing(path) as temporary, temporary.open("wb") as file:
         llmc_files.write_model(file, source.config, read, dtype)
@@ -75,26 +72,12 @@ def export(
 def _loaded_tokenizer(source: ModelSource, name: Name | None) -> Tokenizer:
     tokenizer = open_tokenizer(as_text(name)) if name else source.tokenizer
     tokenizer.files()
-    if tokenizer.vocab_size > source.config.vocab_size:
+    if max(tokenizer.size_without_added, tokenizer.end_of_text + 1) > source.config.vocab_size:
         raise UserError(
             f"the tokenizer has {tokenizer.vocab_size:,} tokens, and the model only "
             f"{source.config.vocab_size:,}: pass the --tokenizer that it was trained with"
         )
     return tokenizer
-
-
-def _write_folder(path: Path, fill: Callable[[Path], None]) -> None:
-    """An existing folder is filled, not replaced: it may be a mount, or someone's current one."""
-    if not path.exists():
-        with files.replacing(path) as temporary:
-            temporary.mkdir()
-            fill(temporary)
-        return
-    with files.writing(path), tempfile.TemporaryDirectory(dir=path) as inner:
-        fill(Path(inner))
-        for part in sorted(Path(inner).iterdir(), key=lambda part: part.name == "config.json"):
-            files.sync(part)
-            part.rename(path / part.name)
 
 
 def _write_llmc_tokenizer(model_path: Path, content: bytes) -> Path:

@@ -1,5 +1,6 @@
 """How a program watches a run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,14 @@ class Start:
 
     folder: Path
     settings: dict[str, Any]  # as in settings.json, with no choice left open
-    data: str  # in words
+    data: str  # in words, with a line for each input
     step: int  # that the run resumes after, or 0
     records: list[Record]  # the lines of metrics.jsonl up to that step
     _plan: Any = field(repr=False)  # the whole plan, from which the console writes its report
+
+    def _each_record(self) -> Iterable[Record]:
+        """The same records, for those who need only one at a time."""
+        return self.records
 
 
 class Monitor:
@@ -47,10 +52,14 @@ class Monitor:
         """Asked before each step, and while waiting. True saves a checkpoint and ends the run."""
         return False
 
+    def _is_urgent(self) -> bool:
+        """Whether the run should stop even in the middle of a validation or a sample."""
+        return False
+
     def close(self) -> None:
         """The run has ended, in whatever way. It may never have started."""
 
-    def replay(self, records: list[Record]) -> None:
+    def replay(self, records: Iterable[Record]) -> None:
         """Pass lines of metrics.jsonl to the methods above."""
         for record in records:
             if "loss" in record:

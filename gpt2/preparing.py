@@ -1,16 +1,19 @@
 """Tokenising text once, into llm.c's shards."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt2._data import shards
+from gpt2._data import holding_out, shards
 from gpt2._data.background import Watcher
-from gpt2._data.corpus import VAL_FRACTION
+from gpt2._data.corpus import Corpus
+from gpt2._data.holding_out import VAL_FRACTION
 from gpt2._data.opener import Opener
 from gpt2._data.shards import Shard
+from gpt2._data.summary import describe_inputs
 from gpt2._data.token_store import SHARD_TOKENS
 from gpt2._data.tokenizers import open_tokenizer
 from gpt2._io import files
@@ -19,6 +22,8 @@ from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
 __all__ = ["Prepared", "prepare"]
+
+_log = logging.getLogger(__name__)
 
 _COPY_TOKENS = 1 << 22
 
@@ -44,8 +49,8 @@ def prepare(
 ) -> Prepared:
     """Write NAME_train_000001.bin and up, and NAME_val_000000.bin, in the folder `out`.
 
-    Validation is the first `val_fraction` of the tokens, and at most one shard, unless the data
-    comes with its own. The same call again goes on where it was interrupted, or finds it all done.
+    Validation is the first `val_fraction` of each file, and at most one shard, unless the data
+    comes with its own. The same call again goes on where it stopped, or finds it all done.
     """
     if not 0 <= val_fraction < 1:
         raise UserError(f"--val-fraction must be at least 0 and below 1, not {val_fraction}")
@@ -60,12 +65,17 @@ def prepare(
     words = open_tokenizer(as_text(tokenizer))
     with Opener(words, words.vocab_size, reading, watcher, shard_tokens) as opener:
         corpus, held_out = opener.open(patterns)
+        opener.warn_of_idle_flags()
         training = [part for shard in corpus for part in _cut(shard, shard_tokens)]
         validation = [part for shard in held_out or () for part in _cut(shard, shard_tokens)]
+        for line in [*describe_inputs(corpus), *(describe_inputs(held_out) if held_out else ())]:
+            _log.info("Read %s.", line)
         if not training:
             raise UserError(f"{corpus.name} is empty")
         wanted = int(val_fraction * sum(shard.count for shard in training))
-        if held_out is None and wanted:
+        if held_out is None and wanted and len(corpus.sources) > 1:
+            training, validation = _split_each_file(corpus, val_fraction, shard_tokens)
+        elif held_out is None and wanted:
             first = training.pop(0)
             validation = [first.part(0, min(wanted, first.count))]
             training[:0] = _cut(first.part(validation[0].count, first.count), shard_tokens)
@@ -79,6 +89,19 @@ def prepare(
     return Prepared(dict(written[len(validation) :]), dict(written[: len(validation)]))
 
 
+def _split_each_file(
+    corpus: Corpus, fraction: float, shard_tokens: int
+) -> tuple[list[Shard], list[Shard]]:
+    """The training shards, and one validation shard with a piece from the start of each file."""
+    sizes = [size.tokens for size in corpus.sizes(wait=False)]  # all is tokenised, so all is exact
+    wanted = min(int(fraction * sum(sizes)), shard_tokens)
+    pieces = holding_out.spread_pieces(corpus, sizes, range(len(sizes)), wanted, least=1)
+    rest = holding_out.Remainder(corpus, pieces)
+    training = [part for shard in rest for part in _cut(shard, shard_tokens)]
+    held_out = list(holding_out.held_out(corpus, pieces))
+    return training, [holding_out.joined(held_out, corpus.name)] if held_out else []
+
+
 def _cut(shard: Shard, size: int) -> list[Shard]:
     return [shard.part(at, min(at + size, shard.count)) for at in range(0, shard.count, size)]
 
@@ -86,9 +109,11 @@ def _cut(shard: Shard, size: int) -> list[Shard]:
 def _content(shard: Shard, vocab_size: int) -> Iterator[bytes]:
     dtype = shards.id_type(vocab_size)
     yield shards.header(dtype, shard.count)
-    for part in _cut(shard, _COPY_TOKENS):
-        part.check(tokens := part.open(), vocab_size)
-        yield tokens.astype(dtype).tobytes()
+    tokens = shard.open()
+    for start in range(0, shard.count, _COPY_TOKENS):
+        part = tokens[start : start + _COPY_TOKENS]
+        shard.check(part, vocab_size)
+        yield part.astype(dtype).tobytes()
 
 
 def _holds(path: Path, content: Iterator[bytes]) -> bool:
@@ -111,7 +136,7 @@ def _write(planned: dict[Path, Shard], folder: Path, name: str, vocab_size: int)
 
 
 def _name_for(pattern: str) -> str:
-    """From the last part of a path that has no wildcard, without its extensions."""
+    """A name from the last part of a path that has no wildcard, without its extensions."""
     fixed = re.split(r"[*?\[{]", pattern)[0]
     path = Path(fixed if "://" in fixed else Path(fixed).expanduser().resolve())
     return re.sub(r"[\W_]+", "_", path.name.partition(".")[0]).strip("_") or "data"

@@ -4,6 +4,8 @@ Under torchrun or srun, every rank makes the same calls. Only rank 0 needs to se
 """
 
 import contextlib
+import dataclasses
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,23 +14,31 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike, NDArray
 
-from gpt2._data.opener import Opener
-from gpt2._evals import hellaswag
 from gpt2._formats.checkpoint import DataState
 from gpt2._formats.metrics import Record
-from gpt2._model.predictions import logits_of, mean_loss
+from gpt2._model.predictions import evaluate_loss, logits_of
 from gpt2._parallel.world import StoppedError
-from gpt2._settings import NOT_NEGATIVE
+from gpt2._settings import checked, settings_of
 from gpt2._train import own_rows
-from gpt2._train.batches import BatchSource
+from gpt2._train.batches import BatchSource, opener_for
+from gpt2._train.data_report import describe_data, warn_of_unbalanced_data
+from gpt2._train.idle_flags import warn_of_idle_flags
 from gpt2._train.other_logs import TensorBoardLog
 from gpt2._train.run import Run, StartingPoint, find_start
-from gpt2._train.watching import Evaluator, Monitors, require_tokenizer_for_samples
+from gpt2._train.watching import (
+    Evaluator,
+    Monitors,
+    StartOfLongRun,
+    load_hellaswag,
+    require_tokenizer_for_samples,
+)
 from gpt2.config import TrainConfig
 from gpt2.errors import LostRankError, UserError
 from gpt2.monitor import Monitor, Start
 
 __all__ = ["TrainResult", "Trainer", "train"]
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -99,10 +109,11 @@ def _load(
     if settings.tensorboard and plan.mesh.world.leads:
         monitor.add(TensorBoardLog())
     require_tokenizer_for_samples(plan)
-    opener = Opener(plan.tokenizer, plan.architecture.vocab_size, settings, monitor.waiting)
-    stack.enter_context(opener)
-    batches = BatchSource(plan, opener, start.checkpoint.manifest if start.checkpoint else None)
-    examples = hellaswag.load(settings.hellaswag_data, opener) if settings.hellaswag else []
+    saved = start.checkpoint.manifest if start.checkpoint else None
+    opener = stack.enter_context(opener_for(plan, saved, monitor.waiting))
+    batches = BatchSource(plan, opener, saved)
+    start, settings = dataclasses.replace(start, plan=batches.plan), batches.plan.settings
+    examples = load_hellaswag(plan, opener)
 
     # Data that is at hand is checked before the weights, which may take long to download. Data
     # that is still arriving is checked after them, and after the first validation if possible.
@@ -115,6 +126,9 @@ def _load(
         if settings.val_every and not run.log.steps_done and batches.can_validate_while_waiting():
             evaluator.measure_ahead()
         batches.check()
+    if saved is None:
+        warn_of_idle_flags(plan)
+        opener.warn_of_idle_flags()
     return run, batches, evaluator
 
 
@@ -122,14 +136,14 @@ def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
     """Open the folder and tell the monitors. Returns whether the latest step is validated."""
     step, settings = run.log.steps_done, run.plan.stored_settings()
     folder = run.output.begin(settings, step)
-    records = run.output.records()
-    start = Start(
-        folder=folder.path, settings=settings, data=batches.describe(), step=step, records=records,
-        _plan=run.plan,
+    start = StartOfLongRun(
+        folder=folder.path, settings=settings, data=describe_data(batches), step=step,
+        records=run.output.records(), _plan=run.plan,  # type: ignore[arg-type]
     )  # fmt: skip
+    warn_of_unbalanced_data(batches)
     monitor.started(start)
     run.log.on_step = monitor.stepped
-    return run.world.any(any("val_loss" in r and r["step"] == step for r in records))
+    return run.world.any(run.output.is_validated)
 
 
 def _save(run: Run, batches: BatchSource) -> None:
@@ -161,7 +175,7 @@ class _Recorder(Monitor):
 
     def started(self, start: Start) -> None:
         self.result = TrainResult(start.folder)
-        self.replay(start.records)
+        self.replay(start._each_record())
         self.result.step = start.step
 
     def stepped(self, record: Record) -> None:
@@ -173,7 +187,8 @@ class _Recorder(Monitor):
 
 
 class Trainer:
-    """A model and its optimizer, for a training loop of your own. It opens no data.
+    """A model and its optimizer, for a training loop of your own. It opens no data, and it
+    validates, samples and saves only when you ask.
 
         with Trainer(TrainConfig(seq_len=64, steps=100)) as trainer:
             for rows in my_batches:
@@ -184,12 +199,23 @@ class Trainer:
     """
 
     def __init__(self, config: TrainConfig) -> None:
-        with contextlib.ExitStack() as stack:
-            self._run = run = Run(find_start(config, stack))
+        if config.epochs is not None:
+            raise UserError("a Trainer opens no data, so it cannot count epochs: give steps")
+        self._stack = contextlib.ExitStack()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(self._stack)
+            start = find_start(config, self._stack)
+            run = Run(start)
             if config.out is not None:
                 run.output.begin(run.plan.stored_settings(), run.log.steps_done)
-            self._stack = stack.pop_all()
-        self._is_open = True
+            on_failure.pop_all()
+        self._run: Run | None = run
+        self._steps_done, self._settings = run.log.steps_done, run.plan.stored_settings()
+        if start.checkpoint is not None and start.checkpoint.manifest.data.feeds:
+            _log.warning(
+                "This run was begun by train(), which cannot go on from what a Trainer saves. To "
+                "leave it as it is, pass its folder as `model`, and give another `out`."
+            )
         # Whether the model has met end-of-text tokens, after which a sample can then start.
         self._has_documents = run.plan.source.weights is not None and run.plan.source.documents
         self._gradient_scale: float | None = None  # None while the buckets hold no gradients
@@ -203,7 +229,7 @@ class Trainer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._is_open = False
+        self._run = None  # this frees the model's memory
         self._stack.__exit__(kind, error, traceback)
 
     def close(self) -> None:
@@ -213,12 +239,12 @@ class Trainer:
     @property
     def steps_done(self) -> int:
         """How many steps have been taken, including those before the run was resumed."""
-        return self._run.log.steps_done
+        return self._steps_done
 
     @property
     def settings(self) -> dict[str, Any]:
         """Every setting, as in settings.json, with no choice left open."""
-        return self._run.plan.stored_settings()
+        return dict(self._settings)
 
     def step(
         self, rows: ArrayLike, *, scored: ArrayLike | None = None, lr: float | None = None
@@ -231,10 +257,9 @@ class Trainer:
         """
         run = self._open_run()
         batch = own_rows.checked_batch(rows, scored, run.plan)
+        lr = checked(settings_of(TrainConfig)["lr"], lr)
         if lr is None:
             lr = run.plan.lr_at(self.steps_done + 1)
-        elif not NOT_NEGATIVE.holds(lr):
-            raise UserError(f"lr must be {NOT_NEGATIVE.wanted}, not {lr}")
         if not self._has_documents:
             self._has_documents = run.plan.holds_end_of_text(batch.inputs_BT)
         self._gradient_scale = run.model.kernels.download(run.optimizer.status.loss_scale_1).item()
@@ -244,6 +269,7 @@ class Trainer:
         run.world.meet()
         run.log.restart_clock()
         run.step.run(own_rows.own_share(batch, run.plan), float(lr))
+        self._steps_done += 1
         run.log.add(float(lr), batch.inputs_BT.size)
         run.log.read()
         return records[0]
@@ -252,7 +278,7 @@ class Trainer:
         """The mean loss on rows such as `step` takes. Nothing is learnt from them."""
         run = self._open_run()
         batch = own_rows.own_share(own_rows.checked_batch(rows, scored, run.plan), run.plan)
-        loss, _ = mean_loss(run.model, run.step.network, batch.split(run.settings.batch_size))
+        loss, _ = evaluate_loss(run.model, run.step.network, batch.split(run.settings.batch_size))
         return loss
 
     def logits(self, tokens: ArrayLike) -> NDArray[Any]:
@@ -270,7 +296,7 @@ class Trainer:
     def weights(self) -> dict[str, NDArray[Any]]:
         """A copy of each weight in fp32, by name, as docs/formats.md describes them."""
         run = self._open_run()
-        self._before_gathering_weights()
+        self._before_gathering_weights(run)
         return run.world.merged(run.model.parameters.weights())
 
     def gradients(self) -> dict[str, NDArray[Any]]:
@@ -289,20 +315,21 @@ class Trainer:
         run = self._open_run()
         if not self.steps_done:
             raise UserError("there is nothing to save before the first step")
-        if not run.output.has_begun:
-            run.output.begin(run.plan.stored_settings(), 0)
-        if self.steps_done > run.saver.saved_step:
-            self._before_gathering_weights()
-            run.save(DataState(), self._has_documents)
+        with run.world.sharing_errors():  # the caller may catch an error, and go on
+            if not run.output.has_begun:
+                run.output.begin(run.plan.stored_settings(), 0)
+            if self.steps_done > run.saver.saved_step:
+                self._before_gathering_weights(run)
+                run.save(DataState(), self._has_documents)
         assert run.output.folder is not None
         return run.output.folder.path
 
-    def _before_gathering_weights(self) -> None:
-        self._run.world.meet()
-        if self._run.settings.zero and self._run.plan.mesh.data.size > 1:
+    def _before_gathering_weights(self, run: Run) -> None:
+        run.world.meet()
+        if run.settings.zero and run.plan.mesh.data.size > 1:
             self._gradient_scale = None  # the ranks' slices are joined where the gradients lie
 
     def _open_run(self) -> Run:
-        if not self._is_open:
+        if self._run is None:
             raise UserError("this Trainer is closed: use it inside its `with` block")
         return self._run

@@ -1,5 +1,6 @@
 """`--config`: TOML files of training's flags, packaged recipes, and GPT-NeoX's YAML files."""
 
+import logging
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ from gpt2._io.files import reading
 from gpt2._settings import checked, settings_of
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent.with_name("recipes")
 RECIPES = {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
@@ -38,22 +41,34 @@ def _read(path: Path) -> str:
     return read_text(path)
 
 
-def read_configs(names: Sequence[str]) -> dict[str, Any]:
+def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """The earlier settings with the later ones in their place."""
+    dropped = set()
+    if "steps" in later or "epochs" in later:  # they are two ways to say one thing
+        dropped |= {"steps", "epochs"}
+    if "data" in later and len(later["data"]) != len(earlier.get("data_weights", ())):
+        dropped.add("data_weights")
+    return {name: value for name, value in earlier.items() if name not in dropped} | later
+
+
+def read_configs(names: Sequence[str], neox_era: str | None = None) -> dict[str, Any]:
     """The fields that these files and packaged recipes set."""
     paths = [RECIPES.get(name) or Path(name).expanduser() for name in names]
     yaml = [path for path in paths if path.suffix.lower() in (".yml", ".yaml")]
     settings: dict[str, Any] = {}
+    if neox_era is not None and not yaml:
+        log.warning("--neox-era has no effect: --config names no YAML file.")
     if yaml:  # NeoX merges its files first: none of them need be whole
         merged = {k: x for path in yaml for k, x in neox_yaml.parse(str(path), _read(path)).items()}
         origin = " and ".join(map(str, yaml))
         try:
-            translated = neox_yaml.translate(merged)
+            translated = neox_yaml.translate(merged, neox_era)
         except UserError as error:
             raise UserError(f"in {origin}, {error}") from error
         settings = _checked_all(origin, translated)
     for path in (path for path in paths if path not in yaml):
         try:
-            settings |= _checked_all(str(path), tomllib.loads(_read(path)))
+            settings = overridden(settings, _checked_all(str(path), tomllib.loads(_read(path))))
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path} is not valid TOML: {error}") from error
     return settings

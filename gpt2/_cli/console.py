@@ -1,13 +1,14 @@
 """Showing a run: results on standard output, progress on standard error."""
 
 import datetime
-import re
 import statistics
 import sys
 import time
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
+from gpt2._cli.running import harmless
 from gpt2._data.background import Progress
 from gpt2._formats.metrics import Record
 from gpt2._model.sizes import flops_per_token
@@ -16,11 +17,6 @@ from gpt2._train.report import describe_plan, line
 from gpt2.monitor import Monitor, Start
 
 _SECONDS_BETWEEN_LINES = 2.0  # where there is no terminal to redraw
-
-
-def harmless(text: str) -> str:
-    """The text without control characters, which a young model writes and a terminal obeys."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
 def _bar(description: str, **task: Any) -> Any:
@@ -39,13 +35,14 @@ def _bar(description: str, **task: Any) -> Any:
 
 
 def _describe_progress(progress: Progress) -> str:
+    task = harmless(progress.task)
     if not progress.in_bytes:
         share = f"{progress.done / progress.total:.0%}" if progress.total else f"{progress.done:,}"
-        return f"{progress.task}: {share}"
+        return f"{task}: {share}"
     if not progress.done:
-        return progress.task
+        return task
     total = f" of {progress.total / 1e6:,.0f}" if progress.total else ""
-    return f"{progress.task}: {progress.done / 1e6:,.0f}{total} MB"
+    return f"{task}: {progress.done / 1e6:,.0f}{total} MB"
 
 
 class DataDisplay:
@@ -91,8 +88,10 @@ class ConsoleMonitor(Monitor):
         self._plan = plan
         self._flops_per_token = flops_per_token(plan.architecture, plan.settings.seq_len)
         resumed = f", resumed after step {start.step:,}" if start.step else ""
-        lines = line("data", start.data), line("folder", f"{start.folder}{resumed}")
-        print(*describe_plan(plan), *lines, sep="\n", file=sys.stderr)
+        first, *others = start.data.split("\n")
+        lines = [*describe_plan(plan), line("data", first), *(line("", each) for each in others)]
+        lines.append(line("folder", f"{start.folder}{resumed}"))
+        print(harmless("\n".join(lines)), file=sys.stderr)
         if sys.stderr.isatty():
             self._bar = _bar("starting", total=plan.settings.steps, completed=start.step)
 
@@ -109,7 +108,8 @@ class ConsoleMonitor(Monitor):
         if plan.backend.peak_flops:
             peak = plan.backend.peak_flops * plan.mesh.everyone.size
             parts.append(f"{rate * self._flops_per_token / peak:.0%} MFU")
-        time_left = datetime.timedelta(seconds=round(seconds * (plan.settings.steps - step)))
+        seconds_left = min(seconds * (plan.settings.steps - step), 1e13)  # timedelta's limit
+        time_left = datetime.timedelta(seconds=round(seconds_left))
         parts.append(f"{time_left} left")
         if self._bar is not None:
             self._bar.update(0, completed=step, description=" | ".join(parts))
@@ -117,8 +117,12 @@ class ConsoleMonitor(Monitor):
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             print(" | ".join(parts), file=sys.stderr)
 
-    def validated(self, step: int, loss: float) -> None:
-        self._result(f"step {step}: validation loss {loss:.4f}")
+    def replay(self, records: Iterable[Record]) -> None:
+        for record in records:
+            if "val_tokens" in record:
+                step, loss, tokens = record["step"], record["val_loss"], record["val_tokens"]
+                self._result(f"step {step}: validation loss {loss:.4f} on {tokens:,} tokens")
+            super().replay([record])
 
     def scored(self, step: int, task: str, accuracy: float) -> None:
         self._result(f"step {step}: {task} {accuracy:.4f}")

@@ -10,11 +10,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from gpt2._cli.console import ConsoleMonitor
+from gpt2._cli.console import ConsoleMonitor, DataDisplay
 from gpt2._cli.parser import as_typed
+from gpt2._cli.running import harmless
 from gpt2._formats.run_folder import RunFolder
 from gpt2._parallel.launch import detect
 from gpt2._parallel.world import is_joined
+from gpt2._train.batches import BatchSource, opener_for
+from gpt2._train.idle_flags import warn_of_idle_flags
 from gpt2._train.plan import plan_run
 from gpt2._train.report import describe_costs, describe_plan
 from gpt2._train.resume import resumed
@@ -34,7 +37,7 @@ Try next:
 
 
 class _Signals(Monitor):
-    """Ctrl-C, SIGTERM or SIGHUP ends the run after this step. A second Ctrl-C ends it at once."""
+    """Ctrl-C or a signal to stop ends the run after this step. A second Ctrl-C ends it at once."""
 
     def __init__(self) -> None:
         self.number = 0
@@ -43,7 +46,7 @@ class _Signals(Monitor):
     def started(self, start: Start) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
             number = getattr(signal, name, None)
             if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
                 self._before[number] = signal.signal(number, self._on_signal)
@@ -55,6 +58,9 @@ class _Signals(Monitor):
 
     def should_stop(self) -> bool:
         return self.number != 0
+
+    def _is_urgent(self) -> bool:
+        return self.should_stop()
 
     def status(self, result: TrainResult) -> int:
         """The exit status. A run that stopped with no signal here did so for another rank's."""
@@ -77,7 +83,7 @@ def _follow(config: TrainConfig, signals: _Signals) -> int:
 
 
 def _print_plan(config: TrainConfig, launched: int) -> None:
-    """Print what `train` would do, without writing or allocating anything."""
+    """Print what `train` would do, without allocating anything or making a run."""
     ranks = config.world_size or (launched if launched > 1 else None)
     config, checkpoint = dataclasses.replace(config, world_size=ranks), None
     if config.resume and config.out is not None:
@@ -85,7 +91,13 @@ def _print_plan(config: TrainConfig, launched: int) -> None:
         if folder.holds_run:
             config, checkpoint = resumed(config, folder, ranks or 1)
     plan = plan_run(config, checkpoint, dry=True)
-    print(*describe_plan(plan), *describe_costs(plan), sep="\n", flush=True)
+    if plan.settings.epochs is not None:  # only the data can say how many steps that is
+        saved = checkpoint.manifest if checkpoint else None
+        with opener_for(plan, saved, DataDisplay()) as opener:
+            plan = BatchSource(plan, opener, saved).plan
+    if checkpoint is None:
+        warn_of_idle_flags(plan)
+    print(harmless("\n".join([*describe_plan(plan), *describe_costs(plan)])), flush=True)
     if plan.shortfall:
         print(f"It does not fit: {plan.shortfall}.")
 
@@ -102,7 +114,8 @@ def run_training(config: TrainConfig, dry_run: bool, *monitors: Monitor) -> int:
     result = train(config, signals, *monitors, ConsoleMonitor())
     folder = shlex.quote(result.folder.as_posix())
     if result.step:
-        print(f"The run is saved after step {result.step:,} in {result.folder}", flush=True)
+        saved = f"The run is saved after step {result.step:,} in {result.folder}"
+        print(harmless(saved), flush=True)
     if status := signals.status(result):
         log.info("To continue: %s --resume --out %s", as_typed("python -m gpt2.train"), folder)
         return status

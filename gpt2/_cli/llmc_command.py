@@ -20,6 +20,8 @@ from gpt2._cli.llmc_flags import CUDA_FLAGS, PYTHON_FLAGS, translate
 from gpt2._cli.parser import VERSION, as_typed
 from gpt2._parallel.launch import detect
 from gpt2._train.other_logs import LlmcLog
+from gpt2._train.output import TakenError
+from gpt2.errors import UserError
 
 _log = logging.getLogger("gpt2.llmc")
 
@@ -42,4 +44,10 @@ def run(argv: Sequence[str]) -> int:
     if not launch.rank:
         print(as_typed("python -m gpt2.train"), shlex.join(flags), flush=True)
     config, _ = train_flags.parse(flags)
-    return run_training(config, "--dry-run" in argv, LlmcLog(cuda=translation.cuda))
+    try:
+        return run_training(config, "--dry-run" in argv, LlmcLog(cuda=translation.cuda))
+    except TakenError as error:  # its own remedies are flags that this command lacks
+        remedy = "choose another --output_dir"
+        if translation.cuda:
+            remedy = "pass -y 1 to continue it, or choose another -o"
+        raise UserError(f"{config.out} already holds a run: {remedy}") from error

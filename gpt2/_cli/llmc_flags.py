@@ -52,7 +52,9 @@ _NO_EFFECT = {
     "-w": "master weights are always fp32",
     "-ge": "GELU is fused wherever that was measured to be faster",
     "-lg": "GPU statistics are not logged",
-    **dict.fromkeys(("-pr", "-pg", "-pi", "-ps", "-pf"), "ranks come from torchrun or srun"),
+    **dict.fromkeys(
+        ("-pr", "-pg", "-pi", "-ps", "-pf"), "ranks come from torchrun, srun or mpirun"
+    ),
     "--compile": "the kernels are always fused",
     "--flash": "attention never stores its scores",
     "--write_tensors": "`python -m gpt2.export --format llmc` writes llm.c's files",
@@ -95,7 +97,7 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
 
 
 def translate(argv: Sequence[str], ranks: int = 1) -> Translation:
-    """With no flags, train_gpt2.cu's defaults."""
+    """Our settings for llm.c's flags. No flags at all mean train_gpt2.cu's defaults."""
     given = _parse(argv)
     cuda = given.keys() <= CUDA_FLAGS.keys()
     if not cuda and (mixed := [name for name in given if name in CUDA_FLAGS]):
@@ -138,7 +140,7 @@ def _from_cuda(flags: Mapping[str, Any], translation: Translation) -> None:
 
 
 def _model(name: str, notes: list[str]) -> dict[str, Any]:
-    """The settings for -e."""
+    """The settings that -e stands for."""
     if name == _EXPORTED_GPT2 and not Path(name).exists():
         notes.append(f"There is no {name} here, so its weights come from Hugging Face.")
         return {"model": "gpt2"}

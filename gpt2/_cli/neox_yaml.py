@@ -33,6 +33,11 @@ _DEFAULTS = {
     "lr_decay_style": "linear", "optimizer.params.betas": [0.9, 0.999],
 }  # fmt: skip
 
+# NeoX changed these defaults, and its cosine, in August 2023.
+_LATER_DEFAULTS = {"weight_decay": 0.1, "hidden_dropout": 0, "attention_dropout": 0}
+# Only files that were written for a later NeoX have these keys.
+_LATER_KEYS = ("rope_fusion", "layernorm_fusion", "rmsnorm_fusion")
+
 # Keys that would change the mathematics, with the values at which they do not.
 _ONLY: dict[str, list[Any]] = {
     "norm": ["layernorm"], "hidden_dropout": [0], "attention_dropout": [0], "activation": ["gelu"],
@@ -60,6 +65,9 @@ _NO_EFFECT = set(
     test_data_paths test_data_weights text_gen_type maximum_tokens prompt_end temperature top_p
     top_k recompute num_samples sample_input_file sample_output_file fp16.fp16 fp16.loss_scale
     fp16.loss_scale_window fp16.initial_scale_power fp16.hysteresis fp16.min_loss_scale
+    rope_fusion layernorm_fusion rmsnorm_fusion extra_save_iters log_grad_norm log_param_norm
+    log_grad_pct_zeros log_optimizer_states log_gradient_noise_scale prescale_gradients
+    fp16.auto_cast wandb_init_all_ranks master_port no_ssh_check
     """.split()  # noqa: SIM905
 )
 
@@ -102,13 +110,16 @@ def parse(name: str, text: str) -> dict[str, Any]:
 class _Keys:
     """Notes which keys have been used."""
 
-    def __init__(self, merged: Mapping[str, Any]) -> None:
+    def __init__(self, merged: Mapping[str, Any], era: str | None) -> None:
         self.given = _flattened(merged)
+        self.later_keys = [key for key in _LATER_KEYS if key in self.given]
+        self.is_later = era == "2023" if era else bool(self.later_keys)
+        self.defaults = _DEFAULTS | _LATER_DEFAULTS if self.is_later else _DEFAULTS
         self.unused = dict.fromkeys(self.given)
 
     def get(self, key: str, default: Any = None) -> Any:
         self.unused.pop(key, None)
-        return self.given.get(key, _DEFAULTS.get(key, default))
+        return self.given.get(key, self.defaults.get(key, default))
 
     def word(self, key: str, default: str = "") -> str:
         return str(self.get(key, default)).lower()
@@ -125,9 +136,9 @@ class _Keys:
         return value
 
 
-def translate(merged: Mapping[str, Any]) -> dict[str, Any]:
-    """Announces the keys that have no effect, and refuses those whose effect we lack."""
-    keys = _Keys(merged)
+def translate(merged: Mapping[str, Any], era: str | None = None) -> dict[str, Any]:
+    """Our settings. Keys with no effect are announced, and those whose effect we lack refused."""
+    keys = _Keys(merged, era)
     for key, values in _ONLY.items():
         value = keys.get(key, values[0])
         if (value.lower() if isinstance(value, str) else value) not in values:
@@ -137,11 +148,18 @@ def translate(merged: Mapping[str, Any]) -> dict[str, Any]:
     settings = {field: x for key, field in _RENAMED.items() if (x := keys.get(key)) is not None}
     settings |= _model(keys) | _optimizer(keys) | _run(keys) | _data(keys)
 
-    idle = [key for key in keys.unused if key in _NO_EFFECT or key.startswith("zero_optimization.")]
+    idle_sections = ("zero_optimization.", "deepspeed_extra_args.comms_logger.")
+    idle = [key for key in keys.unused if key in _NO_EFFECT or key.startswith(idle_sections)]
     if unknown := [key for key in keys.unused if key not in idle]:
         raise UserError(f"these keys are unknown or not supported: {', '.join(unknown)}")
     if idle:
         log.info("These keys have no effect here: %s.", ", ".join(idle))
+    when, other = ("since", "2022") if keys.is_later else ("before", "2023")
+    reason = f", as the files have {keys.later_keys[0]}" if keys.is_later and not era else ""
+    log.info(
+        "Following the defaults and the cosine of GPT-NeoX %s August 2023%s. --neox-era %s follows "
+        "the others.", when, reason, other,
+    )  # fmt: skip
     return settings
 
 
@@ -178,7 +196,7 @@ def _optimizer(keys: _Keys) -> dict[str, Any]:
         "optimizer": "lamb" if keys.word("optimizer.type") == "lamb" else "adamw",
         "beta1": betas[0],
         "beta2": betas[1],
-        "lr_schedule": "neox-cosine",
+        "lr_schedule": "neox-2023-cosine" if keys.is_later else "neox-cosine",
         "decay_steps": steps,
         "warmup_steps": keys.number("warmup", 0) * steps,
         "final_lr_frac": keys.number("min_lr", 0) / peak,
@@ -208,11 +226,13 @@ def _data(keys: _Keys) -> dict[str, Any]:
     if keys.word("tokenizer_type") != "hftokenizer" and "gpt2" in str(settings["tokenizer"]):
         settings["tokenizer"] = "gpt2"
     for split, field in (("train", "data"), ("valid", "val_data")):
-        keys.get(f"{split}_data_weights")
-        if (paths := keys.get(f"{split}_data_paths")) is not None:
-            if isinstance(paths, list) and len(paths) > 1:
-                raise UserError(
-                    f"{split}_data_paths mixes datasets by weight, which is not supported"
-                )
-            settings |= {field: paths, "split": None}
+        weights, paths = keys.get(f"{split}_data_weights"), keys.get(f"{split}_data_paths")
+        if paths is None:
+            continue
+        settings |= {field: paths, "split": None}
+        if isinstance(paths, list) and len(paths) > 1:
+            if split == "train":  # NeoX gives the datasets equal weights by default
+                settings["data_weights"] = weights or [1.0] * len(paths)
+            else:
+                log.info("Validation takes from each of valid_data_paths by its size.")
     return settings

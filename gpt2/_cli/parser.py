@@ -58,12 +58,13 @@ class Parser(argparse.ArgumentParser):
         """Add the flags of DataConfig. `take_reading` collects them."""
         group = self.add_argument_group("how files are read")
         for declared in settings_of(DataConfig).values():
-            add_flag(group, declared)
+            add_flag(group, declared, default=argparse.SUPPRESS)
 
 
 def take_reading(given: dict[str, Any]) -> DataConfig:
     """Remove the flags of DataConfig from the parsed ones, and return them as one."""
-    return DataConfig(**{name: given.pop(name) for name in settings_of(DataConfig)})
+    stated = {name: given.pop(name) for name in settings_of(DataConfig) if name in given}
+    return DataConfig(**stated, stated=frozenset(stated))
 
 
 def unescaped(text: str) -> str:

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 
 from gpt2._cli.console import DataDisplay
 from gpt2._cli.parser import DATA, TOKENIZERS, Parser, take_reading
-from gpt2._data.corpus import VAL_FRACTION
+from gpt2._cli.running import harmless
+from gpt2._data.holding_out import VAL_FRACTION
 from gpt2._data.token_store import SHARD_TOKENS
 from gpt2.preparing import prepare
 
@@ -48,5 +49,5 @@ def run(argv: Sequence[str]) -> int:
     reading = take_reading(given)
     prepared = prepare(**given, reading=reading, watcher=DataDisplay())
     for path, count in (prepared.validation | prepared.training).items():
-        print(f"{path}: {count:,} tokens")
+        print(harmless(f"{path}: {count:,} tokens"))
     return 0

@@ -1,11 +1,14 @@
 """Running a command: its notices go to standard error, and each failure becomes an exit status."""
 
+import contextlib
 import importlib
 import io
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from gpt2._parallel.launch import detect
 from gpt2.errors import DivergedError, LostRankError, UserError
@@ -14,6 +17,7 @@ COMMANDS = {
     "train": "train a model, from random weights or from trained ones",
     "sample": "continue a prompt",
     "prepare": "tokenise text into llm.c's shards",
+    "tokenizer": "make a tokenizer from your own text",
     "evaluate": "score a model on data and on benchmark tasks",
     "export": "write a model for Hugging Face transformers or for llm.c",
     "plot": "draw the curves of one or several runs",
@@ -23,33 +27,74 @@ COMMANDS = {
 }
 
 
+def harmless(text: str) -> str:
+    """The text without control characters, which a terminal would obey.
+
+    A young model writes them, and a file's name or content may hold them.
+    """
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def _tell(message: str) -> None:
+    # sys.stderr is looked up each time, because a progress bar replaces it while it is shown.
+    with contextlib.suppress(OSError):
+        print(harmless(message), file=sys.stderr)
+
+
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because a progress bar replaces sys.stderr while it is shown.
-        print(record.getMessage(), file=sys.stderr)
+        _tell(record.getMessage())
+
+
+def _prepare_streams() -> None:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # it was closed, as by `2>&-`
+            setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            # Windows would write to a file or a pipe in a code page that lacks most scripts.
+            is_left_to_us = not stream.isatty() and "PYTHONIOENCODING" not in os.environ
+            stream.reconfigure(encoding="utf-8" if is_left_to_us else None, errors="replace")
+
+
+def _drop_output() -> None:
+    """After a failure to write, Python's last flush of standard output must not fail again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _run(name: str, argv: list[str]) -> int:
+    if detect().rank > 0:  # rank 0 gives the same notices
+        logging.getLogger("gpt2").setLevel(logging.ERROR)
+    try:
+        status = int(importlib.import_module(f"gpt2._cli.{name}_command").run(argv))
+    except SystemExit as done:  # this is how argparse ends --help and --version
+        status = int(done.code or 0)
+    sys.stdout.flush()
+    return status
 
 
 def run_command(name: str, argv: Sequence[str] | None) -> int:
     """Call `run` in `gpt2/_cli/NAME_command.py` with these arguments, or else the process's."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # samples may not fit the console's encoding
+    _prepare_streams()
     logger, notices = logging.getLogger("gpt2"), _Notices()
     logger.setLevel(logging.INFO)
     logger.addHandler(notices)
     try:
-        if detect().rank > 0:  # rank 0 gives the same notices
-            logger.setLevel(logging.ERROR)
-        command = importlib.import_module(f"gpt2._cli.{name}_command")
-        return int(command.run(sys.argv[1:] if argv is None else list(argv)))
-    except SystemExit as done:  # this is how argparse ends --help and --version
-        return int(done.code or 0)
+        return _run(name, sys.argv[1:] if argv is None else list(argv))
     except (UserError, DivergedError, LostRankError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        _tell(f"error: {error}")
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as with `| head`; Python's last flush must not fail again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as with `| head`
+        _drop_output()
         return 141
+    except OSError as error:  # the files that we open have messages of their own
+        _tell(f"error: {error.filename or 'cannot write the output'}: {error.strerror or error}")
+        _drop_output()
+        return 2
     finally:
         logger.removeHandler(notices)

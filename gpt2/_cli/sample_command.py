@@ -12,8 +12,8 @@ examples:
 import sys
 from collections.abc import Sequence
 
-from gpt2._cli.console import harmless
 from gpt2._cli.parser import TRAINED_MODELS, Parser, add_flag
+from gpt2._cli.running import harmless
 from gpt2._settings import settings_of
 from gpt2.config import SampleConfig
 from gpt2.sampling import Sampler

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from gpt2._cli.config_files import RECIPES, read_configs
+from gpt2._cli.config_files import RECIPES, overridden, read_configs
 from gpt2._cli.parser import Parser, add_flag
 from gpt2._settings import flag, settings_of
 from gpt2.config import DataConfig, TrainConfig
@@ -38,6 +38,12 @@ def _parser(docstring: str | None) -> Parser:
         action="store_true",
         help="print the plan, with its FLOPs and memory, and do not train",
     )
+    sections[settings_of(TrainConfig)["optimizer"].section].add_argument(
+        "--neox-era",
+        choices=("2022", "2023"),
+        help="which GPT-NeoX's defaults and cosine a --config in YAML means: that before or since "
+        "August 2023 (default: 2023 if the files have keys that only it knows)",
+    )
     return parser
 
 
@@ -58,5 +64,5 @@ def parse(argv: Sequence[str] | None, docstring: str | None = None) -> tuple[Tra
     """The settings, and whether this is a dry run."""
     flags = vars(_parser(docstring).parse_args(argv))
     dry_run = flags.pop("dry_run")
-    given = read_configs(flags.pop("config")) | flags
+    given = overridden(read_configs(flags.pop("config"), flags.pop("neox_era")), flags)
     return TrainConfig(**given, stated=frozenset(given)), dry_run

@@ -1,5 +1,7 @@
 """A batch: the tokens that the model reads, and the tokens that it should predict."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +45,13 @@ class Batch:
             np.concatenate([self.targets_BT, blank_BT + IGNORED]),
         )
 
-    def split(self, size: int) -> list["Batch"]:
-        """Micro-batches of `size` rows each. The last is padded if it would be shorter."""
-        return [self[start : start + size].padded(size) for start in range(0, len(self), size)]
+    def count(self, size: int) -> int:
+        """How many micro-batches of `size` rows it takes to hold this batch."""
+        return math.ceil(len(self) / size)
+
+    def micro_batch(self, index: int, size: int) -> "Batch":
+        """One of the micro-batches of `size` rows. The last is padded if it would be shorter."""
+        return self[index * size : (index + 1) * size].padded(size)
+
+    def split(self, size: int) -> Iterator["Batch"]:
+        return (self.micro_batch(index, size) for index in range(self.count(size)))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from gpt2._data.documents import Fragment
-from gpt2._data.vocabularies import END_OF_TEXT
+from gpt2._data.tokenizer_files import END_OF_TEXT
 from gpt2.errors import UserError
 
 CHUNK_CHARACTERS = 1 << 18

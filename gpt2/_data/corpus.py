@@ -1,49 +1,85 @@
-"""A corpus: a list of shards, of which the later ones may still be on their way."""
+"""A corpus: some files' tokens as a list of shards, of which later ones may be on their way."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data import shards
 from gpt2._data.background import Background
 from gpt2._data.downloads import Downloads, cached_path
+from gpt2._data.locations import Location
 from gpt2._data.shards import Shard
 from gpt2._data.token_store import TokenStore
-from gpt2._io import files
-from gpt2._io.http import shown
+from gpt2._io import files, http
 from gpt2.errors import UserError
 
-VAL_FRACTION = 0.1
-MAX_VAL_TOKENS = 2_000_000  # a tenth of one shard of text, so the split waits for no second one
+_BYTES_PER_TOKEN = 4  # for guessing the size of text that has not been tokenised
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file of a corpus."""
+
+    name: str
+    location: Location | None  # None for text that is built in
+    input: str  # what the user typed, to which it belongs
+    kind: str  # what it is read as, in words
+
+
+@dataclass(frozen=True)
+class Size:
+    """The size of one file."""
+
+    tokens: int
+    is_exact: bool = True
+    documents: int | None = None
+
+
+class Piece(NamedTuple):
+    """The first tokens of some files in a row. In text, they run on from one file to the next."""
+
+    first_file: int
+    last_file: int
+    tokens: int
 
 
 class Corpus:
-    """These very shards. Subclasses fetch or make theirs."""
+    """Shards that are all at hand, one for each file. Subclasses fetch or make theirs."""
 
-    def __init__(self, name: str, ready: Sequence[Shard] = ()) -> None:
-        self.name, self._ready = name, ready
+    is_at_hand = True  # whether no shard ever has to be fetched or made
+
+    def __init__(
+        self, name: str, ready: Sequence[Shard] = (), sources: Sequence[Source] = ()
+    ) -> None:
+        self.name, self._ready, self.sources = name, ready, sources
 
     def shard(self, index: int) -> Shard | None:
-        """Waits for it if need be. None past the last."""
+        """A shard, after waiting for it if need be. None past the last."""
         return self._ready[index] if index < len(self._ready) else None
 
     def has(self, index: int) -> bool:
-        """Whether `shard` would answer without waiting."""
+        """Whether `shard` would answer without a long wait."""
         return True
 
     def expect(self, indices: Sequence[int]) -> None:
-        """These shards, if they exist, will be asked for next."""
+        """Take note that these shards, if they exist, will be asked for next."""
 
     def length(self) -> int | None:
         """How many shards there are, if that is known yet."""
         return len(self._ready)
 
     def tokens(self) -> int | None:
-        """How many there are, if that is known yet."""
+        """How many tokens there are, if that is known yet."""
         return sum(shard.count for shard in self._ready)
+
+    def counts(self) -> list[int]:
+        """The tokens in every shard. This tokenises all text."""
+        return [shard.count for shard in self]
 
     def __iter__(self) -> Iterator[Shard]:
         for index in itertools.count():
@@ -52,18 +88,52 @@ class Corpus:
             self.expect([index + 1])
             yield shard
 
+    def sizes(self, wait: bool = True) -> list[Size]:
+        """Each file's size, exact or estimated.
+
+        With `wait`, this waits for the first shard, and the answer never depends on the cache.
+        Without, it is the best that is known now.
+        """
+        return [Size(shard.count) for shard in self._ready]
+
+    def joins_files(self, file: int) -> bool:
+        """Whether this file's tokens run on into those of the next, as text's do."""
+        return False
+
+    def read(self, piece: Piece) -> NDArray[Any]:
+        """A copy of a piece's tokens. There may be fewer than it asks for."""
+        shard = self.shard(piece.first_file)
+        assert shard is not None
+        return np.array(shard.open()[: piece.tokens])
+
+    def gaps(self, index: int, pieces: Sequence[Piece]) -> list[tuple[int, int]]:
+        """Where those of the pieces start and stop that lie in this shard, which is ready."""
+        return [(0, piece.tokens) for piece in pieces if piece.first_file == index]
+
+    def first_token_of_shard(self, token: int) -> int:
+        """Where the shard starts that a file lies in, given where that file starts."""
+        return token
+
 
 class RemoteCorpus(Corpus):
     """Token files at URLs. `open_file` takes a downloaded one, and its URL."""
 
+    is_at_hand = False
+
     def __init__(
-        self, name: str, urls: list[str], downloads: Downloads, open_file: Callable[..., Shard]
+        self,
+        name: str,
+        sources: Sequence[Source],
+        downloads: Downloads,
+        open_file: Callable[..., Shard],
     ) -> None:
-        super().__init__(name)
-        self._urls, self._downloads, self._open_file = urls, downloads, open_file
+        super().__init__(name, sources=sources)
+        self._urls = [str(source.location) for source in sources]
+        self._downloads, self._open_file = downloads, open_file
+        self._first_count: int | None = None
 
     def _map(self, url: str) -> NDArray[Any]:
-        """Once it is mapped, it does not matter if another process evicts the file."""
+        """Map a file into memory. From then on it does not matter if another process evicts it."""
         while True:
             path = self._downloads.get(self, url)
             try:
@@ -77,7 +147,9 @@ class RemoteCorpus(Corpus):
         if index >= len(self._urls):
             return None
         url = self._urls[index]
-        return Shard(shown(url), len(self._map(url)), lambda: self._map(url))
+        count = len(self._map(url))
+        self._first_count = self._first_count or count
+        return Shard(http.shown(url), count, lambda: self._map(url))
 
     def has(self, index: int) -> bool:
         return index >= len(self._urls) or cached_path(self._urls[index]).exists()
@@ -91,30 +163,44 @@ class RemoteCorpus(Corpus):
     def tokens(self) -> None:
         return None
 
+    def counts(self) -> list[int]:
+        """An llm.c shard states its count in its header, so the rest of it need not be fetched."""
+        stated = [shards.stated_tokens(self._downloads.first_bytes(url)) for url in self._urls]
+        pairs = zip(stated, self._urls, strict=True)
+        return [len(self._map(url)) if count is None else count for count, url in pairs]
+
+    def sizes(self, wait: bool = True) -> list[Size]:
+        """Every shard is taken to be as long as the first."""
+        count = len(self._map(self._urls[0])) if wait else self._first_count or 0
+        return [Size(count, is_exact=len(self._urls) == 1 and count > 0) for _ in self._urls]
+
 
 class TextCorpus(Corpus):
     """Text that is tokenised only as far as is asked for, or expected."""
 
-    def __init__(self, name: str, store: TokenStore, background: Background) -> None:
-        super().__init__(name)
+    is_at_hand = False
+
+    def __init__(
+        self, name: str, sources: Sequence[Source], store: TokenStore, background: Background
+    ) -> None:
+        super().__init__(name, sources=sources)
         self._store, self._background = store, background
 
-    def _make(self, count: int) -> Future[None]:
-        return self._background.submit(lambda: self._store.make(count))
+    def _make(self, index: int) -> Future[None]:
+        return self._background.submit(lambda: self._store.make(index))
 
     def shard(self, index: int) -> Shard | None:
-        if not self.has(index):
-            self._background.result(self._make(index + 1))
-        if index >= len(self._store.counts):
-            return None
-        return shards.open_llmc(self._store.path(index), self.name)
+        if not self._store.is_ready(index):
+            self._background.result(self._make(index))
+        return self._store.shard(index, self.name)
 
     def has(self, index: int) -> bool:
         return index < len(self._store.counts) or self._store.done
 
     def expect(self, indices: Sequence[int]) -> None:
-        if indices and not self.has(max(indices)):
-            self._make(max(indices) + 1)  # a fault comes again when its shard is asked for
+        for index in indices:
+            if not self._store.is_ready(index):
+                self._make(index)  # a fault comes again when its shard is asked for
 
     def length(self) -> int | None:
         return len(self._store.counts) if self._store.done else None
@@ -122,78 +208,137 @@ class TextCorpus(Corpus):
     def tokens(self) -> int | None:
         return sum(self._store.counts) if self._store.done else None
 
+    def sizes(self, wait: bool = True) -> list[Size]:
+        store = self._store
+        if wait:
+            self.shard(0)
+        known_shards = 1 if wait else len(store.counts)
+        reached = sum(store.counts[:known_shards])
+        ends = [start for start in store.file_starts[1:] if start <= reached]
+        if store.done and known_shards == len(store.counts):
+            ends.append(reached)
+
+        sizes = [
+            Size(end - start, documents=documents)
+            for start, end, documents in zip([0, *ends], ends, store.file_documents, strict=False)
+        ]
+        # The first of the other files has at least the rest of the known shards. A file at a URL
+        # is taken to fill a shard.
+        at_least = reached - (ends[-1] if ends else 0)
+        for size in store.sizes[len(sizes) :]:
+            guess = store.shard_tokens if size is None else size // _BYTES_PER_TOKEN
+            sizes.append(Size(max(guess, at_least), is_exact=False))
+            at_least = 0
+        return sizes
+
+    def joins_files(self, file: int) -> bool:
+        return True
+
+    def read(self, piece: Piece) -> NDArray[Any]:
+        store = self._store
+        starts, ready = store.file_starts, sum(store.counts)
+        if piece.first_file < len(starts):
+            start = starts[piece.first_file]
+            stop = min([start + piece.tokens, *starts[piece.last_file + 1 : piece.last_file + 2]])
+            if stop <= ready or store.done:
+                return self._stored(start, min(stop, ready))
+        return self._background.result(self._background.submit(lambda: store.read_ahead(*piece)))
+
+    def _stored(self, start: int, stop: int) -> NDArray[Any]:
+        parts = [np.empty(0, np.uint16)]
+        while start < stop:
+            index, offset = divmod(start, self._store.shard_tokens)
+            shard = self.shard(index)
+            assert shard is not None
+            parts.append(shard.open()[offset : offset + stop - start])
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def gaps(self, index: int, pieces: Sequence[Piece]) -> list[tuple[int, int]]:
+        store, found = self._store, []
+        for piece in pieces:
+            if piece.first_file < len(store.file_starts):
+                start = store.file_starts[piece.first_file] - index * store.shard_tokens
+                if start < store.shard_tokens and start + piece.tokens > 0:
+                    found.append((max(start, 0), start + piece.tokens))
+        return found
+
+    def first_token_of_shard(self, token: int) -> int:
+        return token - token % self._store.shard_tokens
+
 
 class JoinedCorpus(Corpus):
-    """Several in turn. Only the last may be of unknown length."""
+    """Several corpora in turn. Their files are numbered through."""
 
     def __init__(self, name: str, parts: Sequence[Corpus]) -> None:
-        super().__init__(name)
-        self._parts = parts
+        super().__init__(name, sources=[source for part in parts for source in part.sources])
+        self.parts, self.is_at_hand = parts, all(part.is_at_hand for part in parts)
+        self._first_files = [0, *itertools.accumulate(len(part.sources) for part in parts)]
 
-    def _find(self, index: int) -> tuple[Corpus, int]:
-        for part in self._parts[:-1]:
-            if index < (length := part.length() or 0):
-                return part, index
+    def _find_shard(self, index: int) -> tuple[int, int]:
+        """The number of the part that holds a shard, and the shard's number in that part."""
+        for number, part in enumerate(self.parts[:-1]):
+            if part.length() is None:
+                part.shard(index)  # text shows its length only once it has been read to its end
+            length = part.length()
+            if length is None or index < length:
+                return number, index
             index -= length
-        return self._parts[-1], index
+        return len(self.parts) - 1, index
+
+    def _find_file(self, file: int) -> int:
+        return next(n for n, first in enumerate(self._first_files[1:]) if file < first)
+
+    def _within(self, number: int, piece: Piece) -> Piece:
+        first = self._first_files[number]
+        return Piece(piece.first_file - first, piece.last_file - first, piece.tokens)
 
     def shard(self, index: int) -> Shard | None:
-        part, index = self._find(index)
-        return part.shard(index)
+        number, index = self._find_shard(index)
+        return self.parts[number].shard(index)
 
     def has(self, index: int) -> bool:
-        part, index = self._find(index)
-        return part.has(index)
+        number, index = self._find_shard(index)
+        return self.parts[number].has(index)
 
     def expect(self, indices: Sequence[int]) -> None:
-        found = [self._find(index) for index in indices]
-        for part in self._parts:
-            part.expect([index for owner, index in found if owner is part])
+        found = [self._find_shard(index) for index in indices]
+        for number, part in enumerate(self.parts):
+            part.expect([index for owner, index in found if owner == number])
 
     def length(self) -> int | None:
-        return _sum([part.length() for part in self._parts])
+        return sum_if_known([part.length() for part in self.parts])
 
     def tokens(self) -> int | None:
-        return _sum([part.tokens() for part in self._parts])
+        return sum_if_known([part.tokens() for part in self.parts])
+
+    def counts(self) -> list[int]:
+        return [count for part in self.parts for count in part.counts()]
+
+    def sizes(self, wait: bool = True) -> list[Size]:
+        return [size for part in self.parts for size in part.sizes(wait)]
+
+    def joins_files(self, file: int) -> bool:
+        return self.parts[self._find_file(file)].joins_files(file)
+
+    def read(self, piece: Piece) -> NDArray[Any]:
+        number = self._find_file(piece.first_file)
+        return self.parts[number].read(self._within(number, piece))
+
+    def gaps(self, index: int, pieces: Sequence[Piece]) -> list[tuple[int, int]]:
+        number, index = self._find_shard(index)
+        own = [piece for piece in pieces if self._find_file(piece.first_file) == number]
+        return self.parts[number].gaps(index, [self._within(number, piece) for piece in own])
+
+    def tokens_before_each_file(self) -> list[int]:
+        """About how many tokens the first epoch takes before it meets any of each file's."""
+        before, found = 0, []
+        for part in self.parts:
+            starts = [0, *itertools.accumulate(size.tokens for size in part.sizes(wait=False))]
+            found += [before + part.first_token_of_shard(start) for start in starts[:-1]]
+            before += starts[-1]
+        return found
 
 
-def _sum(counts: list[int | None]) -> int | None:
+def sum_if_known(counts: list[int | None]) -> int | None:
     return None if None in counts else sum(count or 0 for count in counts)
-
-
-class _Rest(JoinedCorpus):
-    """A corpus without the first `taken[i]` tokens of its shard i."""
-
-    def __init__(self, whole: Corpus, taken: list[int]) -> None:
-        super().__init__(whole.name, [whole])
-        self._taken = taken
-
-    def shard(self, index: int) -> Shard | None:
-        shard = super().shard(index)
-        return shard and shard.part(sum(self._taken[index : index + 1]), shard.count)
-
-    def tokens(self) -> int | None:
-        return _sum([super().tokens(), -sum(self._taken)])
-
-
-def split_validation(corpus: Corpus, seq_len: int) -> tuple[Corpus, Corpus]:
-    """Training and validation data. Validation is a capped first tenth, and at least one row."""
-    first: list[Shard] = []
-    total, enough = 0, max(MAX_VAL_TOKENS, seq_len + 1) / VAL_FRACTION
-    while total < enough and (shard := corpus.shard(len(first))) is not None:
-        first.append(shard)
-        total += shard.count
-    wanted = max(min(int(total * VAL_FRACTION), MAX_VAL_TOKENS), seq_len + 1)
-    taken, validation = [], []
-    for shard in first:
-        taken.append(min(wanted, shard.count) if shard.rows(seq_len) else 0)
-        wanted -= taken[-1]
-        if taken[-1]:  # a copy, so that a download can leave the cache
-            validation.append(Shard.of(shard.name, shard.open()[: taken[-1]].copy()))
-    rests = [shard.part(count, shard.count) for shard, count in zip(first, taken, strict=True)]
-    if total < enough and not any(rest.rows(seq_len) for rest in rests):
-        raise UserError(
-            f"{corpus.name} is too short: it has {total:,} tokens, and a row each for training "
-            f"and validation needs {2 * (seq_len + 1):,} in one piece. Add data, or lower --seq-len"
-        )
-    return _Rest(corpus, taken), Corpus(corpus.name, validation)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2._data.tokenizer_files import END_OF_TEXT
 from gpt2._data.tokenizers import Tokenizer
-from gpt2._data.vocabularies import END_OF_TEXT
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ NAMES = (SHAKESPEARE, *DATASETS)
 
 
 def shakespeare_ids(text: str, tokenizer: Tokenizer) -> tuple[NDArray[Any], NDArray[Any]]:
-    """For training and for validation, as llm.c makes them: each speech is a document."""
+    """The ids for training and for validation, as llm.c makes them: each speech is a document."""
     *speeches, last = text.split("\n\n")
     ids = tokenizer.encode("", *(f"{speech}\n\n" for speech in speeches), last)
     validation, training = np.split(ids, [32768])

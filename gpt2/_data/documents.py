@@ -1,27 +1,28 @@
-"""The text of a file: plain, JSON Lines or Parquet, compressed or not."""
+"""The documents of a file: plain text, JSON, a table or Parquet, compressed or not."""
 
 import contextlib
-import json
+import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from gpt2._data.text import decoded
-from gpt2._extras import require_library
+from gpt2._data import records
+from gpt2._data.records import Record
+from gpt2._data.text import decoded, refusing_junk
 from gpt2._io.files import reading
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
 # A piece of a document, or None between two documents.
 Fragment = str | None
-Record = tuple[str, dict[str, Any]]  # where it stands, in words, and its fields
 
-MAX_LINE_CHARACTERS = 1 << 26
-_RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json")
+PLAIN_TEXT = "plain text"
+JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _PARQUET = re.compile(rb"PAR1[\x00-\x1f]")
 _COMPRESSIONS = {
     ".gz": re.compile(rb"\x1f\x8b\x08"),
@@ -31,16 +32,52 @@ _COMPRESSIONS = {
 }
 
 
+@dataclass(frozen=True)
+class Reading:
+    """All that decides which documents a file gives."""
+
+    encoding: str | None = None
+    field: str = "text"
+    is_field_named: bool = False  # whether the user gave --text-field
+    separator: str | None = None
+    # A run of format 1 goes on reading as it began: tables are plain text, and so on.
+    as_in_format_1: bool = False
+
+    @staticmethod
+    def of(config: DataConfig) -> "Reading":
+        is_named = "text_field" in config.stated or config.text_field != DataConfig.text_field
+        return Reading(config.encoding, config.text_field, is_named, config.document_separator)
+
+
+@dataclass(frozen=True)
+class Documents:
+    """An opened file."""
+
+    kind: str  # what it is read as, in words
+    fragments: Iterator[Fragment]
+    notice: str | None = None  # what the user should hear about that
+
+
 def has_magic(start: bytes) -> bool:
-    """Whether a file is compressed, or is Parquet."""
+    """Whether a file that starts with these bytes is compressed, or is Parquet."""
     return any(magic.match(start) for magic in (_PARQUET, *_COMPRESSIONS.values()))
 
 
-def holds_records(name: str) -> bool:
-    """Whether a file of this name is JSON Lines."""
+def suffix_of(name: str) -> str:
+    """The suffix that tells a file's kind: that of a.jsonl.gz is ".jsonl"."""
     path = PurePath(name.lower())
-    compressed = path.suffix in (*_COMPRESSIONS, ".zstd", ".gzip")
-    return (PurePath(path.stem) if compressed else path).suffix in _RECORD_SUFFIXES
+    is_compressed = path.suffix in (*_COMPRESSIONS, ".zstd", ".gzip")
+    return PurePath(path.stem).suffix if is_compressed else path.suffix
+
+
+def kind_by_name(name: str, how: Reading) -> str:
+    """What a file will be read as, if its content holds no surprise."""
+    suffix = suffix_of(name)
+    if suffix in JSON_SUFFIXES:
+        return f'JSON records, field "{how.field}"'
+    if suffix in TABLE_SUFFIXES and not how.as_in_format_1:
+        return f'a table, column "{how.field}"'
+    return f'Parquet, column "{how.field}"' if suffix == ".parquet" else PLAIN_TEXT
 
 
 def _decompressed(file: IO[bytes], start: bytes) -> Any:
@@ -68,8 +105,8 @@ def _clean_errors(name: str) -> Iterator[None]:
         raise UserError(f"cannot read {name} ({error}): copy or download it again") from error
 
 
-def _pieces(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str] | None:
-    """None for Parquet."""
+def _text_of(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str] | None:
+    """The file's text in pieces, or None if it is Parquet."""
     start = file.read(16)
     file.seek(0)
     if _PARQUET.match(start):
@@ -79,99 +116,81 @@ def _pieces(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str] |
     return decoded(_decompressed(file, start), name, encoding)
 
 
-def fragments(file: IO[bytes], name: str, config: DataConfig) -> Iterator[Fragment]:
-    """A text file is one document. JSON Lines and Parquet have one for each record."""
-    field = config.text_field
+def open_documents(file: IO[bytes], name: str, how: Reading) -> Documents:
+    """A text file is one document. The other kinds have one for each record."""
     with _clean_errors(name):
-        if (pieces := _pieces(file, name, config.encoding)) is None:
-            yield from _between(_texts(_parquet_records(file, name, field), field))
-        elif holds_records(name):
-            yield from _between(_texts(_json_records(pieces, name), field))
+        pieces, suffix = _text_of(file, name, how.encoding), suffix_of(name)
+        if pieces is None:
+            found = records.from_parquet(file, name, how.field)
+            return Documents(kind_by_name("a.parquet", how), _of_records(found, name, how))
+        if not how.as_in_format_1:
+            pieces = refusing_junk(pieces, name)
+        if suffix in JSON_SUFFIXES:
+            found = records.from_json(pieces, name)
+            return Documents(kind_by_name(name, how), _of_records(found, name, how))
+        if suffix in TABLE_SUFFIXES and not how.as_in_format_1:
+            return _open_table(pieces, name, how)
+        if how.is_field_named and not how.as_in_format_1:  # as for the part-00000 that Spark writes
+            start = next(pieces, "")
+            pieces = itertools.chain([start], pieces)
+            if re.match(r'\s*\[?\s*\{\s*"', start):
+                found = records.from_json(pieces, name)
+                return Documents(kind_by_name("a.json", how), _of_records(found, name, how))
+        return Documents(PLAIN_TEXT, _of_text(pieces, name))
+
+
+def _open_table(pieces: Iterator[str], name: str, how: Reading) -> Documents:
+    lines = records.lines(pieces, name)
+    first = list(itertools.islice(lines, records.HEADER_LINES))
+    header = records.find_header([line[:100_000] for line in first], how.field)
+    if header is None:
+        columns = re.split(r"\s*[,;\t]\s*", "".join(first).strip().partition("\n")[0][:2000])
+        problem = records.missing_field(name, how.field, columns)
+        if how.is_field_named:
+            raise problem
+        warning = f"{problem}. Until then it is read as plain text, with all columns and quotes."
+        return Documents(PLAIN_TEXT, _of_text(itertools.chain(first, lines), name), warning)
+
+    if header.columns.count(how.field) > 1:
+        raise UserError(f'{name} has several columns named "{how.field}": rename all but one')
+    found = records.from_table(itertools.chain(first[header.line :], lines), name, header)
+    notice = None
+    if any(line.strip(",;\t \n") for line in first[: header.line - 1]):
+        notice = f"Line {header.line} of {name} is taken as its header. What is above is left out."
+    return Documents(kind_by_name(name, how), _of_records(found, name, how), notice)
+
+
+def _of_text(pieces: Iterable[str], name: str) -> Iterator[Fragment]:
+    with _clean_errors(name):
+        yield from pieces
+
+
+def _of_records(found: Iterable[Record], name: str, how: Reading) -> Iterator[Fragment]:
+    with _clean_errors(name):
+        for index, (where, record) in enumerate(found):
+            if how.field not in record:
+                raise records.missing_field(where, how.field, record)
+            text = record[how.field]
+            if not isinstance(text, str):
+                raise UserError(
+                    f'in {where}, "{how.field}" is not text: mend it, or change --text-field'
+                )
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                half = ascii(text[error.start])
+                raise UserError(f"{where} holds {half}, which is half of a character") from error
+            if index > 0:
+                yield None
+            yield text
+
+
+def all_records(path: Path) -> Iterator[Record]:
+    """The records of a JSON or Parquet file, with all their fields."""
+    name = str(path)
+    with reading(path), path.open("rb") as file, _clean_errors(name):
+        pieces = _text_of(file, name, None)
+        if pieces is None:
+            yield from records.from_parquet(file, name)
         else:
-            yield from pieces
-
-
-def records(path: Path) -> Iterator[Record]:
-    """Those of a JSON Lines or Parquet file."""
-    with reading(path), path.open("rb") as file, _clean_errors(name := str(path)):
-        pieces = _pieces(file, name, None)
-        yield from _parquet_records(file, name) if pieces is None else _json_records(pieces, name)
-
-
-def _between(texts: Iterable[str]) -> Iterator[Fragment]:
-    for index, text in enumerate(texts):
-        if index:
-            yield None
-        yield text
-
-
-def _lines(pieces: Iterable[str], name: str) -> Iterator[tuple[int, str]]:
-    """With their numbers. Only "\\n" ends one: JSON's strings may hold Unicode's other ends."""
-    number, open_line, length = 0, list[str](), 0
-    for piece in pieces:
-        first, *others = piece.split("\n")
-        open_line.append(first)
-        length += len(first)
-        if length > MAX_LINE_CHARACTERS:
-            raise UserError(
-                f"line {number + 1:,} of {name} is past the limit of {MAX_LINE_CHARACTERS:,} "
-                "characters: JSON Lines has one record on each line"
-            )
-        for other in others:
-            number += 1
-            yield number, "".join(open_line)
-            open_line, length = [other], len(other)
-    yield number + 1, "".join(open_line)
-
-
-def _json_records(pieces: Iterable[str], name: str) -> Iterator[Record]:
-    for number, line in _lines(pieces, name):
-        line = line.lstrip("\ufeff")  # files that were joined keep their byte-order marks
-        if not line or line.isspace():
-            continue
-        where = f"line {number:,} of {name}"
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = re.sub(r"line 1 (column \d+).*", r"\1", str(error))
-            raise UserError(
-                f"{where} is not JSON ({cause}): JSON Lines has one whole object on each line"
-            ) from error
-        if not isinstance(record, dict):
-            raise UserError(
-                f"{where} holds a {type(record).__name__}: JSON Lines has one object on each line"
-            )
-        yield where, record
-
-
-def _texts(found: Iterable[Record], field: str) -> Iterator[str]:
-    for where, record in found:
-        text = record.get(field)
-        if not isinstance(text, str):
-            raise _no_text(where, field, record)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            half = ascii(text[error.start])
-            raise UserError(f"{where} holds {half}, which is half of a character") from error
-        yield text
-
-
-def _no_text(where: str, field: str, fields: Iterable[str]) -> UserError:
-    if field in fields:
-        return UserError(f'in {where}, "{field}" is not text: mend it, or change --text-field')
-    listed = ", ".join(list(fields)[:12]) or "none"
-    return UserError(f'{where} has no "{field}": name one with --text-field (it has {listed})')
-
-
-def _parquet_records(file: IO[bytes], name: str, field: str | None = None) -> Iterator[Record]:
-    """With one field, or with all."""
-    require_library(f"{name} is Parquet, which", "pyarrow")
-    from pyarrow import parquet
-
-    table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    if field and field not in (columns := table.schema_arrow.names):
-        raise _no_text(name, field, columns)
-    batches = table.iter_batches(128, columns=[field] if field else None, use_threads=False)
-    for number, record in enumerate((x for batch in batches for x in batch.to_pylist()), 1):
-        yield f"row {number:,} of {name}", record
+            yield from records.from_json(pieces, name)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import os
 import re
 from concurrent.futures import Future
@@ -64,6 +65,19 @@ class Downloads:
         with contextlib.suppress(OSError):
             os.utime(path)
         return path
+
+    def first_bytes(self, url: str) -> bytes:
+        """Enough of a file's start to hold a header, without downloading the rest."""
+        path = cached_path(url)
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            return file.read(llmc_header.BYTES)
+
+        def peek() -> bytes:
+            self._background.progress = Progress(f"measuring {file_name(url)}", 0, None)
+            with io.BufferedReader(http.RemoteFile(url, self._background.pause)) as remote:
+                return remote.read(llmc_header.BYTES)
+
+        return self._background.result(self._background.submit(peek))
 
     def _fetch(self, url: str, needed: bool) -> None:
         path = cached_path(url)
@@ -138,7 +152,7 @@ class Downloads:
 
 
 class _NoRoomError(Exception):
-    """For a file that is not needed yet."""
+    """The cache has no room for a file that is not needed yet."""
 
 
 def _evict(path: Path) -> bool:

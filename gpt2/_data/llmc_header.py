@@ -21,4 +21,4 @@ def unpack(start: bytes) -> list[int]:
 
 
 def magic_of(start: bytes) -> int:
-    return unpack(start)[0]
+    return int.from_bytes(start[:4], "little", signed=True)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.corpus import Corpus
-from gpt2._data.shards import Shard
+from gpt2._data.shards import Shard, require_whole
 from gpt2._data.shuffle import shuffled
 from gpt2.errors import UserError
 
@@ -23,8 +23,7 @@ class OtherDataError(UserError):
     def __init__(self, name: str) -> None:
         super().__init__(
             f"{name} does not give the rows that this run trained on. Pass the same --data, read "
-            "the same way; the data must be unchanged, and so must whether validation is split "
-            "off it"
+            "the same way; or pass --accept-changed-data to go on with other rows"
         )
 
 
@@ -75,10 +74,8 @@ class Loader:
             self._open = None  # unmapped first, so that it can leave the cache
             if (shard := self.corpus.shard(index)) is None:
                 return None
-            self._open, self._longest = (
-                (index, shard, shard.open()),
-                max(self._longest, shard.count),
-            )
+            self._open = index, shard, shard.open()
+            self._longest = max(self._longest, shard.count)
         return self._open[1]
 
     def _plan_epoch(self, epoch: int) -> tuple[list[int], list[int]]:
@@ -116,6 +113,7 @@ class Loader:
             epoch, index, first = self._locate(start + done)
             assert self._open is not None
             _, shard, tokens = self._open
+            require_whole(tokens, shard.name)
             size = self.shard_rows[index]
             low = first - first % _ORDER_ROWS
             stop = min(first + count - done, low + _ORDER_ROWS, size)
@@ -133,14 +131,21 @@ class Loader:
         return batch
 
     def batches(
-        self, batch_size: int, tokens: int, first: int = 0, every: int = 1
+        self, batch_size: int, tokens: int, first: int = 0, every: int = 1, among: int = 0
     ) -> Iterator[NDArray[Any]]:
-        """The first rows, up to `tokens` or one epoch. The last batch may be short.
+        """Batches of the first rows, up to `tokens` or one epoch. The last batch may be short.
 
-        Of those batches, it gives number `first` and each that is `every` later.
+        Of those batches, it gives number `first` and each that is `every` later. If `among` is more
+        rows than are wanted, they are taken at even distances from among that many.
         """
         wanted = max(tokens // self.seq_len, 1)
-        for start in range(0, wanted, batch_size)[first::every]:
-            if (count := self.available(min(start + batch_size, wanted)) - start) <= 0:
+        among = self.available(among) if among > wanted else 0
+        for start in range(first * batch_size, wanted, every * batch_size):
+            stop = self.available(min(start + batch_size, wanted))
+            if stop <= start:
                 return
-            yield self.rows(start, count)
+            if among > wanted:
+                picks = [row * among // wanted for row in range(start, stop)]
+                yield np.concatenate([self.rows(pick, 1) for pick in picks])
+            else:
+                yield self.rows(start, stop - start)

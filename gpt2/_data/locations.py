@@ -2,26 +2,36 @@
 
 import fnmatch
 import glob
-import json
-import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
 
-from gpt2._data.downloads import cached_path
+from gpt2._data.downloads import file_name
 from gpt2._io import files, http
+from gpt2._io.hub import Repository
 from gpt2.errors import UserError
-
-log = logging.getLogger(__name__)
 
 Location = Path | str  # a str is a URL
 
 _MOST_URLS = 1_000_000
 _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
-_HUB = re.compile(r"hf://(?:(datasets|spaces)/|models/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
 _LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+# What a run writes to its folder. That is never data, even where the folder lies among the data.
+_OF_A_RUN = re.compile(
+    r"settings\.json|metrics.*\.jsonl|checkpoints|tensorboard|main\.log|DONE_\d+"
+)
+# A path on the hub that ends like this is a file. Any other may be a folder, as 20231101.en is.
+_SURELY_A_FILE = re.compile(r".*\.(txt|jsonl?|csv|tsv|parquet|bin|npy|gz|zst|bz2|xz)")
+
+
+@dataclass(frozen=True)
+class Found:
+    """The files that one pattern stands for."""
+
+    locations: Sequence[Location]
+    in_folder: bool  # whether they were found in a folder, and so may be of any kind
 
 
 def is_remote(pattern: str) -> bool:
@@ -32,13 +42,22 @@ def name_of(location: Location) -> str:
     return str(location) if isinstance(location, Path) else http.shown(location)
 
 
+def name_of_pattern(pattern: str) -> str:
+    return http.shown(pattern) if pattern.startswith(("http://", "https://")) else pattern
+
+
+def base_name(location: Location) -> str:
+    return location.name if isinstance(location, Path) else file_name(location)
+
+
 def describe(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
 
 
 def _numbered(pattern: str) -> list[str]:
-    """Each {001..100} in turn, as a shell expands it."""
-    if not (match := _RANGE.search(pattern)):
+    """The pattern with each {001..100} expanded, as a shell does it."""
+    match = _RANGE.search(pattern)
+    if match is None:
         return [pattern]
     first, last = match.groups()
     rests = _numbered(pattern[match.end() :])
@@ -48,101 +67,126 @@ def _numbered(pattern: str) -> list[str]:
     return [f"{pattern[: match.start()]}{head}{rest}" for head in heads for rest in rests]
 
 
-def _files_under(folder: Path) -> list[Path]:
-    """In an order that is the same on every system. Hidden files are not the user's data."""
+def _holds_a_run(folder: Path) -> bool:
+    return all((folder / name).exists() for name in ("settings.json", "metrics.jsonl"))
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder under this one, once however many links lead to it, with its files' names."""
 
     def refuse(error: OSError) -> None:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
 
-    found, seen = [], set()
+    seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
+        real = Path(parent).resolve()
+        if real in seen:
             folders.clear()
             continue
         seen.add(real)
+        is_run = _holds_a_run(real)
         for listed in (folders, names):
-            listed[:] = sorted(n for n in listed if not n.startswith(".") and n not in _LITTER)
-        found += [Path(parent, name) for name in names]
+            kept = [name for name in listed if not name.startswith(".") and name not in _LITTER]
+            listed[:] = sorted(name for name in kept if not (is_run and _OF_A_RUN.fullmatch(name)))
+        yield Path(parent), names
+
+
+def _files_under(folder: Path) -> list[Path]:
+    """A folder's files at any depth, in an order that is the same on every system."""
+    found = [parent / name for parent, names in _walk(folder) for name in names]
     return sorted(found, key=lambda path: path.parts)
 
 
-def expand_local(pattern: str) -> tuple[list[Path], bool]:
-    """The files, and whether they were found in a folder and so may be of any kind."""
+def _glob(pattern: str) -> list[Path]:
+    """As Python's glob, whose `**` would follow a loop of links round and round."""
+    parts = Path(pattern).parts
+    if "**" not in parts:
+        return [Path(name) for name in glob.glob(pattern)]  # noqa: PTH207
+    before, after = parts[: parts.index("**")], parts[parts.index("**") + 1 :]
+    tops = [top for top in _glob(str(Path(*before))) if top.is_dir()]
+    if not after:
+        return tops
+    folders = [folder for top in tops for folder, _ in _walk(top)]
+    return [path for each in folders for path in _glob(str(Path(glob.escape(str(each)), *after)))]
+
+
+def _without_runs(paths: list[Path]) -> list[Path]:
+    holds_a_run: dict[Path, bool] = {}
+
+    def is_of_a_run(path: Path) -> bool:
+        for index, part in enumerate(path.parts):
+            if _OF_A_RUN.fullmatch(part):
+                folder = Path(*path.parts[:index])
+                if folder not in holds_a_run:
+                    holds_a_run[folder] = _holds_a_run(folder)
+                if holds_a_run[folder]:
+                    return True
+        return False
+
+    return [path for path in paths if not is_of_a_run(path)]
+
+
+def expand_local(pattern: str, as_in_format_1: bool = False) -> Found:
     path = Path(pattern).expanduser()
-    matches = [path]
-    if not os.path.lexists(path) or not pattern:
-        found = [name for each in _numbered(str(path)) for name in glob.glob(each, recursive=True)]  # noqa: PTH207
-        matches = sorted(map(Path, found), key=lambda match: match.parts) if pattern else []
+    matches = [path] if pattern else []
+    if pattern and not os.path.lexists(path):
+        globs = _numbered(str(path))
+        if as_in_format_1:
+            matches = [Path(name) for each in globs for name in glob.glob(each, recursive=True)]  # noqa: PTH207
+        else:
+            matches = [match for each in globs for match in _glob(each)]
+        matches = sorted(_without_runs(matches), key=lambda match: match.parts)
     if not matches:
         raise UserError(f"no such file: {pattern}")
+
+    paths: list[Path] = []
+    in_folder = False
     with files.reading(path):
-        lists = [_files_under(match) if match.is_dir() else [match] for match in matches]
-        paths = list(dict.fromkeys(path for each in lists for path in each))
-        if odd := next((path for path in paths if not path.is_file()), None):
-            raise UserError(f"{odd} is not a regular file: save the data to one first")
-        return paths, any(match.is_dir() for match in matches)
+        for match in matches:
+            if match.is_dir():
+                paths += _files_under(match)
+                in_folder = True
+            else:
+                paths.append(match)
+        unique: dict[object, Path] = {}
+        for each in paths:
+            if not each.is_file():
+                raise UserError(f"{each} is not a regular file: save the data to one first")
+            # A file that a link also leads to counts once.
+            stat = each.stat()
+            is_known_by_number = stat.st_ino != 0 and not as_in_format_1
+            unique.setdefault((stat.st_dev, stat.st_ino) if is_known_by_number else each, each)
+    return Found(list(unique.values()), in_folder)
 
 
-def expand_remote(pattern: str, pause: http.Pause) -> tuple[list[str], bool]:
-    """As `expand_local`."""
+def expand_remote(pattern: str) -> Found:
     if not pattern.startswith("hf://"):
         if "*" in pattern.partition("?")[0]:
             raise UserError(
                 f"a web server cannot list {pattern}: give a range, as in shard_{{001..103}}.bin"
             )
-        return _numbered(pattern), False
-    if not (match := _HUB.fullmatch(pattern)):
-        raise UserError(f"{pattern} should look like hf://datasets/OWNER/NAME/FILES")
-    from huggingface_hub import hf_hub_url
+        return Found(_numbered(pattern), in_folder=False)
 
-    kind, repository, revision = match[1] or "models", match[2], match[3] or "main"
-    wanted = _numbered((match[4] or "").rstrip("/"))
-    folder = not Path(wanted[0]).suffix and not glob.has_magic(wanted[0])
-    if folder or glob.has_magic(wanted[0]):
-        listed = _list_repository(kind, repository, revision, wanted[0], pause)
-        globs = [f"{each}/*".lstrip("/") if folder else each for each in wanted]
-        wanted = [name for each in globs for name in listed if _matches(name, each, folder)]
-        if not wanted:
-            raise UserError(f"no such file: {pattern}")
-    try:
-        options = {"repo_type": kind[:-1], "revision": revision}
-        return [hf_hub_url(repository, name, **options) for name in wanted], folder
-    except ValueError as error:
-        raise UserError(f"{pattern} names no repository: {error}") from error
+    repository, path = Repository.parse(pattern)
+    wanted, in_folder = _numbered(path.rstrip("/")), False
+    if glob.has_magic(wanted[0]):
+        listed = repository.files_under(re.split(r"[*?\[{]", path)[0].rpartition("/")[0])
+        wanted = [name for each in wanted for name in listed if _matches(name, each)]
+    elif path.endswith("/") or not _SURELY_A_FILE.fullmatch(wanted[0]):
+        inside = [name for each in wanted for name in repository.files_under(each)]
+        if inside or not wanted[0] or path.endswith("/"):
+            wanted, in_folder = [name for name in inside if not _is_hidden(name)], True
+    if not wanted:
+        raise UserError(f"no such file: {pattern}")
+    return Found([repository.url(name) for name in wanted], in_folder)
 
 
-def _matches(name: str, pattern: str, deep: bool) -> bool:
-    level = deep or "**" in pattern or name.count("/") == pattern.count("/")
-    hidden = any(part.startswith(".") for part in name.split("/"))
-    either = (pattern, pattern.replace("**/", ""))
-    return level and not hidden and any(fnmatch.fnmatchcase(name, each) for each in either)
+def _is_hidden(path: str) -> bool:
+    return any(part.startswith(".") for part in path.split("/"))
 
 
-def _list_repository(
-    kind: str, repository: str, revision: str, pattern: str, pause: http.Pause
-) -> list[str]:
-    """The last listing stands in when the hub is out of reach, so cached shards still train."""
-    from huggingface_hub import constants
-
-    fixed = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-    url = f"{constants.ENDPOINT}/api/{kind}/{repository}/tree/{quote(revision, safe='')}"
-    if fixed:
-        url += f"/{quote(fixed)}"
-    url += "?recursive=true"
-    kept = files.cache_folder() / "listings" / f"{cached_path(url).name}.json"
-    names: list[str] = []
-    page: str | None = url
-    try:
-        while page:
-            entries, page = http.get_json(page, pause)
-            names += [entry["path"] for entry in entries if entry["type"] == "file"]
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{http.shown(url)} did not answer with a list of files") from error
-    except UserError as error:
-        if not kept.exists():
-            raise
-        log.warning("Using the last known list of files: %s.", error)
-        return list(files.read_json(kept)["files"])
-    names.sort(key=lambda name: name.split("/"))
-    files.write_bytes(kept, json.dumps({"files": names}).encode())
-    return names
+def _matches(path: str, pattern: str) -> bool:
+    is_at_its_depth = "**" in pattern or path.count("/") == pattern.count("/")
+    spellings = (pattern, pattern.replace("**/", ""))  # `**` also stands for no folder at all
+    is_alike = any(fnmatch.fnmatchcase(path, spelling) for spelling in spellings)
+    return is_at_its_depth and is_alike and not _is_hidden(path)

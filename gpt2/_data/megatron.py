@@ -2,6 +2,7 @@
 
 import itertools
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,13 @@ def index_of(path: Path) -> Path | None:
     index = Path(f"{prefix}.idx")
     with reading(path):
         return index if index.is_file() and (prefix != path or not path.exists()) else None
+
+
+def indices_among(locations: Sequence[Path | str]) -> dict[Path | str, Path]:
+    """Each of these files that belongs to a Megatron dataset, with that dataset's index."""
+    paths = [path for path in locations if isinstance(path, Path)]
+    pairs = [(path, index_of(path)) for path in paths if path.suffix in (".bin", ".idx")]
+    return {path: index for path, index in pairs if index is not None}
 
 
 def _bounds(count: int, shares: list[float]) -> list[int]:

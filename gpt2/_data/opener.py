@@ -3,52 +3,49 @@
 import dataclasses
 import hashlib
 import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
-from typing import Self
+from pathlib import Path
+from typing import Self, TypeVar
 
-from gpt2._data import datasets, documents, locations, megatron, text, token_files
-from gpt2._data.background import Background, Watcher
-from gpt2._data.corpus import Corpus, JoinedCorpus, RemoteCorpus, TextCorpus
-from gpt2._data.downloads import Downloads, file_name
-from gpt2._data.locations import Location, describe, name_of
+from gpt2._data import datasets, documents, locations, megatron, sorting_files, text, token_files
+from gpt2._data.background import Background, Progress, Watcher
+from gpt2._data.corpus import Corpus, JoinedCorpus, RemoteCorpus, Source, TextCorpus
+from gpt2._data.documents import Reading
+from gpt2._data.downloads import Downloads
+from gpt2._data.locations import Found, Location, base_name, describe, name_of
 from gpt2._data.shards import Shard
 from gpt2._data.token_store import TokenStore
 from gpt2._data.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
 from gpt2._io import files
-from gpt2._settings import shares
+from gpt2._settings import flag, shares
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _SCANNED_TOKENS = 1 << 26  # checked at the start; the loader checks the rest as it reads them
-_VALIDATION_NAME = re.compile(r"(?<![a-z])val(id(ation)?)?(?![a-z])", re.IGNORECASE)
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json", re.IGNORECASE
-)
 
 
 def anchored(pattern: str) -> str:
-    """The same data, from any working folder."""
+    """A pattern that means the same data from any working folder."""
     if pattern in datasets.NAMES or locations.is_remote(pattern):
         return pattern
     return str(Path(pattern).expanduser().absolute())
 
 
 @dataclass
-class _Inputs:
-    """Token files come first in a corpus, since only text is of unknown length."""
+class Files:
+    """The files of one corpus. Token files come first in it, as only text is of unknown length."""
 
-    config: DataConfig
-    shards: list[Shard] = field(default_factory=list)
-    urls: list[str] = field(default_factory=list)  # of token files
-    texts: list[Location] = field(default_factory=list)
+    how: Reading
+    shards: list[tuple[Source, Shard]] = field(default_factory=list)
+    urls: list[Source] = field(default_factory=list)  # of token files
+    texts: list[Source] = field(default_factory=list)
 
-    def names(self) -> list[str]:
-        return [*(shard.name for shard in self.shards), *map(name_of, [*self.urls, *self.texts])]
+    def sources(self) -> list[Source]:
+        return [*(source for source, _ in self.shards), *self.urls, *self.texts]
 
 
 class Opener:
@@ -61,12 +58,16 @@ class Opener:
         config: DataConfig = DataConfig(),  # noqa: B008  (it is frozen)
         watcher: Watcher | None = None,
         shard_tokens: int | None = None,  # of tokenised text
+        how: Reading | None = None,  # if not as `config` says, for a resumed run
     ) -> None:
         self.tokenizer, self.vocab_size, self.config = tokenizer, vocab_size, config
+        self.how = how or Reading.of(config)
         self.background, self._shard_tokens = Background(watcher), shard_tokens
         limit = None if config.cache_limit is None else int(config.cache_limit * 1e9)
         self._downloads = Downloads(self.background, limit)
         self._stores: list[TokenStore] = []
+        self._notices: set[str] = set()
+        self._settings_in_use: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -77,140 +78,224 @@ class Opener:
     def close(self) -> None:
         self.background.close(finally_=[store.close for store in self._stores])
 
-    def open(self, patterns: Sequence[str]) -> tuple[Corpus, Corpus | None]:
+    def open(self, patterns: Sequence[str]) -> tuple[JoinedCorpus, JoinedCorpus | None]:
         """The data, and the validation data that comes with it, if any. None at all is built in."""
+        training, validation = self.find(patterns)
+        return self._corpus(training), self._corpus(validation) if validation.sources() else None
+
+    def find(self, patterns: Sequence[str]) -> tuple[Files, Files]:
+        """The files for training and for validation. No text is tokenised yet."""
+        training, validation = Files(self.how), Files(self.how)
         if not patterns:
             name = "Python's help text"
-            return Corpus(name, [Shard.of(name, self.tokenizer.encode(text.builtin_text()))]), None
-        training, validation = _Inputs(self.config), _Inputs(self.config)
+            shard = Shard.of(name, self.tokenizer.encode(text.builtin_text()))
+            training.shards.append((Source(name, None, name, documents.PLAIN_TEXT), shard))
         for pattern in patterns:
             if pattern == datasets.SHAKESPEARE:
                 self._add_shakespeare(training, validation)
-            elif dataset := datasets.DATASETS.get(pattern):
-                self._add_dataset(pattern, dataset, training, validation, alone=len(patterns) == 1)
+            elif pattern in datasets.DATASETS:
+                self._add_dataset(pattern, training, validation, is_alone=len(patterns) == 1)
             else:
-                self._add_files(pattern, training, validation)
-        return self._corpus(training), self._corpus(validation) if validation.names() else None
+                self._add_files(pattern, pattern, training, validation)
+        return training, validation
 
     def download(self, url: str) -> Path:
         """A whole file, from the cache if it is there."""
         return self._downloads.get(self, url)
 
-    def _add_megatron(self, index: Path, *both: _Inputs) -> None:
-        parts = megatron.open_dataset(index, shares(self.config.split))
-        for inputs, shard in zip(both, parts, strict=True):
-            inputs.shards += filter(None, [shard])
+    def warn_of_idle_flags(self) -> None:
+        """Once all the data is open, name each flag about reading that applies to none of it."""
+        needs = {
+            "text_field": "JSON, a table or Parquet",
+            "encoding": "a file of text",
+            "document_separator": "a file of text",
+            "token_dtype": "a token file with no header",
+            "split": "a Megatron dataset",
+            "cache_limit": "a token file at a URL",
+        }
+        for name, kind in needs.items():
+            is_given = getattr(self.config, name) is not None
+            if name == "text_field":
+                is_given = self.how.is_field_named
+            if is_given and name not in self._settings_in_use:
+                log.warning("%s has no effect: none of the data is %s.", flag(name), kind)
 
-    def _add_shakespeare(self, *both: _Inputs) -> None:
-        path = self.download(datasets.SHAKESPEARE_URL)
+    def _notify(self, key: str, notice: str) -> None:
+        """Give a notice, unless one of its kind has been given."""
+        if key not in self._notices:
+            self._notices.add(key)
+            log.warning("%s", notice)
+
+    def _in_background(self, work: Callable[[], _T]) -> _T:
+        """Do work that may take long, while the watcher shows its progress."""
+        return self.background.result(self.background.submit(work))
+
+    def _add_shakespeare(self, *both: Files) -> None:
+        name, path = datasets.SHAKESPEARE, self.download(datasets.SHAKESPEARE_URL)
         raw = files.read_small(path)
         if hashlib.sha256(raw).hexdigest() != datasets.SHAKESPEARE_SHA256:
             files.remove(path)
             raise UserError(f"{datasets.SHAKESPEARE_URL} did not give the known text: try again")
+        source = Source(name, None, name, "plain text with a document for each speech")
         parts = datasets.shakespeare_ids(raw.decode(), self.tokenizer)
-        for inputs, ids in zip(both, parts, strict=True):
-            inputs.shards.append(Shard.of(datasets.SHAKESPEARE, ids))
+        for found, ids in zip(both, parts, strict=True):
+            found.shards.append((source, Shard.of(name, ids)))
 
-    def _add_dataset(
-        self, name: str, dataset: datasets.Dataset, *both: _Inputs, alone: bool
-    ) -> None:
+    def _add_dataset(self, name: str, *both: Files, is_alone: bool) -> None:
+        dataset = datasets.DATASETS[name]
         if dataset.tokenizer and self.tokenizer.vocab_size != GPT2_VOCAB_SIZE:
             raise UserError(f"{name} holds GPT-2's token ids: pass --tokenizer {dataset.tokenizer}")
-        separator = self.config.document_separator or dataset.document_separator
-        if separator != self.config.document_separator and not alone:
+        separator = self.how.separator or dataset.document_separator
+        if separator != self.how.separator and not is_alone:
             raise UserError(
                 f"to join {name} with other data, pass --document-separator '{separator}'"
             )
-        for inputs, pattern in zip(both, (dataset.training, dataset.validation), strict=True):
-            inputs.config = dataclasses.replace(self.config, document_separator=separator)
-            self._add_files(pattern, inputs, inputs)
+        for found, pattern in zip(both, (dataset.training, dataset.validation), strict=True):
+            found.how = dataclasses.replace(self.how, separator=separator)
+            self._add_files(pattern, name, found, found)
 
-    def _find(self, pattern: str) -> tuple[Sequence[Location], bool]:
-        """The files, and whether they were found in a folder and so may be of any kind."""
+    def _expand(self, pattern: str) -> Found:
+        self.background.progress = Progress(
+            f"listing {locations.name_of_pattern(pattern)}", 0, None
+        )
         if locations.is_remote(pattern):
-            background = self.background
-            job = background.submit(lambda: locations.expand_remote(pattern, background.pause))
-            return background.result(job)
-        index = megatron.index_of(Path(pattern).expanduser())
-        return ([index], False) if index else locations.expand_local(pattern)
+            return locations.expand_remote(pattern)
+        if index := megatron.index_of(Path(pattern).expanduser()):
+            return Found([index], in_folder=False)
+        return locations.expand_local(pattern, self.how.as_in_format_1)
 
-    def _add_files(self, pattern: str, training: _Inputs, validation: _Inputs) -> None:
-        found, in_folder = self._find(pattern)
-        indices: dict[Location, Path] = {}  # each file of a Megatron dataset, with its index
-        tokens: dict[Location, Shard | str] = {}
-        texts: list[Location] = []
-        for each in found:
-            if isinstance(each, Path) and (index := megatron.index_of(each)):
-                indices[each] = index
-            elif held := self._token_file(each):
-                tokens[each] = held
-            else:
-                texts.append(each)
-        if in_folder:
-            texts = [] if tokens or indices else list(filter(self._is_data, texts))
-            if not (taken := {*indices, *tokens, *texts}):
+    def _add_files(self, pattern: str, typed: str, training: Files, validation: Files) -> None:
+        self._in_background(lambda: self._sort_files(pattern, typed, training, validation))
+
+    def _sort_files(self, pattern: str, typed: str, training: Files, validation: Files) -> None:
+        """Tell what each of a pattern's files is, and add it to the data that it belongs to."""
+        found, typed = self._expand(pattern), locations.name_of_pattern(typed)
+        indices = megatron.indices_among(found.locations)
+        tokens: dict[Location, tuple[str, Shard | None]] = {}
+        texts: dict[Location, str] = {}
+        for done, location in enumerate(found.locations):
+            self.background.pause(0)
+            self.background.progress = Progress("opening", done, len(found.locations), False)
+            if location in indices:
+                continue
+            start = token_files.first_bytes(location) if isinstance(location, Path) else None
+            if opened := self._as_token_file(location, start):
+                tokens[location] = opened
+            elif not found.in_folder or self._is_text(location, start):
+                texts[location] = documents.kind_by_name(name_of(location), self.how)
+        if found.in_folder:
+            if tokens or indices:
+                texts = {}
+            elif not texts:
                 raise UserError(f"{pattern} holds no text and no token files")
-            if others := [name_of(each) for each in found if each not in taken]:
+            taken = {*indices, *tokens, *texts}
+            if others := [name_of(each) for each in found.locations if each not in taken]:
                 kind = "text to train on" if texts else "token files"
                 log.warning("Leaving out what is not %s: %s.", kind, describe(others))
+
         for index in dict.fromkeys(indices.values()):
-            self._add_megatron(index, training, validation)
-        training.texts += texts
-
-        held_out = {each for each in tokens if _VALIDATION_NAME.search(_base_name(each))}
-        for each, held in tokens.items():
-            inputs = validation if each in held_out and len(held_out) < len(tokens) else training
-            if isinstance(held, Shard):
-                inputs.shards.append(held)
+            self._add_megatron(index, typed, training, validation)
+        targets = {"train": training, "validation": validation}
+        for location, split in self._without_tests(list(tokens), are_tokens=True):
+            kind, shard = tokens[location]
+            source = Source(name_of(location), location, typed, kind)
+            if shard is None:
+                targets[split].urls.append(source)
             else:
-                inputs.urls.append(held)
+                targets[split].shards.append((source, shard))
+        for location, split in self._without_tests(list(texts), are_tokens=False):
+            kind = self._kind_of_text(location, texts[location])
+            targets[split].texts.append(Source(name_of(location), location, typed, kind))
 
-    def _token_file(self, location: Location) -> Shard | str | None:
-        if isinstance(location, Path):
-            return token_files.open_token_file(
-                location, str(location), self.config, self.vocab_size
-            )
-        return location if file_name(location).lower().endswith(token_files.SUFFIXES) else None
+    def _is_text(self, location: Location, start: bytes | None) -> bool:
+        start = None if start is None else start[: text.START_BYTES]
+        return sorting_files.is_text_to_train_on(location, start, self.how)
 
-    def _is_data(self, location: Location) -> bool:
-        if _ABOUT_THE_DATA.fullmatch(_base_name(location)):
-            return False
-        if not isinstance(location, Path):
-            return True
-        with files.reading(location), location.open("rb") as file:
-            start = file.read(text.START_BYTES)
-        if location.suffix.lower() == ".txt" or documents.holds_records(location.name):
-            return True  # and if it is not text after all, the user should hear of it
-        return documents.has_magic(start) or not text.why_not_text(start, self.config.encoding)
+    def _without_tests(self, found: list[Location], are_tokens: bool) -> list[tuple[Location, str]]:
+        pairs = list(zip(found, sorting_files.splits_of(found, are_tokens, self.how), strict=True))
+        if tests := [name_of(location) for location, split in pairs if split == "test"]:
+            log.warning("Leaving out the test split: %s.", describe(tests))
+        return [(location, split) for location, split in pairs if split != "test"]
+
+    def _add_megatron(self, index: Path, typed: str, *both: Files) -> None:
+        self._settings_in_use.add("split")
+        parts = megatron.open_dataset(index, shares(self.config.split))
+        for found, shard in zip(both, parts, strict=True):
+            if shard is not None:
+                source = Source(shard.name, index.with_suffix(".bin"), typed, "a Megatron dataset")
+                found.shards.append((source, shard))
+
+    def _as_token_file(
+        self, location: Location, start: bytes | None
+    ) -> tuple[str, Shard | None] | None:
+        """A token file's kind, and unless it is at a URL its shard. None for any other file."""
+        if not isinstance(location, Path) or start is None:
+            if not base_name(location).lower().endswith(token_files.SUFFIXES):
+                return None
+            self._settings_in_use |= {"cache_limit", "token_dtype"}
+            return "token ids, downloaded as they are needed", None
+        opened = token_files.open_token_file(
+            location, str(location), start, self.config, self.vocab_size
+        )
+        if opened is not None and opened.has_no_header:
+            self._settings_in_use.add("token_dtype")
+            if self.tokenizer.name is not None and location.with_name("meta.pkl").exists():
+                self._notify(
+                    "meta.pkl",
+                    f"The meta.pkl beside {location} is a pickle, which is never opened. These ids "
+                    "need their own tokenizer, or samples will be nonsense: make it from the text "
+                    "with `gpt2 tokenizer input.txt --characters --out chars`, and pass "
+                    "--tokenizer chars.",
+                )
+        return None if opened is None else (opened.kind, opened.shard)
+
+    def _kind_of_text(self, location: Location, by_name: str) -> str:
+        """Look into a file where its name leaves doubt, so that a mistake shows at the start."""
+        kind, name = by_name, name_of(location)
+        is_table = documents.suffix_of(name) in documents.TABLE_SUFFIXES
+        may_be_records = self.how.is_field_named and by_name == documents.PLAIN_TEXT
+        if isinstance(location, Path) and (is_table or may_be_records):
+            with files.reading(location), location.open("rb") as file:
+                opened = documents.open_documents(file, name, self.how)
+            kind = opened.kind
+            if opened.notice:
+                self._notify(kind, opened.notice)
+        self._settings_in_use |= {"encoding", "document_separator"}
+        if kind != documents.PLAIN_TEXT or not isinstance(location, Path):
+            self._settings_in_use.add("text_field")
+        return kind
 
     def _open_download(self, path: Path, url: str) -> Shard:
-        with files.reading(path), path.open("rb") as file:
-            files.refuse_lfs_pointer(name_of(url), file.read(64))
-        if shard := token_files.open_token_file(path, name_of(url), self.config, self.vocab_size):
-            return shard
-        raise UserError(f"{name_of(url)} is not a token file: the server may have sent a web page")
+        name, start = name_of(url), token_files.first_bytes(path)
+        files.refuse_lfs_pointer(name, start)
+        opened = token_files.open_token_file(path, name, start, self.config, self.vocab_size)
+        if opened is None:
+            raise UserError(f"{name} is not a token file: the server may have sent a web page")
+        return opened.shard
 
-    def _corpus(self, inputs: _Inputs) -> Corpus:
-        budget, parts = _SCANNED_TOKENS, list[Corpus]()
-        for shard in inputs.shards:
+    def _corpus(self, found: Files) -> JoinedCorpus:
+        budget = _SCANNED_TOKENS
+        for _, shard in found.shards:
             if budget > 0:
                 shard.check(shard.open()[:budget], self.vocab_size)
             budget -= shard.count
-        name = describe(inputs.names())
-        if inputs.shards:
-            parts.append(Corpus(name, inputs.shards))
-        if inputs.urls:
-            parts.append(RemoteCorpus(name, inputs.urls, self._downloads, self._open_download))
-        if inputs.texts:
-            store = TokenStore(
-                inputs.texts, self.tokenizer, inputs.config, self.background, self._shard_tokens
-            )
-            self._stores.append(store)
-            parts.append(
-                TextCorpus(describe([*map(name_of, inputs.texts)]), store, self.background)
-            )
+
+        name = describe([source.name for source in found.sources()])
+        parts: list[Corpus] = []
+        if found.shards:
+            sources, shards = zip(*found.shards, strict=True)
+            parts.append(Corpus(name, shards, sources))
+        if found.urls:
+            parts.append(RemoteCorpus(name, found.urls, self._downloads, self._open_download))
+        if found.texts:
+            self._stores.append(self._in_background(lambda: self._store_for(found)))
+            text_name = describe([source.name for source in found.texts])
+            parts.append(TextCorpus(text_name, found.texts, self._stores[-1], self.background))
         return JoinedCorpus(name, parts)
 
-
-def _base_name(location: Location) -> str:
-    return location.name if isinstance(location, PurePath) else file_name(location)
+    def _store_for(self, found: Files) -> TokenStore:
+        texts = [source.location for source in found.texts if source.location is not None]
+        return TokenStore(
+            texts, self.tokenizer, found.how, self.background, notify=self._notify,
+            workers=self.config.workers, shard_tokens=self._shard_tokens,
+        )  # fmt: skip

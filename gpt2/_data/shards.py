@@ -1,5 +1,6 @@
 """Runs of tokens, and llm.c's token files that hold them."""
 
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,15 @@ class Shard:
             raise UserError(f"{self.name} holds token id {least}, and no id is negative")
 
 
+def require_whole(tokens: NDArray[Any], name: str) -> None:
+    """Raise if the file behind these tokens has been cut short, as reading it would be fatal."""
+    memory: Any = tokens
+    while isinstance(memory, np.ndarray):
+        memory = memory.base
+    if isinstance(memory, mmap.mmap) and memory.size() < len(memory):
+        raise UserError(f"{name} has become shorter since it was opened")
+
+
 def mapped(path: Path, name: str, dtype: Any, offset: int, count: int) -> Shard:
     def open_tokens() -> NDArray[Any]:
         try:
@@ -71,8 +81,13 @@ def is_llmc(start: bytes) -> bool:
     return llmc_header.magic_of(start) in _FORMATS
 
 
+def stated_tokens(start: bytes) -> int | None:
+    """How many tokens a file holds, if these first bytes are those of an llm.c token file."""
+    return llmc_header.unpack(start)[2] if is_llmc(start) else None
+
+
 def stated_size(start: bytes) -> int | None:
-    """In bytes, if this is the start of an llm.c token file."""
+    """How many bytes a file has, if these first bytes are those of an llm.c token file."""
     if len(start) < 12 or not is_llmc(start):
         return None
     magic, _, count, *_ = llmc_header.unpack(start)

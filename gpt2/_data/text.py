@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -40,7 +41,7 @@ def _encoding_of(start: bytes, encoding: str | None) -> tuple[bytes, str]:
 
 
 def why_not_text(start: bytes, encoding: str | None) -> str | None:
-    """By a file's first bytes. The reason reads on from the file's name."""
+    """Why a file with these first bytes is not text, in words that follow its name; or None."""
     if problem := next((why for magic, why in _NOT_TEXT.items() if start.startswith(magic)), None):
         return problem
     if start[257:262] == b"ustar":
@@ -77,6 +78,25 @@ def decoded(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
             return
         piece = file.read(PIECE_BYTES)
         seen += len(piece)
+
+
+def refusing_junk(pieces: Iterator[str], name: str) -> Iterator[str]:
+    """The same text, unless it shows itself to be a server's page or the remains of a crash."""
+    is_download = "://" in name and not re.search(r"\.(x?html?|php|aspx?)$", name, re.IGNORECASE)
+    seen = 0
+    for piece in pieces:
+        if not seen and is_download and re.match(r"\s*<(!doctype html|html)", piece, re.IGNORECASE):
+            raise UserError(
+                f"{name} answered with a web page, such as one to sign in, and not with the file. "
+                "Use the address of the raw file; to train on the page itself, save it first"
+            )
+        if (at := piece.find("\0" * 64)) >= 0:
+            raise UserError(
+                f"{name} has a run of zero bytes at character {seen + at:,}, as a broken copy "
+                "leaves: copy or download it again, or remove them"
+            )
+        seen += len(piece)
+        yield piece
 
 
 def read_text(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -20,25 +21,42 @@ _CONVINCING = 32  # ids that are not 0
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
-def open_token_file(path: Path, name: str, config: DataConfig, vocab_size: int) -> Shard | None:
-    """None for a file of another kind."""
-    with reading(path), path.open("rb") as file:
-        start, size = file.read(_SAMPLE_BYTES), path.stat().st_size
+@dataclass(frozen=True)
+class TokenFile:
+    shard: Shard
+    kind: str  # in words
+    has_no_header: bool = False
+
+
+def first_bytes(path: Path) -> bytes:
+    """As much of a file as is needed to tell its kind."""
+    with reading(path), path.open("rb", buffering=0) as file:
+        return file.read(_SAMPLE_BYTES)
+
+
+def open_token_file(
+    path: Path, name: str, start: bytes, config: DataConfig, vocab_size: int
+) -> TokenFile | None:
+    """A file of token ids whose `first_bytes` are `start`, or None for a file of another kind."""
     if shards.is_llmc(start):
-        return shards.open_llmc(path, name)
+        return TokenFile(shards.open_llmc(path, name), "token ids in llm.c's format")
     if start.startswith(b"\x93NUMPY"):
-        return _open_npy(path, name)
+        return TokenFile(_open_npy(path, name), "token ids in NumPy's format")
     if llmc_header.magic_of(start) in llmc_header.KINDS:
         raise UserError(f"{name} is one of llm.c's files, but not a token shard")
     if documents.has_magic(start) or not _is_headerless(path, start, config):
         return None
+    with reading(path):
+        size = path.stat().st_size
     dtype = np.dtype(config.token_dtype or _guess_type(name, start, size, vocab_size))
     if size % dtype.itemsize:
         raise UserError(
             f"{name} has {size:,} bytes, which is no whole number of {dtype} ids: it is cut off, "
             "or --token-dtype should name another type"
         )
-    return shards.mapped(path, name, dtype.newbyteorder("<"), 0, size // dtype.itemsize)
+    shard = shards.mapped(path, name, dtype.newbyteorder("<"), 0, size // dtype.itemsize)
+    guess = "" if config.token_dtype else " (a guess, as there is no header; see --token-dtype)"
+    return TokenFile(shard, f"{dtype} token ids{guess}", has_no_header=True)
 
 
 def _is_headerless(path: Path, start: bytes, config: DataConfig) -> bool:
@@ -71,7 +89,7 @@ def _guess_type(name: str, start: bytes, size: int, vocab_size: int) -> str:
 
 
 def _open_npy(path: Path, name: str) -> Shard:
-    """Rows of a matrix follow each other."""
+    """The rows of a matrix are read one after the other."""
     npy = np.lib.format
     with reading(path), path.open("rb") as file:
         try:

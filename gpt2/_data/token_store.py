@@ -4,46 +4,61 @@ Shards are made one at a time, under a lock, so any number of processes can shar
 killed one loses at most the shard that it was on.
 """
 
+import contextlib
+import copy
 import dataclasses
 import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Generator, Sequence
+import zlib
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import chunks, documents, llmc_header, shards, text
-from gpt2._data.background import Background
+from gpt2._data import chunks, llmc_header, shards, text
+from gpt2._data.background import Background, Progress
+from gpt2._data.documents import Reading, kind_by_name
 from gpt2._data.locations import Location, name_of
-from gpt2._data.token_stream import Place, TokenStream
+from gpt2._data.shards import Shard
+from gpt2._data.token_stream import Encoded, TokenStream
 from gpt2._data.tokenizers import Tokenizer
 from gpt2._io import files
-from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
 SHARD_TOKENS = 20_000_000  # a few seconds of tokenising
 _HASHED_AT_ONCE_BYTES = 1 << 27
-_VERSION = 1  # of the rules that turn files into ids
+_VERSION = 2  # of the rules that turn files into ids, and of state.json
 
 
 @dataclass
 class _State:
-    counts: list[int] = field(default_factory=list)  # of the whole shards
-    next: list[int] = field(default_factory=lambda: [0, 0, 0])  # a Place, and ids of it in use
+    """What state.json holds."""
+
+    # For each shard that is ready: its number of tokens, and their CRC-32.
+    counts: list[int] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)
+    # Where each shard starts, the next one too: a file, a chunk of it, and an id of that chunk.
+    places: list[list[int]] = field(default_factory=lambda: [[0, 0, 0]])
     done: bool = False
-    stamps: list[list[int]] = field(default_factory=list)  # of the files that have been begun
-    digests: list[str] = field(default_factory=list)  # of those that have been finished
+
+    # For each file that has been begun: the token at which it starts, and its documents so far.
+    file_starts: list[int] = field(default_factory=list)
+    file_documents: list[int] = field(default_factory=list)
+    stamps: list[list[int]] = field(default_factory=list)
+    digests: list[str] = field(default_factory=list)  # of the files that have been finished
     versions: dict[str, str] = field(default_factory=dict)  # of URLs
-    literal_in: str | None = None
+    notices: dict[str, str] = field(default_factory=dict)
 
 
 def _stamp(file: Location) -> list[int]:
+    """Numbers that change whenever a file does. The first is its size. A URL has none."""
     if not isinstance(file, Path):
         return []
     with files.reading(file):
@@ -51,12 +66,8 @@ def _stamp(file: Location) -> list[int]:
     return [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
-def _digest(file: Location) -> str:
-    """What is at a URL is taken never to change."""
-    if not isinstance(file, Path):
-        return file
-    with files.reading(file), file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content).encode())
 
 
 class TokenStore:
@@ -70,19 +81,27 @@ class TokenStore:
         self,
         sources: Sequence[Location],
         tokenizer: Tokenizer,
-        config: DataConfig,
+        how: Reading,
         background: Background,
+        *,
+        notify: Callable[[str, str], None],
+        workers: int | None = None,
         shard_tokens: int | None = None,
     ) -> None:
-        self.sources, self.background = sources, background
-        self.shard_tokens = shard_tokens or SHARD_TOKENS
-        self.dtype = shards.id_type(tokenizer.vocab_size)
+        self.sources, self.shard_tokens = sources, shard_tokens or SHARD_TOKENS
+        self._tokenizer, self._how, self._background = tokenizer, how, background
+        self._on_notice, self._workers = notify, workers
+        self._dtype = shards.id_type(tokenizer.vocab_size)
         self._stamps = [_stamp(source) for source in sources]
-        self._stream = TokenStream(sources, tokenizer, config, background, self._on_literal)
-        self._ids: Generator[tuple[Place, NDArray[Any]], None, None] | None = None
-        self._current: tuple[Place, NDArray[Any]] | None = None
-        self._literal_in: str | None = None
-        self._state, key = _State(), self._key(tokenizer, config)
+        self.sizes = [stamp[0] if stamp else None for stamp in self._stamps]  # in bytes
+        self._digests: dict[int, str] = {}
+        self._notices: dict[str, str] = {}
+        self._verified: set[int] = set()  # the shards whose checksums this process has compared
+
+        self._stream = self._new_stream(sources)
+        self._chunks: Generator[Encoded, None, None] | None = None
+        self._current: Encoded | None = None
+        self._state, key = _State(), self._key()
         for number in itertools.count():
             self.folder = files.cache_folder() / "tokens" / f"{key}-{number}"
             with files.reading(self.folder):
@@ -98,118 +117,192 @@ class TokenStore:
     def done(self) -> bool:
         return self._state.done
 
-    def path(self, index: int) -> Path:
+    @property
+    def file_starts(self) -> list[int]:
+        """The token at which each file starts, for those that have been begun."""
+        return self._state.file_starts
+
+    @property
+    def file_documents(self) -> list[int]:
+        return self._state.file_documents
+
+    def _path(self, index: int) -> Path:
         return self.folder / f"{index:06d}.bin"
 
-    def _key(self, tokenizer: Tokenizer, config: DataConfig) -> str:
-        small = sum(stamp[0] for stamp in self._stamps if stamp) <= _HASHED_AT_ONCE_BYTES
+    def _new_stream(self, sources: Sequence[Location]) -> TokenStream:
+        return TokenStream(
+            sources, self.sizes, self._tokenizer, self._how, self._background, self._notify,
+            self._workers,
+        )  # fmt: skip
+
+    def _notify(self, key: str, notice: str) -> None:
+        self._notices.setdefault(key, notice)
+        self._on_notice(key, notice)
+
+    def _digest(self, index: int) -> str:
+        """A file's SHA-256. What is at a URL is taken never to change."""
+        source = self.sources[index]
+        if index not in self._digests:
+            self._background.progress = Progress(
+                "checking the files", index, len(self.sizes), False
+            )
+            self._digests[index] = files.sha256_of(source) if isinstance(source, Path) else source
+        return self._digests[index]
+
+    def _key(self) -> str:
+        is_small = sum(size or 0 for size in self.sizes) <= _HASHED_AT_ONCE_BYTES
+        vocabulary = self._tokenizer.files()
         facts = [
             _VERSION, self.shard_tokens, chunks.CHUNK_CHARACTERS, text.PIECE_BYTES,
-            config.encoding, config.text_field, config.document_separator,
-            {name: hashlib.sha256(raw).hexdigest() for name, raw in tokenizer.files().items()},
-            [documents.holds_records(name_of(source)) for source in self.sources],
-            [_digest(source) if small or not stamp else stamp[0]
-             for source, stamp in zip(self.sources, self._stamps, strict=True)],
+            dataclasses.asdict(self._how),
+            {name: hashlib.sha256(raw).hexdigest() for name, raw in vocabulary.items()},
+            [kind_by_name(name_of(source), self._how) for source in self.sources],
+            [self._digest(index) if is_small or size is None else size
+             for index, size in enumerate(self.sizes)],
         ]  # fmt: skip
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
 
     def _load(self) -> bool:
-        """Read the state. Returns whether this folder is for these very files, and is whole."""
-        exists = (self.folder / "state.json").exists()
-        try:
-            state = _State(**files.read_json(self.folder / "state.json") if exists else {})
-            for index, stamp in enumerate(state.stamps):
-                if stamp != self._stamps[index]:
-                    if state.digests[index : index + 1] != [_digest(self.sources[index])]:
-                        return False
-                    state.stamps[index] = self._stamps[index]
-            if state.counts[: len(self.counts)] != self.counts:
+        """Read the state. Returns whether it is whole, and is for these very files."""
+        state = _State()
+        if (self.folder / "state.json").exists():
+            try:
+                content = files.read_json(self.folder / "state.json")
+            except UserError:
                 return False
-            for index, count in list(enumerate(state.counts))[len(self.counts) :]:
-                if shards.open_llmc(self.path(index), "").count != count:
+            if content.pop("checksum", None) != _checksum(content):
+                return False
+            state = _State(**content)
+        for index, stamp in enumerate(state.stamps):
+            if stamp != self._stamps[index]:
+                if index >= len(state.digests) or state.digests[index] != self._digest(index):
                     return False
-        except (UserError, TypeError, IndexError):
+                state.stamps[index] = self._stamps[index]
+        if state.counts[: len(self.counts)] != self.counts:
             return False
         self._state = state
-        if state.literal_in:
-            self._on_literal(state.literal_in)
+        for key, notice in state.notices.items():
+            self._notify(key, notice)
         return True
 
-    def _on_literal(self, name: str) -> None:
-        if self._literal_in is None:
-            self._literal_in = name
-            log.warning(
-                "%s spells out <|endoftext|>, which stays text. To end a document there, pass "
-                "--document-separator '<|endoftext|>'.", name,
-            )  # fmt: skip
+    def is_ready(self, index: int) -> bool:
+        """Whether `shard` can answer at once."""
+        return index in self._verified or (self.done and index >= len(self.counts))
 
-    def make(self, count: int) -> None:
-        """Go on until `count` shards are ready, or all are. For the background thread."""
-        while len(self.counts) < count and not self.done:
-            with files.writing(self.folder):
-                self.folder.mkdir(parents=True, exist_ok=True)
-            with self.background.locked(self.folder / ".lock"):
-                if not self._load():
-                    raise UserError(
-                        f"{self.folder} was changed or removed while in use: start again"
-                    )
-                if len(self.counts) < count and not self.done:
-                    try:
-                        self._make_shard()
-                    except BaseException:
-                        self.close()  # the stream is past ids that were not stored
-                        raise
+    def shard(self, index: int, name: str) -> Shard | None:
+        """A shard that `make` has made ready, or None past the last one."""
+        return shards.open_llmc(self._path(index), name) if index < len(self.counts) else None
 
-    def _make_shard(self) -> None:
-        files.remove_temporaries(self.folder)
-        state, stream = self._state, self._stream
-        file_number, chunk_number, used = state.next
-        stream.skip_to = (file_number, chunk_number)
-        stream.versions |= state.versions
-        self._ids = self._ids or iter(stream)
-        count, done = 0, False
-        with files.replacing(self.path(len(state.counts))) as path, path.open("wb") as file:
-            file.seek(llmc_header.BYTES)
-            while True:
-                while not done and (self._current is None or self._current[0] < stream.skip_to):
-                    self._current = next(self._ids, None)
-                    done = self._current is None
-                if self._current is None:
-                    break
-                place, ids = self._current
-                piece = ids[used : used + self.shard_tokens - count]
-                file.write(piece.astype(self.dtype).data)
-                count, used = count + len(piece), used + len(piece)
-                if used < len(ids):
-                    break
-                stream.skip_to, used = (place[0], place[1] + 1), 0
-            file.seek(0)
-            file.write(shards.header(self.dtype, count))
-        self._record(count, used, done)
+    # The methods below take long, and are for the background thread.
 
-    def _record(self, count: int, used: int, done: bool) -> None:
-        state, (file_number, chunk_number) = self._state, self._stream.skip_to
-        if self._current is not None:
-            file_number, chunk_number = self._current[0]
-        finished = len(self.sources) if done else file_number
-        digests = [_digest(source) for source in self.sources[len(state.digests) : finished]]
+    def make(self, index: int) -> None:
+        """Tokenise until this shard is ready or the text ends, and check that it is whole."""
+        while len(self.counts) <= index and not self.done:
+            with self._locked():
+                if len(self.counts) <= index and not self.done:
+                    self._add_shard()
+        if index < len(self.counts) and index not in self._verified:
+            if not self._is_whole(index):
+                with self._locked():
+                    self._make_again(index)
+            self._verified.add(index)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Generator[None, None, None]:
+        with files.writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        with self._background.locked(self.folder / ".lock"):
+            if not self._load():
+                raise UserError(f"{self.folder} was changed or removed while in use: start again")
+            files.remove_temporaries(self.folder)
+            try:
+                yield
+            except BaseException:
+                self.close()  # the stream is past ids that were not stored
+                raise
+
+    def _is_whole(self, index: int) -> bool:
+        try:
+            tokens = shards.open_llmc(self._path(index), "").open()
+        except UserError:
+            return False
+        return zlib.crc32(tokens.data) == self._state.checksums[index]
+
+    def _make_again(self, index: int) -> None:
+        log.warning("%s is damaged, so its text is tokenised again.", self._path(index))
+        self.close()
+        self._write_shard(index, copy.deepcopy(self._state))
+        self.close()
+        if not self._is_whole(index):
+            raise UserError(f"the text of {self.folder} has changed: remove that folder")
+
+    def _add_shard(self) -> None:
+        state = copy.deepcopy(self._state)
+        self._write_shard(len(state.counts), state)
+        finished = len(self.sources) if state.done else state.places[-1][0]
+        newly_finished = range(len(state.digests), finished)
         for index in range(len(state.digests), min(finished + 1, len(self.sources))):
             if _stamp(self.sources[index]) != self._stamps[index]:
-                raise UserError(
-                    f"{self.sources[index]} changed while it was tokenised: start again"
-                )
-        state = _State(
-            [*state.counts, count], [file_number, chunk_number, used], done,
-            self._stamps[: finished + 1], state.digests + digests, dict(self._stream.versions),
-            self._literal_in,
-        )  # fmt: skip
-        files.write_bytes(
-            self.folder / "state.json", json.dumps(dataclasses.asdict(state)).encode()
-        )
+                raise UserError(f"{self.sources[index]} changed while it was read: start again")
+        state.digests += [self._digest(index) for index in newly_finished]
+        state.stamps = self._stamps[: finished + 1]
+        state.versions, state.notices = dict(self._stream.versions), dict(self._notices)
+        content = vars(state)
+        stored = json.dumps(content | {"checksum": _checksum(content)})
+        files.write_bytes(self.folder / "state.json", stored.encode())
         self._state = state
+        self._verified.add(len(state.counts) - 1)
+
+    def _chunk_from(self, place: tuple[int, int]) -> Encoded | None:
+        """The first chunk at or after this place, or None at the end of the text."""
+        self._stream.skip_to = place
+        self._chunks = self._chunks or iter(self._stream)
+        while self._current is None or self._current.place < place:
+            self._current = next(self._chunks, None)
+            if self._current is None:
+                break
+        return self._current
+
+    def _write_shard(self, index: int, state: _State) -> None:
+        """Write one shard, and add to `state` what it has reached."""
+        self._stream.versions |= state.versions
+        file_number, chunk_number, used = state.places[index]
+        count, checksum = 0, 0
+        with files.replacing(self._path(index)) as path, path.open("wb") as file:
+            file.seek(llmc_header.BYTES)
+            while (chunk := self._chunk_from((file_number, chunk_number))) is not None:
+                file_number, chunk_number = chunk.place
+                if file_number == len(state.file_starts):
+                    state.file_starts.append(index * self.shard_tokens + count)
+                    state.file_documents.append(0)
+                piece = chunk.ids[used : used + self.shard_tokens - count].astype(self._dtype)
+                file.write(piece.data)
+                checksum = zlib.crc32(piece.data, checksum)
+                count, used = count + len(piece), used + len(piece)
+                if used < len(chunk.ids):
+                    break
+                state.file_documents[file_number] += chunk.documents
+                chunk_number, used = chunk_number + 1, 0
+            file.seek(0)
+            file.write(shards.header(self._dtype, count))
+        state.counts.append(count)
+        state.checksums.append(checksum)
+        state.places.append([file_number, chunk_number, used])
+        state.done = chunk is None
+
+    def read_ahead(self, first_file: int, last_file: int, most: int) -> NDArray[Any]:
+        """The first tokens of some files that the shards may not have reached. None are stored."""
+        stream = self._new_stream(self.sources[: last_file + 1])
+        stream.skip_to = first_file, 0
+        pieces, count = [np.empty(0, self._dtype)], 0
+        with contextlib.closing(iter(stream)) as encoded:
+            while count < most and (chunk := next(encoded, None)) is not None:
+                pieces.append(chunk.ids[: most - count].astype(self._dtype))
+                count += len(pieces[-1])
+        return np.concatenate(pieces)
 
     def close(self) -> None:
         """Stop the stream's threads, and close its file."""
-        if self._ids is not None:
-            self._ids.close()
-        self._ids = self._current = None
+        if self._chunks is not None:
+            self._chunks.close()
+        self._chunks = self._current = None

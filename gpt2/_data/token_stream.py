@@ -5,99 +5,151 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import chunks, documents
+from gpt2._data import chunks
 from gpt2._data.background import Background, Progress
+from gpt2._data.documents import Reading, open_documents
 from gpt2._data.locations import Location, name_of
+from gpt2._data.tokenizer_files import END_OF_TEXT
 from gpt2._data.tokenizers import Tokenizer
 from gpt2._io import http
 from gpt2._io.files import reading
-from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
 # A chunk's place: the number of its file, and its own number in that file.
 Place = tuple[int, int]
+_Job = list[tuple[Place, chunks.Chunk]]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    place: Place
+    ids: NDArray[Any]
+    documents: int  # how many begin in this chunk
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def open_location(file: Location, background: Background, versions: dict[str, str]) -> IO[bytes]:
+    """A file or a URL, for reading. `versions` has the server's mark for each URL read before."""
+    if isinstance(file, Path):
+        with reading(file):
+            return file.open("rb")
+    remote = http.RemoteFile(file, background.pause, versions.get(file))
+    remote.connect()
+    if remote.version:
+        versions[file] = remote.version
+    return io.BufferedReader(remote, 1 << 16)
+
+
 class TokenStream:
-    """An end-of-text id lies between each two documents, and so between each two files."""
+    """An end-of-text id lies between each two documents, and so between each two files.
+
+    `notify` is given what the user should hear of a file, under a key for that kind of notice.
+    """
 
     def __init__(
         self,
         files: Sequence[Location],
+        sizes: Sequence[int | None],  # in bytes, where known
         tokenizer: Tokenizer,
-        config: DataConfig,
+        how: Reading,
         background: Background,
-        on_literal: Callable[[str], None],
+        notify: Callable[[str, str], None],
+        workers: int | None = None,
     ) -> None:
-        self.files, self.tokenizer, self.config = files, tokenizer, config
-        self.background, self.on_literal = background, on_literal
+        self._files, self._sizes, self._tokenizer, self._how = files, sizes, tokenizer, how
+        self._background, self._notify, self._workers = background, notify, workers or cores()
         self.skip_to: Place = (0, 0)  # earlier chunks are not wanted; it may rise at any time
-        self.versions: dict[str, str] = {}  # of the URLs that have been read from
-        self._sizes = [file.stat().st_size if isinstance(file, Path) else None for file in files]
-
-    def _open(self, file: Location) -> IO[bytes]:
-        if isinstance(file, Path):
-            with reading(file):
-                return file.open("rb")
-        remote = http.RemoteFile(file, self.background.pause, self.versions.get(file))
-        remote.connect()
-        if remote.version:
-            self.versions[file] = remote.version
-        return io.BufferedReader(remote, 1 << 16)
+        self.versions: dict[str, str] = {}
 
     def _chunks_of(self, file: IO[bytes], name: str) -> Iterator[chunks.Chunk]:
-        fragments = documents.fragments(file, name, self.config)
-        if self.config.document_separator:
-            fragments = chunks.separated(fragments, self.config.document_separator)
-        fragments = chunks.noticing_literals(fragments, lambda: self.on_literal(name))
-        return chunks.chunked(fragments, self.tokenizer.cuts, name)
+        def on_literal() -> None:
+            self._notify(
+                "literal",
+                f"{name} spells out {END_OF_TEXT}, which stays text. To end a document there, "
+                f"pass --document-separator '{END_OF_TEXT}'.",
+            )
+
+        documents = open_documents(file, name, self._how)
+        if documents.notice:
+            self._notify(documents.kind, documents.notice)
+        fragments = documents.fragments
+        if self._how.separator:
+            fragments = chunks.separated(fragments, self._how.separator)
+        fragments = chunks.noticing_literals(fragments, on_literal)
+        return chunks.chunked(fragments, self._tokenizer.cuts, name)
 
     def _chunks(self) -> Iterator[tuple[Place, chunks.Chunk]]:
         total = None if None in self._sizes else sum(size or 0 for size in self._sizes)
         before = 0
-        for index, location in enumerate(self.files):
+        for index, location in enumerate(self._files):
             read = self._sizes[index] or 0
             if index >= self.skip_to[0]:
-                with self._open(location) as file:
+                with open_location(location, self._background, self.versions) as file:
                     for number, chunk in enumerate(self._chunks_of(file, name_of(location))):
-                        self.background.pause(0)
+                        self._background.pause(0)
                         read = file.tell()
-                        self.background.progress = Progress("tokenising", before + read, total)
+                        self._background.progress = Progress("tokenising", before + read, total)
                         if (index, number) >= self.skip_to:
-                            yield (index, number), ["", *chunk] if index and not number else chunk
+                            yield (index, number), chunk
                         elif index < self.skip_to[0]:
                             break
             before += read
 
-    def _encode(self, place: Place, chunk: chunks.Chunk) -> tuple[Place, NDArray[Any]]:
+    def _jobs(self) -> Iterator[_Job]:
+        """The chunks of small files go to a thread together, since each job has a cost."""
+        job: _Job = []
+        characters = 0
         try:
-            return place, self.tokenizer.encode(*chunk)
-        except UserError as error:
-            raise UserError(f"in {name_of(self.files[place[0]])}, {error}") from error
+            for place, chunk in self._chunks():
+                job.append((place, chunk))
+                characters += sum(map(len, chunk)) + len(chunk)
+                if characters >= chunks.CHUNK_CHARACTERS:
+                    yield job
+                    job, characters = [], 0
+        except UserError:
+            yield job
+            raise
+        yield job
 
-    def __iter__(self) -> Generator[tuple[Place, NDArray[Any]], None, None]:
-        """Each chunk's place and ids. A fault of the input comes after all that precedes it."""
-        workers = self.config.workers or cores()
-        pending: deque[Future[tuple[Place, NDArray[Any]]]] = deque()
-        source, fault = self._chunks(), None
-        with ThreadPoolExecutor(workers, "gpt2 tokeniser") as pool:
+    def _encode(self, job: _Job) -> list[Encoded]:
+        encoded = []
+        for (file, number), chunk in job:
+            starts_file = number == 0
+            try:
+                ids = self._tokenizer.encode(*["", *chunk] if starts_file and file > 0 else chunk)
+            except UserError as error:
+                raise UserError(f"in {name_of(self._files[file])}, {error}") from error
+            if starts_file and file == 0:
+                ids = np.concatenate([np.array(self._tokenizer.start_ids, ids.dtype), ids])
+            documents = len(chunk) if starts_file else len(chunk) - 1
+            encoded.append(Encoded((file, number), ids, documents))
+        return encoded
+
+    def __iter__(self) -> Generator[Encoded, None, None]:
+        """Each chunk's ids. A fault of the input is raised after all that precedes it."""
+        pending: deque[Future[list[Encoded]]] = deque()
+        jobs, fault = self._jobs(), None
+        with ThreadPoolExecutor(self._workers, "gpt2 tokeniser") as pool:
             while True:
                 try:
-                    while len(pending) < 3 * workers and (chunk := next(source, None)):
-                        pending.append(pool.submit(self._encode, *chunk))
+                    while len(pending) < 3 * self._workers:
+                        if (job := next(jobs, None)) is None:
+                            break
+                        pending.append(pool.submit(self._encode, job))
                 except UserError as error:
                     fault = error
                 if not pending:
                     break
-                yield pending.popleft().result()
+                yield from pending.popleft().result()
         if fault:
             raise fault

@@ -1,7 +1,7 @@
 """What `--tokenizer` means, and turning ids back into text as they come."""
 
-import contextlib
 import functools
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,14 +10,23 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.vocabularies import END_OF_TEXT, JsonVocabulary, MergesVocabulary, spell
+from gpt2._data import safe_cuts
+from gpt2._data.tokenizer_files import (
+    END_OF_TEXT,
+    MERGES,
+    SIDE_FILES,
+    VOCAB,
+    WHOLE,
+    TokenizerFiles,
+    spell,
+)
+from gpt2._data.vocabularies import LibraryVocabulary, PlainVocabulary, vocabulary_of
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, read_small
 from gpt2.errors import UserError
 
-_VOCAB, _MERGES, _JSON, _CONFIG = FILE_NAMES = (
-    "vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json",
-)  # fmt: skip
+log = logging.getLogger(__name__)
+
 GPT2_VOCAB_SIZE = 50257
 
 
@@ -34,22 +43,36 @@ class Tokenizer(Protocol):
     def vocab_size(self) -> int: ...
 
     @property
+    def size_without_added(self) -> int:
+        """The vocabulary's size without the tokens that were added to it after its training."""
+
+    @property
     def end_of_text(self) -> int: ...
 
     @property
+    def start_ids(self) -> tuple[int, ...]:
+        """The ids before each document and prompt, such as that of Llama's <s>. GPT-2 has none."""
+
+    @property
     def cuts(self) -> re.Pattern[str] | None:
-        """Text that is cut where a match ends gives the same ids. None if none is known."""
+        """Text that is cut where a match ends gives the same ids. None if no place is known."""
 
     def encode(self, *texts: str) -> NDArray[Any]:
-        """With the end-of-text id between each two. A literal "<|endoftext|>" stays text."""
+        """The texts' ids, with the end-of-text id and `start_ids` between each two.
+
+        A special token in a text gets its id, but a literal "<|endoftext|>" stays text.
+        """
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Bytes that are not UTF-8 become U+FFFD."""
+        """The text of these ids. Bytes that are not UTF-8 become U+FFFD."""
 
     def token_bytes(self, token: int) -> bytes: ...
 
     def files(self) -> Mapping[str, bytes]:
         """Its files in Hugging Face's formats, by name."""
+
+    def as_in_format_1(self) -> "Tokenizer":
+        """The same vocabulary, reading text as it did for runs of format 1."""
 
 
 class ByteTokenizer:
@@ -57,9 +80,10 @@ class ByteTokenizer:
 
     name = "byte"
     description = "byte: each byte of the text is one token"
-    vocab_size = 257
+    vocab_size = size_without_added = 257
     end_of_text = 256
-    cuts = re.compile(".", re.DOTALL)
+    start_ids = ()
+    cuts = safe_cuts.ANYWHERE
 
     def encode(self, *texts: str) -> NDArray[Any]:
         parts = [text.encode("utf-8", "surrogateescape") for text in texts]
@@ -75,18 +99,26 @@ class ByteTokenizer:
 
     def files(self) -> Mapping[str, bytes]:
         vocab = {spell(self.token_bytes(token)): token for token in range(self.vocab_size)}
-        return {_VOCAB: json_bytes(vocab), _MERGES: b"#version: 0.2\n"}
+        return {VOCAB: json_bytes(vocab), MERGES: b"#version: 0.2\n"}
+
+    def as_in_format_1(self) -> Tokenizer:
+        return self
 
 
 class FileTokenizer:
     """Built on first use, from files in a folder, on Hugging Face, or already in `files`.
 
-    Training on token files with no samples thus needs neither the files nor a network.
+    So training on token files, with no samples, needs neither the files nor a network.
     """
 
-    def __init__(self, source: Path | str, files: Mapping[str, bytes] | None = None) -> None:
+    def __init__(
+        self,
+        source: Path | str,
+        files: Mapping[str, bytes] | None = None,
+        is_of_format_1: bool = False,
+    ) -> None:
         self.name = "gpt2" if source in hub.OPENAI_MODELS.values() else None
-        self._source, self._files = source, files
+        self._source, self._files, self._is_of_format_1 = source, files, is_of_format_1
 
     @property
     def description(self) -> str:
@@ -95,24 +127,34 @@ class FileTokenizer:
         return f"the one in {self._source}"
 
     def files(self) -> Mapping[str, bytes]:
+        if self._files is None and self.name:  # OpenAI's other files add nothing to these two
+            self._files = {n: read_small(hub.fetch(self._source, n)) for n in (VOCAB, MERGES)}
         if self._files is None:
-            self._files = _read_files(self._source, (_VOCAB,) if self.name else (_JSON, _VOCAB))
+            self._files = _read_files(self._source, hub.fetch(self._source, WHOLE, VOCAB))
         return self._files
 
+    def as_in_format_1(self) -> Tokenizer:
+        return FileTokenizer(self._source, self._files, is_of_format_1=True)
+
     @functools.cached_property
-    def _vocabulary(self) -> MergesVocabulary | JsonVocabulary:
-        files, origin = self.files(), str(self._source)
-        if _JSON not in files:
-            return MergesVocabulary(origin, files[_VOCAB], files[_MERGES])
-        return JsonVocabulary(origin, files[_JSON], files.get(_CONFIG))
+    def _vocabulary(self) -> PlainVocabulary | LibraryVocabulary:
+        return vocabulary_of(TokenizerFiles(str(self._source), self.files()), self._is_of_format_1)
 
     @property
     def vocab_size(self) -> int:
         return GPT2_VOCAB_SIZE if self.name else self._vocabulary.size
 
     @property
+    def size_without_added(self) -> int:
+        return self._vocabulary.size_without_added
+
+    @property
     def end_of_text(self) -> int:
         return GPT2_VOCAB_SIZE - 1 if self.name else self._vocabulary.end_of_text
+
+    @property
+    def start_ids(self) -> tuple[int, ...]:
+        return self._vocabulary.start_ids
 
     @property
     def cuts(self) -> re.Pattern[str] | None:
@@ -128,14 +170,14 @@ class FileTokenizer:
         return self._vocabulary.token_bytes(token)
 
 
-def _read_files(source: Path | str, choices: tuple[str, ...]) -> dict[str, bytes]:
-    """tokenizer.json says more than vocab.json, such as added tokens; but OpenAI's has none."""
-    files = {(first := hub.fetch(source, *choices)).name: read_small(first)}
-    if first.name == _VOCAB:
-        return files | {_MERGES: read_small(hub.fetch(source, _MERGES))}
-    with contextlib.suppress(hub.MissingFileError):
-        files[_CONFIG] = read_small(hub.fetch(source, _CONFIG))
-    return files
+def _read_files(source: Path | str, vocabulary: Path) -> dict[str, bytes]:
+    """A tokenizer.json of any name, or a vocab.json, with the files that go with it."""
+    if vocabulary.name == VOCAB:
+        paths = {VOCAB: vocabulary, MERGES: hub.fetch(source, MERGES)}
+    else:
+        paths = {WHOLE: vocabulary}
+    paths |= hub.fetch_optional(source, SIDE_FILES)
+    return {name: read_small(path) for name, path in paths.items()}
 
 
 def open_tokenizer(name: str) -> Tokenizer:
@@ -147,16 +189,24 @@ def open_tokenizer(name: str) -> Tokenizer:
     path = Path(name).expanduser()
     if path.is_dir():
         return FileTokenizer(path)
-    if path.is_file() and path.name in (_VOCAB, _MERGES):
-        pair = {name: read_small(hub.fetch(path.parent, name)) for name in (_VOCAB, _MERGES)}
-        return FileTokenizer(path.parent, pair)
+    if path.is_file() and path.name in (VOCAB, MERGES):
+        return FileTokenizer(path.parent, _read_files(path.parent, hub.fetch(path.parent, VOCAB)))
     if path.is_file() and path.suffix.lower() == ".json":
-        files = {_JSON: path, _CONFIG: path.with_name(_CONFIG)}
-        return FileTokenizer(path, {n: read_small(p) for n, p in files.items() if p.is_file()})
+        return FileTokenizer(path, _read_files(path.parent, path))
     raise UserError(
-        f"--tokenizer {name} is not byte, gpt2, a {_JSON}, or a folder with one or with "
-        f"{_VOCAB} and {_MERGES}. A --dry-run can take --vocab-size in its place"
+        f"--tokenizer {name} is not byte, gpt2, a {WHOLE}, or a folder with one or with "
+        f"{VOCAB} and {MERGES}"
     )
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """The ids of a text that stands at the start of what the model sees."""
+    if END_OF_TEXT in prompt:
+        log.warning(
+            "The prompt spells out %s, which stays text and is not the end-of-text token. An empty "
+            "prompt starts a new document.", END_OF_TEXT,
+        )  # fmt: skip
+    return [*tokenizer.start_ids, *tokenizer.encode(prompt).tolist()]
 
 
 class TextStream:
@@ -165,7 +215,10 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         # Some tokenizers drop the space that starts a text, so ids are decoded after earlier ones.
-        self._shown, self._held = list(before), list[int]()
+        # Those must not start within a character, or some decoders would spoil all that follows.
+        self._shown, self._held = list(before[-8:]), list[int]()
+        while "\ufffd" in tokenizer.decode(self._shown):
+            del self._shown[0]
 
     def add(self, token: int) -> str:
         self._held.append(token)
@@ -176,6 +229,6 @@ class TextStream:
         return text
 
     def rest(self) -> str:
-        """What is held back."""
+        """The text that is held back."""
         decode = self._tokenizer.decode
         return decode(self._shown + self._held)[len(decode(self._shown)) :]

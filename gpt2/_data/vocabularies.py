@@ -1,6 +1,7 @@
 """A tokenizer's files, made into something that encodes: by tiktoken, or by `tokenizers`."""
 
 import functools
+import itertools
 import json
 import re
 import threading
@@ -10,77 +11,43 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._io.files import parse_json, refuse_lfs_pointer
+from gpt2._data import safe_cuts
+from gpt2._data.tokenizer_files import END_OF_TEXT, TokenizerFiles, unspell
 from gpt2.errors import UserError
 
 if TYPE_CHECKING:
     import tiktoken
 
-END_OF_TEXT = "<|endoftext|>"
-_END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
-
-# The files spell bytes as characters: visible Latin-1 as itself, the others from U+0100 on.
-_HIDDEN = [*range(33), *range(127, 161), 173]
-_TO_LATIN1 = {256 + index: byte for index, byte in enumerate(_HIDDEN)}
-_FROM_LATIN1 = {byte: code for code, byte in _TO_LATIN1.items()}
+_USUAL_END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
-# Places where GPT-2's pattern ends a piece whatever surrounds them, so that text may be cut there:
-# after the last character before white space, after a letter or digit before punctuation, and
-# between a letter and a digit. A match ends at such a place.
-_GPT2_CUTS = re.compile(
-    r"\S(?=[ \n\t])|[^\W_](?=[!-/:-@\[-`{-~\u3001\u3002\uff0c])|[A-Za-z](?=[0-9])"
-)
-# Those of them that also hold under Unicode normalisation, or when a first space is added.
-_WORD_ENDS = re.compile(r"[^\W_](?= )")
-
-
-def _joined(parts: Sequence[Any], end_of_text: int) -> NDArray[Any]:
-    ends = [end_of_text]
-    pieces = [piece for part in parts for piece in (ends, part)][1:]
+def _joined(documents: Sequence[Any], between: Sequence[int]) -> NDArray[Any]:
+    pieces = [piece for ids in documents for piece in (between, ids)][1:]
     return np.concatenate(pieces, dtype=np.uint32, casting="unsafe")
 
 
-def spell(token: bytes) -> str:
-    return token.decode("latin-1").translate(_FROM_LATIN1)
+class PlainVocabulary:
+    """A byte-pair encoding of just GPT-2's kind. tiktoken runs those several times faster."""
 
+    cuts: re.Pattern[str] | None = safe_cuts.LIKE_GPT2
+    start_ids: tuple[int, ...] = ()
 
-def _unspell(token: str) -> bytes:
-    return token.translate(_TO_LATIN1).encode("latin-1")
+    @staticmethod
+    def fits(vocab: dict[str, int], merges: list[tuple[str, str]]) -> bool:
+        """Whether the ids are the bytes, the merges in order, and the end-of-text token."""
+        merged = [vocab[left + right] for left, right in merges]
+        is_numbered = sorted(vocab.values()) == list(range(256 + len(merges) + 1))
+        # tiktoken merges in order of id, so the ids must rise as the merges do.
+        is_in_order = all(earlier < later for earlier, later in itertools.pairwise(merged))
+        return END_OF_TEXT in vocab and is_numbered and is_in_order
 
-
-class MergesVocabulary:
-    """GPT-2's byte-pair encoding, from `vocab.json` and `merges.txt`."""
-
-    cuts: re.Pattern[str] | None = _GPT2_CUTS
-
-    def __init__(self, origin: str, vocab_file: bytes, merges_file: bytes) -> None:
+    def __init__(self, origin: str, vocab: dict[str, int]) -> None:
         import tiktoken
         from tiktoken_ext.openai_public import r50k_pat_str
 
-        vocab = parse_json(f"the vocab.json of {origin}", vocab_file)
-        refuse_lfs_pointer(f"the merges.txt of {origin}", merges_file)
-        try:
-            self.end_of_text: int = vocab.pop(END_OF_TEXT)
-            ranks = {_unspell(token): i for token, i in vocab.items()}
-            lines = merges_file.decode("utf-8-sig").split("\n")
-            pairs = [line.split() for line in lines if not line.startswith("#version")]
-            merged = [vocab[left + right] for left, right in filter(None, pairs)]
-            ids = sorted([*ranks.values(), self.end_of_text])
-        except (KeyError, ValueError, TypeError) as error:
-            raise UserError(
-                f"the vocab.json and merges.txt of {origin} are not a GPT-2 style tokenizer: "
-                f"{error!r}"
-            ) from error
-        self.size = len(ids)
-        numbered = ids == list(range(self.size)) and all(type(i) is int for i in ids)
-        spelled = sum(len(token) == 1 for token in ranks) == 256 == len(ranks) - len(merged)
-        # tiktoken merges in order of id, so ids must rise as the merges do.
-        if merged != sorted(merged) or not numbered or not spelled:
-            raise UserError(
-                f"the vocab.json of {origin} does not match its merges.txt: it must number the 256 "
-                f"bytes, {END_OF_TEXT} and each merge, with no gaps and the merges in order"
-            )
+        self.size = self.size_without_added = len(vocab)
+        self.end_of_text = vocab[END_OF_TEXT]
+        ranks = {unspell(token): rank for token, rank in vocab.items() if token != END_OF_TEXT}
         self._build = functools.partial(
             tiktoken.Encoding, origin, pat_str=r50k_pat_str, mergeable_ranks=ranks,
             special_tokens={END_OF_TEXT: self.end_of_text},
@@ -89,15 +56,15 @@ class MergesVocabulary:
 
     @property
     def _encoding(self) -> "tiktoken.Encoding":
-        """One for each thread: its pattern matcher is a quarter slower in all but its first."""
+        """Each thread has its own, since a shared pattern matcher is a quarter slower."""
         if not hasattr(self._of_thread, "encoding"):
             self._of_thread.encoding = self._build()
         return cast("tiktoken.Encoding", self._of_thread.encoding)
 
     def encode(self, texts: Sequence[str]) -> NDArray[Any]:
         if len(texts) > 1 and any(END_OF_TEXT in text for text in texts):
-            return _joined([self.encode([text]) for text in texts], self.end_of_text)
-        # One long call, which threads can run side by side, in place of many short ones.
+            return _joined([self.encode([text]) for text in texts], [self.end_of_text])
+        # One long call, which threads can run side by side, takes the place of many short ones.
         ends = {END_OF_TEXT} if len(texts) > 1 else set()
         try:
             return np.asarray(
@@ -117,66 +84,77 @@ class MergesVocabulary:
         return self._encoding.decode_single_token_bytes(token)
 
 
-def _splits_like_gpt2(stored: dict[str, Any]) -> bool:
-    """Whether no token, and no rule of a tokenizer.json, reaches from a word into a space."""
+class LibraryVocabulary:
+    """Any tokenizer that Hugging Face's `tokenizers` runs.
 
-    def steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-        return [stage] if stage and key not in stage else (stage or {}).get(key, [])
+    With `as_in_format_1`, it reads text as it did for runs of that format: special tokens are
+    spelled out, and no token starts a document.
+    """
 
-    normalisers = {step["type"] for step in steps(stored["normalizer"], "normalizers")}
-    splitters = steps(stored["pre_tokenizer"], "pretokenizers")
-    added = [token for token in stored["added_tokens"] if not token["special"]]
-    return (
-        normalisers <= {"NFC", "NFD", "NFKC", "NFKD"}
-        and [(step["type"], step.get("use_regex")) for step in splitters] == [("ByteLevel", True)]
-        and not stored["model"].get("dropout")
-        and not any(re.search(r"\S ", token["content"]) for token in added)
-        and not any(token["rstrip"] or token["single_word"] for token in added)
-    )
+    def __init__(self, files: TokenizerFiles, as_in_format_1: bool = False) -> None:
+        from tokenizers import Tokenizer
 
-
-class JsonVocabulary:
-    """Any Hugging Face `tokenizer.json`. `config` is the tokenizer_config.json beside it."""
-
-    def __init__(self, origin: str, file: bytes, config: bytes | None) -> None:
-        from tokenizers import Tokenizer, decoders
-
-        name = f"the tokenizer.json of {origin}"
-        refuse_lfs_pointer(name, file)
-        try:
-            self._tokenizer = tokenizer = Tokenizer.from_str(file.decode("utf-8-sig"))
-        except Exception as error:  # the library raises nothing more specific
-            raise UserError(f"{name} is not a tokenizer: {error}") from error
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        tokenizer.encode_special_tokens = True  # as text
-        self._byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
-        self.size: int = max(tokenizer.get_vocab().values(), default=0) + 1
-
-        stated = config and parse_json(f"the tokenizer_config.json of {origin}", config)
-        end = (stated or {}).get("eos_token")
-        names = [end.get("content") if isinstance(end, dict) else end, *_END_NAMES]
-        ids = [tokenizer.token_to_id(name) for name in names if isinstance(name, str)]
-        if (found := next((i for i in ids if i is not None), None)) is None:
+        whole = files.stored_tokenizer() if as_in_format_1 else files.whole_tokenizer()
+        self.size: int = max(whole.get_vocab().values(), default=0) + 1
+        self.size_without_added: int = whole.get_vocab_size(with_added_tokens=False)
+        names = [files.special_token("eos_token"), *_USUAL_END_NAMES]
+        ids = [whole.token_to_id(name) for name in names if name is not None]
+        if not any(token is not None for token in ids):
             raise UserError(
-                f"{name} has no end-of-text token such as {END_OF_TEXT}: name one as "
-                '"eos_token" in a tokenizer_config.json beside it'
+                f"the tokenizer of {files.origin} has no end-of-text token such as {END_OF_TEXT}: "
+                'name one as "eos_token" in a tokenizer_config.json beside it'
             )
-        self.end_of_text: int = found
-        self.cuts = _WORD_ENDS if _splits_like_gpt2(json.loads(tokenizer.to_str())) else None
+        self.end_of_text: int = next(token for token in ids if token is not None)
+        self.start_ids = () if as_in_format_1 else files.start_ids(whole)
+        self._between = [self.end_of_text]
+        if self.start_ids != (self.end_of_text,):
+            self._between += self.start_ids
+
+        # The library can spell out all special tokens or none. Only <|endoftext|> is to stay text,
+        # so the others are made ordinary added tokens, which always get their ids.
+        described = json.loads(whole.to_str())
+        if not as_in_format_1 and not files.config.get("split_special_tokens"):
+            for token in described["added_tokens"]:
+                token["special"] = token["content"] == END_OF_TEXT
+        self._tokenizer = Tokenizer.from_str(json.dumps(described))
+        self._tokenizer.encode_special_tokens = True
+        self.cuts = safe_cuts.for_tokenizer(described)
+        self._decoder_kind = (described["decoder"] or {}).get("type")
 
     def encode(self, texts: Sequence[str]) -> NDArray[Any]:
         try:
             encoded = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
-        except Exception as error:
-            raise UserError(f"the tokenizer cannot encode this text: {error}") from error
-        return _joined([np.array(each.ids, np.uint32) for each in encoded], self.end_of_text)
+        except Exception as error:  # the library raises nothing more specific
+            raise UserError(self._why_not(texts, error)) from error
+        return _joined([np.array(each.ids, np.uint32) for each in encoded], self._between)
+
+    def _why_not(self, texts: Sequence[str], error: Exception) -> str:
+        characters = sorted({character for text in texts for character in text})
+        unknown = [each for each in characters if self._tokenizer.token_to_id(each) is None]
+        if self._decoder_kind == "Fuse" and unknown:  # it has a token for each character
+            return f"the tokenizer has no token for {unknown[0]!r}: make one from all of your text"
+        return f"the tokenizer cannot encode this text: {error}"
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def token_bytes(self, token: int) -> bytes:
+        if self._decoder_kind not in ("ByteLevel", "Fuse"):
+            raise UserError(
+                "llm.c prints each token as fixed bytes, and this tokenizer's spaces depend on the "
+                "neighbouring tokens, as in SentencePiece and WordPiece"
+            )
         text = self.decode([token])
-        if self._byte_level and "\ufffd" in text:  # a part of a character
-            return _unspell(self._tokenizer.id_to_token(token) or "")
+        if self._decoder_kind == "ByteLevel" and "\ufffd" in text:  # a part of a character
+            return unspell(self._tokenizer.id_to_token(token) or "")
         return text.encode()
+
+
+def vocabulary_of(
+    files: TokenizerFiles, as_in_format_1: bool = False
+) -> PlainVocabulary | LibraryVocabulary:
+    if files.is_bare_pair:
+        vocab, merges = files.vocab_and_merges
+        if PlainVocabulary.fits(vocab, merges):
+            return PlainVocabulary(files.origin, vocab)
+    return LibraryVocabulary(files, as_in_format_1)

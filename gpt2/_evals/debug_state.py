@@ -58,7 +58,7 @@ def compare_with_state(name: str, state_file: str, backend: Backend) -> Iterator
     network = model.build(Transformer, B, T, "none")
     network.set_batch(Batch(state.inputs_BT, state.targets_BT))
     network.forward()
-    losses_N = network.loss(dloss_1, accumulate=False)
+    losses_N = network.loss_and_head_backward(dloss_1, accumulate=False)
     network.backward(accumulate=False)
     yield _difference("loss", [(kernels.download(losses_N).mean(), np.array(state.loss))])
     ours = model.parameters.gradients()

@@ -13,6 +13,7 @@ from typing import Any
 
 from lm_eval import simple_evaluate
 from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from gpt2._data import documents
@@ -37,15 +38,31 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def eot_token_id(self) -> int:
         return self._model.tokenizer.end_of_text
 
-    def tok_encode(self, string: str, *_: Any, **__: Any) -> list[int]:
-        return list(self._model.tokenizer.encode(string).tolist())
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        tokenizer = self._model.tokenizer
+        start = () if add_special_tokens is False else tokenizer.start_ids
+        return [*start, *tokenizer.encode(string).tolist()]
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The harness's own split, unless the continuation has merged into the context's end.
+
+        It would then have no token, and so a probability of 1. It is encoded by itself instead.
+        """
+        context_ids, continuation_ids = super()._encode_pair(context, continuation)
+        if continuation and not continuation_ids:
+            return self.tok_encode(context), self.tok_encode(continuation, False)
+        return context_ids, continuation_ids
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = [(context or [self.eot_token_id], rest) for _, context, rest in requests]
         return [(x.log_probability, x.greedy) for x in self._scorer.score(pairs, self._report)]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], *_: Any, **__: Any) -> list[float]:
-        pairs = [([self.eot_token_id], self.tok_encode(request.args[0])) for request in requests]
+        pairs = [
+            ([self.eot_token_id], self.tok_encode(request.args[0], False)) for request in requests
+        ]
         return [score.log_probability for score in self._scorer.score(pairs, self._report)]
 
     def generate_until(self, requests: Sequence[Any], *_: Any, **__: Any) -> list[str]:
@@ -57,11 +74,11 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return texts
 
     def _generate(self, context: str, options: Mapping[str, Any]) -> str:
-        until = options.get("until") or []
-        stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
+        options = normalize_gen_kwargs(dict(options))
+        stops = [stop for stop in options["until"] if stop]
         config = SampleConfig(
-            max_tokens=int(options.get("max_gen_toks") or options.get("max_new_tokens") or 256),
-            temperature=float(options.get("temperature", 1.0)) if options.get("do_sample") else 0.0,
+            max_tokens=options["max_gen_toks"],
+            temperature=float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0,
             top_k=int(options.get("top_k") or 0), top_p=float(options.get("top_p") or 1.0),
             seed=next(self._seeds),
         )  # fmt: skip
@@ -75,7 +92,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
 def _examples(path: Path) -> list[dict[str, Any]]:
     """PIQA, as its authors publish it, keeps its labels in a file beside the examples."""
-    examples = [record for _, record in documents.records(path)]
+    examples = [record for _, record in documents.all_records(path)]
     if not examples:
         raise UserError(f"{path} holds no examples")
     beside = path.with_name(f"{path.stem}-labels.lst")

@@ -21,6 +21,10 @@ URL = "https://raw.githubusercontent.com/rowanz/hellaswag/master/data/hellaswag_
 _MARKER = 65535
 
 
+class UnavailableError(UserError):
+    """The examples cannot be downloaded. The message ends where the name of a flag can follow."""
+
+
 @dataclass(frozen=True)
 class Example:
     context: NDArray[Any]
@@ -29,7 +33,7 @@ class Example:
 
 
 def _from_records(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
-    for where, record in documents.records(path):
+    for where, record in documents.all_records(path):
         context, endings, label = (record.get(key) for key in ("ctx", "endings", "label"))
         texts = [context, *endings] if isinstance(endings, list) and endings else [None]
         if not all(isinstance(text, str) for text in texts):
@@ -37,7 +41,9 @@ def _from_records(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
         label = str(label).removesuffix(".0")  # the data set has it as text, and pandas as a float
         if label not in map(str, range(len(texts) - 1)):
             raise UserError(f'{where} has no "label" that numbers an ending')
-        ids = tokenizer.encode(str(context)) if context else np.array([tokenizer.end_of_text])
+        ids = np.array([*tokenizer.start_ids, *tokenizer.encode(str(context))], np.int64)
+        if not len(ids):
+            ids = np.array([tokenizer.end_of_text])
         yield Example(ids, [tokenizer.encode(f" {text}") for text in texts[1:]], int(label))
 
 
@@ -64,8 +70,15 @@ def _from_llmc(path: Path, raw: bytes) -> Iterator[Example]:
 
 
 def load(source: str | None, opener: Opener) -> list[Example]:
-    """From JSON Lines, Parquet or llm.c's .bin. With no `source`, the validation set downloads."""
-    path = Path(source).expanduser() if source else opener.download(URL)
+    """The examples in JSON Lines, Parquet or llm.c's .bin; or with no `source`, downloaded."""
+    try:
+        path = Path(source).expanduser() if source else opener.download(URL)
+    except UserError as error:
+        cause = str(error).partition(". ")[0]
+        raise UnavailableError(
+            f"{cause}. Its repository was taken down in 2026, so bring your own copy of "
+            "hellaswag_val.jsonl"
+        ) from error
     if llmc_header.magic_of(raw := read_small(path)) != llmc_header.EVALUATION:
         examples = list(_from_records(path, opener.tokenizer))
     elif opener.tokenizer.vocab_size == GPT2_VOCAB_SIZE:

@@ -35,8 +35,15 @@ class _Row:
 class Scorer:
     """The model sees at most `window` tokens. Where there are several ranks, all call it alike."""
 
-    def __init__(self, model: Model, window: int, batch_tokens: int = SCORED_TOKENS) -> None:
+    def __init__(
+        self,
+        model: Model,
+        window: int,
+        batch_tokens: int = SCORED_TOKENS,
+        should_stop: Callable[[], bool] = lambda: False,  # if it says so, the scores mean nothing
+    ) -> None:
         self.model, self.window, self.batch_tokens = model, window, batch_tokens
+        self._should_stop = should_stop
         self._networks: dict[tuple[int, int], Network] = {}  # holds only the latest shape's
 
     def _rows(self, request: int, context: ArrayLike, continuation: ArrayLike) -> Iterator[_Row]:
@@ -83,6 +90,8 @@ class Scorer:
             self._networks[size, length] = self.model.for_inference(size, length)
         network = self._networks[size, length]
         for start in range(0, len(rows), size):
+            if self._should_stop():
+                return
             some = rows[start : start + size]
             batch = Batch(np.zeros((size, length), int), np.full((size, length), IGNORED))
             for index, row in enumerate(some):

@@ -13,15 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data import tokenizers
-from gpt2._formats.tensor_file import open_tensors
+from gpt2._data.corpus import Piece
+from gpt2._data.feed import FeedState
+from gpt2._data.fingerprints import Fingerprint
+from gpt2._data.tokenizer_files import FILE_NAMES
+from gpt2._formats.tensor_file import TensorFiles
 from gpt2._io import hub
-from gpt2._io.files import json_bytes, parse_json, read_small, reading, sync
+from gpt2._io.files import json_bytes, parse_json, read_small, sha256_of, sync
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
 from gpt2.errors import DivergedError, UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WEIGHTS = "weights"
 _WRITERS = 3  # files on their way to the disk at once, each of which is in host memory twice
@@ -33,12 +37,26 @@ class DamagedError(UserError):
     """A checkpoint's file is missing, or is not what was written."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DataState:
     """What a resumed run knows of its data. It is empty for a run that was handed its batches."""
 
-    shard_rows: list[int] = field(default_factory=list)  # of each shard that has been reached
+    began_in_format: int = FORMAT_VERSION  # whose rules for reading and splitting the run keeps
+    is_field_named: bool = False  # whether the user gave --text-field
+    feeds: list[FeedState] = field(default_factory=list)
+    files: list[Fingerprint] = field(default_factory=list)
     last_rows_sha256: str = ""  # a checksum of the last step's rows
+
+    @staticmethod
+    def of(stored: dict[str, Any]) -> "DataState":
+        feeds = [
+            FeedState(
+                x["shard_rows"], [Piece(*piece) for piece in x["held_out"]], x["is_one_shard"]
+            )
+            for x in stored["feeds"]
+        ]
+        files = [Fingerprint(*each) for each in stored["files"]]
+        return dataclasses.replace(DataState(**stored), feeds=feeds, files=files)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +86,10 @@ class Checkpoint:
     def tensors(self, kind: str, wanted: Iterable[Spec]) -> WeightReader:
         """The weights of these parameters, or one kind of the optimizer's state for them."""
         paths = [self.folder / name for name in self.files if name.startswith(f"{kind}-")]
-        read = open_tensors(paths, {spec.name: spec.shape for spec in wanted})
-        return lambda spec: read(spec.name)
+        stored = TensorFiles(paths)
+        for spec in wanted:
+            stored.require(spec.name, spec.shape)
+        return lambda spec: stored.read(spec.name)
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -78,9 +98,12 @@ def _digest(content: dict[str, Any]) -> str:
 
 
 def require_known_version(path: Path, content: dict[str, Any]) -> None:
-    if (version := content.get("format_version")) != FORMAT_VERSION:
+    version = content.get("format_version")
+    if type(version) is not int or version < 1:
+        raise UserError(f"{path} was not written by a run of this trainer: choose another --out")
+    if version > FORMAT_VERSION:
         raise UserError(
-            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}: "
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}: "
             "upgrade the package"
         )
 
@@ -121,7 +144,6 @@ def write_manifest(
     folder: Path, manifest: Manifest, tokenizer_name: str | None, checksums: Mapping[str, str]
 ) -> None:
     fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-    fields |= fields.pop("data")
     fields |= {"tokenizer": tokenizer_name, "files": dict(sorted(checksums.items()))}
     (folder / MANIFEST).write_bytes(json_bytes(fields | {"sha256": _digest(fields)}))
 
@@ -129,9 +151,8 @@ def write_manifest(
 def _check_file(path: Path, digest: str) -> None:
     if not path.exists():
         raise DamagedError(f"{path} is missing")
-    with reading(path), path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-            raise DamagedError(f"{path} is damaged: its checksum does not match")
+    if sha256_of(path) != digest:
+        raise DamagedError(f"{path} is damaged: its checksum does not match")
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
@@ -148,17 +169,26 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return fields
 
 
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had one source of data, and knew nothing of its files."""
+    feed = {"shard_rows": fields["shard_rows"], "held_out": [], "is_one_shard": False}
+    data = {"feeds": [feed], "files": [], "last_rows_sha256": fields["last_rows_sha256"]}
+    return fields | {"data": data | {"began_in_format": 1}}
+
+
 def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
     """A checkpoint whose files have passed their checksums. Raises DamagedError if one fails."""
     fields = _read_manifest(folder / MANIFEST)
     try:
         files, name = fields["files"], fields["tokenizer"]
-        fields["data"] = DataState(fields["shard_rows"], fields["last_rows_sha256"])
+        if fields["format_version"] == 1:
+            fields = _from_format_1(fields)
         stored = {each.name: fields[each.name] for each in dataclasses.fields(Manifest)}
+        stored["data"] = DataState.of(fields["data"])
         stored["model"] = ModelConfig(**fields["model"])
     except (KeyError, TypeError) as error:
         raise DamagedError(f"{folder / MANIFEST} is incomplete: {error!r}") from error
-    tokenizer_files = [file for file in files if file in tokenizers.FILE_NAMES]
+    tokenizer_files = [file for file in files if file in FILE_NAMES]
     wanted = [
         f for f in files if with_optimizer or f in tokenizer_files or f.startswith(f"{WEIGHTS}-")
     ]

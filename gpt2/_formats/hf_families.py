@@ -12,6 +12,7 @@ from gpt2.errors import UserError
 
 _GELUS: dict[str, Gelu] = {"gelu_new": "tanh", "gelu": "erf"}  # those that we write come first
 _GELUS |= {"gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_python": "erf"}
+_GELUS |= {"gelu_python_tanh": "tanh", "gelu_accurate": "tanh"}
 
 
 class Family(ABC):
@@ -29,7 +30,7 @@ class Family(ABC):
     @classmethod
     def read(cls, stored: dict[str, Any], origin: str) -> ModelConfig:
         gelu = stored.get(*cls.activation)
-        for key, wanted in cls.fixed.items():
+        for key, wanted in (cls.fixed | {"is_causal": True, "quantization_config": None}).items():
             if stored.get(key, wanted) != wanted:
                 raise UserError(f"{origin} has {key} = {stored[key]}; only {wanted} is supported")
         if not isinstance(gelu, str) or gelu not in _GELUS:
@@ -52,6 +53,15 @@ class Family(ABC):
             | {self.activation[0]: gelu, self.mlp_width: self.config.mlp_width}
         )
 
+    def plain_name(self, stored: str) -> str:
+        """A stored tensor's name without what only says how the model was held when it was saved.
+
+        DistributedDataParallel adds "module", and torch.compile "_orig_mod".
+        """
+        parts = [part for part in stored.split(".") if part not in ("module", "_orig_mod")]
+        name = ".".join(parts).removeprefix(self.prefix)
+        return "lm_head.weight" if name == "embed_out.weight" else name
+
     @abstractmethod
     def name(self, spec: Spec) -> str: ...
 
@@ -65,8 +75,8 @@ class Family(ABC):
 class GPT2(Family):
     prefix, activation, mlp_width = "transformer.", ("activation_function", "gelu_new"), "n_inner"
     keys: ClassVar = {
-        "n_layer": ("n_layer", None), "n_head": ("n_head", None), "n_embd": ("n_embd", None),
-        "vocab_size": ("vocab_size", None), "context": ("n_positions", None),
+        "n_layer": ("n_layer", 12), "n_head": ("n_head", 12), "n_embd": ("n_embd", 768),
+        "vocab_size": ("vocab_size", 50257), "context": ("n_positions", 1024),
         "norm_eps": ("layer_norm_epsilon", 1e-5), "tied_head": ("tie_word_embeddings", True),
     }  # fmt: skip
     fixed: ClassVar = {
@@ -79,6 +89,21 @@ class GPT2(Family):
         "architectures": ["GPT2LMHeadModel"],
     } | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
 
+    @classmethod
+    def read(cls, stored: dict[str, Any], origin: str) -> ModelConfig:
+        """transformers also knows GPT-2's sizes by the names that other models have for them."""
+        aliases = {
+            "hidden_size": "n_embd",
+            "max_position_embeddings": "n_positions",
+            "num_attention_heads": "n_head",
+            "num_hidden_layers": "n_layer",
+        }
+        renamed = {aliases[key]: value for key, value in stored.items() if key in aliases}
+        return super().read(stored | renamed, origin)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"n_ctx": self.config.context}  # llama.cpp's converter reads it
+
     def name(self, spec: Spec) -> str:
         return spec.name if spec.name == "lm_head.weight" else self.prefix + spec.name
 
@@ -88,6 +113,14 @@ class GPT2(Family):
 
     def convert(self, spec: Spec, values: NDArray[Any], *, to_ours: bool) -> NDArray[Any]:
         return values.T if spec.name.startswith("h.") else values
+
+
+def rope_parameters(stored: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The settings of rotary positions, under whichever of their names a config has them."""
+    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise UserError(f"the rope_parameters of {origin} should be an object, not {rope!r}")
+    return rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
 
 
 _NEOX_NAMES = {
@@ -101,21 +134,20 @@ _NEOX_NAMES = {
 class NeoX(Family):
     prefix, activation, mlp_width = "gpt_neox.", ("hidden_act", "gelu"), "intermediate_size"
     keys: ClassVar = {
-        "n_layer": ("num_hidden_layers", None), "n_head": ("num_attention_heads", None),
-        "n_embd": ("hidden_size", None), "vocab_size": ("vocab_size", None),
-        "context": ("max_position_embeddings", None), "norm_eps": ("layer_norm_eps", 1e-5),
+        "n_layer": ("num_hidden_layers", 44), "n_head": ("num_attention_heads", 64),
+        "n_embd": ("hidden_size", 6144), "vocab_size": ("vocab_size", 50432),
+        "context": ("max_position_embeddings", 2048), "norm_eps": ("layer_norm_eps", 1e-5),
         "tied_head": ("tie_word_embeddings", False), "rotary_fraction": ("rotary_pct", 0.25),
         "rotary_base": ("rotary_emb_base", 10000),
         "parallel_residual": ("use_parallel_residual", True),
     }  # fmt: skip
-    fixed: ClassVar = {"attention_bias": True, "rope_scaling": None, "rope_type": "default"}
+    fixed: ClassVar = {"attention_bias": True, "rope_type": "default"}
     written: ClassVar = {"model_type": "gpt_neox", "architectures": ["GPTNeoXForCausalLM"]}
 
     @classmethod
     def read(cls, stored: dict[str, Any], origin: str) -> ModelConfig:
         """transformers 5 writes the rotary settings under new names, and reads the old ones too."""
-        rope = stored.get("rope_parameters")
-        newer = stored | (rope if isinstance(rope, dict) else {})
+        newer = stored | rope_parameters(stored, origin)
         for old, new in (
             ("rotary_pct", "partial_rotary_factor"),
             ("rotary_emb_base", "rope_theta"),

@@ -1,11 +1,16 @@
 """A Hugging Face model: `config.json`, safetensors files, and its tokenizer's files."""
 
+import dataclasses
+import logging
 import math
 from pathlib import Path
 
+import numpy as np
+
+from gpt2._data.tokenizer_files import TokenizerFiles
 from gpt2._data.tokenizers import Tokenizer
 from gpt2._formats.hf_families import FAMILIES, family_of
-from gpt2._formats.tensor_file import for_storing, numpy_type, open_tensors
+from gpt2._formats.tensor_file import TensorFiles, for_storing, numpy_type
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, read_json
 from gpt2._model.architecture import ModelConfig
@@ -13,6 +18,9 @@ from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
 from gpt2.errors import UserError
 
+log = logging.getLogger(__name__)
+
+_HEAD = "lm_head.weight"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD_BYTES = 4 * 10**9  # a shard is in host memory while it is written
 
@@ -23,7 +31,16 @@ def read_config(source: Path | str) -> ModelConfig:
         raise UserError(
             f"{source} has model_type = {kind}; only {' and '.join(FAMILIES)} are known"
         )
-    return family.read(stored, str(source))
+    config = family.read(stored, str(source))
+    # A folder's weights are at hand, and may show that the config is wrong about its head.
+    has_weights = isinstance(source, Path) and any((source / n).exists() for n in (_SINGLE, _INDEX))
+    if config.tied_head and has_weights and _has_own_head(_open_weights(source, config), config):
+        log.warning(
+            "The config of %s ties its head to its embedding, but the two differ. As in "
+            "transformers, the head is used.", source,
+        )  # fmt: skip
+        return dataclasses.replace(config, tied_head=False)
+    return config
 
 
 def _weight_files(source: Path | str) -> list[Path]:
@@ -43,12 +60,38 @@ def _weight_files(source: Path | str) -> list[Path]:
     return [hub.fetch(source, name) for name in sorted(set(names))]
 
 
-def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
+def _open_weights(source: Path | str, config: ModelConfig) -> TensorFiles:
+    return TensorFiles(_weight_files(source), family_of(config).plain_name)
+
+
+def _embedding_name(config: ModelConfig) -> str:
     family = family_of(config)
-    names = {spec: family.name(spec).removeprefix(family.prefix) for spec in specs(config)}
-    shapes = {name: family.shape(spec) for spec, name in names.items()}
-    read = open_tensors(_weight_files(source), shapes, family.prefix)
-    return lambda spec: family.convert(spec, read(names[spec]), to_ours=True)
+    return family.plain_name(family.name(specs(config)[0]))
+
+
+def _has_own_head(stored: TensorFiles, config: ModelConfig) -> bool:
+    """Whether the files hold both a head and an embedding, with different values."""
+    names = _HEAD, _embedding_name(config)
+    if not all(name in stored for name in names):
+        return False
+    for name in names:
+        stored.require(name, (config.vocab_size, config.n_embd))
+    return not np.array_equal(stored.read(names[0]), stored.read(names[1]))
+
+
+def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
+    family, stored = family_of(config), _open_weights(source, config)
+    names = {spec.name: family.plain_name(family.name(spec)) for spec in specs(config)}
+    if config.tied_head and names["wte.weight"] not in stored and _HEAD in stored:
+        names["wte.weight"] = _HEAD  # of two tied tensors, safetensors keeps either one
+    if config.tied_head and isinstance(source, str) and _has_own_head(stored, config):
+        raise UserError(
+            f"the config of {source} ties its head to its embedding, but the two differ: download "
+            "the model and pass its folder, which opens with the head that it has"
+        )
+    for spec in specs(config):
+        stored.require(names[spec.name], family.shape(spec))
+    return lambda spec: family.convert(spec, stored.read(names[spec.name]), to_ours=True)
 
 
 def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype: str) -> None:
@@ -81,19 +124,16 @@ def write(
     folder: Path, config: ModelConfig, read: WeightReader, dtype: str, tokenizer: Tokenizer | None
 ) -> None:
     """Fill an empty folder with what transformers' `from_pretrained` reads."""
-    end = tokenizer.end_of_text if tokenizer else None
-    stored = family_of(config).describe() | {
-        **dict.fromkeys(("bos_token_id", "eos_token_id"), end),
-        **dict.fromkeys(("dtype", "torch_dtype"), dtype),  # its names in versions 5 and 4
-    }
-    files = {"config.json": json_bytes(stored)}
+    stored = family_of(config).describe()
+    stored |= {"dtype": dtype, "torch_dtype": dtype}  # its names in transformers 5 and 4
+    stored |= {"bos_token_id": None, "eos_token_id": None}
+    files = {}
     if tokenizer is not None:
-        kind = "GPT2Tokenizer" if "vocab.json" in tokenizer.files() else "PreTrainedTokenizerFast"
-        about = {"tokenizer_class": kind, "model_max_length": config.context}
-        about |= dict.fromkeys(
-            ("bos_token", "eos_token"), tokenizer.decode([tokenizer.end_of_text])
-        )
-        files |= {"tokenizer_config.json": json_bytes(about), **tokenizer.files()}
+        end = tokenizer.end_of_text
+        stored |= {"bos_token_id": (*tokenizer.start_ids, end)[0], "eos_token_id": end}
+        own = TokenizerFiles(tokenizer.description, tokenizer.files())
+        files = own.for_export(tokenizer.decode([end]), config.context)
+    files["config.json"] = json_bytes(stored)
     for name, content in files.items():
         (folder / name).write_bytes(content)
     _write_weights(folder, config, read, dtype)

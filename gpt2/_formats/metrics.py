@@ -3,13 +3,17 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpt2._io.files import nulled, reading, replacing, sync, writing
 
 Record = dict[str, float]
+
+_COUNTS = ("step", "val_tokens")  # these stay integers
+_AS_WE_WRITE_IT = re.compile(rb'\{"step": ([0-9]{1,30}),[^{}]*\}\n')
 
 
 def _line(record: Record) -> bytes:
@@ -19,14 +23,17 @@ def _line(record: Record) -> bytes:
 def _parse(line: bytes) -> Record | None:
     with contextlib.suppress(ValueError, AttributeError, TypeError, OverflowError, RecursionError):
         stored = json.loads(line)
+        if type(stored.get("step")) is not int:
+            return None
         record = {key: math.nan if x is None else float(x) for key, x in stored.items()}
-        if type(stored.get("step")) is int:
-            return record | {"step": stored["step"]}
+        return record | {key: stored[key] for key in _COUNTS if key in stored}
     return None
 
 
 @dataclass(frozen=True)
 class Metrics:
+    """The file is only ever read a line at a time, since a long run's has millions."""
+
     path: Path
 
     def append(self, record: Record) -> None:
@@ -39,15 +46,32 @@ class Metrics:
                 file.truncate(size)
                 raise
 
-    def __iter__(self) -> Iterator[Record]:
-        """With NaN for null. A line that a crash has torn is left out."""
+    def _lines(self) -> Iterator[bytes]:
         if self.path.exists():
             with reading(self.path), self.path.open("rb") as file:
-                yield from filter(None, map(_parse, file))
+                yield from file
 
-    def replace(self, records: Iterable[Record]) -> None:
+    def __iter__(self) -> Iterator[Record]:
+        """The records, with NaN for null. A line that a crash has torn is left out."""
+        return filter(None, map(_parse, self._lines()))
+
+    def keep_until(self, step: int) -> bool:
+        """Drop the lines of later steps, or for step 0 all. Returns whether `step` is validated."""
+        is_validated = False
         with replacing(self.path) as temporary, temporary.open("wb") as file:
-            file.writelines(map(_line, records))
+            for line in self._lines() if step > 0 else ():
+                if match := _AS_WE_WRITE_IT.fullmatch(
+                    line
+                ):  # parsing would take five times as long
+                    its_step = int(match[1])
+                elif record := _parse(line):
+                    its_step, line = int(record["step"]), _line(record)
+                else:
+                    continue
+                if its_step <= step:
+                    file.write(line)
+                    is_validated |= its_step == step and b'"val_loss"' in line
+        return is_validated
 
     def sync(self) -> None:
         with writing(self.path):

@@ -20,9 +20,11 @@ log = logging.getLogger(__name__)
 _SETTINGS, _METRICS, _CHECKPOINTS, _LOCK = "settings.json", "metrics.jsonl", "checkpoints", ".lock"
 
 
-def _unused(stem: Path) -> Iterator[Path]:
-    later = (stem.with_name(f"{stem.name}-{n}") for n in itertools.count(2))
-    return (path for path in itertools.chain([stem], later) if not path.exists())
+def _unused(stem: Path, suffix: str = "") -> Iterator[Path]:
+    """Paths that do not exist yet: the stem, and then the stem with -2, -3 and so on."""
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    paths = (stem.with_name(f"{stem.name}{ending}{suffix}") for ending in endings)
+    return (path for path in paths if not path.exists())
 
 
 @dataclass(frozen=True)
@@ -79,16 +81,48 @@ class RunFolder:
         del settings["format_version"]
         return settings
 
-    def begin(self, settings: dict[str, Any], step: int) -> None:
-        """Make the folder ready for the run to go on after `step`. The caller holds the lock."""
+    def require_own(self) -> None:
+        """Refuse a folder in which another program has put a settings.json."""
+        if (self.path / _SETTINGS).exists() and not self.metrics.path.exists():
+            self.read_settings()
+
+    def require_no_lost_checkpoints(self) -> None:
+        """Refuse to start a run again whose checkpoints have been taken away.
+
+        From format 2 on, a run makes their folder at its start, so its absence is no accident.
+        """
+        version = files.read_json(self.path / _SETTINGS).get("format_version")
+        if version != 1 and not (self.path / _CHECKPOINTS).is_dir() and self._has_steps():
+            raise UserError(
+                f"{self.path / _CHECKPOINTS} is missing, though the run has taken steps. Put it "
+                "back; or to start again from step 0, make an empty folder of that name"
+            )
+
+    def _has_steps(self) -> bool:
+        return any("loss" in record for record in self.metrics)
+
+    def begin(self, settings: dict[str, Any], step: int) -> bool:
+        """Make the folder ready for the run to go on after `step`. The caller holds the lock.
+
+        Returns whether the metrics already hold a validation of that step.
+        """
         for folder in (self.path, self.path / _CHECKPOINTS):
             files.remove_temporaries(folder)
         for later in (path for saved, path in self._checkpoints() if saved > step):
             with files.writing(later):  # it was passed over, and its name will be needed
                 later.rename(next(_unused(later.with_name(f"damaged_{later.name}"))))
+        if step == 0 and self._has_steps():
+            kept = next(_unused(self.path / "metrics-before-restart", ".jsonl"))
+            log.warning(
+                "The run has no checkpoint, so it starts again. Its metrics are kept in %s.", kept
+            )
+            with files.writing(kept):
+                self.metrics.path.rename(kept)
         content = {"format_version": checkpoint.FORMAT_VERSION, **settings}
         files.write_bytes(self.path / _SETTINGS, files.json_bytes(content))
-        self.metrics.replace(record for record in self.metrics if step and record["step"] <= step)
+        with files.writing(self.path):
+            (self.path / _CHECKPOINTS).mkdir(exist_ok=True)
+        return self.metrics.keep_until(step)
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / _CHECKPOINTS / f"step_{step:08d}"

@@ -1,11 +1,12 @@
 """What `--model` means. A known name wins over a path: `./gpt2` is a folder, `gpt2` OpenAI's."""
 
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt2._data import tokenizers
+from gpt2._data.tokenizer_files import VOCAB, WHOLE
 from gpt2._data.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer, open_tokenizer
 from gpt2._formats import huggingface, llmc_files
 from gpt2._formats.checkpoint import MANIFEST, Checkpoint, read_checkpoint
@@ -16,6 +17,8 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.presets import FINE_TUNING, PRESETS, Recipe
 from gpt2._model.spec import WeightReader, random_weights
 from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,12 @@ def _likely_tokenizer(config: ModelConfig) -> Tokenizer:
 def _from_huggingface(source: Path | str) -> ModelSource:
     config = huggingface.read_config(source)
     tokenizer: Tokenizer = FileTokenizer(source)
-    if isinstance(source, Path) and not any((source / n).exists() for n in tokenizers.FILE_NAMES):
+    if isinstance(source, Path) and not any((source / n).exists() for n in (WHOLE, VOCAB)):
         tokenizer = _likely_tokenizer(config)
+        if (source / "tokenizer.model").exists():
+            tokenizer = FileTokenizer(source)  # a guess would be wrong, so its first use fails
+        else:
+            log.info("%s has no tokenizer, so %s is assumed.", source, tokenizer.name)
     return ModelSource(
         config, tokenizer, weights=lambda: huggingface.read_weights(source, config),
         trained_length=config.context,

@@ -1,6 +1,6 @@
 """Reading safetensors files whose names and shapes have been checked first."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -49,22 +49,27 @@ def _open(path: Path) -> Any:
             ) from error
 
 
-def open_tensors(
-    paths: Iterable[Path], shapes: Mapping[str, tuple[int, ...]], optional_prefix: str = ""
-) -> Callable[[str], NDArray[Any]]:
-    """A function that reads any tensor of `shapes` as fp32. The files may hold others too."""
-    files = {path: _open(path) for path in paths}
-    stored = {
-        name.removeprefix(optional_prefix): (path, name)
-        for path, file in files.items()
-        for name in file.keys()  # noqa: SIM118
-    }
-    for name, shape in shapes.items():
-        if name not in stored:
-            path, *others = files
+class TensorFiles:
+    """The tensors of some safetensors files, by the names that `rename` gives them."""
+
+    def __init__(self, paths: Iterable[Path], rename: Callable[[str], str] = str) -> None:
+        self._files = {path: _open(path) for path in paths}
+        self._places = {
+            rename(name): (path, name)
+            for path, file in self._files.items()
+            for name in file.keys()  # noqa: SIM118
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        """Refuse the files unless they hold this tensor, as floats and in this shape."""
+        if name not in self._places:
+            path, *others = self._files
             raise UserError(f"{path.parent if others else path} lacks the tensor {name}")
-        path, full_name = stored[name]
-        header = files[path].get_slice(full_name)
+        path, stored_name = self._places[name]
+        header = self._files[path].get_slice(stored_name)
         if (found := tuple(header.get_shape())) != shape:
             raise UserError(f"{name} in {path} has shape {found}, but the model needs {shape}")
         if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
@@ -72,8 +77,7 @@ def open_tensors(
         if header.get_dtype() == "BF16":
             numpy_type("bfloat16")
 
-    def read(name: str) -> NDArray[Any]:
-        path, full_name = stored[name]
-        return as_float32(files[path].get_tensor(full_name), name, path)
-
-    return read
+    def read(self, name: str) -> NDArray[Any]:
+        """A tensor that has passed `require`, in fp32."""
+        path, stored_name = self._places[name]
+        return as_float32(self._files[path].get_tensor(stored_name), name, path)

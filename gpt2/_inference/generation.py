@@ -1,5 +1,6 @@
 """Drawing tokens from a model."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,13 +10,15 @@ from numpy.typing import NDArray
 from gpt2._data.tokenizers import Tokenizer
 from gpt2._model.decoder import Decoder
 from gpt2.config import SampleConfig
-from gpt2.errors import DivergedError
+from gpt2.errors import DivergedError, UserError
 
 
 def first_token(tokenizer: Tokenizer, vocab_size: int, documents: bool) -> int:
-    """What a text starts after: end-of-text if the model has seen `documents`, or else a line."""
-    line_end = tokenizer.encode("\n")
-    token = tokenizer.end_of_text if documents or not len(line_end) else int(line_end[-1])
+    """The token that a text starts after: a line end, unless the model has seen `documents`."""
+    token = tokenizer.start_ids[-1] if tokenizer.start_ids else tokenizer.end_of_text
+    if not documents:
+        with contextlib.suppress(UserError, IndexError):  # a vocabulary may have no line end
+            token = int(tokenizer.encode("\n")[-1])
     return token if token < vocab_size else 0
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import Ledger, gigabytes
-from gpt2._data.tokenizers import TextStream, open_tokenizer
+from gpt2._data.tokenizers import TextStream, encode_prompt, open_tokenizer
 from gpt2._formats.sources import open_model
 from gpt2._inference.generation import first_token, generate
 from gpt2._model.architecture import ModelConfig
@@ -54,7 +54,7 @@ class LoadedModel:
             )
 
     def _prompt_ids(self, prompt: str) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(prompt).tolist() or [self._first]
+        ids: list[int] = encode_prompt(self.tokenizer, prompt) or [self._first]
         if max(ids) >= (size := self._source.config.vocab_size):
             raise UserError(
                 f"the prompt has token id {max(ids)}, beyond the model's vocabulary of {size}: "
@@ -86,7 +86,7 @@ class LoadedModel:
         self, decoder: Decoder, ids: list[int], config: SampleConfig
     ) -> Iterator[tuple[int, str]]:
         tokenizer = self.tokenizer
-        texts = [TextStream(tokenizer, ids[-8:]) for _ in range(config.num_samples)]
+        texts = [TextStream(tokenizer, ids) for _ in range(config.num_samples)]
         stop = tokenizer.end_of_text if config.stop_at_end else None
         try:
             for row, token in generate(

@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import hashlib
 import json
 import math
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ _MAX_JSON_BYTES = 1 << 28  # the largest tokenizers take a tenth of this
 
 
 def cache_folder() -> Path:
-    """For what can be made again: tuned tiles, tokenised text and downloaded data."""
+    """The folder for what can be made again: tuned tiles, tokenised text and downloaded data."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpt2"
     return Path(os.environ.get("GPT2_CACHE") or default).expanduser()
 
@@ -71,7 +73,7 @@ def temporary_name(path: Path) -> Path:
 
 
 def remove_temporaries(folder: Path) -> None:
-    """What killed writers left behind. No other process may be writing to `folder`."""
+    """Remove what killed writers left behind. No other process may be writing to `folder`."""
     for path in folder.glob(".*.[0-9]*.tmp"):
         remove(path)
 
@@ -92,6 +94,39 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(temporary)
 
 
+def require_new_folder(path: Path, as_typed: object) -> None:
+    with reading(path):
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UserError(f"{as_typed} already exists: give --out a new or empty folder")
+
+
+@contextlib.contextmanager
+def filling(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder, whose files then become those of the new or empty folder `path`.
+
+    An existing folder is filled and not replaced: it may be a mount, or someone's current one.
+    """
+    if not path.exists():
+        with replacing(path) as temporary:
+            temporary.mkdir()
+            yield temporary
+        return
+    with writing(path), tempfile.TemporaryDirectory(dir=path) as inner:
+        yield Path(inner)
+        # config.json marks a folder as a model, so it comes last.
+        for part in sorted(Path(inner).iterdir(), key=lambda part: part.name == "config.json"):
+            sync(part)
+            part.rename(path / part.name)
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with reading(path), path.open("rb", buffering=0) as file:
+        while piece := file.read(1 << 18):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(content)
@@ -102,12 +137,12 @@ def json_bytes(content: Any) -> bytes:
 
 
 def nulled(numbers: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN or infinity, so those become null."""
+    """The numbers with None for NaN and infinity, which JSON cannot hold."""
     return {name: value if math.isfinite(value) else None for name, value in numbers.items()}
 
 
 def refuse_lfs_pointer(path: Path | str, start: bytes) -> None:
-    """`start` is the file's first bytes."""
+    """Raise if a file, whose first bytes are `start`, only stands in for one in Git LFS."""
     if start.startswith(b"version https://git-lfs."):
         raise UserError(f"{path} is a Git LFS pointer, not the data: run `git lfs pull`")
 
@@ -125,7 +160,7 @@ def parse_json(path: Path | str, raw: bytes) -> dict[str, Any]:
 
 
 def read_small(path: Path) -> bytes:
-    """A file of settings, or a tokenizer's."""
+    """The whole of a file that should be small, such as a config or a tokenizer."""
     with reading(path):
         if path.stat().st_size > _MAX_JSON_BYTES:
             raise UserError(f"{path} is past the limit of {_MAX_JSON_BYTES >> 20} MiB for its kind")

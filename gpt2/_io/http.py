@@ -3,12 +3,15 @@
 import io
 import itertools
 import logging
+import os
 import random
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from gpt2._io import hub
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -41,27 +44,27 @@ class _PassingError(Exception):
 
 
 def shown(url: str) -> str:
-    """Without a password or a signature."""
+    """The URL without any password or signature, for messages."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def _headers_for(url: str) -> dict[str, str]:
-    """Only Hugging Face gets the user's token. requests drops it at a redirect to another host."""
-    from huggingface_hub import constants, get_token
-
-    if not url.startswith(f"{constants.ENDPOINT.rstrip('/')}/"):
-        return {}
-    if constants.HF_HUB_OFFLINE:
-        raise UserError(f"{shown(url)} is not in the cache, and HF_HUB_OFFLINE is set")
-    return {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
+def _certificates() -> str | bool:
+    """Whom to trust. requests knows two variables of its own; Hugging Face's client knows these."""
+    if os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"):
+        return True
+    named = [os.environ.get(name, "") for name in ("SSL_CERT_FILE", "SSL_CERT_DIR")]
+    return next((path for path in named if path and Path(path).exists()), True)
 
 
 def _get(url: str, **headers: str) -> Any:
+    """requests drops the user's token at a redirect to another host."""
     import requests
 
-    headers |= _headers_for(url) | {"Accept-Encoding": "identity"}
-    response = requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+    headers |= hub.headers_for(url) | {"Accept-Encoding": "identity"}
+    response = requests.get(
+        url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS, verify=_certificates()
+    )
     _answered.add(urlsplit(url).netloc)
     if (status := response.status_code) in (200, 206, 416):
         return response
@@ -97,18 +100,8 @@ def _persevering(url: str, pause: Pause, attempt: Callable[[], _T]) -> _T:
     raise AssertionError
 
 
-def get_json(url: str, pause: Pause) -> tuple[Any, str | None]:
-    """The content, and the URL of its next page."""
-
-    def attempt() -> tuple[Any, str | None]:
-        with _get(url) as response:
-            return response.json(), response.links.get("next", {}).get("url")
-
-    return _persevering(url, pause, attempt)
-
-
 class RemoteFile(io.RawIOBase):
-    """After a failure or a seek, it asks for the rest by range.
+    """A URL as a file. After a failure or a seek, it asks for the rest by range.
 
     `version` is the server's mark for the content. If one is given, any other is an error.
     """
@@ -118,6 +111,7 @@ class RemoteFile(io.RawIOBase):
         self.size: int | None = None  # until the server or the caller says
         self._position = 0
         self._response: Any = None
+        self._is_encoded = False
         self._unwanted = 0  # bytes to pass over, where the server ignores ranges
 
     def connect(self) -> None:
@@ -129,6 +123,13 @@ class RemoteFile(io.RawIOBase):
             return
         ranged = {"Range": f"bytes={self._position}-"} if self._position else {}
         self._response = response = _get(self.url, **ranged)
+        # Some servers compress a file whatever we ask. Their ranges and lengths then count the
+        # compressed bytes, so the file can only be read from its start.
+        is_encoded = response.headers.get("Content-Encoding", "identity") != "identity"
+        if ranged and response.status_code != 200 and (is_encoded or self._is_encoded):
+            self._disconnect()
+            self._response = response = _get(self.url)
+        self._is_encoded = is_encoded or self._is_encoded
         headers = response.headers
         span = re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)", headers.get("Content-Range", ""))
         start, size = (span[1], span[2]) if span else (0, headers.get("Content-Length", ""))
@@ -139,7 +140,8 @@ class RemoteFile(io.RawIOBase):
                 self._disconnect()
                 raise ChangedError(f"{shown(self.url)} changed on the server while it was read")
             self.version = version
-        self.size = int(size) if size.isdecimal() else self.size
+        if size.isdecimal() and not self._is_encoded:
+            self.size = int(size)
         self._unwanted = self._position - int(start or 0)
         if self._unwanted < 0:
             self._disconnect()
@@ -154,7 +156,8 @@ class RemoteFile(io.RawIOBase):
         try:
             self._connect()
             while self.size is None or self._position < self.size:
-                piece: bytes = self._response.raw.read1(min(self._unwanted, 1 << 20) or most)
+                count = min(self._unwanted, 1 << 20) or most
+                piece: bytes = self._response.raw.read1(count, decode_content=True)
                 if not piece and self.size is not None:
                     raise _PassingError("the connection ended early")
                 if not piece or not self._unwanted:

@@ -1,47 +1,165 @@
-"""Finding a model's files in a folder, or downloading them from Hugging Face."""
+"""All that we ask of Hugging Face, through its own client: models' files, listings and the token.
+
+The functions for a model's files also take a folder, which is a Path where a model's id is a str.
+"""
 
 import contextlib
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
+from gpt2._io import files
 from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
 
 OPENAI_MODELS = {
     name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 }
+
+# A revision has no slash, but for those of pull requests and of converted datasets.
+_ADDRESS = re.compile(
+    r"hf://(?:(?P<kind>dataset|space|model)s/)?(?P<name>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?"
+)
 
 
 class MissingFileError(UserError):
     """The folder or the model is there, and has no such file."""
 
 
-def fetch(source: Path | str, *names: str) -> Path:
-    """The first of these files in a folder (a Path) or a Hugging Face model (a str).
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
-    Downloads are cached, and a cached file needs no network.
-    """
+
+def _is_absent(error: Exception) -> bool:
+    """Whether the server has answered that a repository has no such file."""
+    from huggingface_hub import errors
+
+    # A mirror may answer with a bare 404, which the library reports as being offline.
+    answers = [getattr(each, "response", None) for each in (error, error.__cause__)]
+    is_404 = any(getattr(answer, "status_code", None) == 404 for answer in answers)
+    return is_404 and isinstance(error, errors.EntryNotFoundError)
+
+
+def fetch(source: Path | str, *names: str) -> Path:
+    """The first of these files that the folder or the model has. A cached one needs no network."""
     missing = MissingFileError(f"{source} has no {' or '.join(names)}")
     if isinstance(source, Path):
-        if found := next((source / name for name in names if (source / name).is_file()), None):
-            return found
+        for name in names:
+            if (source / name).is_file():
+                return source / name
         raise missing
 
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import try_to_load_from_cache
 
+    # The cache gives a path, a mark for a file that is known not to exist, or None.
+    cached = {}
+    with contextlib.suppress(ValueError):  # the download below reports a name that is no id
+        cached = {name: try_to_load_from_cache(source, name) for name in names}
+    for found in cached.values():
+        if isinstance(found, str):
+            return Path(found)
     for name in names:
-        with contextlib.suppress(OSError, ValueError, errors.EntryNotFoundError):
-            return Path(hf_hub_download(source, name, local_files_only=True))
+        if cached.get(name) is None and (path := _download(source, name)) is not None:
+            return path
+    raise missing
+
+
+def _download(model: str, name: str) -> Path | None:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, name))
+    except Exception as error:  # the hub's HTTP library has types of its own, which vary by version
+        if _is_absent(error):
+            return None
+        raise UserError(
+            f"could not download {name} of {model} from Hugging Face: {_first_line(error)}. "
+            "Check the name and the network, or pass a folder that holds the file"
+        ) from error
+
+
+def fetch_optional(source: Path | str, names: Sequence[str]) -> dict[str, Path]:
+    """Those of these files that there are. With no network, those that are in the cache."""
+    found, unknown = {}, []
     for name in names:
         try:
-            return Path(hf_hub_download(source, name))
-        except Exception as error:  # the hub's HTTP library has its own types, by version
-            # A mirror may answer with a bare 404, which the library reports as being offline.
-            answers = [getattr(each, "response", None) for each in (error, error.__cause__)]
-            absent = any(getattr(answer, "status_code", None) == 404 for answer in answers)
-            if absent and isinstance(error, errors.EntryNotFoundError):
-                continue
-            cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-            raise UserError(
-                f"could not download {name} of {source} from Hugging Face: {cause}. "
-                "Check the name and the network, or pass a folder that holds the file"
-            ) from error
-    raise missing
+            found[name] = fetch(source, name)
+        except MissingFileError:
+            continue
+        except UserError:
+            unknown.append(name)
+    if unknown:
+        log.info("Hugging Face is out of reach, so %s is taken to have no %s.", source, unknown[0])
+    return found
+
+
+def headers_for(url: str) -> dict[str, str]:
+    """The headers of a request to this address. Only Hugging Face itself gets the user's token."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    if not url.startswith(f"{constants.ENDPOINT.rstrip('/')}/"):
+        return {}
+    if constants.HF_HUB_OFFLINE:
+        raise UserError(f"{url.partition('?')[0]} is not in the cache, and HF_HUB_OFFLINE is set")
+    return build_hf_headers()
+
+
+@dataclass(frozen=True)
+class Repository:
+    kind: str  # "dataset", "space" or "model"
+    name: str
+    revision: str
+
+    @staticmethod
+    def parse(address: str) -> tuple["Repository", str]:
+        """The repository of an hf:// address, and the path within it."""
+        match = _ADDRESS.fullmatch(address)
+        if match is None:
+            raise UserError(f"{address} should look like hf://datasets/OWNER/NAME/FILES")
+        revision = unquote(match["revision"] or "main")
+        return Repository(match["kind"] or "model", match["name"], revision), match["path"] or ""
+
+    def url(self, path: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        try:
+            return hf_hub_url(self.name, path, repo_type=self.kind, revision=self.revision)
+        except ValueError as error:
+            raise UserError(f"{self.name} names no repository: {error}") from error
+
+    def files_under(self, folder: str) -> list[str]:
+        """The paths of a folder's files at any depth, or none if there is no such folder.
+
+        The last listing stands in when the hub is out of reach, so that cached shards still train.
+        """
+        from huggingface_hub import HfApi
+        from huggingface_hub.hf_api import RepoFile
+
+        key = hashlib.sha256(self.url(f"{folder}/*").encode()).hexdigest()[:24]
+        kept = files.cache_folder() / "listings" / f"{key}.json"
+        try:
+            entries = HfApi().list_repo_tree(
+                self.name, folder or None, recursive=True, revision=self.revision,
+                repo_type=self.kind,
+            )  # fmt: skip
+            paths = [entry.path for entry in entries if isinstance(entry, RepoFile)]
+        except Exception as error:
+            paths, cause = [], f"cannot list {self.name} on Hugging Face: {_first_line(error)}"
+            if not _is_absent(error):
+                if not kept.exists():
+                    raise UserError(
+                        f"{cause}. Check the name and the network; a private one needs HF_TOKEN"
+                    ) from error
+                log.warning("Using the last known list of files: %s.", cause)
+                return list(files.read_json(kept)["files"])
+        paths.sort(key=lambda path: path.split("/"))
+        files.write_bytes(kept, json.dumps({"files": paths}).encode())
+        return paths

@@ -5,8 +5,12 @@ the layer's output, stores the gradients of its parameters, and passes on that o
 `accumulate`, the parameters' gradients are added to those of earlier micro-batches.
 
 Kernels write into their first arguments. A name ends in its array's shape: B rows of T tokens,
-N = B * T, C channels, H heads of size D, F the MLP's width, V the vocabulary. `dx` is the gradient
-of `x`.
+N = B * T, C channels, H heads of size D, F the MLP's width, V the vocabulary. A digit is that very
+size: `start_1` is an array of one number on the device. `dx` is the gradient of `x`.
+
+Layers get their arrays from `buffers.py`. An activation is one that backward reads; "costly" or
+"cheap" says what computing it again would take. Scratch of one name is one array, in which each
+value is dead before the next is written.
 
 Under tensor parallelism each rank has some of the heads, of the MLP's width and of the vocabulary,
 and `ranks.sum` adds up their results. On one device it does nothing.
@@ -44,7 +48,7 @@ class Cache(Protocol):
 
 
 @dataclass(frozen=True)
-class Context:
+class LayerSetup:
     """What every layer is built from."""
 
     config: ModelConfig
@@ -85,10 +89,10 @@ class Linear:
             Spec(f"{name}.bias", (outputs,)),
         ]
 
-    def __init__(self, name: str, context: Context) -> None:
-        self.kernels = context.backend.kernels
-        self.weight = context.parameters[f"{name}.weight"]
-        self.bias = context.parameters.get(f"{name}.bias")
+    def __init__(self, name: str, setup: LayerSetup) -> None:
+        self.kernels = setup.backend.kernels
+        self.weight = setup.parameters[f"{name}.weight"]
+        self.bias = setup.parameters.get(f"{name}.bias")
 
     def forward(self, out: Array, x: Array, *, add_bias: bool = True) -> None:
         bias = self.bias.value if add_bias and self.bias is not None else None
@@ -148,13 +152,13 @@ class Embedding:
         shape, std = (config.context, config.n_embd), initial_std(config, config.init)
         return [Spec(f"{name}.weight", shape, std=std)]
 
-    def __init__(self, context: Context) -> None:
-        self.kernels, self.ranks = context.backend.kernels, context.ranks
-        self.wte = context.parameters["wte.weight"]
-        self.wpe = context.parameters.get("wpe.weight")
-        self.own_ids = own_token_ids(context.config, context.ranks)
-        self.start_1 = None if context.cache is None else context.cache.start_1
-        self.tokens_BT = context.buffers.token_ids(context.B, context.T)
+    def __init__(self, setup: LayerSetup) -> None:
+        self.kernels, self.ranks = setup.backend.kernels, setup.ranks
+        self.wte = setup.parameters["wte.weight"]
+        self.wpe = setup.parameters.get("wpe.weight")
+        self.own_ids = own_token_ids(setup.config, setup.ranks)
+        self.start_1 = None if setup.cache is None else setup.cache.start_1
+        self.tokens_BT = setup.buffers.token_ids(setup.B, setup.T)
 
     def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
         """Upload the ids. Another rank's id becomes negative here, and so embeds as zeros."""
@@ -185,19 +189,19 @@ class Norm:
         C = config.n_embd
         return [Spec(f"{name}.weight", (C,), mean=1.0), Spec(f"{name}.bias", (C,))]
 
-    def __init__(self, name: str, context: Context, stream_NC: Array) -> None:
-        self.kernels, self.eps = context.backend.kernels, context.config.norm_eps
-        self.weight = context.parameters[f"{name}.weight"]
-        self.bias = context.parameters[f"{name}.bias"]
-        buffers, role = context.buffers, name.rpartition(".")[2]  # ln_1, ln_2 or ln_f
+    def __init__(self, name: str, setup: LayerSetup, stream_NC: Array) -> None:
+        self.kernels, self.eps = setup.backend.kernels, setup.config.norm_eps
+        self.weight = setup.parameters[f"{name}.weight"]
+        self.bias = setup.parameters[f"{name}.bias"]
+        buffers, role = setup.buffers, name.rpartition(".")[2]  # ln_1, ln_2 or ln_f
         self.stream_NC = stream_NC
-        self.mean_N = buffers.activation(f"{role} mean", "costly", context.N, float32=True)
-        self.rstd_N = buffers.activation(f"{role} rstd", "costly", context.N, float32=True)
+        self.mean_N = buffers.activation(f"{role} mean", "costly", setup.N, float32=True)
+        self.rstd_N = buffers.activation(f"{role} rstd", "costly", setup.N, float32=True)
         # No norm keeps its output: backward writes it again, at almost no cost.
         self.out_NC = buffers.scratch("normed", *stream_NC.shape)
 
     def forward(self, stream: Stream) -> Array:
-        """A stream with nothing to add must already lie in `stream_NC`."""
+        """If the stream has no branch to add, its `residual_NC` must be our `stream_NC`."""
         sum_NC = None if stream.branch_NC is None else self.stream_NC
         self.kernels.layernorm_forward(
             self.out_NC, self.mean_N, self.rstd_N,
@@ -234,15 +238,15 @@ class Attention:
             *Linear.declare_projection(f"{name}.c_proj", C, C, output_std),
         ]
 
-    def __init__(self, name: str, context: Context, norm: Norm) -> None:
-        config, buffers = context.config, context.buffers
-        self.name, self.cache = name, context.cache
-        self.kernels, self.ranks = context.backend.kernels, context.ranks
+    def __init__(self, name: str, setup: LayerSetup, norm: Norm) -> None:
+        config, buffers = setup.config, setup.buffers
+        self.name, self.cache = name, setup.cache
+        self.kernels, self.ranks = setup.backend.kernels, setup.ranks
         self.norm = norm
-        self.qkv = Linear(f"{name}.c_attn", context)
-        self.projection = Linear(f"{name}.c_proj", context)
+        self.qkv = Linear(f"{name}.c_attn", setup)
+        self.projection = Linear(f"{name}.c_proj", setup)
 
-        B, T, N, C = context.B, context.T, context.N, config.n_embd
+        B, T, N, C = setup.B, setup.T, setup.N, config.n_embd
         H, D = config.n_head // self.ranks.size, config.head_size
         self.qkv_BT3HD = buffers.activation("qkv", "costly", B, T, 3, H, D)
         self.attended_BTHD = buffers.activation("attended", "costly", B, T, H, D)
@@ -252,7 +256,7 @@ class Attention:
         self.dattended_BTHD = buffers.backward_scratch("branch", B, T, H, D)
         self.dqkv_BT3HD = buffers.backward_scratch("dhidden", B, T, 3, H, D)
         self.dnormed_NC = buffers.backward_scratch("branch", N, C)
-        self.cos_sin_2SR = rotary_table(context) if config.rotary_pairs else None
+        self.cos_sin_2SR = rotary_table(setup) if config.rotary_pairs else None
 
     def forward(self, stream: Stream, *, need_output: bool = True) -> Stream:
         """Without `need_output`, it stops once it has computed all that backward reads."""
@@ -310,15 +314,15 @@ class MLP:
             *Linear.declare_projection(f"{name}.c_proj", C, F, output_std),
         ]
 
-    def __init__(self, name: str, context: Context, norm: Norm) -> None:
-        config, buffers = context.config, context.buffers
-        self.kernels, self.ranks = context.backend.kernels, context.ranks
+    def __init__(self, name: str, setup: LayerSetup, norm: Norm) -> None:
+        config, buffers = setup.config, setup.buffers
+        self.kernels, self.ranks = setup.backend.kernels, setup.ranks
         self.erf = config.gelu == "erf"
         self.norm = norm
-        self.up = Linear(f"{name}.c_fc", context)
-        self.down = Linear(f"{name}.c_proj", context)
+        self.up = Linear(f"{name}.c_fc", setup)
+        self.down = Linear(f"{name}.c_proj", setup)
 
-        N, C, F = context.N, config.n_embd, config.mlp_width // self.ranks.size
+        N, C, F = setup.N, config.n_embd, config.mlp_width // self.ranks.size
         self.pre_NF = buffers.activation("pre", "costly", N, F)  # before the bias and GELU
         self.hidden_NF = buffers.activation("hidden", "cheap", N, F)
         self.branch_NC = buffers.scratch("branch", N, C)
@@ -368,15 +372,15 @@ _CHUNK_BYTES = 8192 * 50304 * 2
 class Head:
     """The final norm, the linear layer that gives each token's logit, and the loss."""
 
-    def __init__(self, context: Context) -> None:
-        config, buffers = context.config, context.buffers
-        self.kernels, self.ranks = context.backend.kernels, context.ranks
-        N, C = context.N, config.n_embd
-        self.norm = Norm("ln_f", context, buffers.activation("head input", "checkpoint", N, C))
-        self.linear = Linear("wte" if config.tied_head else "lm_head", context)
+    def __init__(self, setup: LayerSetup) -> None:
+        config, buffers = setup.config, setup.buffers
+        self.kernels, self.ranks = setup.backend.kernels, setup.ranks
+        N, C = setup.N, config.n_embd
+        self.norm = Norm("ln_f", setup, buffers.activation("head input", "checkpoint", N, C))
+        self.linear = Linear("wte" if config.tied_head else "lm_head", setup)
         self.own_ids = own_token_ids(config, self.ranks)
 
-        row_bytes = config.padded_vocab_size // self.ranks.size * context.backend.itemsize
+        row_bytes = config.padded_vocab_size // self.ranks.size * setup.backend.itemsize
         self.chunks = _even_chunks(N, most_rows=_CHUNK_BYTES // max(row_bytes, 1))
         chunk_rows, V = self.chunks[0].stop, len(self.linear.weight.value)
         self.targets_N = buffers.token_ids(N)
@@ -455,17 +459,17 @@ def own_token_ids(config: ModelConfig, ranks: Group) -> range:
     return tokens.share(ranks.rank, ranks.size)
 
 
-def rotary_table(context: Context) -> Array:
+def rotary_table(setup: LayerSetup) -> Array:
     """The cosine and sine of the angle by which each of S positions rotates each of R pairs."""
-    config, dtype = context.config, np.dtype(context.backend.full_dtype)
-    S, R = context.T if context.cache is None else context.cache.window, config.rotary_pairs
+    config, dtype = setup.config, np.dtype(setup.backend.full_dtype)
+    S, R = setup.T if setup.cache is None else setup.cache.window, config.rotary_pairs
 
     def compute() -> NDArray[Any]:
         frequencies_R = (config.rotary_base ** -(np.arange(R) / R)).astype(dtype)
         angles_SR = np.outer(np.arange(S, dtype=dtype), frequencies_R)
         return np.stack([np.cos(angles_SR), np.sin(angles_SR)])
 
-    return context.buffers.constant("cos_sin", compute)
+    return setup.buffers.constant("cos_sin", compute)
 
 
 def _by_token(x: Array) -> Array:

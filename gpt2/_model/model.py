@@ -10,7 +10,7 @@ from gpt2._backend.choice import Backend
 from gpt2._data.batch import Batch
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.buffers import Buffers
-from gpt2._model.layers import Cache, Context, Head
+from gpt2._model.layers import Cache, Head, LayerSetup
 from gpt2._model.parameters import FROZEN, ParameterGroup, Parameters
 from gpt2._model.transformer import Transformer
 from gpt2._parallel.mesh import Mesh
@@ -55,7 +55,7 @@ class Model:
 
     def build(
         self,
-        make_layers: Callable[[Context], _Layers],
+        make_layers: Callable[[LayerSetup], _Layers],
         B: int,
         T: int,
         recompute: Recompute | None,
@@ -63,10 +63,10 @@ class Model:
     ) -> _Layers:
         """Layers for B rows of T tokens. With a `recompute` of None they cannot run backward."""
         buffers = Buffers(self.backend, recompute)
-        context = Context(
+        setup = LayerSetup(
             self.config, self.backend, self.parameters, buffers, self.mesh.tensor, B, T, cache
         )
-        return buffers.build(partial(make_layers, context))
+        return buffers.build(partial(make_layers, setup))
 
     def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Network:
         return self.build(Transformer, B, T, None, cache)

@@ -4,7 +4,7 @@ Where several ranks hold parts of the model, all of them call these functions al
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -66,12 +66,19 @@ def target_scores(
     return scores_2BT[0], scores_2BT[1] > 0
 
 
-def mean_loss(model: Model, network: Network, batches: Iterable[Batch]) -> tuple[float, int]:
+def evaluate_loss(
+    model: Model,
+    network: Network,
+    batches: Iterable[Batch],
+    should_stop: Callable[[], bool] = lambda: False,
+) -> tuple[float, int]:
     """The mean loss on all data-parallel ranks' batches, and how many tokens it is the mean of."""
     batches = list(batches)
     model.mesh.world.meet()  # a rank whose data has failed must not leave the others in a pass
     total, count = 0.0, 0
     for batch in batches:
+        if should_stop():
+            break
         network.set_batch(batch)
         network.forward()
         if network.head is None:
@@ -81,4 +88,4 @@ def mean_loss(model: Model, network: Network, batches: Iterable[Batch]) -> tuple
             total += float(model.kernels.download(losses_N).sum(dtype="float64"))
             count += batch.scored_tokens
     totals, counts = zip(*model.mesh.world.gather((total, count)), strict=True)
-    return sum(totals) / sum(counts), sum(counts)
+    return sum(totals) / max(sum(counts), 1), sum(counts)

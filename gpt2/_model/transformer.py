@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.layers import MLP, Attention, Context, Embedding, Head, Norm, Stream
+from gpt2._model.layers import MLP, Attention, Embedding, Head, LayerSetup, Norm, Stream
 from gpt2._model.parameters import Parameter
 from gpt2._model.spec import Layout, Spec
 
@@ -29,18 +29,18 @@ class Block:
             *Norm.declare(f"{name}.ln_2", config),
         ]
 
-    def __init__(self, name: str, context: Context) -> None:
+    def __init__(self, name: str, setup: LayerSetup) -> None:
         self.name = name
-        N, C = context.N, context.config.n_embd
+        N, C = setup.N, setup.config.n_embd
         # All else in the block can be computed again from its input.
-        self.input_NC = context.buffers.activation("block input", "checkpoint", N, C)
-        ln_1 = Norm(f"{name}.ln_1", context, self.input_NC)
-        ln_2 = Norm(f"{name}.ln_2", context, self._mlp_input(context))
-        self.attention = Attention(f"{name}.attn", context, ln_1)
-        self.mlp = MLP(f"{name}.mlp", context, ln_2)
+        self.input_NC = setup.buffers.activation("block input", "checkpoint", N, C)
+        ln_1 = Norm(f"{name}.ln_1", setup, self.input_NC)
+        ln_2 = Norm(f"{name}.ln_2", setup, self._mlp_input(setup))
+        self.attention = Attention(f"{name}.attn", setup, ln_1)
+        self.mlp = MLP(f"{name}.mlp", setup, ln_2)
 
-    def _mlp_input(self, context: Context) -> Array:
-        return context.buffers.activation("mlp input", "costly", *self.input_NC.shape)
+    def _mlp_input(self, setup: LayerSetup) -> Array:
+        return setup.buffers.activation("mlp input", "costly", *self.input_NC.shape)
 
     def forward(self, stream: Stream) -> Stream:
         stream = self.attention.forward(stream)
@@ -50,6 +50,7 @@ class Block:
         """Turn the gradient of the stream after this block into that before it, in place.
 
         The gradient of a sum is that of each of its terms, so `dstream_NC` is also each branch's.
+        The MLP's norm added attention's last bias, so that is where the bias gets its gradient.
         """
         self.mlp.backward(dstream_NC, dstream_NC, self.attention.projection.bias, accumulate)
         self.attention.backward(dstream_NC, dstream_NC, added_bias, accumulate)
@@ -63,13 +64,13 @@ class Block:
 class ParallelBlock(Block):
     """GPT-NeoX's other block, in which both read the same input: x = x + attention(x) + mlp(x)."""
 
-    def __init__(self, name: str, context: Context) -> None:
-        super().__init__(name, context)
-        self.kernels = context.backend.kernels
-        self.with_attention_NC = context.buffers.scratch("parallel", *self.input_NC.shape)
-        self.doutput_NC = context.buffers.backward_scratch("parallel", *self.input_NC.shape)
+    def __init__(self, name: str, setup: LayerSetup) -> None:
+        super().__init__(name, setup)
+        self.kernels = setup.backend.kernels
+        self.with_attention_NC = setup.buffers.scratch("parallel", *self.input_NC.shape)
+        self.doutput_NC = setup.buffers.backward_scratch("parallel", *self.input_NC.shape)
 
-    def _mlp_input(self, context: Context) -> Array:
+    def _mlp_input(self, setup: LayerSetup) -> Array:
         return self.input_NC
 
     def forward(self, stream: Stream) -> Stream:
@@ -92,10 +93,10 @@ class ParallelBlock(Block):
 class Blocks:
     """Several blocks, one after the other."""
 
-    def __init__(self, layers: Iterable[int], context: Context) -> None:
-        kind = ParallelBlock if context.config.parallel_residual else Block
-        self.blocks = [kind(f"h.{layer}", context) for layer in layers]
-        self.recompute = context.buffers.recompute
+    def __init__(self, layers: Iterable[int], setup: LayerSetup) -> None:
+        kind = ParallelBlock if setup.config.parallel_residual else Block
+        self.blocks = [kind(f"h.{layer}", setup) for layer in layers]
+        self.recompute = setup.buffers.recompute
         self.input_NC = self.blocks[0].input_NC
         self.last_linear = self.blocks[-1].mlp.down  # its bias is still to be added to the output
 
@@ -145,12 +146,12 @@ class Transformer:
             layout["lm_head"] = Embedding.declare_tokens("lm_head", config)
         return layout
 
-    def __init__(self, context: Context) -> None:
-        self.config = context.config
-        self.embedding = Embedding(context)
-        self.blocks = Blocks(range(self.config.n_layer), context)
-        self.head = Head(context)
-        self.dstream_NC = context.buffers.backward_scratch("dstream", context.N, self.config.n_embd)
+    def __init__(self, setup: LayerSetup) -> None:
+        self.config = setup.config
+        self.embedding = Embedding(setup)
+        self.blocks = Blocks(range(self.config.n_layer), setup)
+        self.head = Head(setup)
+        self.dstream_NC = setup.buffers.backward_scratch("dstream", setup.N, self.config.n_embd)
 
     def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
         """Upload inputs with no targets, for a pass that computes no loss."""
@@ -166,13 +167,13 @@ class Transformer:
         stream = self.blocks.forward(stream)
         self.head.forward(stream)
 
-    def loss(self, dloss_1: Array, accumulate: bool) -> Array:
+    def loss_and_head_backward(self, dloss_1: Array, accumulate: bool) -> Array:
         """Return each token's loss, and begin the backward pass by going back through the head."""
         added_bias = self.blocks.last_linear.bias
         return self.head.losses_and_backward(self.dstream_NC, dloss_1, added_bias, accumulate)
 
     def backward(self, accumulate: bool, on_gradients: OnGradients | None = None) -> None:
-        """Go on from `loss`, back through the blocks and the embedding."""
+        """Go on from the head, back through the blocks and the embedding."""
         if on_gradients is not None:
             on_gradients("ln_f")
             on_gradients("lm_head")

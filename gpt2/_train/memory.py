@@ -34,6 +34,7 @@ class MemoryPlan:
     optimizer: int
     activations: int
     sampling: int
+    rows: int = 0  # the token ids of whole steps, where those are in the same memory
 
     @property
     def arrays(self) -> int:
@@ -45,7 +46,7 @@ class MemoryPlan:
 
     @property
     def total(self) -> int:
-        return self.arrays + self.reserve
+        return self.arrays + self.rows + self.reserve
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class MemoryPlanner:
     sample_window: int = 0
     scored_tokens: int = 0  # in a batch of a task that is scored during training
     library_attention: bool = False
+    is_on_host: bool = False  # whether the model is in main memory, where the data is
 
     def plan(self, batch_size: int, recompute: Recompute) -> MemoryPlan:
         micro_batches = self.rows // batch_size if self.rows else self.config.micro_batches or 1
@@ -90,7 +92,11 @@ class MemoryPlanner:
             Decoder(model, 1, self.sample_window)
         if self.scored_tokens:
             model.for_inference(self.scored_tokens, 1)
-        return MemoryPlan(for_parameters, for_optimizer, for_activations, ledger.take())
+
+        # The ids of two steps are held at once, with a mask of one, and a checksum of each row.
+        row_bytes = 2 * 4 * (shape.seq_len + 1) + shape.seq_len + 128
+        for_rows = shape.micro_batches * shape.batch_size * row_bytes if self.is_on_host else 0
+        return MemoryPlan(for_parameters, for_optimizer, for_activations, ledger.take(), for_rows)
 
     def largest_batch(self, choices: list[int], recompute: Recompute, budget: int) -> int | None:
         """The largest of the rising `choices` that fits in `budget` bytes."""
@@ -116,6 +122,8 @@ class MemoryPlanner:
             sharded = dataclasses.replace(self, config=dataclasses.replace(self.config, zero=1))
             if flags := sharded._fitting_flags(rows, recompute, budget):
                 return f"The same training fits with {flags} --zero 1"
+        if dataclasses.replace(self, rows=1).largest_batch([1], "block", budget):
+            return "The token ids of one step take too much of it: lower --total-batch-size"
         shorter = self
         while shorter.seq_len > 16:
             length = shorter.seq_len // 2

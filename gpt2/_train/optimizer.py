@@ -1,6 +1,10 @@
 """The update: clip the gradient, decide whether to skip the step, and apply each group's rule.
 
 All of its state and all of its decisions stay on the device, so the host never waits for them.
+
+It works on buckets (`_model/parameters.py`). A bucket is one module's parameters in a flat array:
+`master` has the weights in fp32, `rounded` their 16-bit copy if the model computes in one, and
+`owned` is the slice that this rank updates, which on one device is all of it.
 """
 
 import math
@@ -33,7 +37,11 @@ class Rule(Protocol):
     state: dict[str, dict[Bucket, Array]]
 
     def apply(self, lr_1: Array, plan_3: Array) -> None:
-        """Update the weights. `plan_3` is explained in `Status`."""
+        """Update the weights.
+
+        `plan_3` holds the factor that unscales and clips the gradient, and Adam's two bias
+        corrections. A factor of 0 means that the update is skipped.
+        """
 
 
 class AdamW:
@@ -130,9 +138,7 @@ class Status:
         self.dloss_1 = array[3:4]  # what backward starts from: the loss scale over the tokens
         self.loss_scale_1 = array[4:5]  # lifts small fp16 gradients above 0; in other types it is 1
         self.z_scores_2 = array[5:7]  # of the loss and of the gradient norm
-        # The factor that unscales and clips the gradient, and Adam's two bias corrections. A factor
-        # of 0 tells the rules to skip the update.
-        self.plan_3 = array[7:10]
+        self.plan_3 = array[7:10]  # see `Rule.apply`
 
         # Neighbours that one call takes together.
         self.grad_squares_and_loss_2 = array[0:2]
@@ -160,8 +166,8 @@ class Optimizer:
         self._lrs_G = self.kernels.zeros((len(self.groups),), self._dtype)
 
         self.status = Status(_zeros(backend, Status.SIZE), self.kernels.zeros((1,), "int32"))
-        self._counts_31 = self.kernels.zeros((3, 1), "int32")
-        self.updates_1, self._clean_updates_1, self._outlier_steps_1 = self._counts_31
+        self._counters = self.kernels.zeros((3, 1), "int32")
+        self.updates_1, self._clean_updates_1, self._outlier_steps_1 = self._counters
         self._outlier_window_2W = _zeros(backend, 2, _OUTLIER_WINDOW)
 
         self._counted_grads = [part for part in map(self._counted_part, self.buckets) if len(part)]
@@ -169,8 +175,8 @@ class Optimizer:
         rows = max(len(self._counted_grads), 1)
         self._partial_squares = _zeros(backend, rows, _partial_sums(longest, most=1024))
 
-        # The mean over tokens shrinks each gradient. The first loss scale undoes that, and lifts a
-        # uniform softmax over GPT-2's vocabulary clear of fp16's subnormal numbers.
+        # The fp16 loss scale starts at 16 to 32 times the tokens. That undoes the mean over tokens,
+        # and keeps the logits' gradients, which start near 1 / 50,257, from underflowing.
         self.scales_loss = backend.dtype == "float16"
         self.set_loss_scale(2.0 ** (tokens.bit_length() + 4) if self.scales_loss else 1.0)
 
@@ -238,7 +244,7 @@ class Optimizer:
     def counters(self) -> dict[str, Any]:
         """The rest of what a checkpoint must hold of the optimizer."""
         download = self.kernels.download
-        updates, clean_updates, outlier_steps = download(self._counts_31).ravel().tolist()
+        updates, clean_updates, outlier_steps = download(self._counters).ravel().tolist()
         return {
             "updates": updates,  # Adam's t
             "loss_scale": download(self.status.loss_scale_1).item() if self.scales_loss else None,
@@ -249,7 +255,7 @@ class Optimizer:
 
     def set_counters(self, saved: dict[str, Any]) -> None:
         counts = [[saved["updates"]], [saved["clean_updates"]], [saved["outlier_steps"]]]
-        self.kernels.upload(self._counts_31, np.array(counts, np.int32))
+        self.kernels.upload(self._counters, np.array(counts, np.int32))
         self.kernels.upload(self._outlier_window_2W, np.array(saved["outlier_window"], self._dtype))
         if self.scales_loss and saved["loss_scale"] is not None:
             self.set_loss_scale(saved["loss_scale"])

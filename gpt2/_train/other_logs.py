@@ -5,10 +5,12 @@ Each log is written anew from metrics.jsonl when a run resumes, so it too holds 
 
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 from gpt2._extras import require_library
 from gpt2._formats.metrics import Record
+from gpt2._formats.run_folder import RunFolder
 from gpt2._io.files import remove, writing
 from gpt2.monitor import Monitor, Start
 
@@ -28,7 +30,7 @@ class TensorBoardLog(Monitor):
             remove(earlier)
         with writing(folder):
             self._writer = EventFileWriter(str(folder), flush_secs=5)
-        self.replay(start.records)
+        self.replay(start._each_record())
 
     def _add(self, step: float, values: list[Any]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -64,12 +66,14 @@ class LlmcLog(Monitor):
             "trl:{loss:.4f} lr:{lr:.6f} norm:{grad_norm:.2f}" if cuda else "trl:{loss:f}"
         )
         self._validation = "tel:{:.4f}" if cuda else "tel:{:f}"
+        self._last_checkpoint: Path | None = None
 
     def started(self, start: Start) -> None:
         self._path = start.folder / "main.log"
+        self._last_checkpoint = RunFolder(start.folder).checkpoint_path(start.settings["steps"])
         with writing(self._path):
             self._path.write_bytes(b"")
-        self.replay(start.records)
+        self.replay(start._each_record())
 
     def _add(self, step: float, text: str) -> None:
         with writing(self._path), self._path.open("ab") as file:
@@ -84,3 +88,10 @@ class LlmcLog(Monitor):
 
     def scored(self, step: int, task: str, accuracy: float) -> None:
         self._add(step, f"eval:{accuracy:.4f}")
+
+    def close(self) -> None:
+        """llm.c's scripts start the trainer again and again, until they find this file."""
+        if self._last_checkpoint is not None and self._last_checkpoint.exists():
+            done = self._path.with_name(self._last_checkpoint.name.replace("step", "DONE"))
+            with writing(done):
+                done.touch()

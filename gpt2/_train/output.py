@@ -1,6 +1,7 @@
 """A run's folder as all its ranks use it: rank 0 claims it and writes to it."""
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
 
-def _taken(folder: RunFolder) -> UserError:
-    return UserError(
-        f"{folder.path} already holds a run: add --resume to continue it, or choose another --out"
-    )
+class TakenError(UserError):
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__(
+            f"{folder.path} already holds a run: add --resume to continue it, or choose another "
+            "--out"
+        )
 
 
 class Output:
@@ -28,11 +31,13 @@ class Output:
         self.folder = None if config.out is None else RunFolder(Path(config.out).expanduser())
         self.is_resumed = False  # only rank 0 knows, as only it needs to see the folder
         self.has_begun = False
+        self.is_validated = False  # whether the step that the run begins after has its validation
         self._waiting: list[Record] = []
         if world.leads and self.folder is not None and self.folder.holds_run:
+            self.folder.require_own()
             stack.enter_context(self.folder.locked())
             if not config.resume:
-                raise _taken(self.folder)
+                raise TakenError(self.folder)
             self.is_resumed = True
 
     def begin(self, settings: dict[str, Any], step: int) -> RunFolder:
@@ -43,11 +48,11 @@ class Output:
             folder = folder or RunFolder.create_new()
             self._stack.enter_context(folder.locked())
             if folder.holds_run:  # another process was quicker
-                raise _taken(folder)
+                raise TakenError(folder)
         folder = self._world.broadcast(folder)
         assert folder is not None
         if self._world.leads:
-            folder.begin(settings, step)
+            self.is_validated = folder.begin(settings, step)
         self.folder, self.has_begun = folder, True
         while self._waiting:
             self.write(self._waiting.pop(0))
@@ -60,8 +65,6 @@ class Output:
         elif self._world.leads and self.folder is not None:
             self.folder.metrics.append(record)
 
-    def records(self) -> list[Record]:
-        """The lines of metrics.jsonl, on rank 0."""
-        if self._world.leads and self.folder is not None:
-            return list(self.folder.metrics)
-        return []
+    def records(self) -> Iterable[Record]:
+        """The lines of metrics.jsonl, which only rank 0 gets. They are read anew for each use."""
+        return self.folder.metrics if self._world.leads and self.folder is not None else ()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
-from gpt2._model.layers import Cache, Context, Embedding, Head, Stream
+from gpt2._model.layers import Cache, Embedding, Head, LayerSetup, Stream
 from gpt2._model.model import Model, Network
 from gpt2._model.parameters import ParameterGroup, Parameters
 from gpt2._model.transformer import Blocks, OnGradients, Transformer
@@ -53,13 +53,13 @@ def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> lis
 class Stage:
     """This rank's part of a Transformer, with the activations of one micro-batch."""
 
-    def __init__(self, mesh: Mesh, context: Context) -> None:
-        self.mesh, self.kernels = mesh, context.backend.kernels
-        self.embedding = Embedding(context) if mesh.is_first else None
-        self.blocks = Blocks(mesh.layers(context.config.n_layer), context)
-        self.head = Head(context) if mesh.is_last else None
+    def __init__(self, mesh: Mesh, setup: LayerSetup) -> None:
+        self.mesh, self.kernels = mesh, setup.backend.kernels
+        self.embedding = Embedding(setup) if mesh.is_first else None
+        self.blocks = Blocks(mesh.layers(setup.config.n_layer), setup)
+        self.head = Head(setup) if mesh.is_last else None
 
-        buffers, shape = context.buffers, (context.N, context.config.n_embd)
+        buffers, shape = setup.buffers, (setup.N, setup.config.n_embd)
         self.output_NC = None if mesh.is_last else buffers.scratch("output", *shape)
         # This is not shared, since one micro-batch's may be sent while another's is received.
         trains = buffers.recompute is not None
@@ -97,8 +97,8 @@ class Stage:
         else:
             stream.add_into(self.output_NC, self.kernels)
 
-    def loss(self, dloss_1: Array, accumulate: bool) -> Array:
-        """As `Transformer.loss`, on the last stage."""
+    def loss_and_head_backward(self, dloss_1: Array, accumulate: bool) -> Array:
+        """As `Transformer.loss_and_head_backward`, on the last stage."""
         assert self.head is not None
         added_bias = self.blocks.last_linear.bias
         return self.head.losses_and_backward(self.dstream_NC, dloss_1, added_bias, accumulate)
@@ -143,41 +143,41 @@ class PipelineStep:
         pipeline = model.mesh.pipeline
         count = in_flight(pipeline.rank, pipeline.size, shape.micro_batches)
 
-        def make_slots(context: Context) -> list[Stage]:
+        def make_slots(setup: LayerSetup) -> list[Stage]:
             """Each micro-batch in flight has a slot. They share what backward does not keep."""
-            return [Stage(model.mesh, context) for _ in range(count)]
+            return [Stage(model.mesh, setup) for _ in range(count)]
 
         self.slots = model.build(make_slots, shape.batch_size, shape.seq_len, shape.recompute)
         self.network = self.slots[0]
 
     def run(self, batch: Batch, lr: float) -> None:
         """Update the weights once, by the gradient of the batch's mean loss."""
-        micro_batches = batch.split(self.shape.batch_size)
-        if len(micro_batches) > self.shape.micro_batches:
+        if batch.count(self.shape.batch_size) > self.shape.micro_batches:
             raise UserError("a pipeline takes at most --total-batch-size tokens in a step")
         count_scored_tokens(self.model, self.optimizer.status, batch)
-        self._forward_and_backward(micro_batches)
+        self._forward_and_backward(batch)
         self.reducer.finish()
         if self.model.config.tied_head:
             self._sum_tied_gradients()
         self.optimizer.set_lr(lr)
         self.optimizer.update()
 
-    def _forward_and_backward(self, micro_batches: list[Batch]) -> None:
+    def _forward_and_backward(self, batch: Batch) -> None:
         """Between two moves, the result of the first leaves as the input of the second arrives."""
         pipeline, status = self.model.mesh.pipeline, self.optimizer.status
+        size, count = self.shape.batch_size, batch.count(self.shape.batch_size)
         outgoing: list[Message] = []
-        moves = one_forward_one_backward(pipeline.rank, pipeline.size, len(micro_batches))
+        moves = one_forward_one_backward(pipeline.rank, pipeline.size, count)
         for kind, index in moves:
             stage = self.slots[index % len(self.slots)]
             if kind == "forward":
                 pipeline.exchange(outgoing, stage.with_earlier(stage.blocks.input_NC))
-                stage.set_batch(micro_batches[index])
+                stage.set_batch(batch.micro_batch(index, size))
                 stage.forward_own_layers()
                 outgoing = stage.with_later(stage.output_NC)
             else:
                 accumulate = index > 0
-                is_last = index == len(micro_batches) - 1
+                is_last = index == count - 1
                 pipeline.exchange(outgoing, stage.with_later(stage.dstream_NC))
                 if stage.head is not None:
                     mean_loss(self.model, stage, status, accumulate)

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -27,7 +29,10 @@ from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
+log = logging.getLogger(__name__)
+
 MAX_STEP_TOKENS = 2**30  # the kernels count a batch's rows in 32 bits
+_WHOLE_VAL_TOKENS = 131_072  # enough for a tenth of Tiny Shakespeare in bytes
 _MOST_AUTO_ROWS = 64  # for `--batch-size auto` with no total: more rows would be no faster
 
 
@@ -43,6 +48,7 @@ class Settings(TrainConfig):
     weight_decay: float
     val_every: int
     val_tokens: int
+    whole_val_tokens: int
     sample_every: int
 
 
@@ -51,6 +57,7 @@ class RunPlan:
     """Everything that has been decided about a run."""
 
     settings: Settings
+    config: TrainConfig  # what the user asked for, with choices still open
     source: ModelSource  # where the starting weights come from
     architecture: ModelConfig
     tokenizer: Tokenizer
@@ -79,6 +86,12 @@ class RunPlan:
     def trained_length(self) -> int:
         """How many positions the model will have been trained on."""
         return max(self.source.trained_length, self.settings.seq_len)
+
+    def with_steps(self, steps: int) -> "RunPlan":
+        """The same plan for a run of this length, which some defaults depend on."""
+        config, settled = dataclasses.replace(self.config, steps=steps, epochs=None), self.settings
+        sizes = settled.seq_len, settled.batch_size, settled.total_batch_size
+        return dataclasses.replace(self, settings=_settled(config, self.source.recipe, *sizes))
 
     def lr_at(self, step: int) -> float:
         """The learning rate of a step, which counts from 1."""
@@ -128,9 +141,12 @@ def plan_run(
     world = world or World()
     source = ModelSource.of(checkpoint) if checkpoint else open_model(config.model)
     config = dataclasses.replace(config, **{**source.recipe.others, **given_in(config)})
-    tokenizer = source.tokenizer
-    if config.tokenizer and not checkpoint and not (dry and config.vocab_size):
-        tokenizer = open_tokenizer(config.tokenizer)
+    if config.data_weights and len(config.data_weights) != len(config.data):
+        raise UserError(
+            f"--data-weights needs a number for each of the {len(config.data)} inputs of --data, "
+            f"and has {len(config.data_weights)}. Quote a glob, or each of its files is an input"
+        )
+    tokenizer = source.tokenizer if checkpoint else _tokenizer(config, source, dry)
     architecture = _architecture(source, config, tokenizer)
     seq_len = _seq_len(config, source, architecture)
 
@@ -146,6 +162,7 @@ def plan_run(
         sample_window=0 if config.sample_every == 0 else max(source.trained_length, seq_len),
         scored_tokens=SCORED_TOKENS if config.hellaswag else 0,
         library_attention=backend.library_attention,
+        is_on_host=backend.gpu is None and backend.dtype == "float32",
     )  # fmt: skip
     budget = _memory_budget(config, backend, world, dry)
     batch_size = _batch_size(config, source.recipe.batch_size, planner, budget)
@@ -161,19 +178,23 @@ def plan_run(
     total_batch_size = rows * seq_len * mesh.data.size
     return RunPlan(
         settings=_settled(config, source.recipe, seq_len, batch_size, total_batch_size),
-        source=source, architecture=architecture, tokenizer=tokenizer, backend=backend, mesh=mesh,
-        memory=memory, memory_budget=budget, shortfall=shortfall,
+        config=config, source=source, architecture=architecture, tokenizer=tokenizer,
+        backend=backend, mesh=mesh, memory=memory, memory_budget=budget, shortfall=shortfall,
     )  # fmt: skip
 
 
 def _settled(
     config: TrainConfig, recipe: Recipe, seq_len: int, batch_size: int, total_batch_size: int
 ) -> Settings:
-    """The settings, with the recipe's value for each that the user has left open."""
+    """The settings, with the recipe's value for each that the user has left open.
+
+    With `epochs`, the steps stay open until the data has been counted: see `RunPlan.with_steps`.
+    """
     steps = config.steps or recipe.steps
     validates = bool(config.val_data) or not config.overfit_single_batch
     defaults = {
-        "steps": steps,
+        "steps": None if config.epochs else steps,
+        "whole_val_tokens": 0 if config.val_tokens or config.val_steps else _WHOLE_VAL_TOKENS,
         "lr": recipe.lr,
         "weight_decay": recipe.weight_decay,
         "warmup_steps": int(steps * recipe.warmup_share + 1e-6),
@@ -184,7 +205,24 @@ def _settled(
     values = values_of(config)
     values |= {name: default for name, default in defaults.items() if values[name] is None}
     values |= {"seq_len": seq_len, "batch_size": batch_size, "total_batch_size": total_batch_size}
-    return Settings(**values)
+    return Settings(**values, stated=config.stated)
+
+
+def _tokenizer(config: TrainConfig, source: ModelSource, dry: bool) -> Tokenizer:
+    if not config.tokenizer:
+        return source.tokenizer
+    try:
+        return open_tokenizer(config.tokenizer)
+    except UserError:
+        # A plan may be made far from the machine that has the tokenizer.
+        if not dry or Path(config.tokenizer).expanduser().exists():
+            raise
+    size = config.vocab_size or source.config.vocab_size
+    log.warning(
+        "There is no %s here, so this plan takes it to have %s tokens; --vocab-size changes that.",
+        config.tokenizer, f"{size:,}",
+    )  # fmt: skip
+    return source.tokenizer
 
 
 def _architecture(source: ModelSource, config: TrainConfig, tokenizer: Tokenizer) -> ModelConfig:

@@ -3,6 +3,7 @@
 import math
 
 from gpt2._backend.ledger import Ledger, gigabytes
+from gpt2._data.summary import counted
 from gpt2._model.sizes import flops_per_token, parameter_count
 from gpt2._train.drivers import model_for
 from gpt2._train.optimizer import parameter_groups
@@ -13,6 +14,7 @@ _RULE_NAMES = {"adamw": "AdamW", "lamb": "LAMB"}
 _SCHEDULE_NAMES = {
     "cosine": "falls along a cosine",
     "neox-cosine": "falls along GPT-NeoX's cosine",
+    "neox-2023-cosine": "falls along GPT-NeoX's later cosine",
     "linear": "falls along a line",
     "wsd": "holds and finally falls",
 }
@@ -20,12 +22,6 @@ _SCHEDULE_NAMES = {
 
 def line(label: str, text: str) -> str:
     return f"{label:11}{text}"
-
-
-def counted(count: float, noun: str, plural: str | None = None) -> str:
-    """A number with its noun, as in "1 layer" and "1,024 tokens"."""
-    number = f"{count:,}" if isinstance(count, int) else f"{count:g}"
-    return f"{number} {noun if count == 1 else plural or noun + 's'}"
 
 
 def _rounded(count: int) -> str:
@@ -117,6 +113,7 @@ def describe_costs(plan: RunPlan) -> list[str]:
         "optimizer state": memory.optimizer,
         "activations": memory.activations,
         "samples and scores": memory.sampling,
+        "a step's token ids": memory.rows,
         "reserve": memory.reserve,
     }
     lines = [
@@ -129,7 +126,7 @@ def describe_costs(plan: RunPlan) -> list[str]:
 
 
 def _itemised(sizes: dict[str, int]) -> list[str]:
-    return [f"  {name:22}{gigabytes(size):>12}" for name, size in sizes.items()]
+    return [f"  {name:22}{gigabytes(size):>12}" for name, size in sizes.items() if size]
 
 
 def _describe_traffic(plan: RunPlan) -> list[str]:
@@ -141,5 +138,5 @@ def _describe_traffic(plan: RunPlan) -> list[str]:
     sent = max(by_stage, key=lambda sizes: sum(sizes.values()))
     return [
         line("sent", f"{gigabytes(sum(sent.values()))} a step, by the rank that sends most"),
-        *_itemised({f"{kind} parallelism": size for kind, size in sent.items() if size}),
+        *_itemised({f"{kind} parallelism": size for kind, size in sent.items()}),
     ]

@@ -25,6 +25,8 @@ def resumed(
 ) -> tuple[TrainConfig, Checkpoint | None]:
     """The settings and the checkpoint with which the run in `folder` goes on."""
     checkpoint = folder.latest(with_optimizer=True)
+    if checkpoint is None:
+        folder.require_no_lost_checkpoints()
     saved, given = _saved_settings(folder, checkpoint, ranks), _given_settings(config)
     changes = {
         name: value
@@ -34,9 +36,12 @@ def resumed(
     _refuse_impossible(changes, saved, folder, checkpoint.manifest.step if checkpoint else 0)
     _announce(changes, saved)
     settings = saved | changes
+    if settings["epochs"] is not None:  # the data will show how many steps that is
+        settings["steps"] = None
     if "batch_size" not in given:
         settings["batch_size"] = _dividing_batch_size(settings, ranks)
-    return TrainConfig(**settings, stated=frozenset(settings)), checkpoint
+    stated = settings.keys() - {"text_field"} | given.keys()  # stating that one has a meaning
+    return TrainConfig(**settings, stated=frozenset(stated)), checkpoint
 
 
 def _with_rule(rule: OnResume) -> set[str]:
@@ -51,6 +56,9 @@ def _saved_settings(folder: RunFolder, checkpoint: Checkpoint | None, ranks: int
         if stored["world_size"] != ranks:
             dropped |= {"tensor_parallel", "pipeline_parallel"}
         kept = {name: value for name, value in stored.items() if name not in dropped}
+        # A run of format 1 could store true for a count of 1.
+        numbers = {n for n, each in settings_of(TrainConfig).items() if bool not in each.kinds}
+        kept |= {name: 1 for name in numbers if kept.get(name) is True}
         return values_of(TrainConfig(**kept))
     except (KeyError, TypeError, UserError) as error:
         raise UserError(f"the settings in {folder.path} are damaged: {error}") from error

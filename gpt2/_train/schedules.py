@@ -1,4 +1,4 @@
-"""Learning-rate schedules: llm.c's four, and GPT-NeoX's."""
+"""Learning-rate schedules: llm.c's four, and GPT-NeoX's two cosines."""
 
 import math
 
@@ -11,12 +11,14 @@ def learning_rate(
         return peak
     if schedule == "neox-cosine":
         return _neox_cosine(step, steps, peak, warmup, final_fraction)
+    if step < warmup and schedule == "neox-2023-cosine":  # its first update has a rate of 0
+        return peak * step / warmup
     if step < warmup:
         return peak * min((step + 1) / warmup, 1)
     if step >= steps:
         return peak * final_fraction
     progress = (step - warmup) / (steps - warmup)
-    if schedule == "cosine":
+    if schedule in ("cosine", "neox-2023-cosine"):
         left = (1 + math.cos(math.pi * progress)) / 2
     elif schedule == "linear":
         left = 1 - progress
@@ -28,7 +30,7 @@ def learning_rate(
 
 
 def _neox_cosine(step: int, steps: int, peak: float, warmup: float, final_fraction: float) -> float:
-    """GPT-NeoX's own: the first update has a rate of 0, and the cosine stops short of its end."""
+    """GPT-NeoX's until August 2023: the first rate is 0, and the cosine stops short of its end."""
     reached = min(step, max(steps - warmup, warmup))
     if warmup and step <= warmup:
         return peak * reached / warmup

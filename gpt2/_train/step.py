@@ -48,13 +48,13 @@ class Step:
         count_scored_tokens(self.model, self.optimizer.status, batch)
 
         # A batch that is too large for memory goes through in pieces, whose gradients add up.
-        micro_batches = batch.split(self.shape.batch_size)
-        for index, micro_batch in enumerate(micro_batches):
+        size = self.shape.batch_size
+        for index, micro_batch in enumerate(batch.split(size)):
             accumulate = index > 0
-            is_last = index == len(micro_batches) - 1
+            is_last = index == batch.count(size) - 1
             self.network.set_batch(micro_batch)
             self._forward()
-            self._loss(accumulate)
+            self._loss(accumulate)  # this also goes back through the head
             self._backward(accumulate, self.reducer.start if is_last else None)
 
         self.reducer.finish()  # now the gradients are summed over all ranks
@@ -63,15 +63,16 @@ class Step:
 
 
 class _HasLoss(Protocol):
-    def loss(self, dloss_1: Array, accumulate: bool) -> Array: ...
+    def loss_and_head_backward(self, dloss_1: Array, accumulate: bool) -> Array: ...
 
 
 def mean_loss(model: Model, network: _HasLoss, status: Status, accumulate: bool) -> None:
     """Add a micro-batch's share to the step's mean loss, and go back through the head."""
     kernels, count_1 = model.kernels, status.scored_tokens_1
-    # The gradient of the mean by each token's loss is 1 / count. In fp16 it is also scaled up.
+    # `total` computes scale * sum(x) / count. The gradient of the mean by each token's loss is
+    # 1 / count, and fp16 scales that up: dloss = loss_scale / count.
     kernels.total(status.dloss_1, status.loss_scale_1, count_1=count_1)
-    losses_N = network.loss(status.dloss_1, accumulate)
+    losses_N = network.loss_and_head_backward(status.dloss_1, accumulate)
     # The update sums this over all ranks, of which the tensor-parallel ones have the same losses.
     kernels.total(status.loss_1, losses_N, 1 / model.mesh.tensor.size, accumulate, count_1=count_1)
 

@@ -1,16 +1,20 @@
 """How a run is watched: its validations and samples, and the monitors that are told of them."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from gpt2._data.background import Progress
+from gpt2._data.opener import Opener
 from gpt2._evals import hellaswag
 from gpt2._evals.scorer import Scorer
 from gpt2._formats.metrics import Record
 from gpt2._inference.generation import first_token, generate
 from gpt2._model.decoder import Decoder
-from gpt2._model.predictions import mean_loss
+from gpt2._model.predictions import evaluate_loss
 from gpt2._parallel.world import StoppedError
 from gpt2._train.batches import BatchSource
 from gpt2._train.plan import RunPlan
@@ -20,6 +24,25 @@ from gpt2.errors import DivergedError, UserError
 from gpt2.monitor import Monitor, Start
 
 log = logging.getLogger(__name__)
+
+
+class StartOfLongRun(Start):
+    """A Start whose `records` are read from the disk only if a monitor asks for their list."""
+
+    _stored: Iterable[Record]
+
+    @property
+    def records(self) -> list[Record]:
+        return list(self._each_record())
+
+    @records.setter
+    def records(self, stored: Iterable[Record]) -> None:
+        vars(self)["_stored"] = stored
+
+    def _each_record(self) -> Iterable[Record]:
+        # The file goes on growing, and what follows the start is not part of these records.
+        stored = self._stored if self.step > 0 else ()
+        return itertools.takewhile(lambda record: record["step"] <= self.step, stored)
 
 
 class Monitors(Monitor):
@@ -55,9 +78,10 @@ class Monitors(Monitor):
         for monitor in self._monitors:
             monitor.stepped(record)
 
-    def replay(self, records: list[Record]) -> None:
+    def replay(self, records: Iterable[Record]) -> None:
+        listed = list(records)
         for monitor in self._monitors:
-            monitor.replay(records)
+            monitor.replay(listed)
 
     def sampled(self, step: int, text: str) -> None:
         for monitor in self._monitors:
@@ -65,6 +89,24 @@ class Monitors(Monitor):
 
     def should_stop(self) -> bool:
         return any(monitor.should_stop() for monitor in self._monitors)
+
+    def _is_urgent(self) -> bool:
+        return any(monitor._is_urgent() for monitor in self._monitors)
+
+
+def load_hellaswag(plan: RunPlan, opener: Opener) -> list[hellaswag.Example]:
+    """The examples that the run scores. It goes on without any if they cannot be downloaded."""
+    settings, examples, problem = plan.settings, [], None
+    if not settings.hellaswag:
+        return []
+    try:
+        examples = hellaswag.load(settings.hellaswag_data, opener)
+    except hellaswag.UnavailableError as error:
+        problem = str(error)
+    if problems := [each for each in plan.mesh.world.gather(problem) if each]:
+        log.warning("Training without HellaSwag: %s with --hellaswag-data.", problems[0])
+        return []
+    return examples
 
 
 def writes_samples(plan: RunPlan) -> bool:
@@ -97,20 +139,35 @@ class Evaluator:
         """Do the work of the next `validate` now, while the training data is still on its way."""
         self._measured_ahead = self._measure()
 
-    def _measure(self) -> Record:
+    def _is_interrupted(self) -> bool:
+        """Whether a signal has come. The ranks that share a model ask together, and agree."""
+        is_urgent = np.array([self._monitor._is_urgent()], np.float32)
+        return bool(self._run.model.mesh.replica.summed(is_urgent)[0])
+
+    def _measure(self) -> Record | None:
+        """A validation's record, or None if a signal has cut it short."""
         run, step = self._run, self._run.log.steps_done
-        loss, _ = mean_loss(run.model, run.step.network, self._batches.validation_batches())
-        record = {"step": step, "val_loss": loss}
+        unread = self._batches.validation_batches(is_last=step == run.settings.steps)
+        batches = list(itertools.takewhile(lambda _: not self._monitor._is_urgent(), unread))
+        if run.world.any(self._monitor._is_urgent()):
+            return None
+        loss, tokens = evaluate_loss(run.model, run.step.network, batches, self._is_interrupted)
+        record = {"step": step, "val_loss": loss, "val_tokens": tokens}
         if self._examples and step > 0:
-            scorer = Scorer(run.model, run.plan.trained_length)
+            scorer = Scorer(run.model, run.plan.trained_length, should_stop=self._is_interrupted)
             record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
-        return record
+        return None if run.world.any(self._monitor._is_urgent()) else record
 
     def validate(self) -> None:
         self._run.world.meet()
         record = self._measured_ahead or self._measure()
         self._measured_ahead = None
-        self._run.output.write(record)
+        if record is None:  # the run will validate this step when it is resumed
+            return
+        stored = dict(record)
+        if self._batches.is_of_format_1:  # its file keeps one form of line from start to end
+            del stored["val_tokens"]
+        self._run.output.write(stored)
         self._monitor.replay([record])
 
     def sample(self) -> None:
@@ -124,7 +181,8 @@ class Evaluator:
         prompt = [first_token(tokenizer, plan.architecture.vocab_size, self._batches.has_documents)]
         drawn = generate(self._decoder, prompt, config, vocab_size=tokenizer.vocab_size)
         try:
-            text = tokenizer.decode([token for _, token in drawn])
+            until_interrupted = itertools.takewhile(lambda _: not self._is_interrupted(), drawn)
+            text = tokenizer.decode([token for _, token in until_interrupted])
         except DivergedError:
             if step == settings.steps:
                 raise

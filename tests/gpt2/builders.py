@@ -84,7 +84,7 @@ def gradients_of(model, rows, recompute="none", passes=1):
     for index, part in enumerate(Batch.of_rows(rows).split(size)):
         network.set_batch(part)
         network.forward()
-        losses.append(kernels.download(network.loss(one, accumulate=index > 0)))
+        losses.append(kernels.download(network.loss_and_head_backward(one, accumulate=index > 0)))
         network.backward(accumulate=index > 0)
     return np.concatenate(losses), model.parameters.gradients()
 

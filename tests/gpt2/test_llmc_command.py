@@ -1,5 +1,6 @@
 """`python -m gpt2.llmc`, and llm.c's recipe."""
 
+import dataclasses
 import shlex
 import shutil
 from pathlib import Path
@@ -12,7 +13,7 @@ from gpt2._cli import train_flags
 from gpt2._cli.llmc_flags import CUDA_FLAGS, PYTHON_FLAGS, translate
 from gpt2._settings import given_in
 from gpt2.errors import UserError
-from tests.gpt2.builders import BYTES, read_metrics, write_llmc, write_shard
+from tests.gpt2.builders import BYTES, SMALL, read_metrics, write_llmc, write_shard
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -127,3 +128,12 @@ def test_no_flag_is_dropped_silently(name):
 )
 def test_bad_flags_exit_2(capsys, flags, message):
     assert llmc.main(flags.split()) == 2 and message in capsys.readouterr().err
+
+
+def test_llmcs_scripts_find_their_done_file_and_their_own_flags(capsys):
+    write_shard(Path("a.bin"), np.arange(999))
+    write_llmc(Path("model.bin"), model=dataclasses.replace(SMALL, vocab_size=1000))
+    flags = "-e model.bin -i a.bin -j a.bin -t 8 -x 3 -s 0 -o log".split()
+    assert llmc.main(flags) == 0 and Path("log/DONE_00000003").exists()
+    assert llmc.main(flags) == 2 and "pass -y 1 to continue" in capsys.readouterr().err
+    assert llmc.main([*flags, "-y", "1"]) == 0

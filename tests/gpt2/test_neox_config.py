@@ -71,7 +71,9 @@ def test_keys_become_our_settings_and_flags_override_them(caplog):
     assert values_of(_config("--n-layer", "5")).items() >= expected.items()
     assert caplog.messages == [
         "These keys have no effect here: gas, zero_optimization.reduce_bucket_size, "
-        "fp16.hysteresis, launcher."
+        "fp16.hysteresis, launcher.",
+        "Following the defaults and the cosine of GPT-NeoX before August 2023. --neox-era 2023 "
+        "follows the others.",
     ]
 
 
@@ -96,7 +98,6 @@ def test_the_schedule_and_the_padded_vocabulary_are_neoxs():
         ("attention_config: [[[gmlp], all]]", "more than global attention"),
         ("zero_optimization: {stage: 3}", "zero_optimization.stage is 3"),
         ("optimizer: {type: sm3}", "optimizer.type is sm3"),
-        ("train-data-paths: [a, b]", "mixes datasets by weight"),
         ("load: other", "load differs from save"),
         ("num-layerz: 3", "unknown or not supported: num_layerz"),
         ("num-layers: two", "--n-layer must be a whole number"),
@@ -122,6 +123,35 @@ def test_any_value_of_any_key_gives_only_clean_errors(key, value):
             "--vocab-size", "99", "--kernels", "numpy", extra=f"{key}: {json.dumps(value)}"
         )
         assert 0 <= plan_run(config, dry=True).lr_at(2) < float("inf")
+
+
+def test_a_later_neox_has_its_own_cosine_and_defaults():
+    later = "train-iters: 320000\nmin_lr: 1.2e-3\nhidden-dropout: null\n"
+    flags = ["--kernels", "numpy"]
+    for era, extra in (([], "rope_fusion: false"), (["--neox-era", "2023"], "")):
+        plan = plan_run(_config(*flags, *era, extra=later + extra), dry=True)
+        rates = [plan.lr_at(step + 1) / 20 for step in (0, 1600, 256_000, 320_000)]
+        assert rates == pytest.approx([0, 3e-4, 1.126e-4, 6e-5], rel=1e-3)
+        assert plan.settings.weight_decay == 0.1
+    with pytest.raises(UserError, match=r"hidden_dropout is 0\.1 by NeoX's default"):
+        _config("--neox-era", "2022", extra=later + "rope_fusion: false")
+
+
+def test_weighted_paths_become_a_mix():
+    paths = "data-path: null\ntrain-data-paths: [a, b]\n"
+    assert _config(extra=paths + "train-data-weights: [3, 1.5]").data_weights == (3, 1.5)
+    assert _config(extra=paths).data_weights == (1, 1)
+    assert _config("--data", "c", extra=paths).data_weights == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("125M", "162,322,944"), ("19M", "70,426,624"), ("pythia-160m", "162,322,944")],
+)
+def test_eleutherais_own_files_open(capsys, name, count):
+    path = str(machine.real_file(f"neox/{name}.yml"))
+    assert train.main(["--config", path, "--dry-run", "--kernels", "numpy"]) == 0
+    assert f"{count} parameters" in capsys.readouterr().out
 
 
 def test_one_command_line_trains_and_is_then_requeued():

@@ -94,6 +94,8 @@ def test_with_no_out_nothing_is_written_until_it_saves():
     assert open_model(str(folder)).config == SMALL
     with pytest.raises(UserError, match="closed"):
         trainer.step(random_rows(2, 7))
+    with trainer_with(out=folder, resume=True) as again:  # the first has let go of its lock
+        assert again.steps_done == trainer.steps_done == 1
 
 
 @pytest.mark.parametrize(

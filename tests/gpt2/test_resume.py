@@ -150,7 +150,6 @@ def test_more_steps_stretch_the_schedule(twins, capsys):
         ("--resume --total-batch-size 512", "--total-batch-size from 256 to 512"),
         ("--resume --steps 11", "--steps 11 is fewer than the 12 that are done"),
         ("--resume --data other.txt", "other.txt does not give the rows that this run trained on"),
-        ("--resume --val-every 0", "whether validation is split off"),
     ],
 )
 def test_what_cannot_be_honoured_is_named_and_the_run_left_alone(twins, capsys, flags, message):

@@ -51,6 +51,7 @@ def test_no_setting_takes_an_arbitrary_object(config_class):
 
 def test_values_as_programs_hold_them_become_plain():
     given = dict(steps=np.int64(5), lr=np.float32(0.5), tf32=1, resume=None, zero=True, split=949)
+    assert TrainConfig(sample_every=False).sample_every is not False
     config = TrainConfig(**given, seq_len=1e2, data=Path("gpt2"))
     values = [getattr(config, name) for name in (*given, "seq_len", "data")]
     assert list(map(repr, values)) == "5 0.5 True False True 949 100 ('./gpt2',)".split()

@@ -71,7 +71,7 @@ def test_a_run_repeats_bit_for_bit_however_often_it_is_watched(tmp_path):
 def test_saved_settings_repeat_the_run(tmp_path):
     run("--steps 3 --batch-size auto --total-batch-size 64 --out a")
     settings = json.loads((tmp_path / "a/settings.json").read_text())
-    assert settings.pop("format_version") == 1 and settings.pop("automatic") == ["dtype"]
+    assert settings.pop("format_version") == 2 and settings.pop("automatic") == ["dtype"]
     assert settings["batch_size"] == 4
     assert train_api(TrainConfig(**settings | {"out": "b"})).losses == metric(tmp_path, "a")
 
@@ -89,9 +89,10 @@ def test_overfitting_repeats_the_first_tokens(tmp_path):
 
 def test_a_run_folder_is_a_model_with_its_tokenizer(tmp_path):
     write_tokenizer(tmp_path / "words")
-    run("--steps 4 --tokenizer words --out a")
+    run("--steps 4 --tokenizer words --val-steps 8 --out a")
     (tmp_path / "words").rename(tmp_path / "gone")
-    assert run("--model a --steps 1 --seq-len 16 --batch-size 16 --out b", "--kernels numpy") == 0
+    flags = "--model a --steps 1 --seq-len 16 --batch-size 16 --val-steps 8 --out b"
+    assert run(flags, "--kernels numpy") == 0
     assert metric(tmp_path, "b", "val_loss")[0] == metric(tmp_path, "a", "val_loss")[-1]
 
 

@@ -1,6 +1,6 @@
 """`python -m tests.released.store` writes format_N/, once, when the format's version has risen.
 
-It holds two runs that stopped half way, their data, and in expected/ what they went on to do.
+It holds runs that stopped half way, their data, and in expected/ what they went on to do.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ RUNS = {
         data="shards", tokenizer="./words", optimizer="lamb", rotary_fraction=0.5, tied_head=False,
         parallel_residual=True, gelu="erf", skip_loss_z=5.0,
     ),
+    "mix": dict(data=["text.txt", "table.csv"], data_weights=[1, 3], text_field="line"),
 }  # fmt: skip
 
 
@@ -48,6 +49,8 @@ class _StopHalfWay(Monitor):
 
 def _write():
     Path("text.txt").write_bytes(_TEXT.encode())
+    rows = "".join(f'{n};"{line}"\n' for n, line in enumerate(_TEXT.upper().splitlines()))
+    Path("table.csv").write_bytes(f"id;line\n{rows}".encode())
     prepare("text.txt", "shards", tokenizer=write_tokenizer(Path("words")))
     Path("expected").mkdir()
     for name, settings in RUNS.items():
@@ -63,5 +66,9 @@ def _write():
 if __name__ == "__main__":
     (folder := Path(__file__).with_name(f"format_{FORMAT_VERSION}")).mkdir()
     # The data's paths stay relative, so that they hold in any copy of the folder.
-    with contextlib.chdir(folder), mock.patch("gpt2._train.plan.anchored", str):
+    with (
+        contextlib.chdir(folder),
+        mock.patch("gpt2._train.plan.anchored", str),
+        mock.patch.object(Path, "absolute", lambda path: path),
+    ):
         _write()

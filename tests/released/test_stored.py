@@ -1,4 +1,8 @@
-"""What a release stored opens whole. The folders format_N/ are never changed."""
+"""What a release stored opens whole. The folders format_N/ are never changed.
+
+format_1_tables/ has a run of format 1 on files that are now read in another way: a CSV that was
+plain text then, a special token that was spelled out, and a small file that was all held out.
+"""
 
 import json
 import shutil
@@ -11,19 +15,28 @@ from gpt2.config import TrainConfig
 from gpt2.exporting import export
 from gpt2.trainer import train
 from tests.gpt2.builders import history
-from tests.released.store import RUNS, sample_of
+from tests.released.store import sample_of
 
-pytestmark = pytest.mark.parametrize("name", RUNS)
+_RUNS = sorted(Path(__file__).parent.glob("format_*/expected/*.json"))
+every_run = pytest.mark.parametrize(
+    ("stored", "name"),
+    [pytest.param(x.parent.parent, x.stem, id=f"{x.parent.parent.name}-{x.stem}") for x in _RUNS],
+)
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format_{}".format)
-def expected(request, name, tmp_path, monkeypatch):
+@pytest.fixture
+def expected(stored, name, tmp_path, monkeypatch):
     """Leaves the test in a copy of that version's folder."""
-    stored = Path(__file__).with_name(f"format_{request.param}")
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
     return json.loads(Path("expected", f"{name}.json").read_text())
 
 
+def test_every_format_has_stored_runs():
+    folders = {path.parent.parent.name for path in _RUNS}
+    assert folders >= {f"format_{version}" for version in range(1, FORMAT_VERSION + 1)}
+
+
+@every_run
 def test_a_run_goes_on_as_it_would_have(name, expected):
     assert 0 < len(history(name)) < len(expected["metrics"])
     assert train(TrainConfig(out=name, resume=True, kernels="numpy")).finished
@@ -31,6 +44,15 @@ def test_a_run_goes_on_as_it_would_have(name, expected):
     assert history(name) == [pytest.approx(record, rel=1e-3) for record in expected["metrics"]]
 
 
+@every_run
+def test_a_run_can_stop_again_on_its_way(name, expected):
+    for steps in (30, 40):
+        train(TrainConfig(out=name, resume=True, kernels="numpy", steps=steps, decay_steps=40))
+    losses = [record for record in expected["metrics"] if "loss" in record]
+    assert [r for r in history(name) if "loss" in r] == [pytest.approx(r, rel=1e-3) for r in losses]
+
+
+@every_run
 def test_a_run_and_its_export_write_what_they_did(name, expected):
     export(Path(name), "exported")
     assert sample_of(Path(name)) == sample_of(Path("exported")) == expected["sample"]

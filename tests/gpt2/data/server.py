@@ -1,5 +1,6 @@
 """A web server on loopback that serves a dict, and misbehaves on request."""
 
+import gzip
 import hashlib
 import json
 import threading
@@ -32,11 +33,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _listing(self, url):
-        """As Hugging Face's /api/KIND/OWNER/NAME/tree/REVISION answers."""
-        prefix = "/".join(url.path.split("/")[2:5]) + "/resolve/main/"
-        names = [name[len(prefix) :] for name in self.server.files if name.startswith(prefix)]
+        """As Hugging Face's /api/KIND/OWNER/NAME/tree/REVISION/FOLDER answers."""
+        _, _, kind, owner, repository, _, revision, *rest = url.path.split("/")
+        prefix = f"{kind}/{owner}/{repository}/resolve/{unquote(revision)}/"
+        folder = prefix + "".join(f"{unquote(part)}/" for part in rest)
+        names = [name[len(prefix) :] for name in self.server.files if name.startswith(folder)]
+        if not names:
+            return self._head(404, X_Error_Code="EntryNotFound", Content_Length=0)
         start = int(url.query.partition("cursor=")[2] or 0)
-        page = [{"type": "file", "path": name} for name in names[start : start + _PAGE]]
+        page = [dict(type="file", path=name, size=1, oid="0") for name in names[start:][:_PAGE]]
         link = f'<{self.server.url}{url.path}?cursor={start + _PAGE}>; rel="next"'
         self._head(200, **({"Link": link} if names[start + _PAGE :] else {}))
         self.wfile.write(json.dumps(page).encode())
@@ -60,6 +65,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._head(302, Location=server.redirects[name], Content_Length=0)
         if (content := server.files.get(name)) is None:
             return self._head(404, Content_Length=0)
+        encoding = {}
+        if name in server.encoded:
+            content, encoding = gzip.compress(content, mtime=0), {"Content_Encoding": "gzip"}
         if fault in ("no ranges", "no length"):
             start = 0
         if start and start >= len(content):
@@ -69,7 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
             headers["Content_Length"] = len(body)
         if start:
             headers["Content_Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
-        self._head(206 if start else 200, **headers)
+        self._head(206 if start else 200, **headers, **encoding)
         third = len(body) // 3
         self.wfile.write(body[:third])
         time.sleep({"stall": server.stall_seconds, "throttle": 0.05}.get(fault, 0))
@@ -88,6 +96,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.gates, self.redirects, self.sent_at = {}, {}, {}, {}
         self.faults, self.requests = iter(()), []
+        self.encoded = set()  # names that are sent with Content-Encoding: gzip
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def handle_error(self, *_):

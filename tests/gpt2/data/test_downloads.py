@@ -5,6 +5,8 @@ import hashlib
 import itertools
 import random
 import threading
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -36,6 +38,8 @@ NAMES = [f"s_{n:02d}.bin" for n in range(6)]
 def server(monkeypatch):
     """It also stands in for Hugging Face. Its shards have copies in the working folder."""
     monkeypatch.setattr(http, "FIRST_WAIT_SECONDS", 1e-5)
+    no_waits = types.SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
+    monkeypatch.setattr("huggingface_hub.utils._http.time", no_waits)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
     with Server() as server:
         for name, ids in zip(NAMES, IDS, strict=True):
@@ -267,3 +271,74 @@ def test_another_text_is_not_taken_for_tinyshakespeare(server, monkeypatch):
     monkeypatch.setattr(datasets, "SHAKESPEARE_URL", f"{server.url}/input.txt")
     with pytest.raises(UserError, match="did not give the known text"):
         tokens_of("tinyshakespeare")
+
+
+def test_the_token_is_kept_back_if_the_user_says_so(server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    _publish(server, "me/data", {"a.bin": server.files[NAMES[0]]})
+    assert tokens_of("hf://datasets/me/data") == IDS[0]
+    assert {request[3] for request in server.requests} == {None}
+
+
+def test_the_certificates_that_hugging_faces_client_trusts_are_trusted(server, monkeypatch):
+    import requests
+
+    asked, get = [], requests.get
+    monkeypatch.setattr(requests, "get", lambda *a, **k: asked.append(k["verify"]) or get(*a, **k))
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("SSL_CERT_FILE", NAMES[0])
+    tokens_of(f"{server.url}/s_00.bin")
+    assert asked == [NAMES[0]]
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "@refs/convert/parquet/20231101.en/",
+        "@refs%2Fconvert%2Fparquet/20231101.en",
+        "@refs/convert/parquet/20231101.en/a.md",
+        "@refs/convert/parquet/*/*.md",
+    ],
+)
+def test_revisions_and_folders_are_read_as_the_hub_reads_them(server, address):
+    server.files["datasets/me/data/resolve/refs/convert/parquet/20231101.en/a.md"] = b"words"
+    assert tokens_of(f"hf://datasets/me/data{address}") == as_bytes("words")
+
+
+def test_a_folder_on_the_hub_is_read_as_a_local_one(server):
+    splits = {f"data/{x}-00000.txt": x.encode() for x in ("train", "validation", "test")}
+    _publish(server, "me/data", splits | {"data/chart.png": b"\x89PNG\0"})
+    with Opener(ByteTokenizer(), 257) as opener:
+        both = list(map(ids_in, opener.open(["hf://datasets/me/data"])))
+    assert both == [as_bytes("train"), as_bytes("validation")]
+
+
+@pytest.mark.parametrize("faults", [[], ["truncate", "500"]])
+def test_a_shard_that_the_server_compresses_arrives_whole(server, faults):
+    server.encoded.add(NAMES[0])
+    server.faults = iter(faults)
+    assert tokens_of(f"{server.url}/s_00.bin") == IDS[0]
+
+
+def test_a_page_to_sign_in_is_not_taken_for_the_text(server):
+    server.files["book.txt"] = server.files["a.html"] = page = b"\n<!DOCTYPE html><p>Sign in"
+    with pytest.raises(UserError, match="answered with a web page"):
+        tokens_of(f"{server.url}/book.txt")
+    assert tokens_of(f"{server.url}/a.html") == as_bytes(page.decode())
+
+
+def test_epochs_are_counted_from_the_shards_headers(server, empty_cache, capsys):
+    assert run(f"--data {server.url}/s_{{00..05}}.bin --epochs 8 --val-every 0 --dry-run") == 0
+    assert f"{8 * 6 * 93 // 16} steps" in capsys.readouterr().out
+    assert downloaded(empty_cache) in ([], NAMES[:1])
+
+
+def test_training_goes_on_where_hellaswag_cannot_be_had(server, monkeypatch, capsys):
+    monkeypatch.setattr("gpt2._evals.hellaswag.URL", f"{server.url}/gone.jsonl")
+    assert run("--hellaswag --steps 1") == 0
+    assert (
+        "bring your own copy of hellaswag_val.jsonl with --hellaswag-data"
+        in capsys.readouterr().err
+    )

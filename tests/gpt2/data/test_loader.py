@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._data.corpus import Corpus, split_validation
+from gpt2._data.corpus import Corpus
+from gpt2._data.holding_out import split_as_in_format_1
 from gpt2._data.loader import Loader
 from gpt2._data.shards import Shard
 from gpt2._data.shuffle import shuffled
@@ -109,10 +110,10 @@ def test_memory_does_not_grow_with_a_shard(tmp_path):
 
 
 @pytest.mark.parametrize(("cap", "count", "opened"), [(10**6, 200, 4), (70, 70, 2)])
-def test_validation_is_a_capped_first_tenth_that_training_never_sees(
+def test_format_1_validates_on_a_capped_first_tenth_that_training_never_sees(
     monkeypatch, cap, count, opened
 ):
-    monkeypatch.setattr("gpt2._data.corpus.MAX_VAL_TOKENS", cap)
-    training, validation = split_validation(corpus := Numbered(60, 940, 1000), seq_len=4)
+    monkeypatch.setattr("gpt2._data.holding_out.MAX_VAL_TOKENS", cap)
+    training, validation = split_as_in_format_1(corpus := Numbered(60, 940, 1000), seq_len=4)
     assert len(corpus.opened) == opened
     assert (ids_in(validation), ids_in(training)) == (list(range(count)), list(range(count, 2000)))

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._data import documents, text
+from gpt2._data import records, text
 from gpt2.errors import UserError
 from tests.gpt2.data.reading import as_bytes, tokens_of
 
@@ -120,7 +120,7 @@ def test_a_folder_gives_its_data_in_order_and_names_what_it_leaves_out(caplog):
         ("a.jsonl", LINES + "\n{oops", "line 5 of a.jsonl is not JSON .*column 2"),
         ("a.jsonl", '{"body": "x"}', 'line 1 of a.jsonl has no "text".*--text-field .*body'),
         ("a.jsonl", '\n{"text": null}', 'line 2 of a.jsonl, "text" is not text'),
-        ("a.json", '[{"text": "x"}]', "holds a list: JSON Lines has one object on each line"),
+        ("a.jsonl", '{"text": "x"}\n[1]', "holds a list: JSON Lines has one object on each line"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1 .* half of a character"),
         ("a.parquet", lambda: _parquet(body=["x"]), 'has no "text".*--text-field .*body'),
         ("a.parquet", lambda: _parquet(text=["x", "y", None]), "row 3 of a.parquet"),
@@ -134,7 +134,7 @@ def test_a_fault_is_named_with_its_place(name, content, message):
 
 
 def test_a_line_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr(documents, "MAX_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
     with pytest.raises(UserError, match=r"line 4 of a.jsonl is past the limit of 100"):
         tokens_of(write("a.jsonl", LINES + "x" * 9000))
 

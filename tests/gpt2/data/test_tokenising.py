@@ -113,7 +113,13 @@ def test_byte_pairs_follow_the_merges():
     assert (tokenizer.vocab_size, tokenizer.end_of_text) == (260, 259)
 
 
-@pytest.mark.parametrize("merges", ["th e\nt h\nĠ the\n", "t h\n", "t h x\n", "q z\n"])
+@pytest.mark.parametrize(("merges", "ids"), [("th e\nt h\nĠ the\n", [257]), ("t h\n", [256, 101])])
+def test_merges_out_of_the_order_of_the_vocabulary_are_followed(merges, ids):
+    (write_tokenizer(Path("words")) / "merges.txt").write_text(merges, encoding="utf-8")
+    assert open_tokenizer("words").encode("the").tolist() == ids
+
+
+@pytest.mark.parametrize("merges", ["t h x\n", "q z\n"])
 def test_merges_that_do_not_fit_the_vocabulary_are_refused(merges):
     (write_tokenizer(Path("words")) / "merges.txt").write_text(merges, encoding="utf-8")
     with pytest.raises(UserError, match=r"merges\.txt"):
@@ -194,14 +200,18 @@ def test_readers_that_share_a_cache_take_turns(encoded):
 def test_training_starts_before_a_late_fault_and_goes_on_once_that_is_mended(monkeypatch, capsys):
     monkeypatch.setattr(token_store, "SHARD_TOKENS", 1000)
     monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 100)
-    monkeypatch.setattr("gpt2._data.corpus.MAX_VAL_TOKENS", 100)
+    monkeypatch.setattr("gpt2._data.holding_out.MAX_VAL_TOKENS", 100)
     lines = [json.dumps({"text": f"document number {n}"}) for n in range(400)]
     Path("a.jsonl").write_text("\n".join([*lines[:300], "oops", *lines[300:]]))
     assert run("--data a.jsonl --steps 30 --out a") == 2
     assert "line 301 of a.jsonl" in capsys.readouterr().err
     assert 15 < len(read_metrics(Path("a"), "loss")) < 30
     Path("a.jsonl").write_text("\n".join(lines))
-    assert run("--resume --out a") == run("--data a.jsonl --steps 30 --out b") == 0
+    assert (
+        run("--resume --accept-changed-data --out a")
+        == run("--data a.jsonl --steps 30 --out b")
+        == 0
+    )
     assert read_metrics(Path("a"), "loss") == read_metrics(Path("b"), "loss")
 
 

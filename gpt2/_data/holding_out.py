@@ -1,0 +1,186 @@
+"""Which of a corpus's tokens are kept from training, to validate on."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from gpt2._data.corpus import Corpus, JoinedCorpus, Piece, sum_if_known
+from gpt2._data.shards import Shard
+from gpt2.errors import UserError
+
+VAL_FRACTION = 0.1
+MAX_VAL_TOKENS = 2_000_000
+_MOST_PIECES = 100  # each may mean opening a file before training has reached it
+
+
+def choose_pieces(
+    corpus: Corpus, seq_len: int, share_of_limit: float = 1.0, spared_inputs: Collection[str] = ()
+) -> list[Piece]:
+    """The first tenth of each file; or of a large corpus less, so that the total has a limit."""
+    sizes = [size.tokens for size in corpus.sizes()]
+    files = [n for n, source in enumerate(corpus.sources) if source.input not in spared_inputs]
+    total = sum(sizes[file] for file in files)
+    wanted = min(int(total * VAL_FRACTION), int(MAX_VAL_TOKENS * share_of_limit))
+    pieces = spread_pieces(corpus, sizes, files, wanted, least=seq_len + 1)
+    if files and not pieces:  # there must be one row, however small the data is
+        largest = max(files, key=sizes.__getitem__)
+        groups = _groups(corpus, files, sizes, enough=math.inf)
+        group = next(group for group in groups if largest in group)
+        pieces = [_piece_of(corpus, group, sizes, seq_len + 1)]
+        if pieces[0].tokens <= seq_len:
+            raise too_short(corpus, total, seq_len)
+    return pieces
+
+
+def spread_pieces(
+    corpus: Corpus, sizes: list[int], files: Sequence[int], wanted: int, least: int
+) -> list[Piece]:
+    """Pieces from the starts of these files, in proportion to their sizes.
+
+    They have about `wanted` tokens in all, and at least `least` each. A file that is too small to
+    give that many is grouped with its neighbours, and the largest of them gives for all. No file
+    gives more than half of itself, except in a group of very small texts.
+    """
+    total = max(sum(sizes[file] for file in files), 1)
+    smallest = max(least, wanted // _MOST_PIECES)
+    pieces = []
+    for group in _groups(corpus, files, sizes, enough=smallest * total / max(wanted, 1)):
+        tokens = sum(sizes[file] for file in group) * wanted // total
+        if tokens >= least:
+            pieces.append(_piece_of(corpus, group, sizes, tokens))
+    return [piece for piece in pieces if piece.tokens >= least]
+
+
+def _groups(
+    corpus: Corpus, files: Sequence[int], sizes: list[int], enough: float
+) -> Iterator[list[int]]:
+    """Runs of neighbouring files, each with `enough` tokens unless no neighbour is left."""
+    group: list[int] = []
+    tokens = 0
+    for file in files:
+        if group and not _are_neighbours(corpus, group[-1], file):
+            yield group
+            group, tokens = [], 0
+        group.append(file)
+        tokens += sizes[file]
+        if tokens >= enough and not _next_is_a_later_download(corpus, file):
+            yield group
+            group, tokens = [], 0
+    if group:
+        yield group
+
+
+def _are_neighbours(corpus: Corpus, earlier: int, later: int) -> bool:
+    if later != earlier + 1 or corpus.joins_files(earlier) != corpus.joins_files(later):
+        return False
+    is_same_input = corpus.sources[earlier].input == corpus.sources[later].input
+    return is_same_input or not (_is_download(corpus, earlier) or _is_download(corpus, later))
+
+
+def _is_download(corpus: Corpus, file: int) -> bool:
+    return isinstance(corpus.sources[file].location, str) and not corpus.joins_files(file)
+
+
+def _next_is_a_later_download(corpus: Corpus, file: int) -> bool:
+    """An input's token files at URLs are one group, so that only its first must be fetched."""
+    return file + 1 < len(corpus.sources) and _is_download(corpus, file + 1)
+
+
+def _piece_of(corpus: Corpus, group: list[int], sizes: list[int], tokens: int) -> Piece:
+    largest = max(group, key=sizes.__getitem__)
+    piece = Piece(largest, largest, 2 * tokens)
+    if sizes[largest] < 2 * tokens and corpus.joins_files(largest):
+        piece = Piece(group[0], group[-1], 2 * tokens)
+    # A size may be an estimate, so reading shows whether twice the piece is really there.
+    return piece._replace(tokens=len(corpus.read(piece)) // 2)
+
+
+def too_short(corpus: Corpus, tokens: int, seq_len: int) -> UserError:
+    return UserError(
+        f"{corpus.name} is too short: it has {tokens:,} tokens, and a row each for training "
+        f"and validation needs {2 * (seq_len + 1):,} in one piece. Add data, or lower --seq-len"
+    )
+
+
+def held_out(corpus: Corpus, pieces: Sequence[Piece]) -> Corpus:
+    """The pieces as a corpus in memory, so that a download that they came from can be evicted."""
+    sources = [corpus.sources[piece.first_file] for piece in pieces]
+    pairs = zip(sources, pieces, strict=True)
+    return Corpus(
+        corpus.name, [Shard.of(s.name, corpus.read(piece)) for s, piece in pairs], sources
+    )
+
+
+class Remainder(JoinedCorpus):
+    """A corpus without the pieces that are held out of it."""
+
+    def __init__(self, whole: Corpus, pieces: Sequence[Piece]) -> None:
+        super().__init__(whole.name, [whole])
+        self._pieces = pieces
+
+    def _gaps(self, index: int) -> list[tuple[int, int]]:
+        return self.gaps(index, self._pieces)
+
+    def _held_tokens(self) -> int:
+        return sum(piece.tokens for piece in self._pieces)
+
+    def _kept(self, index: int, count: int) -> list[tuple[int, int]]:
+        """Where the parts of a shard start and stop that are not held out."""
+        edges = [0, *(min(edge, count) for gap in self._gaps(index) for edge in gap), count]
+        return [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b] or [(0, 0)]
+
+    def shard(self, index: int) -> Shard | None:
+        shard = super().shard(index)
+        if shard is None:
+            return None
+        return joined([shard.part(*span) for span in self._kept(index, shard.count)], shard.name)
+
+    def tokens(self) -> int | None:
+        return sum_if_known([super().tokens(), -self._held_tokens()])
+
+    def counts(self) -> list[int]:
+        kept = [self._kept(index, count) for index, count in enumerate(super().counts())]
+        return [sum(stop - start for start, stop in spans) for spans in kept]
+
+
+def joined(parts: Sequence[Shard], name: str) -> Shard:
+    """Several shards as one. Opening it copies them, so they should be small."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def open_all() -> np.ndarray:
+        return np.concatenate([part.open() for part in parts], dtype=np.int32, casting="unsafe")
+
+    return Shard(name, sum(part.count for part in parts), open_all)
+
+
+class _RemainderOfFormat1(Remainder):
+    """A corpus without the first `taken[i]` tokens of its shard i."""
+
+    def __init__(self, whole: Corpus, taken: list[int]) -> None:
+        super().__init__(whole, ())
+        self._taken = taken
+
+    def _gaps(self, index: int) -> list[tuple[int, int]]:
+        return [(0, count) for count in self._taken[index : index + 1]]
+
+    def _held_tokens(self) -> int:
+        return sum(self._taken)
+
+
+def split_as_in_format_1(corpus: Corpus, seq_len: int) -> tuple[Corpus, Corpus]:
+    """The training and validation data of a run of format 1, which held out the first tenth."""
+    first: list[Shard] = []
+    total, enough = 0, max(MAX_VAL_TOKENS, seq_len + 1) / VAL_FRACTION
+    while total < enough and (shard := corpus.shard(len(first))) is not None:
+        first.append(shard)
+        total += shard.count
+    wanted = max(min(int(total * VAL_FRACTION), MAX_VAL_TOKENS), seq_len + 1)
+    taken, validation = [], []
+    for shard in first:
+        taken.append(min(wanted, shard.count) if shard.rows(seq_len) else 0)
+        wanted -= taken[-1]
+        if taken[-1]:
+            validation.append(Shard.of(shard.name, shard.open()[: taken[-1]].copy()))
+    return _RemainderOfFormat1(corpus, taken), Corpus(corpus.name, validation)

@@ -1,0 +1,52 @@
+"""Mixing the rows of several loaders in fixed proportions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._data.loader import Loader
+
+_PRECISION = 2**24  # the weights become whole shares of about this, so that no rounding can drift
+
+
+def whole_shares(weights: Sequence[float]) -> list[int]:
+    fractions = [weight / max(weights) for weight in weights]
+    return [max(round(each / sum(fractions) * _PRECISION), 1) for each in fractions]
+
+
+def rows_of_each(rows: int, shares: Sequence[int]) -> list[int]:
+    """How many of the mix's first rows come from each source."""
+    counts = []
+    for index, share in enumerate(shares):
+        counts.append(rows * share // sum(shares[index:]))
+        rows -= counts[-1]
+    return counts
+
+
+class Mix:
+    """An endless list of rows, in which each source has its share of every stretch.
+
+    Of the first n rows, the first source has n * share, rounded down. The rows that are left go to
+    the other sources by the same rule. So where a row comes from follows from its number alone.
+    """
+
+    def __init__(self, loaders: Sequence[Loader], shares: Sequence[int]) -> None:
+        self.loaders, self._shares = loaders, shares
+
+    def rows(self, start: int, count: int) -> NDArray[Any]:
+        """Rows `start` to `start + count` of the list."""
+        if len(self.loaders) == 1:
+            return self.loaders[0].rows(start, count)
+        rows = np.empty((count, self.loaders[0].seq_len + 1), np.int32)
+        open_places = np.arange(count)
+        for index, (loader, share) in enumerate(zip(self.loaders, self._shares, strict=True)):
+            total = sum(self._shares[index:])
+            first, carried = divmod(start * share, total)
+            # A row is this source's if it takes the source's count to the next whole number.
+            counts = (carried + share * np.arange(len(open_places) + 1)) // total
+            is_taken = np.diff(counts) > 0
+            rows[open_places[is_taken]] = loader.rows(first, int(counts[-1]))
+            open_places, start = open_places[~is_taken], start - first
+        return rows

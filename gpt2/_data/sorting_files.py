@@ -1,0 +1,72 @@
+"""Which of the files in a folder or a glob are for training, for validation, or left out."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpt2._data import documents, text
+from gpt2._data.documents import Reading
+from gpt2._data.locations import Location, base_name, name_of
+
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json", re.IGNORECASE
+)
+_DATA_SUFFIXES = (".txt", ".parquet", *documents.JSON_SUFFIXES, *documents.TABLE_SUFFIXES)
+# Pictures that are stored as text; and what cannot be looked into because it is at a URL.
+_PICTURES_IN_TEXT = (".svg", ".eps", ".ps", ".xpm", ".drawio", ".excalidraw")
+_BINARY = re.compile(
+    r"\.(png|jpe?g|gif|webp|bmp|tiff?|ico|mp[34]|wav|flac|ogg|webm|pdf|zip|tar|docx?|xlsx?|arrow"
+    r"|pkl|pt|pth|safetensors|h5|npz|db|sqlite)"
+)
+_VALIDATION = re.compile(r"(?<![a-z])val(id(ation)?)?(?![a-z])", re.IGNORECASE)
+_TRAINING = re.compile(r"(?<![a-z ])train(ing)?(?![a-z ])", re.IGNORECASE)
+_TEST = re.compile(r"(?<![a-z ])test(?![a-z ])", re.IGNORECASE)
+
+
+def is_text_to_train_on(location: Location, start: bytes | None, how: Reading) -> bool:
+    """For a file that was found in a folder. `start` has its first bytes, unless it is at a URL."""
+    name = base_name(location)
+    suffix = documents.suffix_of(name)
+    if _ABOUT_THE_DATA.fullmatch(name):
+        return False
+    if not how.as_in_format_1 and suffix in _PICTURES_IN_TEXT:
+        return False
+    if start is None:
+        return how.as_in_format_1 or not _BINARY.fullmatch(suffix)
+    if suffix == ".txt" or suffix in documents.JSON_SUFFIXES:
+        return True  # and if it is not text after all, the user should hear of it
+    if suffix in documents.TABLE_SUFFIXES and not how.as_in_format_1:
+        return True
+    return documents.has_magic(start) or not text.why_not_text(start, how.encoding)
+
+
+def splits_of(locations: Sequence[Location], are_tokens: bool, how: Reading) -> list[str]:
+    """For each file "train", "validation" or "test", as its name or its folder's says.
+
+    Text is only sorted like this if some file is marked as for training, since a book's title may
+    hold any of those words.
+    """
+    if how.as_in_format_1:
+        marked = [are_tokens and _VALIDATION.search(base_name(each)) for each in locations]
+        return ["validation" if mark and not all(marked) else "train" for mark in marked]
+
+    paths = [Path(name_of(location)).parts for location in locations]
+    has_folders = len({parts[:-1] for parts in paths}) > 1
+    splits, has_training = [], False
+    for parts in paths:
+        # A folder counts only if that word is its whole name, as in data/test/0000.parquet.
+        names = [parts[-1]]
+        if has_folders and len(parts) > 1 and parts[-2].isalpha():
+            names.append(parts[-2])
+        if not are_tokens and documents.suffix_of(parts[-1]) not in _DATA_SUFFIXES:
+            names = []
+        if any(map(_VALIDATION.search, names)):
+            splits.append("validation")
+        elif any(map(_TRAINING.search, names)):
+            splits.append("train")
+            has_training = True
+        else:
+            splits.append("test" if any(map(_TEST.search, names)) else "train")
+    if has_training or (are_tokens and "train" in splits):
+        return splits
+    return ["train"] * len(locations)

@@ -1,0 +1,247 @@
+"""A tokenizer's files in Hugging Face's formats, read as transformers reads them.
+
+The vocabulary is in tokenizer.json, or in vocab.json and merges.txt. Files beside those may add
+tokens, say which are special, and hold a chat template.
+"""
+
+import functools
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from gpt2._io.files import json_bytes, parse_json, refuse_lfs_pointer
+from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
+
+END_OF_TEXT = "<|endoftext|>"
+
+VOCAB, MERGES, WHOLE = "vocab.json", "merges.txt", "tokenizer.json"
+CONFIG, SPECIAL, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+TEMPLATE = "chat_template.jinja"
+SIDE_FILES = (CONFIG, SPECIAL, ADDED, TEMPLATE)
+FILE_NAMES = (VOCAB, MERGES, WHOLE, *SIDE_FILES)
+
+# transformers adds missing special tokens in this order, which decides their ids.
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# These classes of transformers 5 take only the vocabulary from a tokenizer.json.
+_BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "GPTNeoXTokenizer")
+
+# The files spell bytes as characters: visible Latin-1 as itself, the others from U+0100 on.
+_HIDDEN = [*range(33), *range(127, 161), 173]
+_TO_LATIN1 = {256 + index: byte for index, byte in enumerate(_HIDDEN)}
+_FROM_LATIN1 = {byte: code for code, byte in _TO_LATIN1.items()}
+
+
+def spell(token: bytes) -> str:
+    return token.decode("latin-1").translate(_FROM_LATIN1)
+
+
+def unspell(token: str) -> bytes:
+    return token.translate(_TO_LATIN1).encode("latin-1")
+
+
+def _as_entry(token: Any) -> dict[str, Any]:
+    """A special token is stored as its text, or as an object with its text and options."""
+    entry = token if isinstance(token, dict) else {"content": token, "normalized": False}
+    return entry | {"special": True}
+
+
+class TokenizerFiles:
+    """`contents` has each file's bytes by its name. `origin` names the tokenizer in messages."""
+
+    def __init__(self, origin: str, contents: Mapping[str, bytes]) -> None:
+        self.origin, self.contents = origin, contents
+
+    def _json(self, name: str) -> dict[str, Any]:
+        if name not in self.contents:
+            return {}
+        return parse_json(f"the {name} of {self.origin}", self.contents[name])
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """tokenizer_config.json, with what older versions of transformers kept in another file."""
+        config = self._json(CONFIG)
+        return config if "added_tokens_decoder" in config else config | self._json(SPECIAL)
+
+    def special_token(self, key: str) -> str | None:
+        """The text of the token that the config names under a key such as "eos_token"."""
+        content = _as_entry(self.config.get(key)).get("content")
+        return content if isinstance(content, str) else None
+
+    @property
+    def chat_template(self) -> Any:
+        if TEMPLATE in self.contents:
+            return self.contents[TEMPLATE].decode("utf-8-sig", "replace").replace("\r\n", "\n")
+        return self.config.get("chat_template")
+
+    def _extra_special_tokens(self) -> list[dict[str, Any]]:
+        extra = self.config.get("extra_special_tokens")
+        extra = extra or self.config.get("additional_special_tokens") or []
+        return [
+            _as_entry(token) for token in (extra.values() if isinstance(extra, dict) else extra)
+        ]
+
+    @functools.cached_property
+    def _added_tokens(self) -> list[dict[str, Any]]:
+        """The tokens that the side files add, in the order in which they get their ids."""
+        try:
+            keys = [f"{role}_token" for role in _ROLES]
+            keys += [key for key in self.config if key.endswith("_token") and key not in keys]
+            special = [_as_entry(self.config[key]) for key in keys if self.special_token(key)]
+            special += self._extra_special_tokens()
+            names = {entry["content"] for entry in special}
+            numbered = self.config.get("added_tokens_decoder")
+            if numbered is None:
+                numbered = {
+                    number: _as_entry(text) if text in names else {"content": text}
+                    for text, number in self._json(ADDED).items()
+                }
+            entries = [entry | {"id": int(number)} for number, entry in numbered.items()]
+            entries = [*sorted(entries, key=lambda entry: entry["id"]), *special]
+            if not all(isinstance(entry["content"], str) for entry in entries):
+                raise TypeError("a token is not text")
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"the added tokens of {self.origin} are damaged: {error!r}") from error
+        return entries
+
+    @property
+    def is_bare_pair(self) -> bool:
+        """Whether there is only a vocab.json and merges.txt, to which no side file adds a rule."""
+        if WHOLE in self.contents:
+            return False
+        options = ("add_prefix_space", "add_bos_token")
+        added = {entry["content"] for entry in self._added_tokens}
+        return added <= {END_OF_TEXT} and not any(self.config.get(option) for option in options)
+
+    @functools.cached_property
+    def vocab_and_merges(self) -> tuple[dict[str, int], list[tuple[str, str]]]:
+        vocab, raw = self._json(VOCAB), self.contents[MERGES]
+        refuse_lfs_pointer(f"the {MERGES} of {self.origin}", raw)
+        mismatch = f"the {VOCAB} of {self.origin} does not match its {MERGES}"
+        if not all(type(number) is int and 0 <= number < 2**32 for number in vocab.values()):
+            raise UserError(f"the {VOCAB} of {self.origin} must give each token a number")
+        if not all(spell(bytes([byte])) in vocab for byte in range(256)):
+            raise UserError(
+                f"the {VOCAB} of {self.origin} lacks some of the 256 bytes, so it is not in "
+                f"GPT-2's style: save the tokenizer as a {WHOLE}"
+            )
+        merges = []
+        for number, line in enumerate(raw.decode("utf-8-sig", "replace").split("\n"), 1):
+            pair = line.split()
+            if not pair or line.startswith("#version"):
+                continue
+            if len(pair) != 2 or not all(token in vocab for token in (*pair, "".join(pair))):
+                raise UserError(f"{mismatch}: line {number:,} is no merge of two of its tokens")
+            merges.append((pair[0], pair[1]))
+        return vocab, merges
+
+    def stored_tokenizer(self) -> Any:
+        """A `tokenizers.Tokenizer` of the vocabulary's own files, without the side files."""
+        from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+        if WHOLE not in self.contents:
+            tokenizer = Tokenizer(models.BPE(*self.vocab_and_merges))
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+            tokenizer.decoder = decoders.ByteLevel()
+            if tokenizer.token_to_id(END_OF_TEXT) is not None:
+                tokenizer.add_special_tokens([END_OF_TEXT])
+            return tokenizer
+        name = f"the {WHOLE} of {self.origin}"
+        refuse_lfs_pointer(name, self.contents[WHOLE])
+        try:
+            tokenizer = Tokenizer.from_str(self.contents[WHOLE].decode("utf-8-sig"))
+        except Exception as error:  # the library raises nothing more specific
+            raise UserError(f"{name} is not a tokenizer: {error}") from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def whole_tokenizer(self) -> Any:
+        """A `tokenizers.Tokenizer` with all that the side files add."""
+        from tokenizers import AddedToken, pre_tokenizers
+
+        tokenizer = self.stored_tokenizer()
+        kind = str(self.config.get("tokenizer_class", "")).removesuffix("Fast")
+        is_byte_level = isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel)
+        if is_byte_level and (WHOLE not in self.contents or kind in _BYTE_LEVEL_CLASSES):
+            tokenizer.pre_tokenizer.add_prefix_space = bool(self.config.get("add_prefix_space"))
+        elif kind in _BYTE_LEVEL_CLASSES:
+            log.warning(
+                "The %s of %s is not in GPT-2's style, but its config names the class %s, under "
+                "which transformers 5 gives other ids. Here the file itself is followed.",
+                WHOLE, self.origin, kind,
+            )  # fmt: skip
+
+        known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        for entry in self._added_tokens:
+            text = entry["content"]
+            if text not in known:
+                options = {name: bool(entry[name]) for name in _TOKEN_OPTIONS if name in entry}
+                tokenizer.add_tokens([AddedToken(text, **options)])
+                known.add(text)
+            if tokenizer.token_to_id(text) != entry.get("id", tokenizer.token_to_id(text)):
+                raise UserError(
+                    f"the files of {self.origin} disagree: one gives {text} the id {entry['id']}, "
+                    f"and the vocabulary {tokenizer.token_to_id(text)}. Save the tokenizer again"
+                )
+        return tokenizer
+
+    def start_ids(self, tokenizer: Any) -> tuple[int, ...]:
+        """The ids that transformers puts before a text, such as that of Llama's <s>."""
+        if WHOLE not in self.contents:
+            start = self.special_token("bos_token") or END_OF_TEXT
+            number = tokenizer.token_to_id(start) if self.config.get("add_bos_token") else None
+            return () if number is None else (number,)
+        if tokenizer.post_processor is None:
+            return ()
+        # The post-processor shows what it adds when it is given an encoding of one made-up token.
+        text = tokenizer.encode("", add_special_tokens=False)
+        text.pad(1, pad_id=2**32 - 1)
+        ids = tokenizer.post_process(text).ids
+        return tuple(ids[: ids.index(2**32 - 1)])
+
+    def for_export(self, end_of_text: str, context: int | None) -> dict[str, bytes]:
+        """Files with which transformers 4 and 5 give a text the ids that it was trained on here."""
+        config: dict[str, Any] = {"eos_token": end_of_text, "bos_token": end_of_text}
+        for key in (key for key in self.config if key.endswith("_token")):
+            if (token := self.special_token(key)) is not None:
+                config[key] = token
+        if extra := self._extra_special_tokens():
+            config["additional_special_tokens"] = [entry["content"] for entry in extra]
+        if self.chat_template is not None:
+            config["chat_template"] = self.chat_template
+        for key in ("padding_side", "truncation_side", "split_special_tokens"):
+            if key in self.config:
+                config[key] = self.config[key]
+        if context is not None:
+            config["model_max_length"] = context
+        config |= {
+            "clean_up_tokenization_spaces": False,
+            # By default transformers 4 adds token_type_ids, which GPT-2 would embed as tokens.
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+
+        if self.is_bare_pair and end_of_text == END_OF_TEXT:
+            config["tokenizer_class"] = "GPT2Tokenizer"
+            pair = {name: self.contents[name] for name in (VOCAB, MERGES)}
+            return pair | {CONFIG: json_bytes(config)}
+        # This class follows tokenizer.json as it stands, where others rebuild it in their own way.
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        tokenizer = self.whole_tokenizer()
+        tokenizer.post_processor = self._adding_only_start_ids(tokenizer)
+        steps = json.dumps(json.loads(tokenizer.to_str())["pre_tokenizer"])
+        config["add_prefix_space"] = '"add_prefix_space": true' in steps
+        return {WHOLE: tokenizer.to_str().encode(), CONFIG: json_bytes(config)}
+
+    def _adding_only_start_ids(self, tokenizer: Any) -> Any:
+        """A post-processor that never ends a prompt, as one that adds </s> or [SEP] would."""
+        from tokenizers import processors
+
+        ids = self.start_ids(tokenizer)
+        if not ids:
+            return processors.ByteLevel(trim_offsets=False)
+        start = {"id": "start", "ids": list(ids), "tokens": list(map(tokenizer.id_to_token, ids))}
+        return processors.TemplateProcessing("start $A", "start $A $B:1", [start])

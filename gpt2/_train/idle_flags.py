@@ -1,0 +1,40 @@
+"""Warnings for settings that the user has given, and that do nothing in this run."""
+
+import logging
+
+from gpt2._model.architecture import INITIALISATION
+from gpt2._settings import flag
+from gpt2._train.plan import RunPlan
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_idle_flags(plan: RunPlan) -> None:
+    """For a new run. Those about reading files are left to the opener, which knows the files."""
+    given, settings, model = plan.config, plan.settings, plan.architecture
+    reasons = {}
+    if plan.source.weights is not None:
+        for name in (*INITIALISATION, "vocab_multiple"):
+            reasons[name] = "the model is already trained"
+    if not model.rotary_fraction:
+        reasons["rotary_base"] = "positions are learned unless --rotary-fraction is given"
+    if settings.lr_schedule == "constant":
+        reasons["warmup_steps"] = reasons["decay_steps"] = "the learning rate is constant"
+    if given.total_batch_size is not None:
+        reasons["micro_batches"] = "--total-batch-size decides how many there are"
+    if given.val_tokens is not None:
+        reasons["val_steps"] = "--val-tokens is given too"
+    if not settings.val_every:
+        reasons["val_data"] = reasons["hellaswag"] = "--val-every is 0"
+    if not settings.hellaswag:
+        reasons["hellaswag_data"] = "--hellaswag is not given"
+    for name, reason in reasons.items():
+        if getattr(given, name):
+            log.warning("%s has no effect: %s.", flag(name), reason)
+
+    is_resized = given.vocab_size is not None and plan.source.weights is None
+    if is_resized and plan.tokenizer.name == "byte" and model.vocab_size > 384:
+        log.warning(
+            "The byte tokenizer has 257 tokens, so text will use no more of the model's %s. "
+            "`gpt2 tokenizer` makes a tokenizer of that size.", f"{model.vocab_size:,}",
+        )  # fmt: skip

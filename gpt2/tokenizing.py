@@ -1,0 +1,139 @@
+"""Making a tokenizer from your own text."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from gpt2._data import chunks, safe_cuts
+from gpt2._data.background import Progress, Watcher
+from gpt2._data.documents import open_documents
+from gpt2._data.opener import Opener
+from gpt2._data.token_stream import open_location
+from gpt2._data.tokenizer_files import END_OF_TEXT, WHOLE, TokenizerFiles
+from gpt2._data.tokenizers import ByteTokenizer
+from gpt2._io import files
+from gpt2._settings import Name, as_texts
+from gpt2.config import DataConfig
+from gpt2.errors import UserError
+
+__all__ = ["make_tokenizer"]
+
+_log = logging.getLogger(__name__)
+
+_MOST_CHARACTERS = 200_000_000  # that merges are learnt from; more hardly changes them
+_LARGEST_VOCABULARY = 1_000_000
+
+
+def make_tokenizer(
+    inputs: Name | Sequence[Name],
+    out: str | os.PathLike[str],
+    *,
+    vocab_size: int | None = None,
+    characters: bool = False,
+    reading: DataConfig = DataConfig(),  # noqa: B008  (it is frozen)
+    watcher: Watcher | None = None,
+) -> int:
+    """Write a tokenizer to the new folder `out`, and return the size of its vocabulary.
+
+    With `vocab_size` it is a byte-level BPE, like GPT-2's. With `characters` it has a token for
+    each character of the text, numbered as nanoGPT numbers them.
+    """
+    if characters == (vocab_size is not None):
+        raise UserError("give either --vocab-size or --characters")
+    if vocab_size is not None and not 257 <= vocab_size <= _LARGEST_VOCABULARY:
+        raise UserError(
+            f"--vocab-size must be from 257 (the bytes and the end of a text) to "
+            f"{_LARGEST_VOCABULARY:,}, not {vocab_size}"
+        )
+    patterns, folder = as_texts(inputs), Path(out).expanduser().resolve()
+    if not patterns:
+        raise UserError("there is no input to make a tokenizer from")
+    files.require_new_folder(folder, out)
+
+    with Opener(ByteTokenizer(), 2**32, reading, watcher) as opener:
+        if vocab_size is None:
+            texts = _texts(opener, patterns, most=None)
+            work = lambda: _of_characters(texts)  # noqa: E731
+        else:
+            texts = _texts(opener, patterns, most=_MOST_CHARACTERS)
+            work = lambda: _of_byte_pairs(texts, vocab_size)  # noqa: E731
+        tokenizer = opener.background.result(opener.background.submit(work))
+
+    size: int = tokenizer.get_vocab_size()
+    if vocab_size is not None and size < vocab_size:
+        _log.warning("The text has too few different words for more than %s tokens.", f"{size:,}")
+    made = TokenizerFiles(str(folder), {WHOLE: tokenizer.to_str().encode()})
+    with files.filling(folder) as temporary:
+        for name, content in made.for_export(END_OF_TEXT, context=None).items():
+            (temporary / name).write_bytes(content)
+    return size
+
+
+def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[str]:
+    """The inputs' text in pieces. Past `most` characters, each file gives only its start."""
+    training, validation = opener.find(patterns)
+    opener.warn_of_idle_flags()
+    if ids := [*(source for source, _ in training.shards), *training.urls]:
+        raise UserError(f"{ids[0].name} is {ids[0].kind}: a tokenizer is made from files of text")
+    # A character that only the validation data has needs a token too.
+    sources = training.texts + validation.texts if most is None else training.texts
+
+    def pieces() -> Iterator[str]:
+        total, was_cut = 0, False
+        for done, source in enumerate(sources):
+            limit = None if most is None else total + (most - total) // (len(sources) - done)
+            assert source.location is not None
+            with contextlib.closing(open_location(source.location, opener.background, {})) as file:
+                fragments = open_documents(file, source.name, training.how).fragments
+                if training.how.separator:
+                    fragments = chunks.separated(fragments, training.how.separator)
+                cuts = safe_cuts.ANYWHERE if most is None else safe_cuts.LIKE_GPT2
+                for chunk in chunks.chunked(fragments, cuts, source.name):
+                    if limit is not None and total > limit:
+                        was_cut = True
+                        break
+                    opener.background.pause(0)
+                    opener.background.progress = Progress("reading the text", total, None)
+                    total += sum(map(len, chunk))
+                    yield from chunk
+        if not total:
+            raise UserError(f"{patterns[0]} holds no text")
+        if was_cut:
+            _log.info("Learning from the start of each file: %s characters in all.", f"{total:,}")
+        opener.background.progress = Progress("making the tokenizer", 0, None)
+
+    return pieces()
+
+
+def _of_byte_pairs(texts: Iterable[str], vocab_size: int) -> Any:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def _of_characters(texts: Iterable[str]) -> Any:
+    from tokenizers import Tokenizer, decoders, models
+
+    seen: set[str] = set()
+    for text in texts:
+        seen.update(text)
+    vocab = {character: number for number, character in enumerate(sorted(seen))}
+    vocab[END_OF_TEXT] = len(vocab)
+    # The unknown token is left out of the vocabulary, so that a new character is an error.
+    tokenizer = Tokenizer(models.BPE(vocab, [], unk_token="<unk>"))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens([END_OF_TEXT])
+    return tokenizer
