@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import IO, Any
 
 from gpt2._data import records
@@ -65,9 +66,11 @@ def has_magic(start: bytes) -> bool:
 
 def suffix_of(name: str) -> str:
     """The suffix that tells a file's kind: that of a.jsonl.gz is ".jsonl"."""
-    path = PurePath(name.lower())
-    is_compressed = path.suffix in (*_COMPRESSIONS, ".zstd", ".gzip")
-    return PurePath(path.stem).suffix if is_compressed else path.suffix
+    # pathlib would take seconds over a folder of many files.
+    stem, suffix = os.path.splitext(name.lower())  # noqa: PTH122
+    if suffix in (*_COMPRESSIONS, ".zstd", ".gzip"):
+        return os.path.splitext(stem)[1]  # noqa: PTH122
+    return suffix
 
 
 def kind_by_name(name: str, how: Reading) -> str:
