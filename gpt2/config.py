@@ -305,7 +305,11 @@ class TrainConfig(DataConfig):
         42, "the seed of the starting weights, the order of the data and the samples", at_least(0)
     )
 
-    optimizer: Literal["adamw", "lamb"] = _optimizer("adamw", "the rule that updates the weights")
+    optimizer: Literal["adamw", "lamb", "muon"] = _optimizer(
+        "adamw",
+        "the rule that updates the weights; muon takes the blocks' matrices, and leaves the rest "
+        "to AdamW",
+    )
     lr: float | None = _optimizer(
         None, "the learning rate at its peak", NOT_NEGATIVE, on_resume=_ANNOUNCE, is_common=True
     )
@@ -337,6 +341,12 @@ class TrainConfig(DataConfig):
         "the weight decay of matrices and embeddings; biases and norms have none",
         NOT_NEGATIVE,
         on_resume=_ANNOUNCE,
+    )
+    muon_lr_factor: float = _optimizer(
+        3.0, "Muon's learning rate, as a multiple of --lr", NOT_NEGATIVE, on_resume=_ANNOUNCE
+    )
+    muon_momentum: float = _optimizer(
+        0.95, "Muon's decay of the gradient's running mean", _BETA, on_resume=_ANNOUNCE
     )
     beta1: float = _optimizer(
         0.9, "Adam's decay of the gradient's running mean", _BETA, on_resume=_ANNOUNCE

@@ -22,6 +22,7 @@ from kernels_ref.layernorm import layernorm_backward, layernorm_forward
 from kernels_ref.linear import linear_backward_input, linear_backward_weight, linear_forward
 from kernels_ref.linear_gelu import linear_gelu_backward, linear_gelu_forward
 from kernels_ref.memory import capture, clear, download, free_bytes, snapshot, upload, zeros
+from kernels_ref.muon import muon_direction, muon_update, newton_schulz_step, normalize_matrices
 from kernels_ref.outliers import skip_outliers
 from kernels_ref.reduce import sum_squares, total
 from kernels_ref.rotary import rotary
@@ -54,6 +55,10 @@ __all__ = [
     "linear_gelu_backward",
     "linear_gelu_forward",
     "logit_statistics",
+    "muon_direction",
+    "muon_update",
+    "newton_schulz_step",
+    "normalize_matrices",
     "plan_update",
     "rotary",
     "skip_outliers",

@@ -32,6 +32,12 @@ if _HAS_TRITON:
     from kernels_triton.linear import linear_backward_input, linear_backward_weight, linear_forward
     from kernels_triton.linear_gelu import linear_gelu_backward, linear_gelu_forward
     from kernels_triton.memory import capture, clear, download, free_bytes, snapshot, upload, zeros
+    from kernels_triton.muon import (
+        muon_direction,
+        muon_update,
+        newton_schulz_step,
+        normalize_matrices,
+    )
     from kernels_triton.outliers import skip_outliers
     from kernels_triton.reduce import sum_squares, total
     from kernels_triton.rotary import rotary
@@ -64,6 +70,10 @@ __all__ = [
     "linear_gelu_backward",
     "linear_gelu_forward",
     "logit_statistics",
+    "muon_direction",
+    "muon_update",
+    "newton_schulz_step",
+    "normalize_matrices",
     "plan_update",
     "rotary",
     "skip_outliers",

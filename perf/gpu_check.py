@@ -105,6 +105,7 @@ def phases(benchmarks: Path, rehearse: bool) -> list[list[list[Job]]]:
         _tests("steps", model, "-k", "triton and not oracle or fp16"),
         training,
         _tests("NeoX and LAMB", "tests/gpt2/test_neox.py", "-k", "triton or real_size"),
+        _tests("Muon", "tests/gpt2/test_muon.py", "-k", "triton"),
         _tests(
             "scores", "tests/gpt2/test_evaluate.py", "tests/gpt2/test_verify.py", "-k", "triton"
         ),

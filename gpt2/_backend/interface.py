@@ -163,3 +163,18 @@ class Kernels(Protocol):
         self, master_N: Array, rounded_N: Array | None, m_N: Array, v_N: Array, squares_2P: Array,
         lr_1: Array, plan_3: Array, *, eps: float, weight_decay: float,
     ) -> None: ...  # fmt: skip
+
+    def muon_direction(
+        self, direction_N: Array, m_N: Array, grads_N: Array, plan_3: Array, *, beta: float,
+    ) -> None: ...  # fmt: skip
+
+    def normalize_matrices(self, out_KRC: Array, x_KRC: Array, *, eps: float) -> None: ...
+
+    def newton_schulz_step(
+        self, out_KRC: Array, x_KRC: Array, work_2KSS: Array, *, a: float, b: float, c: float,
+    ) -> None: ...  # fmt: skip
+
+    def muon_update(
+        self, master_N: Array, rounded_N: Array | None, direction_N: Array, lr_1: Array,
+        plan_3: Array, *, scale: float, weight_decay: float,
+    ) -> None: ...  # fmt: skip

@@ -14,6 +14,7 @@ class Recipe:
     batch_size: int
     lr: float
     weight_decay: float
+    lr_with_muon: float | None = None  # where `lr` is LAMB's, which is on another scale
     warmup_share: float = 0.05
     others: Mapping[str, Any] = field(default_factory=dict)  # fields of a TrainConfig
 
@@ -39,9 +40,10 @@ def _forge(batch_size: int, lr: float, weight_decay: float, **sizes: Any) -> Pre
     config = ModelConfig(context=2048, rotary_fraction=1.0, tied_head=False, **sizes)
     others: dict[str, Any] = {"optimizer": "lamb", "beta2": 0.999, "lr_schedule": "neox-cosine"}
     others |= {"final_lr_frac": 0.01, "recompute": "block", "zero": 1}
+    gpt3_lr = 2e-4 if config.n_embd < 4096 else 1e-4  # those of GPT-3 at 1.3B and 13B parameters
     recipe = Recipe(
         steps=15300, seq_len=None, batch_size=batch_size, lr=lr, weight_decay=weight_decay,
-        warmup_share=0.01, others=others,
+        lr_with_muon=gpt3_lr, warmup_share=0.01, others=others,
     )  # fmt: skip
     return Preset(config, "gpt2", recipe)
 

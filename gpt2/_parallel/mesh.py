@@ -62,6 +62,10 @@ class Mesh:
             along(grid, 0, 1, 2), world,
         )  # fmt: skip
 
+    def rank_in_stage(self, data_rank: int, tensor_rank: int) -> int:
+        """The number among `everyone` of another rank of this pipeline stage."""
+        return (self.pipeline.rank * self.data.size + data_rank) * self.tensor.size + tensor_rank
+
     @property
     def is_first(self) -> bool:
         """Whether this rank is in the first pipeline stage. With no pipeline, it is."""

@@ -5,6 +5,7 @@ import logging
 from gpt2._model.architecture import INITIALISATION
 from gpt2._settings import flag
 from gpt2._train.plan import RunPlan
+from gpt2.config import TrainConfig
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +29,10 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
         reasons["val_data"] = reasons["hellaswag"] = "--val-every is 0"
     if not settings.hellaswag:
         reasons["hellaswag_data"] = "--hellaswag is not given"
+    if settings.optimizer != "muon":
+        reasons["muon_lr_factor"] = reasons["muon_momentum"] = "--optimizer is not muon"
     for name, reason in reasons.items():
-        if getattr(given, name):
+        if getattr(given, name) and getattr(given, name) != getattr(TrainConfig, name):
             log.warning("%s has no effect: %s.", flag(name), reason)
 
     is_resized = given.vocab_size is not None and plan.source.weights is None

@@ -19,6 +19,7 @@ from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
 from gpt2._model.model import Model
 from gpt2._model.parameters import Bucket, ParameterGroup
+from gpt2._train.muon import Muon, is_block_matrix
 from gpt2.config import TrainConfig
 
 _LOSS_SCALE_INTERVAL = 1000  # the fp16 loss scale doubles after this many clean updates in a row
@@ -27,7 +28,13 @@ _OUTLIER_WINDOW = 128  # the steps that an outlier is compared with, as in llm.c
 
 def parameter_groups(config: TrainConfig) -> list[ParameterGroup]:
     """Which rule updates which parameters, and at what rate."""
-    return [ParameterGroup(rule=config.optimizer, is_sharded=bool(config.zero))]
+    is_sharded = bool(config.zero)
+    if config.optimizer == "muon":
+        return [
+            ParameterGroup("muon", is_block_matrix, config.muon_lr_factor, is_sharded),
+            ParameterGroup("adamw", is_sharded=is_sharded),
+        ]
+    return [ParameterGroup(config.optimizer, is_sharded=is_sharded)]
 
 
 class Rule(Protocol):
@@ -118,6 +125,7 @@ class Lamb:
 RULES: dict[str, Callable[[Model, list[Bucket], TrainConfig], Rule]] = {
     "adamw": AdamW,
     "lamb": Lamb,
+    "muon": Muon,
 }
 
 

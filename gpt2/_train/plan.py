@@ -191,11 +191,14 @@ def _settled(
     With `epochs`, the steps stay open until the data has been counted: see `RunPlan.with_steps`.
     """
     steps = config.steps or recipe.steps
+    lr = recipe.lr
+    if config.optimizer == "muon" and recipe.lr_with_muon is not None:
+        lr = recipe.lr_with_muon
     validates = bool(config.val_data) or not config.overfit_single_batch
     defaults = {
         "steps": None if config.epochs else steps,
         "whole_val_tokens": 0 if config.val_tokens or config.val_steps else _WHOLE_VAL_TOKENS,
-        "lr": recipe.lr,
+        "lr": lr,
         "weight_decay": recipe.weight_decay,
         "warmup_steps": int(steps * recipe.warmup_share + 1e-6),
         "val_every": max(steps // 4, 10) if validates else 0,

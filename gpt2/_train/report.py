@@ -10,7 +10,7 @@ from gpt2._train.optimizer import parameter_groups
 from gpt2._train.plan import RunPlan
 from gpt2._train.traffic import traffic
 
-_RULE_NAMES = {"adamw": "AdamW", "lamb": "LAMB"}
+_RULE_NAMES = {"adamw": "AdamW", "lamb": "LAMB", "muon": "Muon and AdamW"}
 _SCHEDULE_NAMES = {
     "cosine": "falls along a cosine",
     "neox-cosine": "falls along GPT-NeoX's cosine",
@@ -89,6 +89,9 @@ def _describe_optimizer(plan: RunPlan) -> list[str]:
     clip = f"gradients clipped to a norm of {settings.grad_clip:g}"
     text = f"{rule}, weight decay {settings.weight_decay:g}"
     lines = [line("optimizer", f"{text}, {clip}" if settings.grad_clip else text)]
+    if settings.optimizer == "muon":
+        rate = f"{settings.muon_lr_factor:g} times the learning rate"
+        lines.append(line("", f"Muon updates the blocks' matrices, at {rate}"))
     if settings.lr_schedule == "constant":
         return [*lines, line("", f"the learning rate stays at {settings.lr:g}")]
     rise = f"starts at {settings.lr:g}"
@@ -135,8 +138,9 @@ def _describe_traffic(plan: RunPlan) -> list[str]:
         traffic(model_for(plan.architecture, backend, groups, mesh), plan.shape)
         for mesh in plan.mesh.stages()
     ]
+    names = {"muon": "Muon's matrices"}
     sent = max(by_stage, key=lambda sizes: sum(sizes.values()))
     return [
         line("sent", f"{gigabytes(sum(sent.values()))} a step, by the rank that sends most"),
-        *_itemised({f"{kind} parallelism": size for kind, size in sent.items()}),
+        *_itemised({names.get(kind, f"{kind} parallelism"): size for kind, size in sent.items()}),
     ]

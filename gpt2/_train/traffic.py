@@ -1,11 +1,14 @@
 """How much the ranks of a run send each other."""
 
+from gpt2._backend.choice import ITEMSIZES
 from gpt2._model.model import Model
+from gpt2._train.matrix_batches import batches_of
+from gpt2._train.muon import direction_dtype
 from gpt2._train.step import StepShape
 
 
 def traffic(model: Model, shape: StepShape) -> dict[str, int]:
-    """The bytes that this model's rank sends in a step, for each kind of parallelism.
+    """The bytes that this model's rank sends in a step, for each kind of parallelism and Muon.
 
     In a ring of n ranks, a reduce-scatter or an all-gather sends (n - 1) / n of its array, and an
     all-reduce is one of each.
@@ -45,4 +48,17 @@ def traffic(model: Model, shape: StepShape) -> dict[str, int]:
         "data": round(data_bytes * (mesh.data.size - 1) / mesh.data.size),
         "tensor": round(tensor_bytes * (mesh.tensor.size - 1) / mesh.tensor.size),
         "pipeline": pipeline_bytes,
+        "muon": _muon_bytes(model),
     }
+
+
+def _muon_bytes(model: Model) -> int:
+    """A rank sends its pieces to their owners, and returns the pieces of the matrices it owns."""
+    buckets = [bucket for bucket in model.parameters.buckets if bucket.group.rule == "muon"]
+    if not buckets:
+        return 0
+    elements = 0
+    for batch in batches_of(buckets, model.mesh):
+        for place, _ in (*batch.to_owners, *batch.from_holders):
+            elements += place.stop - place.start
+    return elements * ITEMSIZES[direction_dtype(model.backend)]

@@ -179,6 +179,26 @@ def _lamb_update(b: _Builder) -> Workload:
     return Workload("lamb_update", arguments)
 
 
+def _muon_direction(b: _Builder) -> Workload:
+    b.N = b.F * b.C
+    arguments = b.narrow("direction_N") | b.wide("m_N grads_N")
+    arguments |= {"plan_3": b.floats(1.0, 0.1, 0.05), "beta": 0.95}
+    return Workload("muon_direction", arguments)
+
+
+def _normalize_matrices(b: _Builder) -> Workload:
+    b.B = 6  # matrices in a batch
+    out, x = b.narrow("out_BFC x_BFC").values()
+    return Workload("normalize_matrices", {"out_KRC": out, "x_KRC": x, "eps": 1e-7})
+
+
+def _muon_update(b: _Builder) -> Workload:
+    b.N = b.F * b.C
+    arguments = b.wide("master_N") | b.narrow("rounded_N direction_N")
+    arguments |= {"lr_1": b.floats(1e-3), "plan_3": b.floats(1.0, 0.1, 0.05)}
+    return Workload("muon_update", arguments | {"scale": 1.0, "weight_decay": 0.1})
+
+
 _RECIPES: dict[str, Callable[[_Builder], Workload]] = {
     recipe.__name__[1:]: recipe
     for recipe in (
@@ -186,7 +206,7 @@ _RECIPES: dict[str, Callable[[_Builder], Workload]] = {
         _layernorm_forward, _layernorm_backward, _gelu_forward, _gelu_backward,
         _linear_gelu_forward, _linear_gelu_backward, _cross_entropy,
         _embedding_forward, _embedding_backward, _sum_squares, _adamw_update,
-        _rotary, _lamb_moments, _lamb_update,
+        _rotary, _lamb_moments, _lamb_update, _muon_direction, _normalize_matrices, _muon_update,
     )
 }  # fmt: skip
 NAMES = tuple(_RECIPES)

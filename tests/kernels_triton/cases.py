@@ -309,3 +309,31 @@ def lamb_update(draw, N, P=3, norms=(1, 1), rounded=True, skipped=False):
     others = ("grads_N", "decayed", "beta1", "beta2")
     inputs = {name: value for name, value in adam.items() if name not in others}
     return inputs | dict(squares_2P=np.square((2 + draw.wide(2, P)) * floats(*norms)[:, None]))
+
+
+def muon_direction(draw, N, skipped=False):
+    adam = adamw_update(draw, N, N, skipped=skipped)
+    inputs = {name: adam[name] for name in ("m_N", "grads_N", "plan_3")}
+    return inputs | dict(direction_N=blank(N), beta=0.8)
+
+
+def normalize_matrices(draw, K, R, C, scale=1.0):
+    x = draw.round(draw.narrow(K, R, C) * scale * np.arange(1, K + 1)[:, None, None])
+    return dict(out_KRC=blank(K, R, C), x_KRC=x, eps=0.5)
+
+
+def newton_schulz_step(draw, K, R, C):
+    return dict(
+        out_KRC=blank(K, R, C),
+        x_KRC=draw.narrow(K, R, C, scale=0.3 / max(R, C) ** 0.5),
+        work_2KSS=blank(2, K, min(R, C), min(R, C)),
+        a=3.4445,
+        b=-4.775,
+        c=2.0315,
+    )
+
+
+def muon_update(draw, N, rounded=True, skipped=False):
+    adam = adamw_update(draw, N, N, rounded, skipped)
+    kept = ("master_N", "rounded_N", "lr_1", "plan_3", "weight_decay")
+    return {name: adam[name] for name in kept} | dict(direction_N=draw.narrow(N), scale=1.7)

@@ -51,7 +51,7 @@ def _kernels_of(launches):
     return [(kernel.name.lstrip("_"), resources.inspect(kernel)) for kernel in distinct]
 
 
-def training(target, preset, batch, seq_len, dtype, recompute="none"):
+def training(target, preset, batch, seq_len, dtype, recompute="none", **settings):
     """The kernels of training, validating and sampling; and each step's captured calls."""
     steps = []
     with stand_in.compiling_for(stand_in.TARGETS[target]) as launches:
@@ -70,7 +70,7 @@ def training(target, preset, batch, seq_len, dtype, recompute="none"):
 
         recording = types.SimpleNamespace(**vars(kernels_triton) | {"capture": capture})
         backend = Backend(recording, "triton", target, dtype)
-        config = TrainConfig(**PRESETS[preset].recipe.others)
+        config = TrainConfig(**{**PRESETS[preset].recipe.others, **settings})
         model = Model(PRESETS[preset].config, backend, parameter_groups(config))
         shape = StepShape(batch_size=batch, seq_len=seq_len, micro_batches=2, recompute=recompute)
         step = Step(model, Optimizer(model, config, 2 * batch * seq_len), shape)

@@ -19,6 +19,8 @@ _EXACT |= {
     "split_cross_entropy",
     "lamb_moments",
     "lamb_update",
+    "muon_direction",
+    "muon_update",
 }
 
 

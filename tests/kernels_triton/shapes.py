@@ -126,6 +126,16 @@ SHAPES = {
         dict(values=(math.nan, math.inf), skipped=True),
     ],
     cases.lamb_moments: [dict(N=1, P=1), dict(N=30011), dict(N=5, P=8), dict(N=130, skipped=True)],
+    cases.muon_direction: [dict(N=1), dict(N=130, skipped=True), dict(N=30011)],
+    cases.normalize_matrices: [
+        dict(K=1, R=1, C=1),
+        dict(K=2, R=3, C=5, scale=0),
+        dict(K=2, R=3, C=5, scale=0.01),
+        dict(K=2, R=401, C=333),
+        dict(K=3, R=70, C=67),
+    ],
+    cases.newton_schulz_step: [dict(K=1, R=1, C=1), dict(K=3, R=20, C=67), dict(K=2, R=67, C=20)],
+    cases.muon_update: [dict(N=1), dict(N=130, skipped=True), dict(N=30011, rounded=False)],
     cases.lamb_update: [
         *(dict(N=70, norms=norms) for norms in ((0, 1), (1, 0), (1000, 1), (1, 1000))),
         dict(N=1, P=1),

@@ -25,6 +25,8 @@ _STREAMING = {"layernorm_forward", "layernorm_backward", "gelu_forward", "gelu_b
 _STREAMING |= {"cross_entropy", "embedding_forward", "embedding_backward", "attention_decode"}
 _STREAMING |= {"sum_squares", "adamw_update"}
 _FOR_NEOX = {"rotary", "lamb_moments", "lamb_update"}
+_FOR_MUON = {"muon_direction", "matrix_squares", "normalize_matrices", "muon_update"}
+_BLAS = {"linear_forward", "linear_backward_input", "linear_backward_weight", "newton_schulz_step"}
 _TUNED = ["sm_80", "sm_89", "sm_90", "gfx90a", "gfx942"]
 
 
@@ -79,6 +81,16 @@ def test_the_tiny_preset_compiles(apart, target, dtype):
     _assert_capturable(steps)
 
 
+@pytest.mark.parametrize("target", _slow_but(["sm_90"], TARGETS))
+def test_a_step_with_muon_compiles_and_can_be_captured(apart, target):
+    dtype = "float16" if target == "sm_75" else "bfloat16"
+    kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, optimizer="muon")
+    assert {name for name, _ in kernels} >= _FOR_MUON
+    assert not any(used.spilled_bytes for name, used in kernels if name in _FOR_MUON)
+    if target != "sm_75":  # whose attention allocates
+        _assert_capturable(steps)
+
+
 @pytest.mark.parametrize("target", _slow_but(["sm_90"], ["sm_90", "sm_89", "gfx90a", "gfx1100"]))
 def test_the_pytorch_library_compiles(apart, target):
     kernels = apart(compile_jobs.library, target, "bfloat16")
@@ -94,14 +106,7 @@ def test_tf32_appears_when_asked_for(apart):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize(
-    "function",
-    [
-        b.__name__
-        for b in SHAPES
-        if b.__name__ not in ("linear_forward", "linear_backward_input", "linear_backward_weight")
-    ],
-)
+@pytest.mark.parametrize("function", [b.__name__ for b in SHAPES if b.__name__ not in _BLAS])
 def test_the_parity_cases_compile(apart, target, dtype, function):
     kernels = apart(compile_jobs.parity_cases, target, function, dtype)
     assert kernels
@@ -117,7 +122,7 @@ def test_default_tiles_do_not_spill_and_load_128_bits(apart, target, head_size):
     if (target, head_size) == ("sm_90", 64):  # measured faster: see the tile table
         assert spills.pop("attention_backward_keys", 0) <= 8
     assert spills == {}
-    streaming = _STREAMING | _FOR_NEOX
+    streaming = _STREAMING | _FOR_NEOX | _FOR_MUON
     assert [name for name, used in kernels if name in streaming and used.load_bits < 128] == []
 
 

@@ -34,6 +34,9 @@ _HUGE = [
     (cases.embedding_forward, dict(B=1, T=16, C=1024, V=9), 16 * 1024),
     (cases.adamw_update, dict(N=300, decayed=0), 1),
     (cases.lamb_update, dict(N=300), 1),
+    (cases.muon_direction, dict(N=300), 1),
+    (cases.muon_update, dict(N=300), 1),
+    (cases.normalize_matrices, dict(K=1, R=64, C=64), 64 * 64),
     (cases.add_branch, dict(N=8, C=1024), 1024),
     (cases.rotary, dict(B=1, T=4, H=2, D=64), 4 * 3 * 2 * 64),
     (cases.logit_statistics, dict(N=5, V=50257, padding=47), 50304),
@@ -82,7 +85,7 @@ def test_the_last_rows_are_right(builder, shape, row, last_programs):
     tensors, tails = {}, {}
     for name, array in parity.arrays(arguments).items():
         axis = name.rpartition("_")[2][0]
-        rows = {"B": extra, "N": extra * shape.get("T", 1)}.get(axis, 0)
+        rows = {"B": extra, "K": extra, "N": extra * shape.get("T", 1)}.get(axis, 0)
         size = (len(array) + rows, *array.shape[1:])
         tensors[name] = _room_for(size, parity.torch_dtype(array, "float16"))
         tensors[name][rows:] = torch.from_numpy(array)

@@ -54,6 +54,7 @@ _RANGES = {
     cases.rotary: dict(B=(1, 2), T=(1, 9), H=(1, 30), D=(2, 128)),
     cases.split_cross_entropy: dict(N=(5, 8), V=(8, 20000), P=(1, 8), padding=(0, 130)),
     cases.lamb_moments: dict(N=(1, 9000), P=(1, 9)),
+    cases.normalize_matrices: dict(K=(1, 2), R=(1, 90), C=(1, 90)),
 }
 
 
@@ -144,6 +145,10 @@ _PRODUCTION = {
     cases.split_cross_entropy: [dict(N=600, V=25129, padding=87)],
     cases.lamb_moments: [dict(N=4_260_096, P=512)],
     cases.lamb_update: [dict(N=4_260_096, P=512)],
+    cases.muon_direction: [dict(N=768 * 3072)],
+    cases.normalize_matrices: [dict(K=6, R=768, C=3072)],
+    cases.newton_schulz_step: [dict(K=2, R=768, C=3072), dict(K=2, R=3072, C=768)],
+    cases.muon_update: [dict(N=768 * 3072)],
 }
 
 

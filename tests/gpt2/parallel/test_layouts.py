@@ -23,6 +23,7 @@ MODELS = {
     "gpt2": _RUN,
     "neox": f"{_RUN} --rotary-fraction 0.5 --no-tied-head --parallel-residual --gelu erf"
     " --optimizer lamb --lr 0.1",
+    "muon": f"{_RUN} --optimizer muon",
 }
 LAYOUTS = {
     "data": (2, ""),
