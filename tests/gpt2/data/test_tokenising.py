@@ -107,6 +107,16 @@ def test_text_with_no_safe_cut_has_a_limit(pair, monkeypatch):
     assert len(tokens_of("a.txt")) == 202
 
 
+@pytest.mark.parametrize("line", ["ada\ngrace\n", "東に山。\n"])
+def test_lines_with_no_spaces_are_within_that_limit(line, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 10)
+    monkeypatch.setattr(chunks, "MAX_UNCUT_CHARACTERS", 100)
+    theirs = _trained(Path(), "plain")
+    Path("a.txt").write_text(line * 100, encoding="utf-8")
+    ours = open_tokenizer("tokenizer.json")
+    assert tokens_of("a.txt", tokenizer=ours) == theirs.encode(line * 100).ids
+
+
 def test_byte_pairs_follow_the_merges():
     tokenizer = open_tokenizer(str(write_tokenizer(Path("words"))))
     assert tokenizer.encode("the the thé").tolist() == [257, 258, 32, 256, 195, 169]
