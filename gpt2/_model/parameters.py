@@ -156,6 +156,11 @@ class Parameters:
         """The parameter of this name, or None if the architecture has none."""
         return self._by_name.get(name)
 
+    def zeros_like_masters(self, buckets: Sequence[Bucket]) -> dict[Bucket, Array]:
+        """A new array for each bucket, laid out like its `master`, for an optimizer's state."""
+        zeros, dtype = self._backend.kernels.zeros, self._backend.full_dtype
+        return {bucket: zeros((len(bucket.master),), dtype) for bucket in buckets}
+
     def load(self, read: WeightReader) -> None:
         """Overwrite every weight."""
         arrays = {}

@@ -36,7 +36,7 @@ class Muon:
     def __init__(self, model: Model, buckets: list[Bucket], config: TrainConfig) -> None:
         self.kernels, self.ranks, self.config = model.kernels, model.mesh.everyone, config
         zeros, dtype = self.kernels.zeros, direction_dtype(model.backend)
-        self.m = {each: zeros((len(each.master),), model.backend.full_dtype) for each in buckets}
+        self.m = model.parameters.zeros_like_masters(buckets)
         self.state = {"momentum": self.m}
 
         # The batches are handled in turn, so they share their buffers.

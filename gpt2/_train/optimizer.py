@@ -56,8 +56,8 @@ class AdamW:
 
     def __init__(self, model: Model, buckets: list[Bucket], config: TrainConfig) -> None:
         self.kernels, self.buckets, self.config = model.kernels, buckets, config
-        self.m = _zeros_like_masters(model, buckets)  # the gradient's running mean
-        self.v = _zeros_like_masters(model, buckets)  # the running mean of its square
+        self.m = model.parameters.zeros_like_masters(buckets)  # the gradient's running mean
+        self.v = model.parameters.zeros_like_masters(buckets)  # and that of its square
         self.state = {"moment_m": self.m, "moment_v": self.v}
 
     def apply(self, lr_1: Array, plan_3: Array) -> None:
@@ -81,8 +81,8 @@ class Lamb:
     def __init__(self, model: Model, buckets: list[Bucket], config: TrainConfig) -> None:
         self.kernels, self.mesh, self.config = model.kernels, model.mesh, config
         self.is_sharded = buckets[0].group.is_sharded
-        self.m = _zeros_like_masters(model, buckets)
-        self.v = _zeros_like_masters(model, buckets)
+        self.m = model.parameters.zeros_like_masters(buckets)
+        self.v = model.parameters.zeros_like_masters(buckets)
         self.state = {"moment_m": self.m, "moment_v": self.v}
 
         # Each tensor has P partial sums for each of its two norms. P follows from the whole model,
@@ -297,10 +297,6 @@ class UpdateReport:
 
 def _zeros(backend: Backend, *shape: int) -> Array:
     return backend.kernels.zeros(shape, backend.full_dtype)
-
-
-def _zeros_like_masters(model: Model, buckets: list[Bucket]) -> dict[Bucket, Array]:
-    return {bucket: _zeros(model.backend, len(bucket.master)) for bucket in buckets}
 
 
 def _partial_sums(elements: int, most: int) -> int:
