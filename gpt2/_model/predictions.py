@@ -73,7 +73,6 @@ def evaluate_loss(
     should_stop: Callable[[], bool] = lambda: False,
 ) -> tuple[float, int]:
     """The mean loss on all data-parallel ranks' batches, and how many tokens it is the mean of."""
-    batches = list(batches)
     model.mesh.world.meet()  # a rank whose data has failed must not leave the others in a pass
     total, count = 0.0, 0
     for batch in batches:
