@@ -24,8 +24,10 @@ from kernels_ref.linear_gelu import linear_gelu_backward, linear_gelu_forward
 from kernels_ref.memory import capture, clear, download, free_bytes, snapshot, upload, zeros
 from kernels_ref.muon import muon_direction, muon_update, newton_schulz_step, normalize_matrices
 from kernels_ref.outliers import skip_outliers
+from kernels_ref.qk_norm import qk_norm_backward, qk_norm_forward
 from kernels_ref.reduce import sum_squares, total
 from kernels_ref.rotary import rotary
+from kernels_ref.swiglu import swiglu_backward, swiglu_forward
 
 __all__ = [
     "adamw_update",
@@ -60,11 +62,15 @@ __all__ = [
     "newton_schulz_step",
     "normalize_matrices",
     "plan_update",
+    "qk_norm_backward",
+    "qk_norm_forward",
     "rotary",
     "skip_outliers",
     "snapshot",
     "split_cross_entropy",
     "sum_squares",
+    "swiglu_backward",
+    "swiglu_forward",
     "total",
     "upload",
     "zeros",

@@ -15,11 +15,13 @@ def attention_decode(
 ) -> None:
     """Write the new key and value at `position_1` of the cache, and overwrite `out_BHD`.
 
-    The caller keeps the position inside the cache.
+    The caller keeps the position inside the cache. With grouped queries, which `attention`
+    explains, the cache has only the heads of keys and values.
     """
     position = position_1.item()
-    cache_BH2SD[:, :, :, position] = qkv_B3HD[:, 1:].swapaxes(1, 2)
+    cache_BH2SD[:, :, :, position] = qkv_B3HD[:, -2:].swapaxes(1, 2)
+    q_BHGD = qkv_B3HD[:, :-2].swapaxes(1, 2)
     k_BHTD, v_BHTD = np.moveaxis(cache_BH2SD[:, :, :, : position + 1], 2, 0)
-    scores_BH1T = qkv_B3HD[:, 0, :, None] @ k_BHTD.mT / math.sqrt(out_BHD.shape[-1])
-    p_BH1T = np.exp(scores_BH1T - scores_BH1T.max(-1, keepdims=True))
-    out_BHD[...] = (p_BH1T @ v_BHTD)[:, :, 0] / p_BH1T.sum(-1)
+    scores_BHGT = q_BHGD @ k_BHTD.mT / math.sqrt(out_BHD.shape[-1])
+    p_BHGT = np.exp(scores_BHGT - scores_BHGT.max(-1, keepdims=True))
+    out_BHD[...] = (p_BHGT @ v_BHTD / p_BHGT.sum(-1, keepdims=True)).reshape(out_BHD.shape)

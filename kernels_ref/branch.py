@@ -7,12 +7,15 @@ from kernels_ref._support.blocks import Array, over_rows, quietly, store
 __all__ = ["add_branch", "bias_backward"]
 
 
-def add_branch(stream_NC: Array, residual_NC: Array, branch_NC: Array, bias_C: Array) -> None:
+def add_branch(
+    stream_NC: Array, residual_NC: Array, branch_NC: Array, bias_C: Array | None
+) -> None:
     """Overwrite `stream_NC` with residual + branch + bias."""
 
     def block(rows: slice) -> None:
         np.add(residual_NC[rows], branch_NC[rows], out=stream_NC[rows])
-        stream_NC[rows] += bias_C
+        if bias_C is not None:
+            stream_NC[rows] += bias_C
 
     over_rows(block, stream_NC)
 

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from kernels_ref._support.blocks import Array, over_rows, quietly, store
+from kernels_ref._support.blocks import Array, column_sums, over_rows, quietly, store_sum
 from kernels_ref._support.normal import cumulative_and_density
 
 __all__ = ["gelu_backward", "gelu_forward"]
@@ -36,11 +36,11 @@ def _divisor(z: Array) -> Array:
 
 
 def _tanh_slope(z: Array) -> Array:
-    """gate * (1 + (1 - gate) * 2 * z * u'(z)), where gate = 1 / divisor. It overwrites z."""
+    """gate * (1 + (1 - gate) * 2 * z * u'(z)), where gate = 1 / divisor."""
     gate = _divisor(z)
     np.divide(1, gate, out=gate)
     slope = _odd_cubic(z, 2 * _LINEAR, 6 * _CUBIC)
-    slope *= np.subtract(1, gate, out=z)
+    slope *= 1 - gate
     slope += 1
     slope *= gate
     return slope
@@ -51,28 +51,29 @@ def _erf_slope(z: Array) -> Array:
     return np.asarray(cumulative + z * density)
 
 
-def gelu_forward(out_NF: Array, x_NF: Array, bias_F: Array, *, erf: bool = False) -> None:
+def gelu_forward(out_NF: Array, x_NF: Array, bias_F: Array | None, *, erf: bool = False) -> None:
     """Overwrite `out_NF` with gelu(x + bias)."""
 
     def block(rows: slice) -> None:
-        z = np.add(x_NF[rows], bias_F, out=out_NF[rows])
+        z = x_NF[rows] if bias_F is None else np.add(x_NF[rows], bias_F, out=out_NF[rows])
         if erf:
-            z *= cumulative_and_density(z)[0]
+            np.multiply(z, cumulative_and_density(z)[0], out=out_NF[rows])
         else:
-            z /= _divisor(z)
+            np.divide(z, _divisor(z), out=out_NF[rows])
 
     over_rows(block, x_NF)
 
 
 @quietly()
 def gelu_backward(
-    grad_NF: Array, dbias_F: Array, x_NF: Array, bias_F: Array,
+    grad_NF: Array, dbias_F: Array | None, x_NF: Array, bias_F: Array | None,
     *, accumulate: bool, erf: bool = False,
 ) -> None:  # fmt: skip
     """Turn `grad_NF` from the output's gradient into x's. Overwrite or add to `dbias_F`."""
 
-    def block(rows: slice) -> Array:
-        grad_NF[rows] *= (_erf_slope if erf else _tanh_slope)(x_NF[rows] + bias_F)
-        return np.asarray(grad_NF[rows].sum(0))
+    def block(rows: slice) -> Array | None:
+        z = x_NF[rows] if bias_F is None else x_NF[rows] + bias_F
+        grad_NF[rows] *= _erf_slope(z) if erf else _tanh_slope(z)
+        return None if dbias_F is None else column_sums(grad_NF[rows])
 
-    store(dbias_F, np.sum(over_rows(block, x_NF), 0), accumulate)
+    store_sum(dbias_F, over_rows(block, x_NF), accumulate)

@@ -8,7 +8,7 @@ __all__ = ["linear_gelu_backward", "linear_gelu_forward"]
 
 
 def linear_gelu_forward(
-    out_NF: Array, pre_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array,
+    out_NF: Array, pre_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array | None,
     *, erf: bool = False,
 ) -> None:  # fmt: skip
     """Overwrite `pre_NF` with x @ weight.T, and `out_NF` with gelu(pre + bias)."""
@@ -17,8 +17,8 @@ def linear_gelu_forward(
 
 
 def linear_gelu_backward(
-    dpre_NF: Array, dbias_F: Array, dnext_NC: Array, next_weight_CF: Array,
-    pre_NF: Array, bias_F: Array, *, accumulate: bool, erf: bool = False,
+    dpre_NF: Array, dbias_F: Array | None, dnext_NC: Array, next_weight_CF: Array,
+    pre_NF: Array, bias_F: Array | None, *, accumulate: bool, erf: bool = False,
 ) -> None:  # fmt: skip
     """Go back through the linear layer that follows a GELU, and through that GELU.
 

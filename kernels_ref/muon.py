@@ -15,7 +15,7 @@ The first and the last function work element by element, so they also take a par
 
 import numpy as np
 
-from kernels_ref._support.blocks import Array, over_rows
+from kernels_ref._support.blocks import Array, over_matrices, over_rows
 
 __all__ = ["muon_direction", "muon_update", "newton_schulz_step", "normalize_matrices"]
 
@@ -51,15 +51,19 @@ def newton_schulz_step(
     square, of side S = min(R, C). `work_2KSS` is overwritten with A and with the bracket.
     """
     is_wide = x_KRC.shape[1] <= x_KRC.shape[2]
-    for out, x, gram, bracket in zip(out_KRC, x_KRC, *work_2KSS, strict=True):
-        if not is_wide:
-            out, x = out.T, x.T
-        np.matmul(x, x.T, out=gram)
-        np.matmul(gram, gram.T, out=bracket)  # A is symmetric, and BLAS does half the work for this
+
+    def some_matrices(some: slice) -> None:
+        x, (gram, bracket) = x_KRC[some], work_2KSS[:, some]
+        wide = x if is_wide else x.mT
+        np.matmul(wide, wide.mT, out=gram)
+        np.matmul(gram, gram.mT, out=bracket)  # A is symmetric, so BLAS does half the work for this
         bracket *= c
         bracket += b * gram
-        np.matmul(bracket, x, out=out)
-        out += a * x
+        left, right = (bracket, x) if is_wide else (x, bracket)
+        np.matmul(left, right, out=out_KRC[some])
+        out_KRC[some] += a * x
+
+    over_matrices(some_matrices, x_KRC)
 
 
 def muon_update(

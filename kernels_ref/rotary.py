@@ -25,7 +25,7 @@ def rotary(
 
     def block(times: slice) -> None:
         cos, sin = cos_T11R[times], sin_T11R[times]
-        a, b = qkv_BT3HD[:, times, :2, :, :R], qkv_BT3HD[:, times, :2, :, R : 2 * R]
+        a, b = qkv_BT3HD[:, times, :-1, :, :R], qkv_BT3HD[:, times, :-1, :, R : 2 * R]
         a[...], b[...] = a * cos - b * sin, b * cos + a * sin
 
     over_rows(block, qkv_BT3HD.swapaxes(0, 1))

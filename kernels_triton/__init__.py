@@ -39,8 +39,10 @@ if _HAS_TRITON:
         normalize_matrices,
     )
     from kernels_triton.outliers import skip_outliers
+    from kernels_triton.qk_norm import qk_norm_backward, qk_norm_forward
     from kernels_triton.reduce import sum_squares, total
     from kernels_triton.rotary import rotary
+    from kernels_triton.swiglu import swiglu_backward, swiglu_forward
 
 __all__ = [
     "adamw_update",
@@ -75,11 +77,15 @@ __all__ = [
     "newton_schulz_step",
     "normalize_matrices",
     "plan_update",
+    "qk_norm_backward",
+    "qk_norm_forward",
     "rotary",
     "skip_outliers",
     "snapshot",
     "split_cross_entropy",
     "sum_squares",
+    "swiglu_backward",
+    "swiglu_forward",
     "total",
     "upload",
     "zeros",

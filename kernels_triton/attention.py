@@ -4,6 +4,9 @@ The T by T scores never reach memory. Backward recomputes them from QKV and `lse
 that owns a tile of queries and once in one that owns a tile of keys. That costs two more products
 than a single kernel, but needs no atomics. Both also sum the QKV bias gradient. Arithmetic limits
 all three kernels, which are in `_support/attention_kernels.py`.
+
+In grouped-query attention the 3 of `qkv_BT3HD` is larger, as the twin explains. No key is copied:
+the queries that share one read the same memory, and one program sums its gradient over them.
 """
 
 import math
@@ -26,16 +29,16 @@ class _Launch:
     """The tile, grid and constants of one of the three kernels."""
 
     def __init__(self, kernel: str, owned: str, sizes: Sizes, *tensors: Tensor) -> None:
-        B, T, H, D = (sizes[axis] for axis in "BTHD")
+        B, T, H, G, D = (sizes[axis] for axis in "BTHGD")
         dtype, block = tensors[0].dtype, head_block(D)
         width = "d64" if D <= 64 else "d128" if D == 128 else "padded"
         facts = f"{8 * dtype.itemsize}bit", width, tiles.load(B * T), f"block{block}"
         tile = tiles.choose(kernel, *facts)
         tile["TMA"] = tile["TMA"] and block == D and describable(*tensors)
         self.parts = B * triton.cdiv(T, tile[owned])
-        self.grid = (self.parts * H,)
+        self.grid = (self.parts * (H * G if owned == "QUERIES" else H),)
         self.constants: dict[str, Any] = {
-            "T": T, "H": H, "D": D, "BLOCK_D": block,
+            "T": T, "H": H, "G": G, "D": D, "BLOCK_D": block,
             "SCALE": math.log2(math.e) / math.sqrt(D),
             "PRECISION": device.dot_precision(dtype),
             "WHOLE": block == D and T % tile["QUERIES"] == T % tile["KEYS"] == 0,
@@ -50,7 +53,8 @@ class _Launch:
 
 def attention_forward(out_BTHD: Tensor, lse_BHT: Tensor, qkv_BT3HD: Tensor) -> None:
     """Overwrite `out_BTHD`, and the fp32 `lse_BHT` with each row's base-2 log-sum-exp."""
-    sizes = Sizes().check(qkv_BT3HD.dtype, out_BTHD=out_BTHD, qkv_BT3HD=qkv_BT3HD)
+    sizes = Sizes().with_packed(qkv_BT3HD)
+    sizes.check(qkv_BT3HD.dtype, out_BTHD=out_BTHD, qkv_BT3HD=qkv_BT3HD)
     sizes.check(torch.float32, lse_BHT=lse_BHT)
     if not device.current().has_matrix_instructions:
         attention_library.forward(out_BTHD, qkv_BT3HD)
@@ -70,29 +74,29 @@ def attention_backward(
     tensors = dict(
         dqkv_BT3HD=dqkv_BT3HD, dout_BTHD=dout_BTHD, out_BTHD=out_BTHD, qkv_BT3HD=qkv_BT3HD
     )
-    sizes = Sizes().check(qkv_BT3HD.dtype, **tensors)
+    sizes = Sizes().with_packed(qkv_BT3HD).check(qkv_BT3HD.dtype, **tensors)
     sizes.check(torch.float32, lse_BHT=lse_BHT, dbias_3HD=dbias_3HD)
     if not device.current().has_matrix_instructions:
         attention_library.backward(dqkv_BT3HD, dbias_3HD, dout_BTHD, qkv_BT3HD, accumulate)
         return
     delta_BHT = scratch("attention delta", *lse_BHT.shape)
-    C = sizes["H"] * sizes["D"]
+    G, set_width = sizes["G"], sizes["H"] * sizes["D"]
 
     run = _Launch("attention_backward_queries", "QUERIES", sizes, *tensors.values())
-    partials = None if dbias_3HD is None else scratch("partials", 1, run.parts, C)
+    partials = None if dbias_3HD is None else scratch("partials", 1, run.parts, G * set_width)
     attention_kernels.attention_backward_queries[run.grid](
         run.by("QUERIES", dqkv_BT3HD), delta_BHT, partials,
         run.by("QUERIES", dout_BTHD), run.by("QUERIES", out_BTHD), lse_BHT,
         run.by("QUERIES", qkv_BT3HD), run.by("KEYS", qkv_BT3HD), **run.constants,
     )  # fmt: skip
     if dbias_3HD is not None and partials is not None:
-        sum_rows([dbias_3HD[0]], partials, accumulate)
+        sum_rows([dbias_3HD[:G]], partials, accumulate)
 
     run = _Launch("attention_backward_keys", "KEYS", sizes, *tensors.values())
-    partials = None if dbias_3HD is None else scratch("partials", 1, run.parts, 2 * C)
+    partials = None if dbias_3HD is None else scratch("partials", 1, run.parts, 2 * set_width)
     attention_kernels.attention_backward_keys[run.grid](
         run.by("KEYS", dqkv_BT3HD), partials, run.by("QUERIES", dout_BTHD), delta_BHT, lse_BHT,
         run.by("QUERIES", qkv_BT3HD), run.by("KEYS", qkv_BT3HD), **run.constants,
     )  # fmt: skip
     if dbias_3HD is not None and partials is not None:
-        sum_rows([dbias_3HD[1:]], partials, accumulate)
+        sum_rows([dbias_3HD[G:]], partials, accumulate)

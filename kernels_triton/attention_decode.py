@@ -1,7 +1,8 @@
 """Attention for one new token against a cache of keys and values, which it also joins.
 
-One program serves one head of one sequence. The position is read from the device, so one captured
-graph decodes every token. Memory limits it.
+One program serves one head of queries of one sequence. Grouped queries read the same keys, which
+the cache holds once. The position is read from the device, so one captured graph decodes every
+token. Memory limits it.
 """
 
 import math
@@ -21,19 +22,20 @@ __all__ = ["attention_decode"]
 @triton.jit
 def _attention_decode(
     out: tl.tensor, cache: tl.tensor, qkv: tl.tensor, position: tl.tensor, S: tl.tensor,
-    H: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr,
     BLOCK_D: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    pair = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(0).to(tl.int64)
+    pair, g = program // G, program % G  # `pair` is a sequence and a head of keys
     d = tl.arange(0, BLOCK_D)
-    qkv += (pair // H * 3 * H + pair % H) * D + d
-    q = tl.load(qkv, d < D, other=0.0).to(tl.float32) * SCALE
-    new_key = tl.load(qkv + H * D, d < D, other=0.0)
-    new_value = tl.load(qkv + 2 * H * D, d < D, other=0.0)
+    qkv += (pair // H * (G + 2) * H + pair % H) * D + d
+    q = tl.load(qkv + g * H * D, d < D, other=0.0).to(tl.float32) * SCALE
+    new_key = tl.load(qkv + G * H * D, d < D, other=0.0)
+    new_value = tl.load(qkv + (G + 1) * H * D, d < D, other=0.0)
     keys = cache + pair * 2 * S * D
     values = keys + S * D
     length = tl.load(position)
-    fits = (d < D) & (length >= 0) & (length < S)
+    fits = (d < D) & (length >= 0) & (length < S) & (g == 0)
     tl.store(keys + length * D + d, new_key, fits)
     tl.store(values + length * D + d, new_value, fits)
 
@@ -55,7 +57,7 @@ def _attention_decode(
         normaliser = normaliser * shrink + tl.sum(p)
         mixed = mixed * shrink + tl.sum(p[:, None] * v, 0)
         peak = higher
-    tl.store(out + pair * D + d, mixed / normaliser, d < D)
+    tl.store(out + program * D + d, mixed / normaliser, d < D)
 
 
 def attention_decode(
@@ -65,12 +67,11 @@ def attention_decode(
 
     The caller keeps the position inside the cache.
     """
-    sizes = Sizes().check(
-        qkv_B3HD.dtype, out_BHD=out_BHD, cache_BH2SD=cache_BH2SD, qkv_B3HD=qkv_B3HD
-    )
+    sizes = Sizes().with_packed(qkv_B3HD)
+    sizes.check(qkv_B3HD.dtype, out_BHD=out_BHD, cache_BH2SD=cache_BH2SD, qkv_B3HD=qkv_B3HD)
     sizes.check(torch.int32, position_1=position_1)
-    B, H, S, D = (sizes[axis] for axis in "BHSD")
-    _attention_decode[(B * H,)](
-        out_BHD, cache_BH2SD, qkv_B3HD, position_1, S, H, D, math.log2(math.e) / math.sqrt(D),
+    B, H, G, S, D = (sizes[axis] for axis in "BHGSD")
+    _attention_decode[(B * H * G,)](
+        out_BHD, cache_BH2SD, qkv_B3HD, position_1, S, H, G, D, math.log2(math.e) / math.sqrt(D),
         head_block(D), **tiles.choose("attention_decode"),
     )  # fmt: skip

@@ -27,7 +27,9 @@ def _add_branch(
     mask = (rows < N) & (columns < C)
     at = rows * C + columns
     x = tl.load(residual + at, mask).to(tl.float32) + tl.load(branch + at, mask).to(tl.float32)
-    tl.store(stream + at, x + tl.load(bias + columns, columns < C).to(tl.float32), mask)
+    if bias is not None:
+        x += tl.load(bias + columns, columns < C).to(tl.float32)
+    tl.store(stream + at, x, mask)
 
 
 @triton.jit
@@ -45,7 +47,9 @@ def _bias_backward(
     tl.store(partials + part * C + columns, tl.sum(sums, 0), columns < C)
 
 
-def add_branch(stream_NC: Tensor, residual_NC: Tensor, branch_NC: Tensor, bias_C: Tensor) -> None:
+def add_branch(
+    stream_NC: Tensor, residual_NC: Tensor, branch_NC: Tensor, bias_C: Tensor | None
+) -> None:
     """Overwrite `stream_NC` with residual + branch + bias."""
     sizes = Sizes().check(
         stream_NC.dtype, stream_NC=stream_NC, residual_NC=residual_NC, branch_NC=branch_NC,

@@ -30,7 +30,8 @@ def _gelu_forward(
     columns = (tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     mask = (rows < N) & (columns < F)
     z = tl.load(x + rows * F + columns, mask).to(tl.float32)
-    z += tl.load(bias + columns, columns < F).to(tl.float32)
+    if bias is not None:
+        z += tl.load(bias + columns, columns < F).to(tl.float32)
     tl.store(out + rows * F + columns, gelu(z, FORM), mask)
 
 
@@ -41,7 +42,9 @@ def _gelu_backward(
 ) -> None:  # fmt: skip
     part = tl.program_id(1)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    shift = tl.load(bias + columns, columns < F, other=0.0).to(tl.float32)[None, :]
+    shift = 0.0
+    if bias is not None:
+        shift = tl.load(bias + columns, columns < F, other=0.0).to(tl.float32)[None, :]
     dbias = tl.zeros([ROWS, COLUMNS], tl.float32)
     for block in range(part, tl.cdiv(N, ROWS), tl.num_programs(1)):
         rows = (tl.cast(block, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -51,10 +54,11 @@ def _gelu_backward(
         dz = tl.load(grad + at, mask, other=0.0).to(tl.float32) * gelu_slope(z, FORM)
         tl.store(grad + at, dz, mask)  # tiles outnumber threads, so each element has one owner
         dbias += dz
-    tl.store(partials + part * F + columns, tl.sum(dbias, 0), columns < F)
+    if partials is not None:
+        tl.store(partials + part * F + columns, tl.sum(dbias, 0), columns < F)
 
 
-def gelu_forward(out_NF: Tensor, x_NF: Tensor, bias_F: Tensor, *, erf: bool = False) -> None:
+def gelu_forward(out_NF: Tensor, x_NF: Tensor, bias_F: Tensor | None, *, erf: bool = False) -> None:
     """Overwrite `out_NF` with gelu(x + bias)."""
     sizes = Sizes().check(x_NF.dtype, out_NF=out_NF, x_NF=x_NF, bias_F=bias_F)
     tile = tiles.choose("gelu_forward")
@@ -65,7 +69,7 @@ def gelu_forward(out_NF: Tensor, x_NF: Tensor, bias_F: Tensor, *, erf: bool = Fa
 
 
 def gelu_backward(
-    grad_NF: Tensor, dbias_F: Tensor, x_NF: Tensor, bias_F: Tensor,
+    grad_NF: Tensor, dbias_F: Tensor | None, x_NF: Tensor, bias_F: Tensor | None,
     *, accumulate: bool, erf: bool = False,
 ) -> None:  # fmt: skip
     """Turn `grad_NF` from the output's gradient into x's. Overwrite or add to fp32 `dbias_F`."""
@@ -75,8 +79,9 @@ def gelu_backward(
     across = triton.cdiv(sizes["F"], tile["COLUMNS"])
     resident = device.current().processors * tile.pop("programs_per_processor")
     parts = min(max(resident // across, 1), triton.cdiv(sizes["N"], tile["ROWS"]))
-    partials_1PF = scratch("partials", 1, parts, sizes["F"])
+    partials_1PF = None if dbias_F is None else scratch("partials", 1, parts, sizes["F"])
     _gelu_backward[across, parts](
         grad_NF, partials_1PF, x_NF, bias_F, sizes["N"], sizes["F"], form(x_NF.dtype, erf), **tile
     )
-    sum_rows([dbias_F], partials_1PF, accumulate)
+    if dbias_F is not None and partials_1PF is not None:
+        sum_rows([dbias_F], partials_1PF, accumulate)

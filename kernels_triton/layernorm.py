@@ -3,6 +3,8 @@
     stream = residual + branch + branch_bias
     out = (stream - mean) * rstd * weight + bias
 
+RMSNorm is the same with no mean and no bias: pass None for both.
+
 Backward needs `stream`, `mean` and `rstd`. It adds to the residual stream's gradient in place, and
 in the same pass sums the gradients of `weight`, `bias` and `branch_bias`. Since it holds the
 normalised row anyway, it can write `out` again, which the model then need not keep. Memory limits
@@ -37,20 +39,24 @@ def _layernorm_forward(
     x = tl.load(residual + at, mask, other=0.0).to(tl.float32)
     if branch is not None:
         x += tl.load(branch + at, mask, other=0.0).to(tl.float32)
-        x += tl.load(branch_bias + columns, columns < C, other=0.0).to(tl.float32)
+        if branch_bias is not None:
+            x += tl.load(branch_bias + columns, columns < C, other=0.0).to(tl.float32)
         # Normalise what is stored: backward and recomputation see only that.
         stored = x.to(stream.dtype.element_ty)
         tl.debug_barrier()  # `stream` may be `residual`, and narrow rows are held by several warps
         tl.store(stream + at, stored, mask)
         x = stored.to(tl.float32)
 
-    mean = tl.sum(x, 1) / C
-    centred = tl.where(mask, x - mean[:, None], 0.0)
-    rstd = tl.rsqrt(tl.sum(centred * centred, 1) / C + eps)
-    gain = tl.load(weight + columns, columns < C).to(tl.float32)
-    shift = tl.load(bias + columns, columns < C).to(tl.float32)
-    tl.store(out + at, centred * rstd[:, None] * gain + shift, mask)
-    tl.store(means + rows, mean, rows < N)
+    if means is not None:
+        mean = tl.sum(x, 1) / C
+        x = tl.where(mask, x - mean[:, None], 0.0)
+    rstd = tl.rsqrt(tl.sum(x * x, 1) / C + eps)
+    y = x * rstd[:, None] * tl.load(weight + columns, columns < C).to(tl.float32)
+    if bias is not None:
+        y += tl.load(bias + columns, columns < C).to(tl.float32)
+    tl.store(out + at, y, mask)
+    if means is not None:
+        tl.store(means + rows, mean, rows < N)
     tl.store(rstds + rows, rstd, rows < N)
 
 
@@ -58,13 +64,14 @@ def _layernorm_forward(
 def _layernorm_backward(
     dstream: tl.tensor, partials: tl.tensor, out: tl.tensor, dout: tl.tensor, stream: tl.tensor,
     means: tl.tensor, rstds: tl.tensor, weight: tl.tensor, bias: tl.tensor, N: tl.tensor,
-    C: tl.constexpr, ADD: tl.constexpr, BRANCH_BIAS: tl.constexpr, NARROW: tl.constexpr,
-    BLOCK_C: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+    C: tl.constexpr, ADD: tl.constexpr, BIAS: tl.constexpr, BRANCH_BIAS: tl.constexpr,
+    NARROW: tl.constexpr, BLOCK_C: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     program, programs = tl.program_id(0), tl.num_programs(0)
     columns = tl.arange(0, BLOCK_C)
     gain = tl.load(weight + columns, columns < C, other=0.0).to(tl.float32)[None, :]
-    if out is not None:
+    shift = 0.0
+    if bias is not None:
         shift = tl.load(bias + columns, columns < C, other=0.0).to(tl.float32)[None, :]
     dweight = tl.zeros([BLOCK_C], tl.float32)
     dbias = tl.zeros([BLOCK_C], tl.float32)
@@ -80,28 +87,35 @@ def _layernorm_backward(
         if ADD:
             dx = tl.load(dstream + at, mask, other=0.0).to(tl.float32)
         rstd = tl.load(rstds + rows, rows < N, other=0.0)
-        normed = (x - tl.load(means + rows, rows < N, other=0.0)) * rstd
+        if means is not None:
+            x -= tl.load(means + rows, rows < N, other=0.0)
+        normed = x * rstd
         if out is not None:
             tl.store(out + at, normed * gain + shift, mask)
 
         # dx = rstd * (dnormed - mean(dnormed) - normed * mean(dnormed * normed))
         dnormed = dy * gain
         along = tl.sum(dnormed * normed, 1, keep_dims=True) / C
-        dx += rstd * (dnormed - tl.sum(dnormed, 1, keep_dims=True) / C - normed * along)
+        if means is not None:
+            dnormed -= tl.sum(dnormed, 1, keep_dims=True) / C
+        dx += rstd * (dnormed - normed * along)
         if NARROW:  # several warps hold each element, and all must read it before one writes
             tl.debug_barrier()
         tl.store(dstream + at, dx, mask)
         dweight += tl.sum(dy * normed, 0)
-        dbias += tl.sum(dy, 0)
+        if BIAS:
+            dbias += tl.sum(dy, 0)
         if BRANCH_BIAS:
             dbranch_bias += tl.sum(dx, 0)
 
     sums = partials + program.to(tl.int64) * C + columns
     plane = programs.to(tl.int64) * C
     tl.store(sums, dweight, columns < C)
-    tl.store(sums + plane, dbias, columns < C)
+    if BIAS:
+        sums += plane
+        tl.store(sums, dbias, columns < C)
     if BRANCH_BIAS:
-        tl.store(sums + 2 * plane, dbranch_bias, columns < C)
+        tl.store(sums + plane, dbranch_bias, columns < C)
 
 
 def _check_affine(sizes: Sizes, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> None:
@@ -120,18 +134,20 @@ def _tile(kernel: str, sizes: Sizes, dtype: torch.dtype) -> tiles.Tile:
 
 
 def layernorm_forward(
-    out_NC: Tensor, mean_N: Tensor, rstd_N: Tensor,
-    residual_NC: Tensor, weight_C: Tensor, bias_C: Tensor,
+    out_NC: Tensor, mean_N: Tensor | None, rstd_N: Tensor,
+    residual_NC: Tensor, weight_C: Tensor, bias_C: Tensor | None,
     *, eps: float, stream_NC: Tensor | None = None,
     branch_NC: Tensor | None = None, branch_bias_C: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `out_NC` and the fp32 statistics with the norm of `residual_NC`.
 
-    With the last three arguments, first overwrite `stream_NC` with residual + branch + branch bias,
-    and normalise that. `stream_NC` may be `residual_NC`.
+    With a branch, first overwrite `stream_NC` with residual + branch + any branch bias, and
+    normalise that. `stream_NC` may be `residual_NC`.
     """
-    if not (stream_NC is None) == (branch_NC is None) == (branch_bias_C is None):
-        raise ValueError("stream_NC, branch_NC and branch_bias_C must be given together")
+    if (stream_NC is None) != (branch_NC is None):
+        raise ValueError("stream_NC and branch_NC must be given together")
+    if branch_NC is None and branch_bias_C is not None:
+        raise ValueError("branch_bias_C must be given together with branch_NC")
     sizes = Sizes().check(
         out_NC.dtype, out_NC=out_NC, residual_NC=residual_NC,
         stream_NC=stream_NC, branch_NC=branch_NC, branch_bias_C=branch_bias_C,
@@ -145,18 +161,19 @@ def layernorm_forward(
 
 
 def layernorm_backward(
-    dstream_NC: Tensor, dweight_C: Tensor, dbias_C: Tensor, dbranch_bias_C: Tensor | None,
-    dout_NC: Tensor, stream_NC: Tensor, mean_N: Tensor, rstd_N: Tensor, weight_C: Tensor,
+    dstream_NC: Tensor, dweight_C: Tensor, dbias_C: Tensor | None, dbranch_bias_C: Tensor | None,
+    dout_NC: Tensor, stream_NC: Tensor, mean_N: Tensor | None, rstd_N: Tensor, weight_C: Tensor,
     *, add_to_stream: bool, accumulate: bool,
     out_NC: Tensor | None = None, bias_C: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `dstream_NC` with the input's gradient, or add that to it if `add_to_stream`.
 
     The three fp32 vectors are overwritten, or added to if `accumulate`. `dbranch_bias_C` gets the
-    column sums of the final `dstream_NC`. With `bias_C`, `out_NC` is overwritten as in forward.
+    column sums of the final `dstream_NC`. Any `out_NC` is overwritten as in forward, for which a
+    norm that has a bias must pass it as `bias_C`.
     """
-    if (out_NC is None) != (bias_C is None):
-        raise ValueError("out_NC and bias_C must be given together")
+    if (bias_C is not None) != (out_NC is not None and dbias_C is not None):
+        raise ValueError("out_NC and bias_C must be given together, if the norm has a bias")
     sizes = Sizes().check(
         dout_NC.dtype, dstream_NC=dstream_NC, dout_NC=dout_NC, stream_NC=stream_NC, out_NC=out_NC,
     ).check(
@@ -174,6 +191,7 @@ def layernorm_backward(
     narrow = tile["ROWS"] * tile["BLOCK_C"] < 8 * 64 * tile["num_warps"]
     _layernorm_backward[(programs,)](
         dstream_NC, partials_KPC, out_NC, dout_NC, stream_NC, mean_N, rstd_N, weight_C, bias_C,
-        sizes["N"], sizes["C"], add_to_stream, dbranch_bias_C is not None, narrow, **tile,
+        sizes["N"], sizes["C"], add_to_stream, dbias_C is not None, dbranch_bias_C is not None,
+        narrow, **tile,
     )  # fmt: skip
     sum_rows(sums, partials_KPC, accumulate)

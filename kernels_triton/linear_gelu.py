@@ -4,7 +4,8 @@
     backward:  dpre = (dnext @ next_weight) * gelu'(pre + bias),  dbias = column sums of dpre
 
 Arithmetic limits both, so they pay only where Triton's product keeps up with BLAS. Wherever the
-tile table has no measured winner, the launchers call BLAS and then the kernels of `gelu`.
+tile table has no measured winner, or there is no bias, the launchers call BLAS and then the kernels
+of `gelu`.
 """
 
 import torch
@@ -122,7 +123,7 @@ def _launch(
 
 
 def linear_gelu_forward(
-    out_NF: Tensor, pre_NF: Tensor, x_NC: Tensor, weight_FC: Tensor, bias_F: Tensor,
+    out_NF: Tensor, pre_NF: Tensor, x_NC: Tensor, weight_FC: Tensor, bias_F: Tensor | None,
     *, erf: bool = False,
 ) -> None:  # fmt: skip
     """Overwrite `pre_NF` with x @ weight.T, and `out_NF` with gelu(pre + bias)."""
@@ -130,7 +131,7 @@ def linear_gelu_forward(
         x_NC.dtype, out_NF=out_NF, pre_NF=pre_NF, x_NC=x_NC, weight_FC=weight_FC, bias_F=bias_F
     )
     tile = _tile("linear_gelu_forward", sizes, x_NC.dtype)
-    if tile == tiles.LIBRARY:
+    if tile == tiles.LIBRARY or bias_F is None:
         linear_forward(pre_NF, x_NC, weight_FC)
         gelu_forward(out_NF, pre_NF, bias_F, erf=erf)
     else:
@@ -138,8 +139,8 @@ def linear_gelu_forward(
 
 
 def linear_gelu_backward(
-    dpre_NF: Tensor, dbias_F: Tensor, dnext_NC: Tensor, next_weight_CF: Tensor,
-    pre_NF: Tensor, bias_F: Tensor, *, accumulate: bool, erf: bool = False,
+    dpre_NF: Tensor, dbias_F: Tensor | None, dnext_NC: Tensor, next_weight_CF: Tensor,
+    pre_NF: Tensor, bias_F: Tensor | None, *, accumulate: bool, erf: bool = False,
 ) -> None:  # fmt: skip
     """Go back through the linear layer that follows a GELU, and through that GELU.
 
@@ -150,7 +151,7 @@ def linear_gelu_backward(
         pre_NF=pre_NF, bias_F=bias_F,
     ).check(torch.float32, dbias_F=dbias_F)  # fmt: skip
     tile = _tile("linear_gelu_backward", sizes, pre_NF.dtype)
-    if tile == tiles.LIBRARY:
+    if tile == tiles.LIBRARY or bias_F is None or dbias_F is None:
         linear_backward_input(dpre_NF, dnext_NC, next_weight_CF)
         gelu_backward(dpre_NF, dbias_F, pre_NF, bias_F, accumulate=accumulate, erf=erf)
     else:

@@ -18,7 +18,7 @@ __all__ = ["rotary"]
 @triton.jit
 def _rotary(
     qkv: tl.tensor, turns: tl.tensor, start: tl.tensor, T: tl.tensor, S: tl.tensor,
-    H: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BACKWARD: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BACKWARD: tl.constexpr,
     HEADS: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
@@ -32,11 +32,10 @@ def _rotary(
     if BACKWARD:
         sin = -sin
 
-    heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[
-        :, None
-    ]  # the keys' follow the queries'
-    mask = (heads < 2 * H) & (pairs < R)
-    first = qkv + token.to(tl.int64) * (3 * H * D) + heads * D + pairs
+    # The heads of keys follow the G sets of queries.
+    heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    mask = (heads < (G + 1) * H) & (pairs < R)
+    first = qkv + token.to(tl.int64) * ((G + 2) * H * D) + heads * D + pairs
     a = tl.load(first, mask).to(tl.float32)
     b = tl.load(first + R, mask).to(tl.float32)
     tl.debug_barrier()  # in a small tile several warps hold a pair, and all must read it first
@@ -52,13 +51,13 @@ def rotary(
     Positions count from `start_1`, and the caller keeps them inside the table. `backward` turns
     the other way, which takes gradients back through the rotation.
     """
-    sizes = Sizes().check(qkv_BT3HD.dtype, qkv_BT3HD=qkv_BT3HD)
+    sizes = Sizes().with_packed(qkv_BT3HD).check(qkv_BT3HD.dtype, qkv_BT3HD=qkv_BT3HD)
     sizes.check(torch.float32, turns_2SR=turns_2SR).check(torch.int32, start_1=start_1)
-    B, T, H, D, S, R = (sizes[axis] for axis in "BTHDSR")
+    B, T, H, G, D, S, R = (sizes[axis] for axis in "BTHGDSR")
     if 2 * R > D:
         raise ValueError(f"{R} pairs do not fit a head of {D}")
     tile, block = tiles.choose("rotary"), triton.next_power_of_2(R)
-    heads = min(max(tile.pop("BLOCK") // block, 1), triton.next_power_of_2(2 * H))
-    _rotary[B * T, triton.cdiv(2 * H, heads)](
-        qkv_BT3HD, turns_2SR, start_1, T, S, H, D, R, backward, heads, block, **tile
+    heads = min(max(tile.pop("BLOCK") // block, 1), triton.next_power_of_2((G + 1) * H))
+    _rotary[B * T, triton.cdiv((G + 1) * H, heads)](
+        qkv_BT3HD, turns_2SR, start_1, T, S, H, G, D, R, backward, heads, block, **tile
     )

@@ -5,15 +5,27 @@ and belong to the caller. Parameter gradients are overwritten, or added to if `a
 
 Shape suffixes: B batch, T time, N = B*T rows, C channels, H heads, D head size, F MLP width,
 V vocabulary, S context length, R rotary pairs, P parts. A gradient adds a `d`.
+In grouped-query attention the 3 of `qkv_BT3HD` is larger, as `kernels_ref/attention.py` explains.
 """
 
-from collections.abc import Callable
-from typing import Any, Protocol, Self, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
 # A NumPy array or a torch tensor. Outside the kernels it is only sliced, reshaped and copied.
 Array: TypeAlias = Any
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class SideBySide(Protocol):
+    """Calls `work(item)` for each item on a CPU's cores, and returns the results in their order."""
+
+    def __call__(
+        self, work: Callable[[_Item], _Result], items: Sequence[_Item]
+    ) -> list[_Result]: ...
 
 
 class Snapshot(Protocol):
@@ -50,20 +62,20 @@ class Kernels(Protocol):
     ) -> None: ...  # fmt: skip
 
     def layernorm_forward(
-        self, out_NC: Array, mean_N: Array, rstd_N: Array, residual_NC: Array, weight_C: Array,
-        bias_C: Array, *, eps: float, stream_NC: Array | None = None,
+        self, out_NC: Array, mean_N: Array | None, rstd_N: Array, residual_NC: Array,
+        weight_C: Array, bias_C: Array | None, *, eps: float, stream_NC: Array | None = None,
         branch_NC: Array | None = None, branch_bias_C: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def layernorm_backward(
-        self, dstream_NC: Array, dweight_C: Array, dbias_C: Array, dbranch_bias_C: Array | None,
-        dout_NC: Array, stream_NC: Array, mean_N: Array, rstd_N: Array, weight_C: Array, *,
-        add_to_stream: bool, accumulate: bool,
+        self, dstream_NC: Array, dweight_C: Array, dbias_C: Array | None,
+        dbranch_bias_C: Array | None, dout_NC: Array, stream_NC: Array, mean_N: Array | None,
+        rstd_N: Array, weight_C: Array, *, add_to_stream: bool, accumulate: bool,
         out_NC: Array | None = None, bias_C: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def add_branch(
-        self, stream_NC: Array, residual_NC: Array, branch_NC: Array, bias_C: Array,
+        self, stream_NC: Array, residual_NC: Array, branch_NC: Array, bias_C: Array | None,
     ) -> None: ...  # fmt: skip
 
     def bias_backward(self, dbias_C: Array, dout_NC: Array, *, accumulate: bool) -> None: ...
@@ -79,22 +91,36 @@ class Kernels(Protocol):
     ) -> None: ...  # fmt: skip
 
     def linear_gelu_forward(
-        self, out_NF: Array, pre_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array, *,
-        erf: bool = False,
+        self, out_NF: Array, pre_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array | None,
+        *, erf: bool = False,
     ) -> None: ...  # fmt: skip
 
     def linear_gelu_backward(
-        self, dpre_NF: Array, dbias_F: Array, dnext_NC: Array, next_weight_CF: Array, pre_NF: Array,
-        bias_F: Array, *, accumulate: bool, erf: bool = False,
+        self, dpre_NF: Array, dbias_F: Array | None, dnext_NC: Array, next_weight_CF: Array,
+        pre_NF: Array, bias_F: Array | None, *, accumulate: bool, erf: bool = False,
     ) -> None: ...  # fmt: skip
 
     def gelu_forward(
-        self, out_NF: Array, x_NF: Array, bias_F: Array, *, erf: bool = False
+        self, out_NF: Array, x_NF: Array, bias_F: Array | None, *, erf: bool = False
     ) -> None: ...
 
     def gelu_backward(
-        self, grad_NF: Array, dbias_F: Array, x_NF: Array, bias_F: Array, *, accumulate: bool,
-        erf: bool = False,
+        self, grad_NF: Array, dbias_F: Array | None, x_NF: Array, bias_F: Array | None, *,
+        accumulate: bool, erf: bool = False,
+    ) -> None: ...  # fmt: skip
+
+    def swiglu_forward(self, out_NF: Array, x_N2F: Array) -> None: ...
+
+    def swiglu_backward(self, dx_N2F: Array, dout_NF: Array, x_N2F: Array) -> None: ...
+
+    def qk_norm_forward(
+        self, out_BT3HD: Array, qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array, *,
+        eps: float,
+    ) -> None: ...  # fmt: skip
+
+    def qk_norm_backward(
+        self, dqkv_BT3HD: Array, dq_weight_D: Array, dk_weight_D: Array, qkv_BT3HD: Array,
+        q_weight_D: Array, k_weight_D: Array, *, eps: float, accumulate: bool,
     ) -> None: ...  # fmt: skip
 
     def rotary(

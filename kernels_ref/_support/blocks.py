@@ -6,6 +6,7 @@ on all cores. Blocks depend on shapes alone, so results do not depend on the num
 """
 
 import contextlib
+import contextvars
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,9 @@ THREADED_ELEMENTS = 1 << 19  # on less, waking a thread costs more than it saves
 _SCORE_COST = 4  # an attention score takes as long as this many elements of the other kernels
 _MAX_THREADS = 16  # each operation takes the GIL for a moment, so more threads only queue for it
 
+# Whether this thread is one of several that share some work, and so has no others to call on.
+_is_shared_out = contextvars.ContextVar("is shared out", default=False)
+
 # glibc hands freed memory back to the system, and each block's temporaries then fault in anew,
 # until it has once seen a larger array freed. This one is never touched.
 np.empty(16 << 20, np.uint8)
@@ -39,19 +43,38 @@ def over_rows(work: Callable[[slice], _Result], like: Array) -> list[_Result]:
     """Call `work(rows)` for each block of the rows of `like`. Results are in order of rows."""
     count = -(-like.size // BLOCK_ELEMENTS)
     count += count % 2 if count > 1 else 0  # equal blocks, which two threads can share evenly
-    return _run(work, spans(len(like), -(-len(like) // count)), _threads_for(like.size))
+    threads = _free_threads() if like.size >= THREADED_ELEMENTS else 1
+    return _run(work, spans(len(like), -(-len(like) // count)), threads)
 
 
-def over_heads(work: Callable[[int, slice], None], B: int, H: int, T: int, band: int) -> None:
-    """Call `work(batch_row, heads)`, on as many heads as fill a block with two bands of scores.
+def over_heads(work: Callable[[slice, slice], None], B: int, H: int, T: int, band: int) -> None:
+    """Call `work(batch_rows, heads)`, on as many as fill a block with two bands of scores."""
+    count = max(1, BLOCK_ELEMENTS // 2 // (min(T, band) * T))
+    tasks = [(rows, heads) for rows in spans(B, max(1, count // H)) for heads in spans(H, count)]
+    if _SCORE_COST * B * H * T * T >= THREADED_ELEMENTS:
+        side_by_side(lambda task: work(*task), tasks)
+    else:
+        _run(lambda task: work(*task), tasks, threads=1)
 
-    The work may multiply matrices: BLAS keeps to the calling thread meanwhile.
+
+def over_matrices(work: Callable[[slice], None], like_KRC: Array) -> None:
+    """Call `work(matrices)` on a stack of them. Small ones go to the threads in blocks."""
+    K, R, C = like_KRC.shape
+    if R * C > BLOCK_ELEMENTS:  # BLAS shares out a product of this size by itself
+        _run(work, spans(K, 1), threads=1)
+    else:
+        side_by_side(work, spans(K, min(BLOCK_ELEMENTS // (R * C), -(-K // 2))))
+
+
+def side_by_side(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """Call `work(item)` for each item, on all cores. Results are in the order of the items.
+
+    The work may multiply matrices and call other twins. They keep to the thread that calls them.
     """
-    groups = spans(H, max(1, BLOCK_ELEMENTS // 2 // (min(T, band) * T)))
-    tasks = [(row, group) for row in range(B) for group in groups]
-    threads = _threads_for(_SCORE_COST * B * H * T * T) if len(tasks) > 1 else 1
-    with _blas().limit(limits=1) if threads > 1 else contextlib.nullcontext():
-        _run(lambda task: work(*task), tasks, threads)
+    if len(items) == 1 or _free_threads() == 1:
+        return _run(work, items, threads=1)
+    with _blas().limit(limits=1):
+        return _run(work, items, _threads())
 
 
 def store(out: Array, values: Any, accumulate: bool) -> None:
@@ -60,6 +83,16 @@ def store(out: Array, values: Any, accumulate: bool) -> None:
         out += values
     else:
         out[...] = values
+
+
+def store_sum(out: Array | None, parts: Sequence[Any], accumulate: bool) -> None:
+    """Overwrite `out` with the sum of the blocks' results, or add that to it. It may be None."""
+    if out is not None:
+        store(out, sum(parts[1:], parts[0]), accumulate)
+
+
+def column_sums(x_NC: Array) -> Array:
+    return np.asarray(np.einsum("nc->c", x_NC))
 
 
 @contextlib.contextmanager
@@ -71,13 +104,21 @@ def quietly() -> Iterator[None]:
 
 
 def _run(work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int) -> list[_Result]:
+    if threads == 1 or len(items) == 1:
+        with quietly():
+            return [work(item) for item in items]
+
     results: dict[int, _Result] = {}
     queue = enumerate(items)  # shared: the GIL hands each item to one thread
 
     @quietly()
     def drain() -> None:
-        for index, item in queue:
-            results[index] = work(item)
+        before = _is_shared_out.set(True)
+        try:
+            for index, item in queue:
+                results[index] = work(item)
+        finally:
+            _is_shared_out.reset(before)
 
     helpers = [_pool(os.getpid()).submit(drain) for _ in range(min(threads, len(items)) - 1)]
     try:
@@ -90,8 +131,8 @@ def _run(work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int)
     return [results[index] for index in range(len(items))]
 
 
-def _threads_for(elements: int) -> int:
-    return _threads() if elements >= THREADED_ELEMENTS else 1
+def _free_threads() -> int:
+    return 1 if _is_shared_out.get() else _threads()
 
 
 @functools.cache

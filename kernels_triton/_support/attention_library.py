@@ -13,11 +13,14 @@ def _attend(qkv_BT3HD: Tensor) -> Tensor:
     head_size = qkv_BT3HD.shape[-1]
     if head_size % 8:  # or PyTorch would fall back on a kernel that stores all the scores
         qkv_BT3HD = functional.pad(qkv_BT3HD, (0, -head_size % 8))
-    q, k, v = qkv_BT3HD.permute(2, 0, 3, 1, 4)
-    out_BHTD = functional.scaled_dot_product_attention(
-        q, k, v, is_causal=True, scale=head_size**-0.5
-    )
-    return out_BHTD[..., :head_size].transpose(1, 2)
+    *queries, k, v = qkv_BT3HD.permute(2, 0, 3, 1, 4)
+    outs_BTHD = [
+        functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=head_size**-0.5)
+        .narrow(-1, 0, head_size)
+        .transpose(1, 2)
+        for q in queries
+    ]
+    return outs_BTHD[0] if len(queries) == 1 else torch.stack(outs_BTHD, 3).flatten(2, 3)
 
 
 def forward(out_BTHD: Tensor, qkv_BT3HD: Tensor) -> None:

@@ -37,12 +37,31 @@ class Sizes(dict[str, int]):
             self._match(name, tuple(tensor.shape))
         return self
 
+    def with_packed(self, qkv: Tensor) -> "Sizes":
+        """Learn G, H and D from packed QKV, whose last axes are (G + 2, H, D), before any check.
+
+        G heads of queries share each of the H heads of keys. From here on, the 3 in a suffix means
+        G + 2, and an H in a suffix that has no 3 or 2 counts all the H * G heads of queries.
+        """
+        if qkv.ndim < 4 or qkv.shape[-3] < 3:
+            raise ValueError(f"packed QKV must end in (3 or more, H, D), not {tuple(qkv.shape)}")
+        self["3"], self["H"], self["D"] = qkv.shape[-3:]
+        self["G"] = self["3"] - 2
+        return self
+
+    def _size_of(self, letter: str, letters: str, actual: int) -> int:
+        if letter.isdigit():
+            return self.get(letter, int(letter))
+        if letter == "H" and "G" in self and letters.isalpha():
+            return self["H"] * self["G"]
+        return self.setdefault(letter, actual)
+
     def _match(self, name: str, shape: tuple[int, ...]) -> None:
         letters = name.rpartition("_")[2]
         if len(letters) != len(shape) or 0 in shape:
             raise ValueError(f"{name} needs {len(letters)} non-empty axes, but has shape {shape}")
         expected = tuple(
-            int(letter) if letter.isdigit() else self.setdefault(letter, size)
+            self._size_of(letter, letters, size)
             for letter, size in zip(letters, shape, strict=True)
         )
         if shape != expected:

@@ -81,10 +81,14 @@ PORTABLE: Table = {
     "layernorm_backward/c4096": norm_backward(1, 8, 2),
     "linear_gelu_forward": LIBRARY,
     "linear_gelu_backward": LIBRARY,
+    "qk_norm_forward": strip(4096, 4),
+    "qk_norm_backward": strip(2048, 4, programs_per_processor=8),
     "rotary": strip(1024, 4),
     "sum_rows/flat": patch(8, 512, 4),
     "sum_rows/tall": patch(256, 16, 8),
     "sum_squares": strip(4096, 4),
+    "swiglu_forward": patch(8, 512, 4),
+    "swiglu_backward": patch(4, 512, 4),
     "total": strip(8192, 8),
 }
 

@@ -163,6 +163,25 @@ def _rotary(b: _Builder) -> Workload:
     return Workload("rotary", arguments)
 
 
+def _swiglu_forward(b: _Builder) -> Workload:
+    return Workload("swiglu_forward", b.narrow("out_NF x_N2F"))
+
+
+def _swiglu_backward(b: _Builder) -> Workload:
+    return Workload("swiglu_backward", b.narrow("dx_N2F dout_NF x_N2F"))
+
+
+def _qk_norm_forward(b: _Builder) -> Workload:
+    arguments = b.narrow("out_BT3HD qkv_BT3HD q_weight_D k_weight_D")
+    return Workload("qk_norm_forward", arguments | {"eps": 1e-6})
+
+
+def _qk_norm_backward(b: _Builder) -> Workload:
+    arguments = b.narrow("dqkv_BT3HD qkv_BT3HD q_weight_D k_weight_D")
+    arguments |= b.wide("dq_weight_D dk_weight_D") | {"eps": 1e-6, "accumulate": False}
+    return Workload("qk_norm_backward", arguments)
+
+
 def _lamb_moments(b: _Builder) -> Workload:
     adam = _adamw_update(b).arguments
     arguments = {name: adam[name] for name in adam.keys() - {"rounded_N", "lr_1", "decayed"}}
@@ -207,6 +226,7 @@ _RECIPES: dict[str, Callable[[_Builder], Workload]] = {
         _linear_gelu_forward, _linear_gelu_backward, _cross_entropy,
         _embedding_forward, _embedding_backward, _sum_squares, _adamw_update,
         _rotary, _lamb_moments, _lamb_update, _muon_direction, _normalize_matrices, _muon_update,
+        _swiglu_forward, _swiglu_backward, _qk_norm_forward, _qk_norm_backward,
     )
 }  # fmt: skip
 NAMES = tuple(_RECIPES)

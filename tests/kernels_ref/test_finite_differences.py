@@ -39,10 +39,12 @@ def assert_derivatives(objective, pairs):
             assert np.vdot(gradient, direction) == pytest.approx(slope, rel=1e-6, abs=1e-7), index
 
 
+@pytest.mark.parametrize("G", [1, 4])
 @pytest.mark.parametrize(("B", "T", "H", "D"), [(2, 5, 3, 4), (1, 131, 2, 3), (1, 1, 1, 2)])
-def test_attention(normal, B, T, H, D):
-    qkv, bias, dout = normal((B, T, 3, H, D)), normal((3, H, D)), normal((B, T, H, D))
-    out, lse, dqkv, dbias = blank(B, T, H, D), blank(B, H, T), blank(*qkv.shape), blank(3, H, D)
+def test_attention(normal, B, T, H, D, G):
+    qkv, bias, dout = normal((B, T, G + 2, H, D)), normal((G + 2, H, D)), normal((B, T, H * G, D))
+    out, lse = blank(*dout.shape), blank(B, H * G, T)
+    dqkv, dbias = blank(*qkv.shape), blank(*bias.shape)
 
     def objective():
         k.attention_forward(out, lse, qkv + bias)
@@ -76,6 +78,39 @@ def test_layernorm(normal):
     inputs = residual, branch, branch_bias, weight, bias
     gradients = dstream, dstream, dbranch_bias, dweight, dbias
     assert_derivatives(objective, zip(inputs, gradients, strict=True))
+
+
+def test_rmsnorm(normal):
+    (x, dout), weight = normal((2, 11, 7)), normal(7)
+    (out, dx, again), rstd, dweight = blank(3, 11, 7), blank(11), blank(7)
+
+    def objective():
+        k.layernorm_forward(out, None, rstd, x, weight, None, eps=0.01)
+        return np.vdot(out, dout)
+
+    objective()
+    k.layernorm_backward(
+        dx, dweight, None, None, dout, x, None, rstd, weight,
+        add_to_stream=False, accumulate=False, out_NC=again,
+    )  # fmt: skip
+    np.testing.assert_array_equal(again, out)
+    assert_derivatives(objective, [(x, dx), (weight, dweight)])
+
+
+def test_qk_norm(normal):
+    (qkv, dout), weights = normal((2, 2, 6, 5, 3, 7)), normal((2, 7))
+    out, dqkv, dweights = blank(*qkv.shape), dout.copy(), blank(2, 7)
+    k.qk_norm_backward(dqkv, *dweights, qkv, *weights, eps=0.1, accumulate=False)
+    assert_derivatives(
+        lambda: k.qk_norm_forward(out, qkv, *weights, eps=0.1) or np.vdot(out, dout),
+        [(qkv, dqkv), (weights, dweights)],
+    )
+
+
+def test_swiglu(normal):
+    x, dout, out, dx = 2 * normal((9, 2, 13)), normal((9, 13)), blank(9, 13), blank(9, 2, 13)
+    k.swiglu_backward(dx, dout, x)
+    assert_derivatives(lambda: k.swiglu_forward(out, x) or np.vdot(out, dout), [(x, dx)])
 
 
 @pytest.mark.parametrize("erf", [False, True])

@@ -35,58 +35,61 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
-def attention_forward(draw, B, T, H, D, scale=1.5):
+def attention_forward(draw, B, T, H, D, scale=1.5, G=1):
     return dict(
-        out_BTHD=blank(B, T, H, D),
-        lse_BHT=blank(B, H, T, dtype=np.float32),
-        qkv_BT3HD=draw.narrow(B, T, 3, H, D, scale=scale),
+        out_BTHD=blank(B, T, H * G, D),
+        lse_BHT=blank(B, H * G, T, dtype=np.float32),
+        qkv_BT3HD=draw.narrow(B, T, G + 2, H, D, scale=scale),
     )
 
 
-def attention_backward(draw, B, T, H, D, accumulate=False, bias=True):
-    saved = attention_forward(draw, B, T, H, D, scale=1.0)
+def attention_backward(draw, B, T, H, D, accumulate=False, bias=True, G=1):
+    saved = attention_forward(draw, B, T, H, D, scale=1.0, G=G)
     kernels_ref.attention_forward(**saved)
     return saved | dict(
         out_BTHD=draw.round(saved["out_BTHD"]),
-        dqkv_BT3HD=blank(B, T, 3, H, D),
-        dbias_3HD=draw.sums(accumulate, 3, H, D) if bias else None,
-        dout_BTHD=draw.narrow(B, T, H, D),
+        dqkv_BT3HD=blank(B, T, G + 2, H, D),
+        dbias_3HD=draw.sums(accumulate, G + 2, H, D) if bias else None,
+        dout_BTHD=draw.narrow(B, T, H * G, D),
         accumulate=accumulate,
     )
 
 
-def attention_decode(draw, B, S, H, D, position):
+def attention_decode(draw, B, S, H, D, position, G=1):
     cache = draw.narrow(B, H, 2, S, D)
     cache[:, :, :, position:] = np.nan
     return dict(
-        out_BHD=blank(B, H, D),
+        out_BHD=blank(B, H * G, D),
         cache_BH2SD=cache,
-        qkv_B3HD=draw.narrow(B, 3, H, D),
+        qkv_B3HD=draw.narrow(B, G + 2, H, D),
         position_1=np.array([position], np.int32),
     )
 
 
-def layernorm_forward(draw, N, C, branch=True, mean=0.5):
-    added = dict(stream_NC=blank(N, C), branch_NC=draw.narrow(N, C), branch_bias_C=draw.narrow(C))
+def layernorm_forward(draw, N, C, branch=True, mean=0.5, rms=False, bias=True, branch_bias=True):
+    added = dict(stream_NC=blank(N, C), branch_NC=draw.narrow(N, C))
+    added["branch_bias_C"] = draw.narrow(C) if branch_bias else None
     return (added if branch else {}) | dict(
         out_NC=blank(N, C),
-        mean_N=blank(N, dtype=np.float32),
+        mean_N=None if rms else blank(N, dtype=np.float32),
         rstd_N=blank(N, dtype=np.float32),
         residual_NC=draw.narrow(N, C, mean=mean),
         weight_C=draw.narrow(C),
-        bias_C=draw.narrow(C),
+        bias_C=draw.narrow(C) if bias else None,
         eps=1e-2,  # large enough to matter
     )
 
 
-def layernorm_backward(draw, N, C, branch=True, add=True, accumulate=False):
-    saved = layernorm_forward(draw, N, C, branch=False)
+def layernorm_backward(
+    draw, N, C, branch=True, add=True, accumulate=False, rms=False, bias=True, branch_bias=True
+):
+    saved = layernorm_forward(draw, N, C, branch=False, rms=rms, bias=bias)
     kernels_ref.layernorm_forward(**saved)
     return {name: saved[name] for name in ("mean_N", "rstd_N", "weight_C")} | dict(
         dstream_NC=draw.narrow(N, C) if add else blank(N, C),
         dweight_C=draw.sums(accumulate, C),
-        dbias_C=draw.sums(accumulate, C),
-        dbranch_bias_C=draw.sums(accumulate, C) if branch else None,
+        dbias_C=draw.sums(accumulate, C) if bias else None,
+        dbranch_bias_C=draw.sums(accumulate, C) if branch and branch_bias else None,
         dout_NC=draw.narrow(N, C),
         stream_NC=saved["residual_NC"],
         add_to_stream=add,
@@ -96,38 +99,68 @@ def layernorm_backward(draw, N, C, branch=True, add=True, accumulate=False):
     )
 
 
-def add_branch(draw, N, C):
-    inputs = dict(residual_NC=draw.narrow(N, C), branch_NC=draw.narrow(N, C), bias_C=draw.narrow(C))
-    return inputs | dict(stream_NC=blank(N, C))
+def add_branch(draw, N, C, bias=True):
+    inputs = dict(residual_NC=draw.narrow(N, C), branch_NC=draw.narrow(N, C))
+    return inputs | dict(stream_NC=blank(N, C), bias_C=draw.narrow(C) if bias else None)
 
 
 def bias_backward(draw, N, C, accumulate=False):
     return dict(dbias_C=draw.sums(accumulate, C), dout_NC=draw.narrow(N, C), accumulate=accumulate)
 
 
-def rotary(draw, B, T, H, D, R=None, start=None, backward=False):
+def rotary(draw, B, T, H, D, R=None, start=None, backward=False, G=1):
     angles_SR = 3 * draw.wide(T + 5, R or D // 2)
     return dict(
-        qkv_BT3HD=draw.narrow(B, T, 3, H, D),
+        qkv_BT3HD=draw.narrow(B, T, G + 2, H, D),
         turns_2SR=np.stack([np.cos(angles_SR), np.sin(angles_SR)]),
         start_1=None if start is None else np.array([start], np.int32),
         backward=backward,
     )
 
 
-def gelu_forward(draw, N, F, scale=2.0, erf=False):
+def gelu_forward(draw, N, F, scale=2.0, erf=False, bias=True):
     return dict(
-        out_NF=blank(N, F), x_NF=draw.narrow(N, F, scale=scale), bias_F=draw.narrow(F), erf=erf
+        out_NF=blank(N, F),
+        x_NF=draw.narrow(N, F, scale=scale),
+        bias_F=draw.narrow(F) if bias else None,
+        erf=erf,
     )
 
 
-def gelu_backward(draw, N, F, accumulate=False, scale=2.0, erf=False):
+def gelu_backward(draw, N, F, accumulate=False, scale=2.0, erf=False, bias=True):
     return dict(
         erf=erf,
         grad_NF=draw.narrow(N, F),
-        dbias_F=draw.sums(accumulate, F),
+        dbias_F=draw.sums(accumulate, F) if bias else None,
         x_NF=draw.narrow(N, F, scale=scale),
-        bias_F=draw.narrow(F),
+        bias_F=draw.narrow(F) if bias else None,
+        accumulate=accumulate,
+    )
+
+
+def swiglu_forward(draw, N, F, scale=2.0):
+    return dict(out_NF=blank(N, F), x_N2F=draw.narrow(N, 2, F, scale=scale))
+
+
+def swiglu_backward(draw, N, F, scale=2.0):
+    x = draw.narrow(N, 2, F, scale=scale)
+    return dict(dx_N2F=blank(N, 2, F), dout_NF=draw.narrow(N, F), x_N2F=x)
+
+
+def _qk_norm_inputs(draw, B, T, H, D, G):
+    weights = dict(q_weight_D=draw.narrow(D), k_weight_D=draw.narrow(D))
+    return weights | dict(qkv_BT3HD=draw.narrow(B, T, G + 2, H, D, mean=0.5), eps=0.1)
+
+
+def qk_norm_forward(draw, B, T, H, D, G=1):
+    return _qk_norm_inputs(draw, B, T, H, D, G) | dict(out_BT3HD=blank(B, T, G + 2, H, D))
+
+
+def qk_norm_backward(draw, B, T, H, D, G=1, accumulate=False):
+    return _qk_norm_inputs(draw, B, T, H, D, G) | dict(
+        dqkv_BT3HD=draw.narrow(B, T, G + 2, H, D),
+        dq_weight_D=draw.sums(accumulate, D),
+        dk_weight_D=draw.sums(accumulate, D),
         accumulate=accumulate,
     )
 

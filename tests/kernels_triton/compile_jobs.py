@@ -1,5 +1,6 @@
 """Work for a process without the interpreter: the real launchers, under the stand-in driver."""
 
+import dataclasses
 import types
 
 import numpy as np
@@ -51,7 +52,7 @@ def _kernels_of(launches):
     return [(kernel.name.lstrip("_"), resources.inspect(kernel)) for kernel in distinct]
 
 
-def training(target, preset, batch, seq_len, dtype, recompute="none", **settings):
+def training(target, preset, batch, seq_len, dtype, recompute="none", changes=None, **settings):
     """The kernels of training, validating and sampling; and each step's captured calls."""
     steps = []
     with stand_in.compiling_for(stand_in.TARGETS[target]) as launches:
@@ -71,7 +72,8 @@ def training(target, preset, batch, seq_len, dtype, recompute="none", **settings
         recording = types.SimpleNamespace(**vars(kernels_triton) | {"capture": capture})
         backend = Backend(recording, "triton", target, dtype)
         config = TrainConfig(**{**PRESETS[preset].recipe.others, **settings})
-        model = Model(PRESETS[preset].config, backend, parameter_groups(config))
+        architecture = dataclasses.replace(PRESETS[preset].config, **changes or {})
+        model = Model(architecture, backend, parameter_groups(config))
         shape = StepShape(batch_size=batch, seq_len=seq_len, micro_batches=2, recompute=recompute)
         step = Step(model, Optimizer(model, config, 2 * batch * seq_len), shape)
         for number in range(4):  # the first also allocates scratch, and is never captured

@@ -21,6 +21,7 @@ _EXACT |= {
     "lamb_update",
     "muon_direction",
     "muon_update",
+    "qk_norm_backward",
 }
 
 

@@ -10,8 +10,11 @@ _HEADS = [
     dict(B=1, T=129, H=2, D=86),
     dict(B=1, T=256, H=2, D=64),
     dict(B=2, T=67, H=1, D=128),
+    dict(B=2, T=37, H=2, D=24, G=3),
+    dict(B=1, T=128, H=1, D=64, G=2),
 ]
 _ROWS = [(1, 5), (37, 96), (19, 1023), (3, 2064)]
+_GATED = [*(dict(N=N, F=F) for N, F in _ROWS), dict(N=5, F=64, scale=40.0)]
 _PRODUCTS = [dict(N=1, C=5, F=3), dict(N=131, C=40, F=264)]
 
 SHAPES = {
@@ -25,32 +28,46 @@ SHAPES = {
         dict(B=1, S=1, H=1, D=4, position=0),
         dict(B=2, S=300, H=3, D=86, position=257),
         dict(B=3, S=129, H=2, D=64, position=128),
+        dict(B=2, S=140, H=2, D=24, G=3, position=131),
     ],
     cases.layernorm_forward: [
         *(dict(N=N, C=C) for N, C in _ROWS),
         dict(N=9, C=768, branch=False, mean=30.0),
+        dict(N=19, C=577, rms=True, bias=False, branch_bias=False),
+        dict(N=5, C=96, rms=True, bias=False),
+        dict(N=5, C=96, bias=False, branch_bias=False),
     ],
     cases.layernorm_backward: [
         *(dict(N=N, C=C) for N, C in _ROWS),
         dict(N=41, C=768, branch=False, accumulate=True),
         dict(N=131, C=33, add=False, accumulate=True),
+        dict(N=19, C=577, rms=True, bias=False, branch_bias=False),
+        dict(N=5, C=96, rms=True, bias=False, accumulate=True),
+        dict(N=5, C=96, bias=False, branch_bias=False),
     ],
-    cases.add_branch: [dict(N=N, C=C) for N, C in _ROWS],
+    cases.add_branch: [*(dict(N=N, C=C) for N, C in _ROWS), dict(N=9, C=40, bias=False)],
     cases.bias_backward: [*(dict(N=N, C=C) for N, C in _ROWS), dict(N=601, C=40, accumulate=True)],
     cases.rotary: [
         dict(B=3, T=1, H=1, D=2, start=4),
         dict(B=2, T=7, H=24, D=86),
         dict(B=2, T=5, H=3, D=32, R=4, start=2, backward=True),
         dict(B=1, T=3, H=5, D=128, backward=True),
+        dict(B=2, T=3, H=2, D=24, G=3),
     ],
+    cases.qk_norm_forward: _HEADS,
+    cases.qk_norm_backward: [*_HEADS, dict(B=3, T=5, H=2, D=1, accumulate=True)],
+    cases.swiglu_forward: _GATED,
+    cases.swiglu_backward: _GATED,
     cases.gelu_forward: [
         *(dict(N=N, F=F) for N, F in _ROWS),
         *(dict(N=5, F=64, scale=100.0, erf=erf) for erf in (False, True)),
+        dict(N=9, F=40, bias=False),
         dict(N=19, F=200, erf=True),
     ],
     cases.gelu_backward: [
         *(dict(N=N, F=F) for N, F in _ROWS),
         dict(N=301, F=64, accumulate=True, scale=100.0),
+        dict(N=9, F=40, bias=False),
         *(dict(N=19, F=200, scale=scale, erf=True) for scale in (2.0, 100.0)),
     ],
     cases.linear_forward: [*_PRODUCTS, dict(N=7, C=16, F=24, bias=False)],

@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 
+from gpt2._model.architecture import ARCHITECTURES
 from kernels_triton._tuning.stand_in import TARGETS
 from tests import machine
 from tests.kernels_triton import compile_jobs
@@ -26,6 +27,7 @@ _STREAMING |= {"cross_entropy", "embedding_forward", "embedding_backward", "atte
 _STREAMING |= {"sum_squares", "adamw_update"}
 _FOR_NEOX = {"rotary", "lamb_moments", "lamb_update"}
 _FOR_MUON = {"muon_direction", "matrix_squares", "normalize_matrices", "muon_update"}
+_FOR_QWEN = {"swiglu_forward", "swiglu_backward", "qk_norm_forward", "qk_norm_backward"}
 _BLAS = {"linear_forward", "linear_backward_input", "linear_backward_weight", "newton_schulz_step"}
 _TUNED = ["sm_80", "sm_89", "sm_90", "gfx90a", "gfx942"]
 
@@ -91,6 +93,21 @@ def test_a_step_with_muon_compiles_and_can_be_captured(apart, target):
         _assert_capturable(steps)
 
 
+@pytest.mark.parametrize("target", _slow_but(["sm_90"], TARGETS))
+@pytest.mark.parametrize("head_size", _slow_but([64], [64, 128]))
+def test_a_step_of_the_modern_block_compiles_and_can_be_captured(apart, target, head_size):
+    dtype = "float16" if target == "sm_75" else "bfloat16"
+    changes = ARCHITECTURES["qwen3"] | dict(n_layer=3, n_kv_head=4, head_dim=head_size)
+    kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, changes=changes)
+    assert {name for name, _ in kernels} >= _FOR_QWEN | {"rotary", "attention_decode"}
+    if target == "sm_75":  # whose attention allocates
+        return
+    _assert_capturable(steps)
+    assert {u.matrix_instruction for name, u in kernels if name in _ATTENTION} == {_MATRIX[target]}
+    if target in _TUNED:
+        assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
+
+
 @pytest.mark.parametrize("target", _slow_but(["sm_90"], ["sm_90", "sm_89", "gfx90a", "gfx1100"]))
 def test_the_pytorch_library_compiles(apart, target):
     kernels = apart(compile_jobs.library, target, "bfloat16")
@@ -122,7 +139,7 @@ def test_default_tiles_do_not_spill_and_load_128_bits(apart, target, head_size):
     if (target, head_size) == ("sm_90", 64):  # measured faster: see the tile table
         assert spills.pop("attention_backward_keys", 0) <= 8
     assert spills == {}
-    streaming = _STREAMING | _FOR_NEOX | _FOR_MUON
+    streaming = _STREAMING | _FOR_NEOX | _FOR_MUON | _FOR_QWEN
     assert [name for name, used in kernels if name in streaming and used.load_bits < 128] == []
 
 

@@ -38,6 +38,11 @@ _HUGE = [
     (cases.muon_update, dict(N=300), 1),
     (cases.normalize_matrices, dict(K=1, R=64, C=64), 64 * 64),
     (cases.add_branch, dict(N=8, C=1024), 1024),
+    (cases.swiglu_forward, dict(N=8, F=1024), 1024),
+    (cases.swiglu_backward, dict(N=8, F=1024), 1024),
+    (cases.qk_norm_forward, dict(B=1, T=4, H=2, D=64, G=2), 4 * 4 * 2 * 64),
+    (cases.qk_norm_backward, dict(B=1, T=4, H=2, D=64, G=2), 4 * 4 * 2 * 64),
+    (cases.attention_backward, dict(B=1, T=128, H=1, D=64, G=2, bias=False), 128 * 2 * 64),
     (cases.rotary, dict(B=1, T=4, H=2, D=64), 4 * 3 * 2 * 64),
     (cases.logit_statistics, dict(N=5, V=50257, padding=47), 50304),
 ]

@@ -37,7 +37,7 @@ def test_awkward_shapes(builder, shape, dtype):
     assert_matches_twin(builder, dtype, shape)
 
 
-_HEADS = dict(B=(1, 2), T=(1, 80), H=(1, 3), D=(2, 128))
+_HEADS = dict(B=(1, 2), T=(1, 80), H=(1, 3), D=(2, 128), G=(1, 3))
 _TOKENS = dict(B=(1, 3), T=(1, 20), C=(1, 300), V=(1, 40))
 _RANGES = {
     cases.attention_forward: _HEADS,
@@ -47,6 +47,9 @@ _RANGES = {
     cases.layernorm_backward: dict(N=(1, 40), C=(8, 1100)),
     cases.gelu_forward: dict(N=(1, 40), F=(8, 1100)),
     cases.gelu_backward: dict(N=(1, 40), F=(8, 1100)),
+    cases.swiglu_backward: dict(N=(1, 40), F=(8, 1100)),
+    cases.qk_norm_forward: _HEADS,
+    cases.qk_norm_backward: _HEADS,
     cases.cross_entropy: dict(N=(5, 8), V=(8, 20000), padding=(0, 130)),
     cases.embedding_forward: _TOKENS,
     cases.embedding_backward: _TOKENS,
@@ -117,6 +120,7 @@ def test_heads_in_several_groups(builder):
     kernels = ("attention_forward", "attention_backward_queries", "attention_backward_keys")
     with tiles.forced(dict.fromkeys(kernels, small)):
         assert_matches_twin(builder, "float16", dict(B=2, T=35, H=5, D=8))
+        assert_matches_twin(builder, "float16", dict(B=1, T=35, H=3, D=8, G=2))
 
 
 @pytest.mark.parametrize("builder", [cases.attention_forward, cases.attention_backward])
@@ -126,15 +130,22 @@ def test_cards_without_matrix_instructions(builder, D, monkeypatch):
     monkeypatch.setattr(device, "current", lambda: old_card)
     with tiles.forced({}) as chosen:
         assert_matches_twin(builder, "float16", dict(B=2, T=37, H=3, D=D))
+        assert_matches_twin(builder, "float16", dict(B=2, T=37, H=3, D=D, G=2))
     assert not chosen  # no Triton kernel ran
 
 
+_FULL_HEADS = [dict(B=16, T=1024, H=3, D=64), dict(B=1, T=2048, H=3, D=86)]
+_FULL_HEADS += [dict(B=4, T=1024, H=2, D=128, G=4)]
 _PRODUCTION = {
-    cases.attention_forward: [dict(B=16, T=1024, H=3, D=64), dict(B=1, T=2048, H=3, D=86)],
-    cases.attention_backward: [dict(B=16, T=1024, H=3, D=64), dict(B=1, T=2048, H=3, D=86)],
+    cases.attention_forward: _FULL_HEADS,
+    cases.attention_backward: _FULL_HEADS,
     cases.layernorm_forward: [dict(N=16384, C=768), dict(N=20000, C=24)],
     cases.layernorm_backward: [dict(N=16384, C=768), dict(N=20000, C=24)],
     cases.gelu_backward: [dict(N=8192, F=1024)],
+    cases.swiglu_forward: [dict(N=4096, F=2048)],
+    cases.swiglu_backward: [dict(N=4096, F=2048)],
+    cases.qk_norm_forward: _FULL_HEADS,
+    cases.qk_norm_backward: [*_FULL_HEADS, dict(B=8, T=2048, H=1, D=4)],
     cases.linear_gelu_forward: [dict(N=4096, C=768, F=3072)],
     cases.linear_gelu_backward: [dict(N=4096, C=768, F=3072)],
     cases.cross_entropy: [dict(N=600, V=50257, padding=47), dict(N=20000, V=257, padding=127)],
