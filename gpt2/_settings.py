@@ -27,6 +27,9 @@ KernelChoice = Literal["auto", "triton", "numpy"]
 DType = Literal["float32", "bfloat16", "float16"]
 Recompute = Literal["none", "cheap", "block"]
 Gelu = Literal["tanh", "erf"]
+NormKind = Literal["layernorm", "rmsnorm"]
+MLPKind = Literal["gelu", "swiglu"]
+Biases = Literal["all", "none", "attention", "qkv", "mlp"]
 Init = Literal["normal", "scaled_normal", "small_init", "wang_init"]
 
 Name = str | os.PathLike[str]  # of a model, a tokenizer or data

@@ -13,11 +13,14 @@ from gpt2._settings import (
     NOT_EMPTY,
     NOT_NEGATIVE,
     POSITIVE,
+    Biases,
     Check,
     DType,
     Gelu,
     Init,
     KernelChoice,
+    MLPKind,
+    NormKind,
     OnResume,
     Recompute,
     above_and_below,
@@ -158,6 +161,40 @@ class TrainConfig(DataConfig):
     context: int | None = _model(
         None, "the most tokens that a preset can see at once (nanoGPT's block size)", at_least(1)
     )
+    architecture: Literal["llama", "qwen3"] | None = _architecture(
+        None,
+        "give a preset the modern block: llama has RMSNorm, SwiGLU, rotary positions and no "
+        "biases, and qwen3 adds --qk-norm; the other flags of this section override it",
+    )
+    n_kv_head: int | None = _architecture(
+        None,
+        "how many heads of keys and values the heads of queries share (grouped-query attention; "
+        "default: one for each)",
+        at_least(1),
+    )
+    head_dim: int | None = _architecture(
+        None, "the size of each attention head (default: --n-embd over --n-head)", at_least(1)
+    )
+    mlp_dim: int | None = _architecture(
+        None,
+        "the width of the MLP's hidden layer (default: 4 times --n-embd, or about 8/3 times with "
+        "swiglu)",
+        at_least(1),
+    )
+    norm: NormKind | None = _architecture(
+        None, "the kind of norm; rmsnorm neither subtracts the mean nor adds a bias"
+    )
+    mlp: MLPKind | None = _architecture(
+        None, "the MLP's activation; swiglu multiplies one linear layer by the SiLU of another"
+    )
+    qk_norm: bool | None = _architecture(
+        None, "apply RMSNorm to each head's queries and keys, as Qwen3 does"
+    )
+    biases: Biases | None = _architecture(
+        None,
+        "which linear layers have a bias; qkv is attention's first one, and none also takes the "
+        "bias from layernorm",
+    )
     norm_eps: float | None = _architecture(
         None, "the epsilon that the norms add to the variance", above_and_below(0, 1)
     )
@@ -171,6 +208,26 @@ class TrainConfig(DataConfig):
         None,
         "the base (theta) of the rotary positions' frequencies",
         Check(lambda base: 1 <= base < float("inf"), "finite, from 1 up"),
+    )
+    rotary_scaling: float | None = _architecture(
+        None,
+        "slow the lowest rotary frequencies by this factor, as Llama 3 does for a longer context",
+        Check(lambda factor: 1 <= factor < float("inf"), "finite, from 1 up"),
+    )
+    rotary_original_context: int | None = _architecture(
+        None, "the context that the model had before --rotary-scaling", between(1, 2**24)
+    )
+    rotary_low_turns: float | None = _architecture(
+        None,
+        "--rotary-scaling applies in full to pairs that turn fewer times than this over the "
+        "original context (low_freq_factor)",
+        POSITIVE,
+    )
+    rotary_high_turns: float | None = _architecture(
+        None,
+        "--rotary-scaling leaves pairs alone that turn more times than this over the original "
+        "context (high_freq_factor)",
+        POSITIVE,
     )
     tied_head: bool | None = _architecture(
         None, "use the token embedding as the output layer too, as GPT-2 does"
@@ -191,6 +248,12 @@ class TrainConfig(DataConfig):
         None,
         "the standard deviation of the normal and scaled_normal initialisations",
         above_and_below(0, 1),
+    )
+    embedding_std: float | None = _architecture(
+        None,
+        "the standard deviation of the token embedding's starting values (default: as --init "
+        "gives); large ones suit a model with --no-tied-head",
+        above_and_below(0, 100),
     )
     tokenizer: str | None = _model(
         None,
@@ -339,6 +402,12 @@ class TrainConfig(DataConfig):
     weight_decay: float | None = _optimizer(
         None,
         "the weight decay of matrices and embeddings; biases and norms have none",
+        NOT_NEGATIVE,
+        on_resume=_ANNOUNCE,
+    )
+    embedding_lr_factor: float = _optimizer(
+        1.0,
+        "the token embedding's learning rate, as a multiple of --lr; its weight decay grows alike",
         NOT_NEGATIVE,
         on_resume=_ANNOUNCE,
     )

@@ -12,6 +12,8 @@ from torch.nn import functional
 _FOLLOWED = {
     "n_layer", "n_head", "n_embd", "vocab_size", "context", "norm_eps", "rotary_fraction",
     "rotary_base", "tied_head", "parallel_residual", "gelu", "init", "output_init", "init_std",
+    "n_kv_head", "head_dim", "mlp_dim", "norm", "mlp", "qk_norm", "biases", "rotary_scaling",
+    "rotary_original_context", "rotary_low_turns", "rotary_high_turns",
 }  # fmt: skip
 
 
@@ -28,7 +30,12 @@ def _rotated(x, config):
     if not pairs:
         return x
     steps = torch.arange(max(pairs, x.shape[-2]), dtype=x.dtype, device=x.device)
-    angles = torch.outer(steps[: x.shape[-2]], config.rotary_base ** (-steps[:pairs] / pairs))
+    frequencies = config.rotary_base ** (-steps[:pairs] / pairs)
+    turns = config.rotary_original_context * frequencies / math.tau
+    low, high = config.rotary_low_turns, config.rotary_high_turns
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    frequencies = torch.lerp(frequencies / config.rotary_scaling, frequencies, kept)
+    angles = torch.outer(steps[: x.shape[-2]], frequencies)
     numbers = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * torch.exp(1j * angles)
     return torch.cat([numbers.real, numbers.imag, x[..., 2 * pairs :]], -1)
 
@@ -38,22 +45,33 @@ def logits(w, tokens, config):
     batch, time = tokens.shape
     future = torch.ones(time, time, dtype=torch.bool, device=tokens.device).triu(1)
 
-    def norm(x, name):
-        weight, bias = w[f"{name}.weight"], w[f"{name}.bias"]
+    def norm(x, name, kind=config.norm):
+        weight, bias = w[f"{name}.weight"], w.get(f"{name}.bias")
+        if kind == "rmsnorm":
+            return functional.rms_norm(x, x.shape[-1:], weight, config.norm_eps)
         return functional.layer_norm(x, x.shape[-1:], weight, bias, config.norm_eps)
 
     def linear(x, name):
-        return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
+        return functional.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
 
     def attention(x, block):
         packed = linear(norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn")
-        q, k, v = packed.view(batch, time, 3, config.n_head, -1).permute(2, 0, 3, 1, 4)
+        kv_heads = config.n_kv_head or config.n_head
+        sets = config.n_head // kv_heads + 2
+        packed = packed.view(batch, time, sets, kv_heads, -1).permute(0, 3, 2, 1, 4)
+        q, k, v = packed.split([sets - 2, 1, 1], 2)
+        if config.qk_norm:
+            q = norm(q, f"{block}.attn.q_norm", "rmsnorm")
+            k = norm(k, f"{block}.attn.k_norm", "rmsnorm")
         scores = _rotated(q, config) @ _rotated(k, config).mT / math.sqrt(q.shape[-1])
         attended = scores.masked_fill(future, -math.inf).softmax(-1) @ v
-        return linear(attended.transpose(1, 2).flatten(2), f"{block}.attn.c_proj")
+        return linear(attended.permute(0, 3, 1, 2, 4).flatten(2), f"{block}.attn.c_proj")
 
     def mlp(x, block):
         hidden = linear(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc")
+        if config.mlp == "swiglu":
+            gate, up = hidden.chunk(2, -1)
+            return linear(functional.silu(gate) * up, f"{block}.mlp.c_proj")
         form = {"tanh": "tanh", "erf": "none"}[config.gelu]
         return linear(functional.gelu(hidden, approximate=form), f"{block}.mlp.c_proj")
 

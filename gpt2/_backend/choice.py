@@ -10,10 +10,11 @@ from typing import get_args
 
 import kernels_ref
 from gpt2._backend import hardware, tile_store
-from gpt2._backend.interface import Kernels
+from gpt2._backend.interface import Kernels, SideBySide
 from gpt2._extras import require_library
 from gpt2._settings import DType, KernelChoice
 from gpt2.errors import UserError
+from kernels_ref._support.blocks import side_by_side
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Backend:
     max_width: int | None = None
     library_attention: bool = False  # whether attention is PyTorch's, which allocates temporaries
     gpu: str | None = None  # tells it from the machine's other GPUs; None on a CPU
+    side_by_side: SideBySide | None = None  # only the twins have it
 
     @property
     def itemsize(self) -> int:
@@ -54,7 +56,7 @@ class Backend:
     def check_sizes(self, head_size: int, width: int) -> None:
         """Refuse a model that these kernels cannot run."""
         for what, size, limit, remedy in (
-            ("head sizes", head_size, self.max_head_size, "raise --n-head"),
+            ("head sizes", head_size, self.max_head_size, "raise --n-head or set --head-dim"),
             ("widths", width, self.max_width, "lower --n-embd"),
         ):
             if limit is not None and size > limit:
@@ -66,7 +68,7 @@ class Backend:
 
 def numpy_backend(dtype: str = "float32") -> Backend:
     """The twins, in "float32" or "float64"."""
-    return Backend(kernels_ref, "numpy", "the CPU", dtype)
+    return Backend(kernels_ref, "numpy", "the CPU", dtype, side_by_side=side_by_side)
 
 
 def triton_backend(dtype: str, device: str) -> Backend:

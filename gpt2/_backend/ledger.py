@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpt2._backend.choice import ITEMSIZES, Backend
+from gpt2._backend.choice import ITEMSIZES, Backend, numpy_backend
 from gpt2._backend.interface import Array, Kernels
 
 
@@ -32,8 +32,10 @@ class Ledger:
     def upload(self, out: Array, values: Any) -> None:
         """Drop the values, since there is nowhere to put them."""
 
-    def backend(self, dtype: str) -> Backend:
-        return Backend(cast(Kernels, self), "plan", "nothing", dtype)
+    def backend(self, dtype: str, *, is_on_host: bool = False) -> Backend:
+        """With `is_on_host`, a model is built on it as it would be on the twins."""
+        side_by_side = numpy_backend().side_by_side if is_on_host else None
+        return Backend(cast(Kernels, self), "plan", "nothing", dtype, side_by_side=side_by_side)
 
     def take(self) -> int:
         """The bytes that have been asked for since the last call."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.batch import IGNORED, Batch
 from gpt2._model.model import Model, Network
 from gpt2._model.predictions import padded_length, target_scores
@@ -81,12 +82,28 @@ class Scorer:
             Score(value, not misses) for value, misses in mesh.data.summed(totals_2R).T.tolist()
         ]
 
+    def _require_room(self, length: int) -> None:
+        """A modern model's whole context can be too long to score in one row."""
+        model, ledger = self.model, Ledger()
+        if model.mesh.everyone.size > 1:  # it is being trained on such rows
+            return
+        planned = Model(model.config, ledger.backend(model.backend.dtype))
+        ledger.take()
+        planned.for_inference(1, length)
+        if (size := ledger.take()) > (free := model.backend.free_bytes()):
+            raise UserError(
+                f"scoring a window of {length:,} tokens needs {gigabytes(size)} of memory, and "
+                f"{gigabytes(free)} is free: lower --seq-len"
+            )
+
     def _score_alike(self, rows: list[_Row], length: int, totals_2R: NDArray[Any]) -> Iterator[int]:
         """Yields each batch's size, once that is added to the totals."""
         batches = math.ceil(len(rows) / max(self.batch_tokens // length, 1))
         size = math.ceil(len(rows) / batches)
         if (size, length) not in self._networks:
             self._networks.clear()
+            if length > self.batch_tokens:
+                self._require_room(length)
             self._networks[size, length] = self.model.for_inference(size, length)
         network = self._networks[size, length]
         for start in range(0, len(rows), size):

@@ -1,18 +1,28 @@
-"""The shape of a model. GPT-2 and GPT-NeoX are two settings of the same options."""
+"""The shape of a model. GPT-2, GPT-NeoX, Llama and Qwen are settings of the same options."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
-from gpt2._settings import Gelu, Init, checked, flag, settings_of
+from gpt2._settings import Biases, Gelu, Init, MLPKind, NormKind, checked, flag, settings_of
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
 # Far past any real model, and small enough that planning a typo takes no time.
 _LARGEST = {"n_layer": 1024, "n_head": 1024, "n_embd": 2**17, "vocab_size": 2**24, "context": 2**24}
+_LARGEST |= {"head_dim": 2**17, "mlp_dim": 2**20}
 
 # These options only choose the starting weights, so they say nothing about a trained model.
-INITIALISATION = ("init", "output_init", "init_std")
+INITIALISATION = ("init", "output_init", "init_std", "embedding_std")
+
+# These say how rotary frequencies are scaled, and mean nothing while `rotary_scaling` is 1.
+ROTARY_SCALING = ("rotary_original_context", "rotary_low_turns", "rotary_high_turns")
+
+# What `--architecture` changes in a preset.
+_LLAMA = {"norm": "rmsnorm", "mlp": "swiglu", "biases": "none", "rotary_fraction": 1.0}
+ARCHITECTURES: dict[str, dict[str, Any]] = {"llama": _LLAMA, "qwen3": _LLAMA | {"qk_norm": True}}
 
 
 def vocabulary_padding(size: int) -> int:
@@ -32,15 +42,27 @@ class ModelConfig:
     n_embd: int
     vocab_size: int = 50257
     context: int = 1024
+    n_kv_head: int | None = None  # these three follow from the sizes above, if they are None
+    head_dim: int | None = None
+    mlp_dim: int | None = None
+    norm: NormKind = "layernorm"
+    mlp: MLPKind = "gelu"
+    qk_norm: bool = False
+    biases: Biases = "all"
     norm_eps: float = 1e-5
     rotary_fraction: float = 0.0
     rotary_base: float = 10000.0
+    rotary_scaling: float = 1.0
+    rotary_original_context: int = 8192
+    rotary_low_turns: float = 1.0
+    rotary_high_turns: float = 4.0
     tied_head: bool = True
     parallel_residual: bool = False
     gelu: Gelu = "tanh"
     init: Init = "normal"
     output_init: Init = "scaled_normal"
     init_std: float = 0.02
+    embedding_std: float | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -48,14 +70,21 @@ class ModelConfig:
             declared = dataclasses.replace(declared, is_optional=field.default is None)
             object.__setattr__(self, field.name, checked(declared, getattr(self, field.name)))
         for name, most in _LARGEST.items():
-            if getattr(self, name) > most:
+            if (getattr(self, name) or 0) > most:
                 raise UserError(f"{flag(name)} must be at most {most:,}, not {getattr(self, name)}")
-        if self.n_embd % self.n_head:
+        if self.head_dim is None and self.n_embd % self.n_head:
             nearest = max(round(self.n_embd / self.n_head), 1) * self.n_head
             raise UserError(
                 f"{self.n_head} heads do not divide a width of {self.n_embd}: "
                 f"change --n-head, or use --n-embd {nearest}"
             )
+        if self.n_head % self.kv_heads:
+            raise UserError(
+                f"{self.n_head} heads of queries cannot share {self.kv_heads} of keys and values "
+                "equally: --n-kv-head must divide --n-head"
+            )
+        if self.rotary_low_turns >= self.rotary_high_turns:
+            raise UserError("--rotary-low-turns must be below --rotary-high-turns")
         rotated = int(self.head_size * self.rotary_fraction)
         if self.rotary_fraction and (rotated % 2 or not rotated):
             raise UserError(
@@ -70,11 +99,37 @@ class ModelConfig:
 
     @property
     def head_size(self) -> int:
-        return self.n_embd // self.n_head
+        return self.head_dim or self.n_embd // self.n_head
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_head or self.n_head
+
+    @property
+    def queries_per_key(self) -> int:
+        """How many heads of queries share each head of keys and values."""
+        return self.n_head // self.kv_heads
 
     @property
     def mlp_width(self) -> int:
+        if self.mlp_dim is not None:
+            return self.mlp_dim
+        if self.mlp == "swiglu":  # its three matrices then hold about as much as GELU's two
+            return 64 * math.ceil(self.n_embd * 8 / 3 / 64)
         return 4 * self.n_embd
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.biases in ("all", "attention", "qkv")
+
+    @property
+    def has_projection_bias(self) -> bool:
+        """Whether attention's last linear layer has a bias."""
+        return self.biases in ("all", "attention")
+
+    @property
+    def has_mlp_biases(self) -> bool:
+        return self.biases in ("all", "mlp")
 
     @property
     def padded_vocab_size(self) -> int:
@@ -88,7 +143,18 @@ class ModelConfig:
         """
         harmless = set(INITIALISATION)
         if not self.rotary_fraction:
-            harmless.add("rotary_base")
+            harmless |= {"rotary_base", "rotary_scaling", *ROTARY_SCALING}
+        if self.rotary_scaling == 1:
+            harmless |= set(ROTARY_SCALING)
+        if self.mlp != "gelu":
+            harmless.add("gelu")
+        # A size that is spelt out may still be the one that GPT-2 would have.
+        if self.kv_heads == self.n_head:
+            harmless.add("n_kv_head")
+        if self.head_size * self.n_head == self.n_embd:
+            harmless.add("head_dim")
+        if self.mlp_width == 4 * self.n_embd:
+            harmless.add("mlp_dim")
         beyond = []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)

@@ -39,7 +39,7 @@ class _Prefill:
 
     def attend(self, name: str, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array) -> None:
         self.kernels.attention_forward(out_BTHD, lse_BHT, qkv_BT3HD)
-        kv_BH2TD = qkv_BT3HD[:, :, 1:].swapaxes(1, 3)
+        kv_BH2TD = qkv_BT3HD[:, :, -2:].swapaxes(1, 3)
         self.keys_and_values[name][self.rows, :, :, : self.window] = kv_BH2TD
 
 
@@ -51,7 +51,7 @@ class Decoder:
         if not 0 < window <= config.context:
             raise ValueError(f"a window of {window} does not fit a context of {config.context}")
         self._model, self.batch, self.window = model, batch, window
-        shape = batch, config.n_head // model.mesh.tensor.size, 2, window, config.head_size
+        shape = batch, config.kv_heads // model.mesh.tensor.size, 2, window, config.head_size
         keys_and_values = {
             f"h.{layer}.attn": kernels.zeros(shape, model.backend.dtype)
             for layer in model.mesh.layers(config.n_layer)

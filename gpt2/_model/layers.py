@@ -73,21 +73,25 @@ class Linear:
 
     @staticmethod
     def declare_expanding(
-        name: str, outputs: int, inputs: int, std: float, stacked: int = 1
-    ) -> list[Spec]:
+        name: str, outputs: int, config: ModelConfig, has_bias: bool,
+        stacked: int = 1, first_matrix_parts: int = 1,
+    ) -> list[Spec]:  # fmt: skip
         """A layer that reads the residual stream. Tensor-parallel ranks divide its outputs."""
-        return [
-            Spec(f"{name}.weight", (outputs, inputs), std=std, axis=0, stacked=stacked),
-            Spec(f"{name}.bias", (outputs,), axis=0, stacked=stacked),
-        ]
+        weight = Spec(
+            f"{name}.weight", (outputs, config.n_embd), std=initial_std(config, config.init),
+            axis=0, stacked=stacked, first_matrix_parts=first_matrix_parts,
+        )  # fmt: skip
+        bias = Spec(f"{name}.bias", (outputs,), axis=0, stacked=stacked)
+        return [weight, bias] if has_bias else [weight]
 
     @staticmethod
-    def declare_projection(name: str, outputs: int, inputs: int, std: float) -> list[Spec]:
+    def declare_projection(
+        name: str, inputs: int, config: ModelConfig, has_bias: bool
+    ) -> list[Spec]:
         """A layer that writes to the residual stream. Tensor-parallel ranks divide its inputs."""
-        return [
-            Spec(f"{name}.weight", (outputs, inputs), std=std, axis=1),
-            Spec(f"{name}.bias", (outputs,)),
-        ]
+        C, std = config.n_embd, initial_std(config, config.output_init)
+        weight = Spec(f"{name}.weight", (C, inputs), std=std, axis=1)
+        return [weight, Spec(f"{name}.bias", (C,))] if has_bias else [weight]
 
     def __init__(self, name: str, setup: LayerSetup) -> None:
         self.kernels = setup.backend.kernels
@@ -145,6 +149,8 @@ class Embedding:
     def declare_tokens(name: str, config: ModelConfig) -> list[Spec]:
         """A matrix with a row for each token. Tensor-parallel ranks divide the vocabulary."""
         shape, std = (config.vocab_size, config.n_embd), initial_std(config, config.init)
+        if name == "wte" and config.embedding_std is not None:
+            std = config.embedding_std
         return [Spec(f"{name}.weight", shape, std=std, axis=0, by_token=True)]
 
     @staticmethod
@@ -182,20 +188,27 @@ class Embedding:
 
 
 class Norm:
-    """Makes the stream's pending addition into `stream_NC`, and applies layer norm to that."""
+    """Makes the stream's pending addition into `stream_NC`, and normalises that.
+
+    RMSNorm is layer norm without the mean and the bias, and the same kernels compute it.
+    """
 
     @staticmethod
     def declare(name: str, config: ModelConfig) -> list[Spec]:
-        C = config.n_embd
-        return [Spec(f"{name}.weight", (C,), mean=1.0), Spec(f"{name}.bias", (C,))]
+        specs = [Spec(f"{name}.weight", (config.n_embd,), mean=1.0)]
+        if config.norm == "layernorm" and config.biases != "none":
+            specs.append(Spec(f"{name}.bias", (config.n_embd,)))
+        return specs
 
     def __init__(self, name: str, setup: LayerSetup, stream_NC: Array) -> None:
         self.kernels, self.eps = setup.backend.kernels, setup.config.norm_eps
         self.weight = setup.parameters[f"{name}.weight"]
-        self.bias = setup.parameters[f"{name}.bias"]
+        self.bias = setup.parameters.get(f"{name}.bias")
         buffers, role = setup.buffers, name.rpartition(".")[2]  # ln_1, ln_2 or ln_f
         self.stream_NC = stream_NC
-        self.mean_N = buffers.activation(f"{role} mean", "costly", setup.N, float32=True)
+        self.mean_N = None
+        if setup.config.norm == "layernorm":
+            self.mean_N = buffers.activation(f"{role} mean", "costly", setup.N, float32=True)
         self.rstd_N = buffers.activation(f"{role} rstd", "costly", setup.N, float32=True)
         # No norm keeps its output: backward writes it again, at almost no cost.
         self.out_NC = buffers.scratch("normed", *stream_NC.shape)
@@ -205,7 +218,7 @@ class Norm:
         sum_NC = None if stream.branch_NC is None else self.stream_NC
         self.kernels.layernorm_forward(
             self.out_NC, self.mean_N, self.rstd_N,
-            stream.residual_NC, self.weight.value, self.bias.value, eps=self.eps,
+            stream.residual_NC, self.weight.value, _value(self.bias), eps=self.eps,
             stream_NC=sum_NC, branch_NC=stream.branch_NC, branch_bias_C=_value(stream.bias),
         )  # fmt: skip
         return self.out_NC
@@ -219,24 +232,64 @@ class Norm:
         `added_bias` is the bias that forward added to the stream. It gets its gradient here.
         """
         self.kernels.layernorm_backward(
-            dstream_NC, self.weight.grad, self.bias.grad, _grad(added_bias),
+            dstream_NC, self.weight.grad, _grad(self.bias), _grad(added_bias),
             dout_NC, self.stream_NC, self.mean_N, self.rstd_N, self.weight.value,
             add_to_stream=add_to_stream, accumulate=accumulate,
-            out_NC=self.out_NC, bias_C=self.bias.value,
+            out_NC=self.out_NC, bias_C=_value(self.bias),
         )  # fmt: skip
 
 
-class Attention:
-    """stream + projection(causal self-attention(qkv(norm(stream))))"""
+class QKNorm:
+    """RMSNorm over each head's query and key, which keeps attention's scores from blowing up."""
 
     @staticmethod
     def declare(name: str, config: ModelConfig) -> list[Spec]:
-        C = config.n_embd
-        std, output_std = initial_std(config, config.init), initial_std(config, config.output_init)
-        return [
-            *Linear.declare_expanding(f"{name}.c_attn", 3 * C, C, std, stacked=3),
-            *Linear.declare_projection(f"{name}.c_proj", C, C, output_std),
-        ]
+        D = config.head_size
+        return [Spec(f"{name}.{part}_norm.weight", (D,), mean=1.0) for part in ("q", "k")]
+
+    def __init__(self, name: str, setup: LayerSetup) -> None:
+        self.kernels, self.ranks = setup.backend.kernels, setup.ranks
+        self.eps = setup.config.norm_eps
+        self.q_weight = setup.parameters[f"{name}.q_norm.weight"]
+        self.k_weight = setup.parameters[f"{name}.k_norm.weight"]
+
+    def forward(self, out_BT3HD: Array, qkv_BT3HD: Array) -> None:
+        self.kernels.qk_norm_forward(
+            out_BT3HD, qkv_BT3HD, self.q_weight.value, self.k_weight.value, eps=self.eps
+        )
+
+    def backward(self, dqkv_BT3HD: Array, qkv_BT3HD: Array, accumulate: bool) -> None:
+        """Turn the output's gradient into the input's, in place."""
+        # All heads share the weights, so the ranks add up their gradients. Each rank has that sum
+        # for the earlier micro-batches, and only one may bring it into the next.
+        self.kernels.qk_norm_backward(
+            dqkv_BT3HD, self.q_weight.grad, self.k_weight.grad,
+            qkv_BT3HD, self.q_weight.value, self.k_weight.value,
+            eps=self.eps, accumulate=accumulate and self.ranks.rank == 0,
+        )  # fmt: skip
+        self.ranks.sum(self.q_weight.grad)
+        self.ranks.sum(self.k_weight.grad)
+
+
+class Attention:
+    """stream + projection(causal self-attention(qkv(norm(stream))))
+
+    In grouped-query attention G heads of queries share each head of keys and values. The 3 of
+    `qkv_BT3HD` then grows to G + 2: it has G sets of queries, the keys and the values, each with H
+    heads. Query [g, h] meets key [h], and its result is head h * G + g of `attended_BTHD`.
+    """
+
+    @staticmethod
+    def declare(name: str, config: ModelConfig) -> list[Spec]:
+        G, H, D = config.queries_per_key, config.kv_heads, config.head_size
+        qkv = Linear.declare_expanding(
+            f"{name}.c_attn", (G + 2) * H * D, config, config.has_qkv_bias,
+            stacked=G + 2, first_matrix_parts=G,
+        )  # fmt: skip
+        projection = Linear.declare_projection(
+            f"{name}.c_proj", G * H * D, config, config.has_projection_bias
+        )
+        return qkv + projection + (QKNorm.declare(name, config) if config.qk_norm else [])
 
     def __init__(self, name: str, setup: LayerSetup, norm: Norm) -> None:
         config, buffers = setup.config, setup.buffers
@@ -244,27 +297,30 @@ class Attention:
         self.kernels, self.ranks = setup.backend.kernels, setup.ranks
         self.norm = norm
         self.qkv = Linear(f"{name}.c_attn", setup)
+        self.qk_norm = QKNorm(name, setup) if config.qk_norm else None
         self.projection = Linear(f"{name}.c_proj", setup)
 
         B, T, N, C = setup.B, setup.T, setup.N, config.n_embd
-        H, D = config.n_head // self.ranks.size, config.head_size
-        self.qkv_BT3HD = buffers.activation("qkv", "costly", B, T, 3, H, D)
-        self.attended_BTHD = buffers.activation("attended", "costly", B, T, H, D)
+        G, H, D = config.queries_per_key, config.kv_heads // self.ranks.size, config.head_size
+        # `raw` is the linear layer's output, and `qkv` what attention reads. Rotation works in
+        # place, so the two are one array unless a norm lies between, whose backward needs `raw`.
+        self.raw_BT3HD = self.qkv_BT3HD = buffers.activation("qkv", "costly", B, T, G + 2, H, D)
+        if config.qk_norm:
+            self.qkv_BT3HD = buffers.activation("normed qkv", "cheap", B, T, G + 2, H, D)
+        self.attended_BTHD = buffers.activation("attended", "costly", B, T, H * G, D)
         # Flash attention never stores its T x T scores, only the log-sum-exp of each row of them.
-        self.lse_BHT = buffers.activation("lse", "costly", B, H, T, float32=True)
+        self.lse_BHT = buffers.activation("lse", "costly", B, H * G, T, float32=True)
         self.branch_NC = buffers.scratch("branch", N, C)
-        self.dattended_BTHD = buffers.backward_scratch("branch", B, T, H, D)
-        self.dqkv_BT3HD = buffers.backward_scratch("dhidden", B, T, 3, H, D)
+        self.dattended_BTHD = buffers.backward_scratch("branch", B, T, H * G, D)
+        self.dqkv_BT3HD = buffers.backward_scratch("dhidden", B, T, G + 2, H, D)
         self.dnormed_NC = buffers.backward_scratch("branch", N, C)
         self.cos_sin_2SR = rotary_table(setup) if config.rotary_pairs else None
 
     def forward(self, stream: Stream, *, need_output: bool = True) -> Stream:
         """Without `need_output`, it stops once it has computed all that backward reads."""
         normed_NC = self.norm.forward(stream)
-        self.qkv.forward(_by_token(self.qkv_BT3HD), normed_NC)
-        if self.cos_sin_2SR is not None:
-            start_1 = None if self.cache is None else self.cache.start_1
-            self.kernels.rotary(self.qkv_BT3HD, self.cos_sin_2SR, start_1)
+        self.qkv.forward(_by_token(self.raw_BT3HD), normed_NC)
+        self._norm_and_rotate()
         if self.cache is None:
             self.kernels.attention_forward(self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD)
         else:
@@ -275,6 +331,13 @@ class Attention:
         self.ranks.sum(self.branch_NC)
         return Stream(self.norm.stream_NC, self.branch_NC, self.projection.bias)
 
+    def _norm_and_rotate(self) -> None:
+        if self.qk_norm is not None:
+            self.qk_norm.forward(self.qkv_BT3HD, self.raw_BT3HD)
+        if self.cos_sin_2SR is not None:
+            start_1 = None if self.cache is None else self.cache.start_1
+            self.kernels.rotary(self.qkv_BT3HD, self.cos_sin_2SR, start_1)
+
     def backward(
         self, dstream_NC: Array, dbranch_NC: Array, added_bias: Parameter | None, accumulate: bool
     ) -> None:
@@ -283,9 +346,9 @@ class Attention:
         self.projection.backward_weight(dbranch_NC, _by_token(self.attended_BTHD), accumulate)
         self.projection.backward_input(_by_token(self.dattended_BTHD), dbranch_NC)
 
-        # The attention kernel also sums up the QKV bias's gradient, unless a rotation lies between.
+        # The attention kernel also sums up the QKV bias's gradient, if nothing lies between them.
         dbias_3HD = None
-        if self.cos_sin_2SR is None and self.qkv.bias is not None:
+        if self.qkv.bias is not None and self.cos_sin_2SR is None and self.qk_norm is None:
             dbias_3HD = self.qkv.bias.grad.reshape(self.qkv_BT3HD.shape[2:])
         self.kernels.attention_backward(
             self.dqkv_BT3HD, dbias_3HD, self.dattended_BTHD,
@@ -293,6 +356,9 @@ class Attention:
         )  # fmt: skip
         if self.cos_sin_2SR is not None:
             self.kernels.rotary(self.dqkv_BT3HD, self.cos_sin_2SR, backward=True)
+        if self.qk_norm is not None:
+            self.qk_norm.backward(self.dqkv_BT3HD, self.raw_BT3HD, accumulate)
+        if dbias_3HD is None:
             self.qkv.backward_bias(dqkv_N3C, accumulate)
 
         self.qkv.backward_input(self.dnormed_NC, dqkv_N3C)
@@ -301,17 +367,23 @@ class Attention:
         # This comes last, because it reads the norm's output, which has only now been rewritten.
         self.qkv.backward_weight(dqkv_N3C, self.norm.out_NC, accumulate)
 
+    def recompute_cheap(self) -> None:
+        """Fill `qkv_BT3HD` again, for `--recompute cheap`, if it is not the array that is kept."""
+        if self.qk_norm is not None:
+            self._norm_and_rotate()
+
 
 class MLP:
     """stream + down(gelu(up(norm(stream))))"""
 
-    @staticmethod
-    def declare(name: str, config: ModelConfig) -> list[Spec]:
-        C, F = config.n_embd, config.mlp_width
-        std, output_std = initial_std(config, config.init), initial_std(config, config.output_init)
+    UP_PARTS = 1  # `up` has this many times F outputs
+
+    @classmethod
+    def declare(cls, name: str, config: ModelConfig) -> list[Spec]:
+        F, has_bias, parts = config.mlp_width, config.has_mlp_biases, cls.UP_PARTS
         return [
-            *Linear.declare_expanding(f"{name}.c_fc", F, C, std),
-            *Linear.declare_projection(f"{name}.c_proj", C, F, output_std),
+            *Linear.declare_expanding(f"{name}.c_fc", parts * F, config, has_bias, stacked=parts),
+            *Linear.declare_projection(f"{name}.c_proj", F, config, has_bias),
         ]
 
     def __init__(self, name: str, setup: LayerSetup, norm: Norm) -> None:
@@ -323,44 +395,80 @@ class MLP:
         self.down = Linear(f"{name}.c_proj", setup)
 
         N, C, F = setup.N, config.n_embd, config.mlp_width // self.ranks.size
-        self.pre_NF = buffers.activation("pre", "costly", N, F)  # before the bias and GELU
+        self.pre_NF = buffers.activation("pre", "costly", N, self.UP_PARTS * F)  # `up`'s output
         self.hidden_NF = buffers.activation("hidden", "cheap", N, F)
         self.branch_NC = buffers.scratch("branch", N, C)
-        self.dpre_NF = buffers.backward_scratch("dhidden", N, F)
+        self.dpre_NF = buffers.backward_scratch("dhidden", N, self.UP_PARTS * F)
         self.dnormed_NC = buffers.backward_scratch("branch", N, C)
 
     def forward(self, stream: Stream, *, need_output: bool = True) -> Stream:
         """Without `need_output`, it stops once it has computed all that backward reads."""
-        normed_NC = self.norm.forward(stream)
-        # One kernel is `up`, its bias and GELU.
-        self.kernels.linear_gelu_forward(
-            self.hidden_NF, self.pre_NF, normed_NC, self.up.weight.value, _value(self.up.bias),
-            erf=self.erf,
-        )  # fmt: skip
+        self._up_and_activation(self.norm.forward(stream))
         if not need_output:
             return stream
         self.down.forward(self.branch_NC, self.hidden_NF, add_bias=False)
         self.ranks.sum(self.branch_NC)
         return Stream(self.norm.stream_NC, self.branch_NC, self.down.bias)
 
+    def _up_and_activation(self, normed_NC: Array) -> None:
+        """One kernel is `up`, its bias and GELU. It stores `pre_NF` without the bias."""
+        self.kernels.linear_gelu_forward(
+            self.hidden_NF, self.pre_NF, normed_NC, self.up.weight.value, _value(self.up.bias),
+            erf=self.erf,
+        )  # fmt: skip
+
     def backward(
         self, dstream_NC: Array, dbranch_NC: Array, added_bias: Parameter | None, accumulate: bool
     ) -> None:
         """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
         self.down.backward_weight(dbranch_NC, self.hidden_NF, accumulate)
-        # One kernel goes back through `down`, GELU and the bias of `up`.
-        self.kernels.linear_gelu_backward(
-            self.dpre_NF, _grad(self.up.bias), dbranch_NC, self.down.weight.value,
-            self.pre_NF, _value(self.up.bias), accumulate=accumulate, erf=self.erf,
-        )  # fmt: skip
+        self._backward_to_pre(dbranch_NC, accumulate)
         self.up.backward_input(self.dnormed_NC, self.dpre_NF)
         self.ranks.sum(self.dnormed_NC)
         self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate)
         self.up.backward_weight(self.dpre_NF, self.norm.out_NC, accumulate)
 
-    def recompute_hidden(self) -> None:
+    def _backward_to_pre(self, dbranch_NC: Array, accumulate: bool) -> None:
+        """One kernel goes back through `down`, GELU and the bias of `up`."""
+        self.kernels.linear_gelu_backward(
+            self.dpre_NF, _grad(self.up.bias), dbranch_NC, self.down.weight.value,
+            self.pre_NF, _value(self.up.bias), accumulate=accumulate, erf=self.erf,
+        )  # fmt: skip
+
+    def recompute_cheap(self) -> None:
         """Fill `hidden_NF` again, for `--recompute cheap`."""
         self.kernels.gelu_forward(self.hidden_NF, self.pre_NF, _value(self.up.bias), erf=self.erf)
+
+
+class SwiGLU(MLP):
+    """Llama's MLP: stream + down(silu(gate(x)) * up(x)), where x = norm(stream)
+
+    One linear layer computes both: each row of `pre_NF` is `gate`'s F outputs, and then `up`'s.
+    """
+
+    UP_PARTS = 2
+
+    def __init__(self, name: str, setup: LayerSetup, norm: Norm) -> None:
+        super().__init__(name, setup, norm)
+        N, F = self.hidden_NF.shape
+        self.pre_N2F = self.pre_NF.reshape(N, 2, F)
+        self.dhidden_NF = setup.buffers.backward_scratch("branch", N, F)
+
+    def _up_and_activation(self, normed_NC: Array) -> None:
+        self.up.forward(self.pre_NF, normed_NC)
+        self.kernels.swiglu_forward(self.hidden_NF, self.pre_N2F)
+
+    def _backward_to_pre(self, dbranch_NC: Array, accumulate: bool) -> None:
+        self.down.backward_input(self.dhidden_NF, dbranch_NC)
+        dpre_N2F = self.dpre_NF.reshape(self.pre_N2F.shape)
+        self.kernels.swiglu_backward(dpre_N2F, self.dhidden_NF, self.pre_N2F)
+        self.up.backward_bias(self.dpre_NF, accumulate)
+
+    def recompute_cheap(self) -> None:
+        self.kernels.swiglu_forward(self.hidden_NF, self.pre_N2F)
+
+
+MLPS: dict[str, type[MLP]] = {"gelu": MLP, "swiglu": SwiGLU}
 
 
 # All logits at once would be the largest activation by far, so they exist for one chunk of rows at
@@ -465,8 +573,14 @@ def rotary_table(setup: LayerSetup) -> Array:
     S, R = setup.T if setup.cache is None else setup.cache.window, config.rotary_pairs
 
     def compute() -> NDArray[Any]:
-        frequencies_R = (config.rotary_base ** -(np.arange(R) / R)).astype(dtype)
-        angles_SR = np.outer(np.arange(S, dtype=dtype), frequencies_R)
+        frequencies_R = config.rotary_base ** -(np.arange(R) / R)
+        if config.rotary_scaling != 1:
+            # Llama 3 slows the pairs that turned few times over its original context, keeps those
+            # that turned often, and blends the two in between.
+            turns_R = frequencies_R * config.rotary_original_context / (2 * math.pi)
+            kept_R = np.interp(turns_R, [config.rotary_low_turns, config.rotary_high_turns], [0, 1])
+            frequencies_R *= kept_R + (1 - kept_R) / config.rotary_scaling
+        angles_SR = np.outer(np.arange(S, dtype=dtype), frequencies_R.astype(dtype))
         return np.stack([np.cos(angles_SR), np.sin(angles_SR)])
 
     return setup.buffers.constant("cos_sin", compute)

@@ -1,5 +1,6 @@
 """A model's weights on their device, from which the layers for any shape of batch are built."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
+from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.buffers import Buffers
@@ -33,6 +35,17 @@ class Network(Protocol):
     def forward(self) -> None: ...
 
 
+class Scoring(Protocol):
+    """What validation needs of the layers that a training step has built."""
+
+    def set_batch(self, batch: Batch) -> None: ...
+
+    def forward(self) -> None: ...
+
+    def losses(self) -> Array | None:
+        """Each token's loss, or None on a rank that has no part of the head."""
+
+
 class Model:
     """An architecture's weights, with the kernels and the ranks that compute with them.
 
@@ -52,6 +65,12 @@ class Model:
 
     def _allocate_parameters(self, groups: Sequence[ParameterGroup]) -> Parameters:
         return Parameters(Transformer.declare(self.config), groups, self.backend, self.mesh)
+
+    def with_own_gradients(self) -> "Model":
+        """A model that reads these same weights, and writes its gradients elsewhere."""
+        other = copy.copy(self)
+        other.parameters = self.parameters.with_own_gradients()
+        return other
 
     def build(
         self,

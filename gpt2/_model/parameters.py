@@ -4,6 +4,8 @@ A bucket holds the parameters of one module, such as a block, that belong to one
 Because it is one flat array, one kernel launch updates it and one message sums it over the ranks.
 """
 
+import copy
+import dataclasses
 import functools
 import math
 import os
@@ -98,6 +100,15 @@ def _view(flat: Array | None, place: slice, spec: Spec) -> Array:
     return flat[place.start : place.start + math.prod(spec.padded_shape)].reshape(spec.padded_shape)
 
 
+def _views_by_name(buckets: Sequence[Bucket]) -> dict[str, Parameter]:
+    views = {}
+    for bucket in buckets:
+        for spec, place in bucket.places():
+            value, grad = _view(bucket.values, place, spec), _view(bucket.grads, place, spec)
+            views[spec.name] = Parameter(spec, value, grad)
+    return views
+
+
 class Parameters:
     """This rank's parameters, by name. They are zero until `load` is called.
 
@@ -124,11 +135,7 @@ class Parameters:
             if remaining:
                 raise ValueError(f"no parameter group takes {remaining[0].name}")
 
-        self._by_name: dict[str, Parameter] = {}
-        for bucket in self.buckets:
-            for spec, place in bucket.places():
-                value, grad = _view(bucket.values, place, spec), _view(bucket.grads, place, spec)
-                self._by_name[spec.name] = Parameter(spec, value, grad)
+        self._by_name = _views_by_name(self.buckets)
 
     def _allocate(
         self, module: str, group: ParameterGroup, wholes: list[Spec], is_copy: bool
@@ -148,6 +155,18 @@ class Parameters:
                 rounded = values[owned]
                 master = zeros(rounded.shape, backend.full_dtype)
         return Bucket(module, group, wholes, specs, values, grads, owned, master, rounded, is_copy)
+
+    def with_own_gradients(self) -> "Parameters":
+        """The same weights, with new arrays for their gradients."""
+        other = copy.copy(self)
+        other.buckets = []
+        for bucket in self.buckets:
+            if bucket.grads is not None:
+                grads = self._backend.kernels.zeros((len(bucket.grads),), self._backend.full_dtype)
+                bucket = dataclasses.replace(bucket, grads=grads)
+            other.buckets.append(bucket)
+        other._by_name = _views_by_name(other.buckets)
+        return other
 
     def __getitem__(self, name: str) -> Parameter:
         return self._by_name[name]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.batch import Batch
-from gpt2._model.model import Model, Network
+from gpt2._model.model import Model, Network, Scoring
 
 
 def padded_length(tokens: int) -> int:
@@ -68,7 +68,7 @@ def target_scores(
 
 def evaluate_loss(
     model: Model,
-    network: Network,
+    network: Scoring,
     batches: Iterable[Batch],
     should_stop: Callable[[], bool] = lambda: False,
 ) -> tuple[float, int]:
@@ -80,10 +80,8 @@ def evaluate_loss(
             break
         network.set_batch(batch)
         network.forward()
-        if network.head is None:
-            continue
-        losses_N = network.head.losses()
-        if model.mesh.tensor.rank == 0:  # the others have the same losses
+        losses_N = network.losses()
+        if losses_N is not None and model.mesh.tensor.rank == 0:  # the others have the same
             total += float(model.kernels.download(losses_N).sum(dtype="float64"))
             count += batch.scored_tokens
     totals, counts = zip(*model.mesh.world.gather((total, count)), strict=True)

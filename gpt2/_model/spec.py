@@ -31,6 +31,8 @@ class Spec:
     axis: int | None = None
     # How many tensors are stacked along that axis, as Q, K and V are. Each of them is divided.
     stacked: int = 1
+    # The first of those may together be one matrix, as the sets of queries are that share keys.
+    first_matrix_parts: int = 1
     # Whether it has a row for each token. Such a matrix is padded in memory with rows of zeros.
     by_token: bool = False
 

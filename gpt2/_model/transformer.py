@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.layers import MLP, Attention, Embedding, Head, LayerSetup, Norm, Stream
+from gpt2._model.layers import MLPS, Attention, Embedding, Head, LayerSetup, Norm, Stream
 from gpt2._model.parameters import Parameter
 from gpt2._model.spec import Layout, Spec
 
@@ -24,7 +24,7 @@ class Block:
     def declare(name: str, config: ModelConfig) -> list[Spec]:
         return [
             *Attention.declare(f"{name}.attn", config),
-            *MLP.declare(f"{name}.mlp", config),
+            *MLPS[config.mlp].declare(f"{name}.mlp", config),
             *Norm.declare(f"{name}.ln_1", config),
             *Norm.declare(f"{name}.ln_2", config),
         ]
@@ -37,7 +37,7 @@ class Block:
         ln_1 = Norm(f"{name}.ln_1", setup, self.input_NC)
         ln_2 = Norm(f"{name}.ln_2", setup, self._mlp_input(setup))
         self.attention = Attention(f"{name}.attn", setup, ln_1)
-        self.mlp = MLP(f"{name}.mlp", setup, ln_2)
+        self.mlp = MLPS[setup.config.mlp](f"{name}.mlp", setup, ln_2)
 
     def _mlp_input(self, setup: LayerSetup) -> Array:
         return setup.buffers.activation("mlp input", "costly", *self.input_NC.shape)
@@ -117,7 +117,8 @@ class Blocks:
         for index, block in reversed(list(enumerate(self.blocks))):
             was_overwritten = block is not self.blocks[-1] or not right_after_forward
             if was_overwritten and self.recompute == "cheap":
-                block.mlp.recompute_hidden()
+                block.attention.recompute_cheap()
+                block.mlp.recompute_cheap()
             elif was_overwritten and self.recompute == "block":
                 block.recompute()
 
@@ -166,6 +167,10 @@ class Transformer:
         stream = self.embedding.forward(self.blocks.input_NC)
         stream = self.blocks.forward(stream)
         self.head.forward(stream)
+
+    def losses(self) -> Array:
+        """Each token's loss, where no backward pass follows."""
+        return self.head.losses()
 
     def loss_and_head_backward(self, dloss_1: Array, accumulate: bool) -> Array:
         """Return each token's loss, and begin the backward pass by going back through the head."""

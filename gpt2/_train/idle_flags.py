@@ -2,7 +2,7 @@
 
 import logging
 
-from gpt2._model.architecture import INITIALISATION
+from gpt2._model.architecture import INITIALISATION, ROTARY_SCALING
 from gpt2._settings import flag
 from gpt2._train.plan import RunPlan
 from gpt2.config import TrainConfig
@@ -18,7 +18,12 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
         for name in (*INITIALISATION, "vocab_multiple"):
             reasons[name] = "the model is already trained"
     if not model.rotary_fraction:
-        reasons["rotary_base"] = "positions are learned unless --rotary-fraction is given"
+        for name in ("rotary_base", "rotary_scaling"):
+            reasons[name] = "positions are learned unless --rotary-fraction is given"
+    if model.rotary_scaling == 1:
+        reasons |= dict.fromkeys(ROTARY_SCALING, "--rotary-scaling is 1")
+    if model.mlp != "gelu":
+        reasons["gelu"] = f"the MLP's activation is {model.mlp}"
     if settings.lr_schedule == "constant":
         reasons["warmup_steps"] = reasons["decay_steps"] = "the learning rate is constant"
     if given.total_batch_size is not None:

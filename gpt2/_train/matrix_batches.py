@@ -58,16 +58,19 @@ class _Holder(NamedTuple):
 
 
 def batches_of(buckets: Sequence[Bucket], mesh: Mesh) -> list[MatrixBatch]:
-    """Batches that hold each of the buckets' matrices once. Q, K and V are three matrices."""
+    """Batches that hold each matrix once. Q, K and V are three, and SwiGLU's gate and up two."""
     by_kind: dict[tuple[int, int, int], list[_Matrix]] = {}
     for bucket in buckets:
         for whole, (_, place) in zip(bucket.wholes, bucket.places(), strict=True):
-            rows, columns = whole.shape[0] // whole.stacked, whole.shape[1]
+            part_rows, columns = whole.shape[0] // whole.stacked, whole.shape[1]
             column_blocks = mesh.tensor.size if whole.axis == 1 else 1
-            size = (place.stop - place.start) // whole.stacked
-            for start in range(place.start, place.stop, size):
-                matrix = _Matrix(bucket, slice(start, start + size))
-                by_kind.setdefault((rows, columns, column_blocks), []).append(matrix)
+            part_size, start = (place.stop - place.start) // whole.stacked, place.start
+            later_matrices = whole.stacked - whole.first_matrix_parts
+            # Rows may reach their owner in another order, which does not change their results.
+            for parts in [whole.first_matrix_parts] + [1] * later_matrices:
+                matrix = _Matrix(bucket, slice(start, start + parts * part_size))
+                by_kind.setdefault((parts * part_rows, columns, column_blocks), []).append(matrix)
+                start = matrix.place.stop
 
     # Without ZeRO, each data-parallel rank has all the gradients and makes the whole update.
     data_ranks = range(mesh.data.size) if buckets[0].group.is_sharded else [mesh.data.rank]

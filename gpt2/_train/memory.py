@@ -76,7 +76,8 @@ class MemoryPlanner:
     def _plan_stage(self, mesh: Mesh, shape: StepShape) -> MemoryPlan:
         ledger, tokens = Ledger(), shape.batch_size * shape.seq_len
         groups = parameter_groups(self.config)
-        model = model_for(self.model, ledger.backend(self.dtype), groups, mesh)
+        backend = ledger.backend(self.dtype, is_on_host=self.is_on_host)
+        model = model_for(self.model, backend, groups, mesh)
         for_parameters = ledger.take()
 
         optimizer = Optimizer(model, self.config, tokens)
@@ -84,7 +85,7 @@ class MemoryPlanner:
 
         step_for(model, optimizer, shape)
         if self.library_attention:
-            width = self.model.n_embd // mesh.tensor.size
+            width = self.model.n_head * self.model.head_size // mesh.tensor.size
             ledger.zeros((_LIBRARY_ATTENTION_ARRAYS, tokens, width), self.dtype)
         for_activations = ledger.take()
 

@@ -19,6 +19,7 @@ from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
 from gpt2._model.model import Model
 from gpt2._model.parameters import Bucket, ParameterGroup
+from gpt2._model.spec import Spec
 from gpt2._train.muon import Muon, is_block_matrix
 from gpt2.config import TrainConfig
 
@@ -28,13 +29,18 @@ _OUTLIER_WINDOW = 128  # the steps that an outlier is compared with, as in llm.c
 
 def parameter_groups(config: TrainConfig) -> list[ParameterGroup]:
     """Which rule updates which parameters, and at what rate."""
-    is_sharded = bool(config.zero)
+    is_sharded, groups = bool(config.zero), []
+    usual_rule = "adamw" if config.optimizer == "muon" else config.optimizer
     if config.optimizer == "muon":
-        return [
-            ParameterGroup("muon", is_block_matrix, config.muon_lr_factor, is_sharded),
-            ParameterGroup("adamw", is_sharded=is_sharded),
-        ]
-    return [ParameterGroup(config.optimizer, is_sharded=is_sharded)]
+        groups.append(ParameterGroup("muon", is_block_matrix, config.muon_lr_factor, is_sharded))
+    if config.embedding_lr_factor != 1:
+        factor = config.embedding_lr_factor
+        groups.append(ParameterGroup(usual_rule, _is_token_embedding, factor, is_sharded))
+    return [*groups, ParameterGroup(usual_rule, is_sharded=is_sharded)]
+
+
+def _is_token_embedding(spec: Spec) -> bool:
+    return spec.name == "wte.weight"
 
 
 class Rule(Protocol):

@@ -97,6 +97,9 @@ class Stage:
         else:
             stream.add_into(self.output_NC, self.kernels)
 
+    def losses(self) -> Array | None:
+        return None if self.head is None else self.head.losses()
+
     def loss_and_head_backward(self, dloss_1: Array, accumulate: bool) -> Array:
         """As `Transformer.loss_and_head_backward`, on the last stage."""
         assert self.head is not None

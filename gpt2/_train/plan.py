@@ -18,7 +18,7 @@ from gpt2._data.tokenizers import Tokenizer, open_tokenizer
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.checkpoint import Checkpoint
 from gpt2._formats.sources import ModelSource, open_model
-from gpt2._model.architecture import INITIALISATION, ModelConfig
+from gpt2._model.architecture import ARCHITECTURES, INITIALISATION, ModelConfig
 from gpt2._model.presets import Recipe
 from gpt2._parallel.mesh import Mesh, divisors
 from gpt2._parallel.world import World
@@ -32,6 +32,7 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 MAX_STEP_TOKENS = 2**30  # the kernels count a batch's rows in 32 bits
+BYTES_IN_A_SAMPLE = 256  # by default; a sample of larger tokens has fewer
 _WHOLE_VAL_TOKENS = 131_072  # enough for a tenth of Tiny Shakespeare in bytes
 _MOST_AUTO_ROWS = 64  # for `--batch-size auto` with no total: more rows would be no faster
 
@@ -86,6 +87,10 @@ class RunPlan:
     def trained_length(self) -> int:
         """How many positions the model will have been trained on."""
         return max(self.source.trained_length, self.settings.seq_len)
+
+    @property
+    def sample_window(self) -> int:
+        return _sample_window(self.settings, self.trained_length)
 
     def with_steps(self, steps: int) -> "RunPlan":
         """The same plan for a run of this length, which some defaults depend on."""
@@ -159,7 +164,7 @@ def plan_run(
     planner = MemoryPlanner(
         architecture, backend.dtype, seq_len, config, mesh,
         rows=_rows_of_a_rank(config, seq_len, mesh.data.size),
-        sample_window=0 if config.sample_every == 0 else max(source.trained_length, seq_len),
+        sample_window=_sample_window(config, max(source.trained_length, seq_len)),
         scored_tokens=SCORED_TOKENS if config.hellaswag else 0,
         library_attention=backend.library_attention,
         is_on_host=backend.gpu is None and backend.dtype == "float32",
@@ -211,6 +216,13 @@ def _settled(
     return Settings(**values, stated=config.stated)
 
 
+def _sample_window(config: TrainConfig, trained_length: int) -> int:
+    """The positions that the samples' cache holds. A whole long context would take gigabytes."""
+    if config.sample_every == 0:
+        return 0
+    return min(1 + (config.sample_tokens or BYTES_IN_A_SAMPLE), trained_length)
+
+
 def _tokenizer(config: TrainConfig, source: ModelSource, dry: bool) -> Tokenizer:
     if not config.tokenizer:
         return source.tokenizer
@@ -232,6 +244,8 @@ def _architecture(source: ModelSource, config: TrainConfig, tokenizer: Tokenizer
     """The model's own architecture, with the changes that the user asks for."""
     options = [field.name for field in dataclasses.fields(ModelConfig)]
     given = {name: getattr(config, name) for name in options if getattr(config, name) is not None}
+    if config.architecture is not None:
+        given = ARCHITECTURES[config.architecture] | given
     if source.weights is None:
         size = config.vocab_size or (tokenizer if config.tokenizer else source.config).vocab_size
         given["vocab_size"] = size + -size % (config.vocab_multiple or 1)
@@ -240,8 +254,9 @@ def _architecture(source: ModelSource, config: TrainConfig, tokenizer: Tokenizer
     # Trained weights are past their initialisation, and some files name the wrong form of GELU.
     for name, value in given.items():
         if value != getattr(source.config, name) and name not in (*INITIALISATION, "gelu"):
+            cause = "architecture" if getattr(config, name) is None else name
             raise UserError(
-                f"{flag(name)} cannot resize or change the trained weights of {config.model}: "
+                f"{flag(cause)} cannot resize or change the trained weights of {config.model}: "
                 "drop it, or start from a preset such as d12"
             )
     return dataclasses.replace(source.config, gelu=config.gelu or source.config.gelu)
@@ -279,6 +294,10 @@ def _check_division(model: ModelConfig, ranks: int, tensor: int, pipeline: int) 
             return f"their product does not divide the {ranks} {'rank' if ranks == 1 else 'ranks'}"
         if model.n_head % tensor:
             return f"{tensor} does not divide the model's {model.n_head} heads"
+        if model.kv_heads % tensor:
+            return f"{tensor} does not divide the model's {model.kv_heads} heads of keys and values"
+        if model.mlp_width % tensor:
+            return f"{tensor} does not divide the MLP's width of {model.mlp_width}"
         if (tensor - 1) * math.ceil(model.vocab_size / tensor) >= model.vocab_size:
             return f"a vocabulary of {model.vocab_size} leaves one rank no token"
         if pipeline > model.n_layer:

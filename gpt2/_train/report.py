@@ -60,10 +60,21 @@ def _describe_model(plan: RunPlan) -> list[str]:
         f"{counted(model.n_layer, 'layer')}, {counted(model.n_head, 'head')}, "
         f"width {model.n_embd}, vocabulary {model.vocab_size:,}, context {model.context:,}"
     )
-    return [
+    lines = [
         line("model", f"{name}: {_rounded(parameter_count(model))} parameters, {weights}"),
         line("", sizes),
     ]
+    features = {
+        "rotary positions": model.rotary_pairs > 0,
+        "RMSNorm": model.norm == "rmsnorm",
+        "SwiGLU": model.mlp == "swiglu",
+        "a norm on queries and keys": model.qk_norm,
+        f"{counted(model.kv_heads, 'head')} of keys": model.queries_per_key > 1,
+        "no biases": model.biases == "none",
+    }
+    if unlike_gpt2 := [feature for feature, is_there in features.items() if is_there]:
+        lines.append(line("", "with " + ", ".join(unlike_gpt2)))
+    return lines
 
 
 def _describe_steps(plan: RunPlan) -> list[str]:
@@ -92,6 +103,9 @@ def _describe_optimizer(plan: RunPlan) -> list[str]:
     if settings.optimizer == "muon":
         rate = f"{settings.muon_lr_factor:g} times the learning rate"
         lines.append(line("", f"Muon updates the blocks' matrices, at {rate}"))
+    if settings.embedding_lr_factor != 1:
+        rate = f"{settings.embedding_lr_factor:g} times the learning rate"
+        lines.append(line("", f"the token embedding learns at {rate}"))
     if settings.lr_schedule == "constant":
         return [*lines, line("", f"the learning rate stays at {settings.lr:g}")]
     rise = f"starts at {settings.lr:g}"

@@ -12,6 +12,7 @@ import numpy as np
 
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
+from gpt2._model.halves import Halves, is_worth_halving
 from gpt2._model.model import Model
 from gpt2._model.transformer import Transformer
 from gpt2._parallel.gradients import GradientReducer, Gradients
@@ -34,7 +35,12 @@ class Step:
 
     def __init__(self, model: Model, optimizer: Optimizer, shape: StepShape) -> None:
         self.model, self.optimizer, self.shape = model, optimizer, shape
-        self.network = model.build(Transformer, shape.batch_size, shape.seq_len, shape.recompute)
+        B, T = shape.batch_size, shape.seq_len
+        self.network: Transformer | Halves
+        if is_worth_halving(model, B, T):  # only for a small model on a CPU
+            self.network = Halves(model, B, T, shape.recompute)
+        else:
+            self.network = model.build(Transformer, B, T, shape.recompute)
         self.reducer = gradient_reducer(model)
 
         # Calling one of these calls the function that it is made from, or replays its graph.

@@ -17,7 +17,7 @@ from gpt2._model.decoder import Decoder
 from gpt2._model.predictions import evaluate_loss
 from gpt2._parallel.world import StoppedError
 from gpt2._train.batches import BatchSource
-from gpt2._train.plan import RunPlan
+from gpt2._train.plan import BYTES_IN_A_SAMPLE, RunPlan
 from gpt2._train.run import Run
 from gpt2.config import SampleConfig
 from gpt2.errors import DivergedError, UserError
@@ -132,7 +132,7 @@ class Evaluator:
         self._run, self._batches, self._examples, self._monitor = run, batches, examples, monitor
         self._decoder = None
         if writes_samples(run.plan):
-            self._decoder = Decoder(run.model, 1, run.plan.trained_length)
+            self._decoder = Decoder(run.model, 1, run.plan.sample_window)
         self._measured_ahead: Record | None = None
 
     def measure_ahead(self) -> None:
@@ -176,7 +176,9 @@ class Evaluator:
         if self._decoder is None:
             return
         tokenizer, settings = plan.tokenizer, plan.settings
-        length = settings.sample_tokens or (256 if tokenizer.vocab_size <= 257 else 64)
+        length = settings.sample_tokens or (
+            BYTES_IN_A_SAMPLE if tokenizer.vocab_size <= 257 else 64
+        )
         config = SampleConfig(max_tokens=length, top_k=40, seed=settings.seed + step)
         prompt = [first_token(tokenizer, plan.architecture.vocab_size, self._batches.has_documents)]
         drawn = generate(self._decoder, prompt, config, vocab_size=tokenizer.vocab_size)

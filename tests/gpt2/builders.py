@@ -13,7 +13,7 @@ from gpt2 import train
 from gpt2._backend.choice import numpy_backend, select_backend
 from gpt2._data.batch import Batch
 from gpt2._formats.sources import open_model
-from gpt2._model.architecture import ModelConfig
+from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.model import Model
 from gpt2._model.sizes import specs
 from gpt2._model.transformer import Transformer
@@ -25,6 +25,11 @@ from tests import machine
 
 SMALL = ModelConfig(n_layer=3, n_head=2, n_embd=24, vocab_size=67, context=19)
 BYTES = ModelConfig(n_layer=2, n_head=2, n_embd=24, vocab_size=257, context=40)
+# Qwen3's block, with every size unlike the others.
+MODERN = ModelConfig(
+    n_layer=2, n_head=6, n_kv_head=2, head_dim=16, n_embd=40, mlp_dim=28, vocab_size=67, context=19,
+    **ARCHITECTURES["qwen3"],
+)  # fmt: skip
 ON_TRITON = [
     pytest.param(("triton", d), marks=machine.needs_triton, id=f"triton-{d}")
     for d in machine.DTYPES

@@ -23,7 +23,7 @@ def test_the_plan_is_what_a_run_allocates(recompute):
     _alive = step_of(model, TrainConfig(), batch_size=32, seq_len=128, recompute=recompute)
     allocated = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    planned = MemoryPlanner(config, "float32", 128).plan(32, recompute).arrays
+    planned = MemoryPlanner(config, "float32", 128, is_on_host=True).plan(32, recompute).arrays
     assert allocated == pytest.approx(planned, rel=0.01)
 
 

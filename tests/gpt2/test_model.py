@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gpt2._model import layers
-from gpt2._model.architecture import ModelConfig
+from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.decoder import Decoder
 from gpt2._model.parameters import ParameterGroup
 from gpt2._model.predictions import logits_of
@@ -20,6 +20,7 @@ from gpt2.config import TrainConfig
 from tests import machine, oracle
 from tests.compare import assert_close
 from tests.gpt2.builders import (
+    MODERN,
     ON_NUMPY,
     ON_TRITON,
     SMALL,
@@ -31,6 +32,7 @@ from tests.gpt2.builders import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+_BOTH_BLOCKS = pytest.mark.parametrize("config", [SMALL, MODERN], ids=["gpt2", "modern"])
 _DEEP = 4  # a gradient has passed through tens of kernels, each of which rounds
 
 
@@ -66,6 +68,13 @@ def test_every_gradient_matches_the_oracle(kind, passes):
         dict(rotary_fraction=0.5, rotary_base=300.0, norm_eps=0.01),
         dict(parallel_residual=True, gelu="erf"),
         dict(rotary_fraction=1.0, parallel_residual=True, tied_head=False),
+        dict(biases="none"),
+        dict(biases="none", parallel_residual=True, norm="rmsnorm"),
+        dict(biases="qkv", n_kv_head=1),
+        dict(biases="attention", qk_norm=True, head_dim=5),
+        dict(biases="mlp", mlp="swiglu", norm="rmsnorm"),
+        dict(mlp_dim=10),  # attention's backward shares the MLP's scratch, and needs more of it
+        dict(rotary_fraction=1.0, rotary_scaling=8.0, rotary_original_context=40),
     ],
     ids=lambda options: "-".join(options),
 )
@@ -74,10 +83,9 @@ def test_each_option_matches_the_oracle(options):
     _assert_matches_oracle(model, random_rows(2, 13), passes=2)
 
 
-def test_an_mlp_narrower_than_attention_matches_the_oracle(monkeypatch):
-    """Attention's backward shares the MLP's scratch, and here needs more of it."""
-    monkeypatch.setattr(ModelConfig, "mlp_width", 10)
-    _assert_matches_oracle(model_on(("numpy", "float64")), random_rows(2, 13))
+@pytest.mark.parametrize("kind", ON_NUMPY + ON_TRITON)
+def test_the_modern_block_matches_the_oracle(kind):
+    _assert_matches_oracle(model_on(kind, MODERN), random_rows(2, 13), passes=2)
 
 
 def test_gradients_are_right_when_the_logits_come_in_chunks(monkeypatch):
@@ -89,11 +97,12 @@ def test_gradients_are_right_when_the_logits_come_in_chunks(monkeypatch):
 
 @machine.needs_gpu
 @pytest.mark.parametrize("batch", [4, 16])
-def test_gpt2_sized_gradients_match_the_oracle(batch):
+@pytest.mark.parametrize("block", [{}, ARCHITECTURES["qwen3"] | {"n_kv_head": 4}], ids=len)
+def test_gpt2_sized_gradients_match_the_oracle(batch, block):
     """At these shapes the model takes the tiles, fused products and chunks of a real run."""
     if torch.cuda.mem_get_info()[0] < batch * 1.2e9:
         pytest.skip("needs more GPU memory for the oracle")
-    config = ModelConfig(n_layer=2, n_head=12, n_embd=768)
+    config = ModelConfig(n_layer=2, n_head=12, n_embd=768, **block)
     model = model_on(("triton", machine.DTYPES[-1]), config, random_weights(0))
     rows = random_rows(batch, 1024, config.vocab_size)
     _assert_matches_oracle(model, rows, device="cuda", precision=torch.float32)
@@ -101,10 +110,12 @@ def test_gpt2_sized_gradients_match_the_oracle(batch):
 
 
 @pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_TRITON[-1]])
-def test_recomputation_changes_no_bit(kind):
-    config, rows = SMALL, random_rows(2, 13)
+@_BOTH_BLOCKS
+def test_recomputation_changes_no_bit(kind, config):
+    rows = random_rows(2, 13)
     if machine.ON_GPU and kind[0] == "triton":
-        config, rows = ModelConfig(n_layer=3, n_head=12, n_embd=768), random_rows(4, 1024)
+        sizes = dict(n_layer=3, n_head=12, n_embd=768, head_dim=None, mlp_dim=None, context=1024)
+        config, rows = dataclasses.replace(config, vocab_size=50257, **sizes), random_rows(4, 1024)
     model = model_on(kind, config)
     kept = gradients_of(model, rows)
     for recompute in ("cheap", "block"):
@@ -112,11 +123,12 @@ def test_recomputation_changes_no_bit(kind):
 
 
 @pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[0], ON_TRITON[-1]])
-def test_cached_decoding_matches_the_oracle(kind):
+@_BOTH_BLOCKS
+def test_cached_decoding_matches_the_oracle(kind, config):
     """After a first pass over six tokens, which fills the cache."""
-    model, tokens = model_on(kind), random_rows(2, 8)
+    model, tokens = model_on(kind, config), random_rows(2, 8)
     weights = oracle.leaves(model.parameters.weights())
-    expected = oracle.logits(weights, torch.tensor(tokens).long(), SMALL).detach()
+    expected = oracle.logits(weights, torch.tensor(tokens).long(), config).detach()
     decoder = Decoder(model, batch=2, window=9)
     decoder.start(tokens[:, :7])
     for position in range(6, 9):

@@ -19,6 +19,7 @@ from gpt2._train.traffic import traffic
 from gpt2.config import TrainConfig
 from tests.compare import assert_close
 from tests.gpt2.builders import (
+    MODERN,
     ON_NUMPY,
     ON_TRITON,
     SMALL,
@@ -37,14 +38,11 @@ CONFIG = TrainConfig(optimizer="muon", weight_decay=0.3, muon_momentum=0.8, muon
 LR = 0.01
 
 
-def steps_on(kind, count=3):
+def steps_on(kind, count=3, model=SMALL, config=CONFIG):
     """The first weights; and after each step its clipped gradients, and the weights."""
-    model = model_on(kind, groups=parameter_groups(CONFIG))
-    step, first, steps = (
-        step_of(model, CONFIG, batch_size=8, seq_len=7),
-        model.parameters.weights(),
-        [],
-    )
+    model = model_on(kind, model, groups=parameter_groups(config))
+    step = step_of(model, config, batch_size=8, seq_len=7)
+    first, steps = model.parameters.weights(), []
     for seed in range(count):
         report = take_step(step, random_rows(8, 7, seed=seed), LR)
         assert report.applied and report.grad_norm > CONFIG.grad_clip
@@ -119,6 +117,27 @@ def test_it_matches_pytorchs_muon_and_adamw(kind):
             assert_close(ours, theirs[key], "float32", key)
         else:  # PyTorch iterates in bf16, which takes it up to 5% from the exact result here
             assert_close(ours - start[key], theirs[key] - start[key], "bfloat16", str(key), slack=8)
+
+
+def test_grouped_queries_are_one_matrix_and_swiglus_gate_is_another():
+    first, [(gradients, weights)] = steps_on(("numpy", "float64"), 1, MODERN)
+    queries, keys = MODERN.n_head * MODERN.head_size, MODERN.kv_heads * MODERN.head_size
+    for layer, cuts in ("attn.c_attn", [queries, queries + keys]), ("mlp.c_fc", [MODERN.mlp_dim]):
+        name = f"h.1.{layer}.weight"
+        update = ((1 - 2 * LR * 0.3) * first[name] - weights[name]) / (2 * LR)
+        for part, g in zip(np.split(update, cuts), np.split(gradients[name], cuts), strict=True):
+            assert_close(part, orthogonalised(g) * 0.2 * max(g.shape) ** 0.5, "float64", name)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "lamb"])
+def test_the_embeddings_rate_changes_its_update_alone(optimizer):
+    config = dataclasses.replace(CONFIG, optimizer=optimizer)
+    first, [(_, usual)] = steps_on(("numpy", "float64"), 1, config=config)
+    config = dataclasses.replace(config, embedding_lr_factor=5)
+    _, [(_, faster)] = steps_on(("numpy", "float64"), 1, config=config)
+    for name, start in first.items():
+        factor = 5 if name == "wte.weight" else 1
+        assert_close(faster[name] - start, factor * (usual[name] - start), "float64", name)
 
 
 def test_the_size_of_the_batches_changes_nothing(monkeypatch):

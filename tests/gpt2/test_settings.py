@@ -11,8 +11,8 @@ import pytest
 from gpt2 import train
 from gpt2._data import datasets
 from gpt2._formats import llmc_files
-from gpt2._formats.hf_families import family_of
-from gpt2._model.architecture import ModelConfig
+from gpt2._formats.hf_families import require_expressible
+from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.presets import PRESETS
 from gpt2._settings import OnResume, flag, setting, settings_of
 from gpt2._train.optimizer import RULES
@@ -89,11 +89,11 @@ class _WithNewOption(ModelConfig):
         """No setting declares the option."""
 
 
-@pytest.mark.parametrize("others", [{}, dict(rotary_fraction=0.5)])
+@pytest.mark.parametrize("others", [{}, dict(rotary_fraction=0.5), ARCHITECTURES["qwen3"]])
 def test_no_exporter_writes_an_option_that_it_has_not_learnt(others):
     fields = dataclasses.asdict(SMALL) | others
-    family_of(_WithNewOption(**fields))
+    require_expressible(_WithNewOption(**fields))
     with pytest.raises(UserError, match="--sparkle"):
-        family_of(_WithNewOption(**fields, sparkle=True))
-    with pytest.raises(UserError, match="--rotary-fraction" if others else "--sparkle"):
+        require_expressible(_WithNewOption(**fields, sparkle=True))
+    with pytest.raises(UserError, match="--rotary-fraction|--norm" if others else "--sparkle"):
         llmc_files.require_expressible(_WithNewOption(**fields, sparkle=True), "float32")

@@ -1,0 +1,75 @@
+"""A small model's batch in two halves, which two CPU cores work through side by side.
+
+A small model's arrays are too small to share out one operation at a time: waking a thread takes as
+long as the operation. So each core makes a whole pass over half of the rows, with activations and
+gradients of its own, and the gradients are added up at the end.
+
+Whether a batch is halved depends on shapes alone. One core does the halves in turn, and gets the
+same bits.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from gpt2._backend.interface import Array
+from gpt2._data.batch import Batch
+from gpt2._model.model import Model
+from gpt2._model.sizes import parameter_count
+from gpt2._model.transformer import OnGradients, Transformer
+from gpt2._settings import Recompute
+
+_Result = TypeVar("_Result")
+
+# Past these sizes BLAS and the twins use every core by themselves, which is more than two.
+_MOST_PARAMETERS = 4_000_000
+_MOST_STREAM_ELEMENTS = 1 << 19
+_LEAST_STREAM_ELEMENTS = 1 << 15  # with fewer, the two threads mostly wait for Python's lock
+
+
+def is_worth_halving(model: Model, B: int, T: int) -> bool:
+    if model.backend.side_by_side is None or model.mesh.everyone.size > 1 or B < 2:
+        return False
+    is_small = parameter_count(model.config) <= _MOST_PARAMETERS
+    return (
+        is_small and _LEAST_STREAM_ELEMENTS <= B * T * model.config.n_embd <= _MOST_STREAM_ELEMENTS
+    )
+
+
+class Halves:
+    """Two Transformers over the same weights, which a training step uses as it would one."""
+
+    def __init__(self, model: Model, B: int, T: int, recompute: Recompute) -> None:
+        self._backend, self._cut = model.backend, B // 2
+        other = model.with_own_gradients()
+        self._first = model.build(Transformer, self._cut, T, recompute)
+        self._second = other.build(Transformer, B - self._cut, T, recompute)
+        self._buckets = list(zip(model.parameters.buckets, other.parameters.buckets, strict=True))
+
+    def _on_both(self, work: Callable[[Transformer], _Result]) -> list[_Result]:
+        assert self._backend.side_by_side is not None
+        return self._backend.side_by_side(work, [self._first, self._second])
+
+    def set_batch(self, batch: Batch) -> None:
+        self._first.set_batch(batch[: self._cut])
+        self._second.set_batch(batch[self._cut :])
+
+    def forward(self) -> None:
+        self._on_both(Transformer.forward)
+
+    def losses(self) -> Array:
+        return np.concatenate(self._on_both(Transformer.losses))
+
+    def loss_and_head_backward(self, dloss_1: Array, accumulate: bool) -> Array:
+        def work(half: Transformer) -> Array:
+            return half.loss_and_head_backward(dloss_1, accumulate and half is self._first)
+
+        return np.concatenate(self._on_both(work))
+
+    def backward(self, accumulate: bool, on_gradients: OnGradients | None = None) -> None:
+        """There is no other rank to send gradients to, so `on_gradients` is not called."""
+        self._on_both(lambda half: half.backward(accumulate and half is self._first))
+        for bucket, other in self._buckets:
+            if bucket.grads is not None:
+                np.add(bucket.grads, other.grads, out=bucket.grads)
