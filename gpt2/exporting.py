@@ -1,16 +1,20 @@
 """Writing any model that `--model` opens in Hugging Face's format or in llm.c's."""
 
+import dataclasses
 import itertools
 import logging
 import os
 from pathlib import Path
 from typing import Literal, get_args
 
+import numpy as np
+
 from gpt2._data.tokenizers import Tokenizer, open_tokenizer
-from gpt2._formats import huggingface, llmc_files
-from gpt2._formats.hf_families import family_of
+from gpt2._formats import hf_families, huggingface, llmc_files
 from gpt2._formats.sources import ModelSource, open_model
 from gpt2._io import files
+from gpt2._model.sizes import specs
+from gpt2._model.spec import WeightReader
 from gpt2._settings import DType, Name, as_text
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -42,10 +46,13 @@ def export(
     elif os.path.lexists(path):
         raise UserError(f"{out} already exists: give --out a new file")
     source = open_model(as_text(model))
+    config = source.config
+    if config.mlp == "gelu":  # GPT-2's formats have every bias, so missing ones become zeros
+        config = dataclasses.replace(config, biases="all")
     if format == "llmc":
-        llmc_files.require_expressible(source.config, dtype)
+        llmc_files.require_expressible(config, dtype)
     else:
-        family_of(source.config)  # refuses what transformers cannot express
+        hf_families.require_expressible(config)
     try:
         chosen = None if tokenizer == "none" else _loaded_tokenizer(source, tokenizer)
         for_llmc = llmc_files.tokenizer_file(chosen) if chosen and format == "llmc" else None
@@ -58,15 +65,20 @@ def export(
             "This model was trained on %d of its %d positions, and writes nonsense past them.",
             source.trained_length, source.config.context,
         )  # fmt: skip
-    read = source.reader(TrainConfig.seed)
+    read = _with_zeros_for_missing(source)
 
     if format == "hf":
         with files.filling(path) as folder:
-            huggingface.write(folder, source.config, read, dtype, chosen)
+            huggingface.write(folder, config, read, dtype, chosen)
         return [path]
     with files.replacing(path) as temporary, temporary.open("wb") as file:
-        llmc_files.write_model(file, source.config, read, dtype)
+        llmc_files.write_model(file, config, read, dtype)
     return [path, _write_llmc_tokenizer(path, for_llmc)] if for_llmc else [path]
+
+
+def _with_zeros_for_missing(source: ModelSource) -> WeightReader:
+    read, present = source.reader(TrainConfig.seed), {spec.name for spec in specs(source.config)}
+    return lambda spec: read(spec) if spec.name in present else np.zeros(spec.shape, np.float32)
 
 
 def _loaded_tokenizer(source: ModelSource, name: Name | None) -> Tokenizer:

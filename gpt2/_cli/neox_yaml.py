@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 # In these tables, a key inside a section is written with a dot.
 _RENAMED = {
     "num_layers": "n_layer", "hidden_size": "n_embd", "num_attention_heads": "n_head",
-    "max_position_embeddings": "context", "seq_length": "seq_len", "layernorm_epsilon": "norm_eps",
+    "max_position_embeddings": "context", "seq_length": "seq_len", "num_kv_heads": "n_kv_head",
     "gpt_j_residual": "parallel_residual", "rotary_emb_base": "rotary_base", "init_method": "init",
     "output_layer_init_method": "output_init", "init_method_std": "init_std",
     "padded_vocab_size": "vocab_size", "data_path": "data", "split": "split", "seed": "seed",
@@ -36,11 +36,12 @@ _DEFAULTS = {
 # NeoX changed these defaults, and its cosine, in August 2023.
 _LATER_DEFAULTS = {"weight_decay": 0.1, "hidden_dropout": 0, "attention_dropout": 0}
 # Only files that were written for a later NeoX have these keys.
-_LATER_KEYS = ("rope_fusion", "layernorm_fusion", "rmsnorm_fusion")
+_LATER_KEYS = ("rope_fusion", "layernorm_fusion", "rmsnorm_fusion", "use_flashattn_swiglu")
 
 # Keys that would change the mathematics, with the values at which they do not.
 _ONLY: dict[str, list[Any]] = {
-    "norm": ["layernorm"], "hidden_dropout": [0], "attention_dropout": [0], "activation": ["gelu"],
+    "norm": ["layernorm", "rmsnorm"], "hidden_dropout": [0], "attention_dropout": [0],
+    "mlp_type": ["regular", "llama"], "use_qk_layernorm": [False],
     "lr_decay_style": ["cosine"], "pos_emb": ["learned", "rotary"], "data_impl": ["mmap", "infer"],
     "optimizer.type": ["adam", "adamw", "lamb"], "optimizer.params.bias_correction": [True],
     "optimizer.params.min_coeff": [0.01], "optimizer.params.max_coeff": [10],
@@ -67,7 +68,7 @@ _NO_EFFECT = set(
     fp16.loss_scale_window fp16.initial_scale_power fp16.hysteresis fp16.min_loss_scale
     rope_fusion layernorm_fusion rmsnorm_fusion extra_save_iters log_grad_norm log_param_norm
     log_grad_pct_zeros log_optimizer_states log_gradient_noise_scale prescale_gradients
-    fp16.auto_cast wandb_init_all_ranks master_port no_ssh_check
+    fp16.auto_cast wandb_init_all_ranks master_port no_ssh_check use_flashattn_swiglu
     """.split()  # noqa: SIM905
 )
 
@@ -130,8 +131,8 @@ class _Keys:
             raise UserError(f"{key} must be a number from 0 up, not {value!r}")
         return value
 
-    def switch(self, key: str) -> bool:
-        if type(value := self.get(key, False)) is not bool:
+    def switch(self, key: str, default: bool = False) -> bool:
+        if type(value := self.get(key, default)) is not bool:
             raise UserError(f"{key} must be true or false, not {value!r}")
         return value
 
@@ -146,7 +147,7 @@ def translate(merged: Mapping[str, Any], era: str | None = None) -> dict[str, An
             supported = " or ".join(map(str, values))
             raise UserError(f"{key} is {value}{source}, and only {supported} is supported")
     settings = {field: x for key, field in _RENAMED.items() if (x := keys.get(key)) is not None}
-    settings |= _model(keys) | _optimizer(keys) | _run(keys) | _data(keys)
+    settings |= _model(keys) | _block(keys) | _optimizer(keys) | _run(keys) | _data(keys)
 
     idle_sections = ("zero_optimization.", "deepspeed_extra_args.comms_logger.")
     idle = [key for key in keys.unused if key in _NO_EFFECT or key.startswith(idle_sections)]
@@ -180,9 +181,55 @@ def _model(keys: _Keys) -> dict[str, Any]:
         "model": "d12",  # of which nothing is left
         "rotary_fraction": fraction if keys.word("pos_emb") == "rotary" else 0.0,
         "tied_head": not keys.switch("no_weight_tying"),
-        "gelu": "tanh" if keys.switch("bias_gelu_fusion") else "erf",
         "vocab_multiple": keys.number("make_vocab_size_divisible_by", 128) * tensor,
     }
+
+
+def _block(keys: _Keys) -> dict[str, Any]:
+    """The norm, the MLP and the biases."""
+    norm = keys.word("norm", "layernorm")
+    epsilons = {
+        "layernorm": keys.number("layernorm_epsilon", 1e-5),
+        "rmsnorm": keys.number("rms_norm_epsilon", 1e-8),
+    }
+
+    # Older files get SwiGLU from an MLP of another type, which has no biases.
+    is_llama_mlp, activation = keys.word("mlp_type") == "llama", keys.word("activation", "gelu")
+    if activation not in (supported := ["silu"] if is_llama_mlp else ["gelu", "swiglu"]):
+        raise UserError(
+            f"activation is {activation}, and with this mlp_type only {' or '.join(supported)} is "
+            "supported"
+        )
+    in_attention = keys.switch("use_bias_in_attn_linear", True)
+    in_mlp = keys.switch("use_bias_in_mlp", True) and not is_llama_mlp
+    in_norms = keys.switch("use_bias_in_norms", True)
+    if norm == "layernorm" and not (in_norms and (in_attention or in_mlp)):
+        key = "use_bias_in_norms" if not in_norms else "use_bias_in_attn_linear, like the MLP's,"
+        raise UserError(f"{key} is false, which is only supported with rmsnorm")
+    gelu = "tanh" if keys.switch("bias_gelu_fusion") else "erf"
+    biases = {(True, True): "all", (True, False): "attention", (False, True): "mlp"}
+    return {
+        "norm": norm,
+        "norm_eps": epsilons[norm],
+        "mlp": "gelu" if activation == "gelu" else "swiglu",
+        "gelu": gelu if activation == "gelu" else None,
+        "mlp_dim": _mlp_width(keys, activation),
+        "biases": biases.get((in_attention, in_mlp), "none"),
+    }
+
+
+def _mlp_width(keys: _Keys, activation: str) -> int | None:
+    """The hidden layer's width as NeoX works it out, or None for GPT-2's four widths."""
+    width = keys.number("hidden_size", 0)
+    size = keys.number("intermediate_size", 0) or int(keys.number("expansion_factor", 4) * width)
+    if activation == "silu":
+        size, multiple = keys.number("intermediate_size", 0) or width * 8 // 3, 256
+    else:
+        multiple = keys.number("mlp_multiple_of", 1) or 1
+    if activation == "swiglu":  # NeoX counts the gate, the up and the down layer together
+        size = size * 2 // 3 // 2
+    size += -size % multiple
+    return None if activation == "gelu" and size == 4 * width else int(size)
 
 
 def _optimizer(keys: _Keys) -> dict[str, Any]:

@@ -203,7 +203,9 @@ class TokenizerFiles:
         ids = tokenizer.post_process(text).ids
         return tuple(ids[: ids.index(2**32 - 1)])
 
-    def for_export(self, end_of_text: str, context: int | None) -> dict[str, bytes]:
+    def for_export(
+        self, end_of_text: str, context: int | None, in_one_file: bool = False
+    ) -> dict[str, bytes]:
         """Files with which transformers 4 and 5 give a text the ids that it was trained on here."""
         config: dict[str, Any] = {"eos_token": end_of_text, "bos_token": end_of_text}
         for key in (key for key in self.config if key.endswith("_token")):
@@ -224,7 +226,7 @@ class TokenizerFiles:
             "model_input_names": ["input_ids", "attention_mask"],
         }
 
-        if self.is_bare_pair and end_of_text == END_OF_TEXT:
+        if self.is_bare_pair and end_of_text == END_OF_TEXT and not in_one_file:
             config["tokenizer_class"] = "GPT2Tokenizer"
             pair = {name: self.contents[name] for name in (VOCAB, MERGES)}
             return pair | {CONFIG: json_bytes(config)}

@@ -1,14 +1,18 @@
-"""Hugging Face's GPT-2 and GPT-NeoX: their config.json, and their tensors' names and layouts."""
+"""The classes of transformers that we compute: their config.json, and their tensors' layouts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._model.architecture import ModelConfig
+from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.spec import Spec
-from gpt2._settings import Gelu
+from gpt2._settings import Biases, Gelu
 from gpt2.errors import UserError
+
+Stored = dict[str, Any]  # the content of a config.json
 
 _GELUS: dict[str, Gelu] = {"gelu_new": "tanh", "gelu": "erf"}  # those that we write come first
 _GELUS |= {"gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_python": "erf"}
@@ -16,42 +20,56 @@ _GELUS |= {"gelu_python_tanh": "tanh", "gelu_accurate": "tanh"}
 
 
 class Family(ABC):
+    """One `model_type` of transformers."""
+
+    model_type: ClassVar[str]
+    model_class: ClassVar[str]
     prefix: ClassVar[str]  # of all names but the head's; older files leave it out
-    # Keys of config.json: for our fields, with their defaults; and those that must have one value.
+    # For each of our fields that is a plain key of config.json: that key, and its default.
     keys: ClassVar[dict[str, tuple[str, Any]]]
-    fixed: ClassVar[dict[str, Any]]
-    activation: ClassVar[tuple[str, str]]
-    mlp_width: ClassVar[str]
-    written: ClassVar[dict[str, Any]]
+    # Keys that would change the mathematics, with the one value at which they do not.
+    fixed: ClassVar[Stored]
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
 
     @classmethod
-    def read(cls, stored: dict[str, Any], origin: str) -> ModelConfig:
-        gelu = stored.get(*cls.activation)
+    def read(cls, stored: Stored, origin: str) -> ModelConfig:
+        """The architecture that a config.json describes. Raises UserError if we lack it."""
+        stored = cls._with_one_spelling(stored, origin)
         for key, wanted in (cls.fixed | {"is_causal": True, "quantization_config": None}).items():
             if stored.get(key, wanted) != wanted:
-                raise UserError(f"{origin} has {key} = {stored[key]}; only {wanted} is supported")
-        if not isinstance(gelu, str) or gelu not in _GELUS:
-            raise UserError(f"{origin} has {cls.activation[0]} = {gelu}; only GELU is supported")
+                raise _unsupported(origin, stored, key, wanted)
         fields = {field: stored.get(*key) for field, key in cls.keys.items()}
+        fields |= cls._other_fields(stored, origin)
         try:
-            config = ModelConfig(**fields, gelu=_GELUS[gelu])
+            return ModelConfig(**fields)
         except UserError as error:
             raise UserError(f"the config.json of {origin} describes no model: {error}") from error
-        if (width := stored.get(cls.mlp_width)) not in (None, config.mlp_width):
-            raise UserError(f"{origin} has {cls.mlp_width} = {width}; only 4 widths is supported")
-        return config
 
-    def describe(self) -> dict[str, Any]:
-        stored = {key: getattr(self.config, field) for field, (key, _) in self.keys.items()}
-        gelu = next(name for name, form in _GELUS.items() if form == self.config.gelu)
-        return (
-            self.written
-            | stored
-            | {self.activation[0]: gelu, self.mlp_width: self.config.mlp_width}
-        )
+    @classmethod
+    @abstractmethod
+    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
+        """The config with each setting under the key that we look for."""
+
+    @classmethod
+    @abstractmethod
+    def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
+        """The fields of a ModelConfig that take more than a plain key."""
+
+    def describe(self) -> Stored:
+        """The config.json of our architecture."""
+        plain = {key: getattr(self.config, field) for field, (key, _) in self.keys.items()}
+        named = {"model_type": self.model_type, "architectures": [self.model_class]}
+        return named | plain | self._other_keys()
+
+    @abstractmethod
+    def _other_keys(self) -> Stored:
+        """The reverse of `_other_fields`."""
+
+    @abstractmethod
+    def expressible(self) -> list[str]:
+        """The fields whose values in our architecture this class can follow."""
 
     def plain_name(self, stored: str) -> str:
         """A stored tensor's name without what only says how the model was held when it was saved.
@@ -63,17 +81,54 @@ class Family(ABC):
         return "lm_head.weight" if name == "embed_out.weight" else name
 
     @abstractmethod
-    def name(self, spec: Spec) -> str: ...
-
-    def shape(self, spec: Spec) -> tuple[int, ...]:
-        return spec.shape
+    def tensors(self, spec: Spec) -> dict[str, tuple[int, ...]]:
+        """The names and shapes of the stored tensors that make up one of our parameters."""
 
     @abstractmethod
-    def convert(self, spec: Spec, values: NDArray[Any], *, to_ours: bool) -> NDArray[Any]: ...
+    def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """One of our parameters, from those tensors in their order."""
+
+    @abstractmethod
+    def to_theirs(self, spec: Spec, values: NDArray[Any]) -> list[NDArray[Any]]:
+        """The reverse of `to_ours`."""
+
+
+def _unsupported(origin: str, stored: Stored, key: str, supported: Any) -> UserError:
+    return UserError(f"{origin} has {key} = {stored[key]}; only {supported} is supported")
+
+
+def _read_gelu(stored: Stored, origin: str, key: str, default: str) -> Gelu:
+    name = stored.get(key, default)
+    if not isinstance(name, str) or name not in _GELUS:
+        raise _unsupported(origin, stored, key, "GELU")
+    return _GELUS[name]
+
+
+def _gelu_name(config: ModelConfig) -> str:
+    return next(name for name, form in _GELUS.items() if form == config.gelu)
+
+
+def _unless_usual(mlp_width: Any, width: Any) -> Any:
+    """None for GPT-2's own MLP of four widths, so that such a model equals its preset."""
+    return None if isinstance(width, int) and mlp_width == 4 * width else mlp_width
+
+
+def _with_rope_parameters(stored: Stored, origin: str) -> Stored:
+    """The config with the rotary settings at its top, whichever section had them."""
+    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise UserError(f"the rope_parameters of {origin} should be an object, not {rope!r}")
+    return stored | rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
+
+
+def _renamed(spec: Spec, names: dict[str, str]) -> tuple[str, str]:
+    """A parameter's module under other names for its parts, and "weight" or "bias"."""
+    module, _, kind = spec.name.rpartition(".")
+    return ".".join(names.get(part, part) for part in module.split(".", 2)), kind
 
 
 class GPT2(Family):
-    prefix, activation, mlp_width = "transformer.", ("activation_function", "gelu_new"), "n_inner"
+    model_type, model_class, prefix = "gpt2", "GPT2LMHeadModel", "transformer."
     keys: ClassVar = {
         "n_layer": ("n_layer", 12), "n_head": ("n_head", 12), "n_embd": ("n_embd", 768),
         "vocab_size": ("vocab_size", 50257), "context": ("n_positions", 1024),
@@ -84,13 +139,9 @@ class GPT2(Family):
         "scale_attn_by_inverse_layer_idx": False,
         "add_cross_attention": False,
     }
-    written: ClassVar = {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-    } | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
 
     @classmethod
-    def read(cls, stored: dict[str, Any], origin: str) -> ModelConfig:
+    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
         """transformers also knows GPT-2's sizes by the names that other models have for them."""
         aliases = {
             "hidden_size": "n_embd",
@@ -98,29 +149,36 @@ class GPT2(Family):
             "num_attention_heads": "n_head",
             "num_hidden_layers": "n_layer",
         }
-        renamed = {aliases[key]: value for key, value in stored.items() if key in aliases}
-        return super().read(stored | renamed, origin)
+        return stored | {aliases[key]: value for key, value in stored.items() if key in aliases}
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"n_ctx": self.config.context}  # llama.cpp's converter reads it
+    @classmethod
+    def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
+        return {
+            "gelu": _read_gelu(stored, origin, "activation_function", "gelu_new"),
+            "mlp_dim": _unless_usual(stored.get("n_inner"), stored.get("n_embd", 768)),
+        }
 
-    def name(self, spec: Spec) -> str:
-        return spec.name if spec.name == "lm_head.weight" else self.prefix + spec.name
+    def _other_keys(self) -> Stored:
+        return {
+            "activation_function": _gelu_name(self.config),
+            "n_inner": self.config.mlp_width,
+            "n_ctx": self.config.context,  # llama.cpp's converter reads it
+            **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+        }
 
-    def shape(self, spec: Spec) -> tuple[int, ...]:
+    def expressible(self) -> list[str]:
+        return [*self.keys, "gelu", "mlp_dim"]
+
+    def tensors(self, spec: Spec) -> dict[str, tuple[int, ...]]:
         """A block's matrices are (inputs, outputs)."""
-        return spec.shape[::-1] if spec.name.startswith("h.") else spec.shape
+        name = spec.name if spec.name == "lm_head.weight" else self.prefix + spec.name
+        return {name: spec.shape[::-1] if spec.name.startswith("h.") else spec.shape}
 
-    def convert(self, spec: Spec, values: NDArray[Any], *, to_ours: bool) -> NDArray[Any]:
-        return values.T if spec.name.startswith("h.") else values
+    def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        return tensors[0].T if spec.name.startswith("h.") else tensors[0]
 
-
-def rope_parameters(stored: dict[str, Any], origin: str) -> dict[str, Any]:
-    """The settings of rotary positions, under whichever of their names a config has them."""
-    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise UserError(f"the rope_parameters of {origin} should be an object, not {rope!r}")
-    return rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
+    def to_theirs(self, spec: Spec, values: NDArray[Any]) -> list[NDArray[Any]]:
+        return [values.T if spec.name.startswith("h.") else values]
 
 
 _NEOX_NAMES = {
@@ -132,7 +190,7 @@ _NEOX_NAMES = {
 
 
 class NeoX(Family):
-    prefix, activation, mlp_width = "gpt_neox.", ("hidden_act", "gelu"), "intermediate_size"
+    model_type, model_class, prefix = "gpt_neox", "GPTNeoXForCausalLM", "gpt_neox."
     keys: ClassVar = {
         "n_layer": ("num_hidden_layers", 44), "n_head": ("num_attention_heads", 64),
         "n_embd": ("hidden_size", 6144), "vocab_size": ("vocab_size", 50432),
@@ -141,46 +199,214 @@ class NeoX(Family):
         "rotary_base": ("rotary_emb_base", 10000),
         "parallel_residual": ("use_parallel_residual", True),
     }  # fmt: skip
-    fixed: ClassVar = {"attention_bias": True, "rope_type": "default"}
-    written: ClassVar = {"model_type": "gpt_neox", "architectures": ["GPTNeoXForCausalLM"]}
+    fixed: ClassVar = {"rope_type": "default"}
 
     @classmethod
-    def read(cls, stored: dict[str, Any], origin: str) -> ModelConfig:
+    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
         """transformers 5 writes the rotary settings under new names, and reads the old ones too."""
-        newer = stored | rope_parameters(stored, origin)
-        for old, new in (
-            ("rotary_pct", "partial_rotary_factor"),
-            ("rotary_emb_base", "rope_theta"),
-        ):
-            if new in newer:
-                newer[old] = newer[new]
-        config = super().read(newer, origin)
-        if not config.rotary_fraction:
+        stored = _with_rope_parameters(stored, origin)
+        older = {"partial_rotary_factor": "rotary_pct", "rope_theta": "rotary_emb_base"}
+        return stored | {older[key]: value for key, value in stored.items() if key in older}
+
+    @classmethod
+    def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
+        if stored.get("rotary_pct") == 0:
             raise UserError(f"{origin} has no positions at all, which is not supported")
-        return config
+        width = stored.get("hidden_size", 6144)
+        return {
+            "gelu": _read_gelu(stored, origin, "hidden_act", "gelu"),
+            "mlp_dim": _unless_usual(stored.get("intermediate_size"), width),
+            "biases": "all" if stored.get("attention_bias", True) else "mlp",
+        }
 
-    def name(self, spec: Spec) -> str:
-        module, _, kind = spec.name.rpartition(".")
-        if module == "lm_head":
-            return "embed_out.weight"
-        parts = [_NEOX_NAMES.get(part, part) for part in module.split(".", 2)]
-        return f"{self.prefix}{'.'.join(parts)}.{kind}"
+    def _other_keys(self) -> Stored:
+        return {"hidden_act": _gelu_name(self.config), "intermediate_size": self.config.mlp_width}
 
-    def convert(self, spec: Spec, values: NDArray[Any], *, to_ours: bool) -> NDArray[Any]:
+    def expressible(self) -> list[str]:
+        return [*self.keys, "gelu", "mlp_dim"]
+
+    def tensors(self, spec: Spec) -> dict[str, tuple[int, ...]]:
+        module, kind = _renamed(spec, _NEOX_NAMES)
+        name = "embed_out.weight" if module == "lm_head" else f"{self.prefix}{module}.{kind}"
+        return {name: spec.shape}
+
+    def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
         """The rows of QKV run as (H, 3, D) there, and as (3, H, D) here."""
         if spec.stacked == 1:
-            return values
-        order = (self.config.n_head, 3) if to_ours else (3, self.config.n_head)
-        return values.reshape(*order, -1).swapaxes(0, 1).reshape(spec.shape)
+            return tensors[0]
+        return _swap_row_groups(tensors[0], self.config.n_head, 3)
+
+    def to_theirs(self, spec: Spec, values: NDArray[Any]) -> list[NDArray[Any]]:
+        return [values if spec.stacked == 1 else _swap_row_groups(values, 3, self.config.n_head)]
 
 
-FAMILIES: dict[str, type[Family]] = {"gpt2": GPT2, "gpt_neox": NeoX}
+def _swap_row_groups(values: NDArray[Any], outer: int, inner: int) -> NDArray[Any]:
+    """Reorder rows that run as (outer, inner, ...), so that they run as (inner, outer, ...)."""
+    return values.reshape(outer, inner, -1).swapaxes(0, 1).reshape(values.shape)
+
+
+_LLAMA_NAMES = {
+    "wte": "embed_tokens", "ln_f": "norm", "h": "layers", "ln_1": "input_layernorm",
+    "ln_2": "post_attention_layernorm", "attn.c_attn": "self_attn", "mlp.c_fc": "mlp",
+    "attn.c_proj": "self_attn.o_proj", "mlp.c_proj": "mlp.down_proj",
+    "attn.q_norm": "self_attn.q_norm", "attn.k_norm": "self_attn.k_norm",
+}  # fmt: skip
+_LLAMA3_SCALING = {
+    "rotary_scaling": "factor",
+    "rotary_original_context": "original_max_position_embeddings",
+    "rotary_low_turns": "low_freq_factor",
+    "rotary_high_turns": "high_freq_factor",
+}
+
+
+class Llama(Family):
+    model_type, model_class, prefix = "llama", "LlamaForCausalLM", "model."
+    keys: ClassVar[dict[str, tuple[str, Any]]] = {
+        "n_layer": ("num_hidden_layers", 32), "n_head": ("num_attention_heads", 32),
+        "n_kv_head": ("num_key_value_heads", None), "head_dim": ("head_dim", None),
+        "n_embd": ("hidden_size", 4096), "mlp_dim": ("intermediate_size", 11008),
+        "vocab_size": ("vocab_size", 32000), "context": ("max_position_embeddings", 2048),
+        "norm_eps": ("rms_norm_eps", 1e-6), "tied_head": ("tie_word_embeddings", False),
+        "rotary_base": ("rope_theta", 10000),
+    }  # fmt: skip
+    fixed: ClassVar[Stored] = {"hidden_act": "silu", "partial_rotary_factor": 1}
+    block: ClassVar = ARCHITECTURES["llama"]
+    # Which biases the model has, by whether its config has attention_bias and mlp_bias.
+    biases: ClassVar[dict[tuple[bool, bool], Biases]] = {
+        (False, False): "none", (True, False): "attention",
+        (False, True): "mlp", (True, True): "all",
+    }  # fmt: skip
+
+    @classmethod
+    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
+        return _with_rope_parameters(stored, origin)
+
+    @classmethod
+    def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
+        switches = bool(stored.get("attention_bias")), bool(stored.get("mlp_bias"))
+        fields = cls.block | {"biases": cls.biases[switches]}
+        if stored["rope_type"] == "default":
+            return fields
+        if stored["rope_type"] != "llama3":
+            raise _unsupported(origin, stored, "rope_type", "default or llama3")
+        for field, key in _LLAMA3_SCALING.items():
+            if key not in stored:
+                raise UserError(f"{origin} has rope_type = llama3, and lacks its {key}")
+            fields[field] = stored[key]
+        return fields
+
+    def _other_keys(self) -> Stored:
+        """transformers 5 reads these, which are the spellings of version 4, as well as its own."""
+        config = self.config
+        stored: Stored = {
+            "hidden_act": "silu",
+            "num_key_value_heads": config.kv_heads,
+            "head_dim": config.head_size,
+            "intermediate_size": config.mlp_width,
+            "attention_bias": config.has_projection_bias,
+            "mlp_bias": config.has_mlp_biases,
+        }
+        if config.rotary_scaling != 1:
+            scaling = {key: getattr(config, field) for field, key in _LLAMA3_SCALING.items()}
+            stored["rope_scaling"] = {"rope_type": "llama3"} | scaling
+        return stored
+
+    def expressible(self) -> list[str]:
+        config, fields = self.config, [*self.keys, *_LLAMA3_SCALING]
+        fields += [name for name, value in self.block.items() if getattr(config, name) == value]
+        return [*fields, "biases"] if config.biases in self.biases.values() else fields
+
+    def _rows_of_parts(self, spec: Spec) -> dict[str, int]:
+        """The linear layers that one of ours stacks, and the outputs of each."""
+        part = spec.shape[0] // spec.stacked
+        if ".c_attn." in spec.name:
+            return {"q_proj": self.config.queries_per_key * part, "k_proj": part, "v_proj": part}
+        return {"gate_proj": part, "up_proj": part}
+
+    def tensors(self, spec: Spec) -> dict[str, tuple[int, ...]]:
+        module, kind = _renamed(spec, _LLAMA_NAMES)
+        if module != "lm_head":
+            module = self.prefix + module
+        if spec.stacked == 1:
+            return {f"{module}.{kind}": spec.shape}
+        parts = self._rows_of_parts(spec).items()
+        return {f"{module}.{part}.{kind}": (rows, *spec.shape[1:]) for part, rows in parts}
+
+    def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """The rows of the queries run as (H, G, D) there, and as (G, H, D) here."""
+        first, *others = tensors
+        if ".c_attn." in spec.name:
+            first = _swap_row_groups(first, self.config.kv_heads, self.config.queries_per_key)
+        return np.concatenate([first, *others]) if others else first
+
+    def to_theirs(self, spec: Spec, values: NDArray[Any]) -> list[NDArray[Any]]:
+        if spec.stacked == 1:
+            return [values]
+        ends = np.cumsum(list(self._rows_of_parts(spec).values()))
+        first, *others = np.split(values, ends[:-1])
+        if ".c_attn." in spec.name:
+            first = _swap_row_groups(first, self.config.queries_per_key, self.config.kv_heads)
+        return [first, *others]
+
+
+class Qwen2(Llama):
+    """Llama, with biases on queries, keys and values whatever the config says."""
+
+    model_type, model_class = "qwen2", "Qwen2ForCausalLM"
+    keys: ClassVar = Llama.keys | {
+        "n_kv_head": ("num_key_value_heads", 32), "mlp_dim": ("intermediate_size", 22016),
+        "vocab_size": ("vocab_size", 151936), "context": ("max_position_embeddings", 32768),
+    }  # fmt: skip
+    fixed: ClassVar = Llama.fixed | {"use_sliding_window": False}
+    biases: ClassVar[dict[tuple[bool, bool], Biases]] = dict.fromkeys(Llama.biases, "qkv")
+
+    @classmethod
+    def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
+        kinds = stored.get("layer_types") or []
+        if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
+            raise _unsupported(origin, stored, "layer_types", "full_attention")
+        return super()._other_fields(stored, origin)
+
+
+class Qwen3(Qwen2):
+    """Llama, with a norm on queries and keys, and never a bias in the MLP."""
+
+    model_type, model_class = "qwen3", "Qwen3ForCausalLM"
+    keys: ClassVar = Qwen2.keys | {"head_dim": ("head_dim", 128)}
+    block: ClassVar = ARCHITECTURES["qwen3"]
+    biases: ClassVar[dict[tuple[bool, bool], Biases]] = {
+        (attention, mlp): "attention" if attention else "none" for attention, mlp in Llama.biases
+    }
+
+
+FAMILIES = {family.model_type: family for family in (GPT2, NeoX, Llama, Qwen2, Qwen3)}
 
 
 def family_of(config: ModelConfig) -> Family:
-    """The class of transformers that computes this architecture. Raises UserError if none does."""
-    family = NeoX if config.rotary_fraction else GPT2
-    if beyond := config.options_beyond([*family.keys, "gelu"]):
-        positions = "rotary" if config.rotary_fraction else "learned"
-        raise UserError(f"transformers has no model with {positions} positions and {beyond[0]}")
-    return family(config)
+    """The class of transformers that is nearest to this architecture. It may not be the same."""
+    if config.mlp == "gelu":
+        return NeoX(config) if config.rotary_fraction else GPT2(config)
+    if config.qk_norm:
+        return Qwen3(config)
+    return Qwen2(config) if config.biases == "qkv" else Llama(config)
+
+
+def require_expressible(config: ModelConfig) -> None:
+    """Refuse an architecture that no class of transformers computes."""
+    family = family_of(config)
+    problems = config.options_beyond(family.expressible())
+    if isinstance(family, Llama):  # it also lacks some of GPT-2's own choices
+        needs = {
+            "--norm layernorm": config.norm == "layernorm",
+            "learned positions": not config.rotary_fraction,
+            "--biases all": "biases" not in family.expressible(),
+            "heads that do not divide the width": (
+                family.model_type == "llama" and config.n_embd % config.n_head != 0
+            ),
+        }
+        problems += [problem for problem, is_there in needs.items() if is_there]
+    if problems:
+        raise UserError(
+            f"transformers has no such model: the nearest is {family.model_class}, which cannot "
+            f"have {problems[0]}"
+        )

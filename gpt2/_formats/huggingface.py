@@ -4,10 +4,12 @@ import dataclasses
 import logging
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpt2._data.tokenizer_files import TokenizerFiles
+from gpt2._data.tokenizer_files import WHOLE, TokenizerFiles
 from gpt2._data.tokenizers import Tokenizer
 from gpt2._formats.hf_families import FAMILIES, family_of
 from gpt2._formats.tensor_file import TensorFiles, for_storing, numpy_type
@@ -22,15 +24,14 @@ log = logging.getLogger(__name__)
 
 _HEAD = "lm_head.weight"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_QWEN_SPLITS = rb"?\\p{L}+|\\p{N}| ?"  # a part of the pattern in its tokenizer.json
 _SHARD_BYTES = 4 * 10**9  # a shard is in host memory while it is written
 
 
 def read_config(source: Path | str) -> ModelConfig:
     stored = read_json(hub.fetch(source, "config.json"))
     if (family := FAMILIES.get(kind := str(stored.get("model_type", "gpt2")))) is None:
-        raise UserError(
-            f"{source} has model_type = {kind}; only {' and '.join(FAMILIES)} are known"
-        )
+        raise UserError(f"{source} has model_type = {kind}; only {', '.join(FAMILIES)} are known")
     config = family.read(stored, str(source))
     # A folder's weights are at hand, and may show that the config is wrong about its head.
     has_weights = isinstance(source, Path) and any((source / n).exists() for n in (_SINGLE, _INDEX))
@@ -66,7 +67,8 @@ def _open_weights(source: Path | str, config: ModelConfig) -> TensorFiles:
 
 def _embedding_name(config: ModelConfig) -> str:
     family = family_of(config)
-    return family.plain_name(family.name(specs(config)[0]))
+    (name,) = family.tensors(specs(config)[0])
+    return family.plain_name(name)
 
 
 def _has_own_head(stored: TensorFiles, config: ModelConfig) -> bool:
@@ -81,17 +83,20 @@ def _has_own_head(stored: TensorFiles, config: ModelConfig) -> bool:
 
 def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
     family, stored = family_of(config), _open_weights(source, config)
-    names = {spec.name: family.plain_name(family.name(spec)) for spec in specs(config)}
-    if config.tied_head and names["wte.weight"] not in stored and _HEAD in stored:
-        names["wte.weight"] = _HEAD  # of two tied tensors, safetensors keeps either one
+    names = {
+        spec.name: list(map(family.plain_name, family.tensors(spec))) for spec in specs(config)
+    }
+    if config.tied_head and _embedding_name(config) not in stored and _HEAD in stored:
+        names["wte.weight"] = [_HEAD]  # of two tied tensors, safetensors keeps either one
     if config.tied_head and isinstance(source, str) and _has_own_head(stored, config):
         raise UserError(
             f"the config of {source} ties its head to its embedding, but the two differ: download "
             "the model and pass its folder, which opens with the head that it has"
         )
     for spec in specs(config):
-        stored.require(names[spec.name], family.shape(spec))
-    return lambda spec: family.convert(spec, stored.read(names[spec.name]), to_ours=True)
+        for name, shape in zip(names[spec.name], family.tensors(spec).values(), strict=True):
+            stored.require(name, shape)
+    return lambda spec: family.to_ours(spec, [stored.read(name) for name in names[spec.name]])
 
 
 def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype: str) -> None:
@@ -111,8 +116,10 @@ def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype:
         name = (
             f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else _SINGLE
         )
-        converted = ((spec, family.convert(spec, read(spec), to_ours=False)) for spec in shard)
-        tensors = {family.name(spec): for_storing(x, spec.name, dtype) for spec, x in converted}
+        tensors: dict[str, NDArray[Any]] = {}
+        for spec in shard:
+            parts = [for_storing(x, spec.name, dtype) for x in family.to_theirs(spec, read(spec))]
+            tensors |= dict(zip(family.tensors(spec), parts, strict=True))
         (folder / name).write_bytes(save(tensors, {"format": "pt"}))
         by_tensor |= dict.fromkeys(tensors, name)
     if len(shards) > 1:
@@ -131,8 +138,14 @@ def write(
     if tokenizer is not None:
         end = tokenizer.end_of_text
         stored |= {"bos_token_id": (*tokenizer.start_ids, end)[0], "eos_token_id": end}
+        is_qwen2 = stored["model_type"] == "qwen2"
         own = TokenizerFiles(tokenizer.description, tokenizer.files())
-        files = own.for_export(tokenizer.decode([end]), config.context)
+        files = own.for_export(tokenizer.decode([end]), config.context, is_qwen2)
+        if is_qwen2 and _QWEN_SPLITS not in files.get(WHOLE, b""):
+            log.warning(
+                "In transformers 5, AutoTokenizer gives every Qwen2 model Qwen's way of splitting "
+                "text, which is not this tokenizer's. Load it with PreTrainedTokenizerFast."
+            )
     files["config.json"] = json_bytes(stored)
     for name, content in files.items():
         (folder / name).write_bytes(content)

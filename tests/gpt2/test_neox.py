@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from gpt2 import export
-from gpt2._formats.hf_families import family_of
 from gpt2._formats.sources import open_model
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
@@ -37,6 +36,7 @@ from tests.gpt2.builders import (
     write_shard,
 )
 from tests.gpt2.parallel.jobs import run_all
+from tests.gpt2.peers import saved_lively, their_results
 
 pytestmark = [
     pytest.mark.usefixtures("in_an_empty_folder"),
@@ -49,40 +49,24 @@ PYTHIA = dict(hidden_size=32, use_parallel_residual=True, rotary_pct=0.25, rotar
 
 def _their_model(**settings):
     """Saved in the folder `theirs`. Every bias matters, and every weight is exact in 16 bits."""
-    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+    from transformers import GPTNeoXConfig
 
     config = GPTNeoXConfig(
         num_hidden_layers=2, num_attention_heads=2, vocab_size=67, max_position_embeddings=19,
-        intermediate_size=4 * settings["hidden_size"], **settings,
+        **{"intermediate_size": 4 * settings["hidden_size"]} | settings,
     )  # fmt: skip
-    torch.manual_seed(0)
-    model = GPTNeoXForCausalLM(config)
-    for name, weight in model.named_parameters():
-        std = weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.2
-        weight.data = (weight.data.normal_("norm.w" in name, std) * 128).round().clip(
-            -250, 250
-        ) / 128
-    model.save_pretrained("theirs")
-    return model
-
-
-def _their_results(model, config, rows):
-    """Logits, and the gradients of the summed loss by our names and in our layout."""
-    rows, family = torch.tensor(rows).long(), family_of(config)
-    logits = model(rows[:, :-1]).logits
-    torch.nn.functional.cross_entropy(logits.mT, rows[:, 1:], reduction="sum").backward()
-    by_name = {name.replace("lm_head", "embed_out"): x.grad for name, x in model.named_parameters()}
-    return logits.detach().numpy(), {
-        spec.name: family.convert(spec, by_name[family.name(spec)].numpy(), to_ours=True)
-        for spec in specs(config)
-    }
+    return saved_lively(config)
 
 
 @pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_TRITON[0], ON_TRITON[-1]])
-@pytest.mark.parametrize("settings", [FORGE, PYTHIA], ids=["forge", "pythia"])
+@pytest.mark.parametrize(
+    "settings",
+    [FORGE, PYTHIA, PYTHIA | dict(attention_bias=False, intermediate_size=50)],
+    ids=["forge", "pythia", "other"],
+)
 def test_logits_gradients_and_decoding_match_transformers(kind, settings):
     theirs, source, rows = _their_model(**settings), open_model("./theirs"), random_rows(2, 9)
-    logits, gradients = _their_results(theirs, source.config, rows)
+    logits, gradients = their_results(theirs, source.config, rows)
     model = model_on(kind, source.config, source.weights())
     for name, gradient in gradients_of(model, rows, "block", passes=2)[1].items():
         assert_close(gradient, gradients[name], kind[1], name, slack=_DEEP)
@@ -99,7 +83,7 @@ def test_a_tied_or_untied_head_goes_with_either_residual(tied, recompute):
     model = model_on(("numpy", "float32"), source.config, source.weights())
     gradients_of(model, random_rows(2, 9, seed=5))  # of which no trace may stay
     ours = gradients_of(model, rows, recompute)[1]
-    for name, gradient in _their_results(theirs, source.config, rows)[1].items():
+    for name, gradient in their_results(theirs, source.config, rows)[1].items():
         assert_close(ours[name], gradient, "float32", name, slack=_DEEP)
 
 
@@ -126,10 +110,8 @@ def test_transformers_loads_what_we_trained(flags):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"attention_bias": False}, "attention_bias = False"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type = yarn"),
         ({"hidden_act": "silu"}, "only GELU"),
-        ({"intermediate_size": 100}, "intermediate_size = 100"),
     ],
 )
 def test_a_model_that_we_would_compute_wrongly_is_refused(change, message):
@@ -155,7 +137,7 @@ def test_pythia_gives_what_transformers_gives_and_its_export_loads_there():
     # PyTorch's fused attention loses these gradients in fp32, and the eager one is never fp64.
     plain = dict(dtype="float32", attn_implementation="eager")
     rounded, exact = (
-        _their_results(AutoModelForCausalLM.from_pretrained(name, **how), source.config, rows)
+        their_results(AutoModelForCausalLM.from_pretrained(name, **how), source.config, rows)
         for how in (plain, dict(dtype="float64"))
     )
     model = model_on(("numpy", "float32"), source.config, source.weights())
@@ -265,6 +247,6 @@ def test_a_block_of_forge_matches_transformers_at_its_real_size():
     theirs.save_pretrained("theirs")
     source, rows = open_model("./theirs"), random_rows(1, 1024, 512)
     model = model_on(("triton", machine.DTYPES[-1]), source.config, source.weights())
-    expected = _their_results(theirs, source.config, rows)[1]
+    expected = their_results(theirs, source.config, rows)[1]
     for name, gradient in gradients_of(model, rows)[1].items():
         assert_close(gradient, expected[name], machine.DTYPES[-1], name, slack=_DEEP)

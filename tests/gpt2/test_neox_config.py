@@ -60,6 +60,22 @@ def _config(*flags, extra=""):
     return train_flags.parse(["--config", "model.yml", "site.YAML", *flags])[0]
 
 
+@pytest.mark.parametrize(
+    ("keys", "mlp_width", "biases"),
+    [
+        ("activation: swiglu\nintermediate_size: 32768\nmlp_multiple_of: 256", 11008, "mlp"),
+        ("activation: swiglu\nintermediate_size: 43008\nuse_bias_in_mlp: false", 14336, "none"),
+        ("activation: silu\nmlp_type: llama", 11008, "none"),
+    ],
+)
+def test_llamas_keys_give_llamas_sizes(keys, mlp_width, biases):
+    extra = "hidden_size: 4096\nnum_attention_heads: 32\nnum_kv_heads: 8\nnorm: rmsnorm\n"
+    extra += f"use_bias_in_attn_linear: false\nuse_bias_in_norms: false\n{keys}"
+    model = plan_run(_config(extra=extra), dry=True).architecture
+    assert (model.norm, model.norm_eps, model.mlp) == ("rmsnorm", 1e-8, "swiglu")
+    assert (model.mlp_width, model.kv_heads, model.biases) == (mlp_width, 8, biases)
+
+
 def test_keys_become_our_settings_and_flags_override_them(caplog):
     caplog.set_level("INFO", "gpt2")
     expected = dict(
@@ -91,7 +107,12 @@ def test_the_schedule_and_the_padded_vocabulary_are_neoxs():
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ("norm: rmsnorm", "norm is rmsnorm, and only layernorm"),
+        ("norm: scalenorm", "norm is scalenorm, and only layernorm or rmsnorm"),
+        ("activation: geglu", "activation is geglu"),
+        ("activation: silu", "activation is silu"),
+        ("use_qk_layernorm: true", "use_qk_layernorm is True"),
+        ("use_bias_in_norms: false", "use_bias_in_norms is false"),
+        ("use_bias_in_mlp: false\nuse_bias_in_attn_linear: false", "only supported with rmsnorm"),
         ("hidden-dropout: 0.1", "hidden_dropout is 0.1"),
         ("attention-dropout: null", "attention_dropout is 0.1 by NeoX's default"),
         ("pos-emb: alibi", "pos_emb is alibi"),
