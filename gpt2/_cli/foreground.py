@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 _NEXT = """
 Try next:
   python -m gpt2.sample --model {} --prompt "The "
-  python -m gpt2.train --data YOUR.txt --steps 2000   this small model, on your own text
-  python -m gpt2.train --model gpt2 --data YOUR.txt   fine-tune OpenAI's GPT-2 (a 550 MB download)
+  python -m gpt2.train --config fast-cpu --data YOUR.txt   a better small model, on your own text
+  python -m gpt2.train --model gpt2 --data YOUR.txt        fine-tune OpenAI's GPT-2 (550 MB)
   python -m gpt2.train --help"""
 
 
