@@ -1,9 +1,11 @@
-"""GPT-2 as a PyTorch user who wants speed writes it: the peer for whole steps.
+"""The model as a PyTorch user who wants speed writes it: the peer for whole steps.
 
 It gets SDPA, a padded vocabulary with no mask, 16-bit autocast, fused AdamW and pinned uploads, and
-the loss is compiled along with the model. Nothing is read back during a step.
+the loss is compiled along with the model. Nothing is read back during a step. On a CPU, where
+padding is only more work, the vocabulary has none.
 """
 
+import functools
 from importlib.util import find_spec
 from typing import Any
 
@@ -23,24 +25,47 @@ HAS_LIGER = find_spec("liger_kernel") is not None
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, norm: Any) -> None:
         super().__init__()
-        C, F, self.heads = config.n_embd, config.mlp_width, config.n_head
+        C, F, D = config.n_embd, config.mlp_width, config.head_size
+        self.config, bias = config, config.biases == "all"
         self.ln_1, self.ln_2 = norm(C), norm(C)
-        self.attn = nn.ModuleDict({"c_attn": nn.Linear(C, 3 * C), "c_proj": nn.Linear(C, C)})
-        self.mlp = nn.ModuleDict({"c_fc": nn.Linear(C, F), "c_proj": nn.Linear(F, C)})
+        self.attn = nn.ModuleDict({"c_attn": nn.Linear(C, 3 * C, bias)})
+        self.attn["c_proj"] = nn.Linear(C, C, bias)
+        if config.qk_norm:
+            self.attn.update({"q_norm": norm(D), "k_norm": norm(D)})
+        self.mlp = nn.ModuleDict({"c_fc": nn.Linear(C, F * (1 + (config.mlp == "swiglu")), bias)})
+        self.mlp["c_proj"] = nn.Linear(F, C, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        packed = self.attn["c_attn"](self.ln_1(x))
-        q, k, v = (t.unflatten(2, (self.heads, -1)).transpose(1, 2) for t in packed.chunk(3, 2))
+    def forward(self, x: Tensor, cos_sin: Tensor | None) -> Tensor:
+        config, packed = self.config, self.attn["c_attn"](self.ln_1(x))
+        q, k, v = (t.unflatten(2, (config.n_head, -1)).transpose(1, 2) for t in packed.chunk(3, 2))
+        if config.qk_norm:
+            q, k = self.attn["q_norm"](q), self.attn["k_norm"](k)
+        if cos_sin is not None:
+            q, k = _rotated(q, *cos_sin).type_as(v), _rotated(k, *cos_sin).type_as(v)
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.attn["c_proj"](attended.transpose(1, 2).flatten(2))
-        wide = functional.gelu(self.mlp["c_fc"](self.ln_2(x)), approximate="tanh")
-        return x + self.mlp["c_proj"](wide)
+
+        hidden = self.mlp["c_fc"](self.ln_2(x))
+        if config.mlp == "swiglu":
+            gate, up = hidden.chunk(2, -1)
+            return x + self.mlp["c_proj"](functional.silu(gate) * up)
+        form = "tanh" if config.gelu == "tanh" else "none"
+        return x + self.mlp["c_proj"](functional.gelu(hidden, approximate=form))
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
 class GPT2(nn.Module):
-    def __init__(self, config: ModelConfig, liger: bool) -> None:
+    """GPT-2 with or without biases, or Qwen3's block with a head of keys for each of queries."""
+
+    def __init__(self, config: ModelConfig, liger: bool, vocab_size: int) -> None:
         super().__init__()
-        norm: Any = nn.LayerNorm
+        norm: Any = functools.partial(nn.LayerNorm, bias=config.biases == "all")
+        if config.norm == "rmsnorm":
+            norm = functools.partial(nn.RMSNorm, eps=config.norm_eps)
         self.fused_loss = None
         if liger:
             from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, LigerLayerNorm
@@ -50,14 +75,23 @@ class GPT2(nn.Module):
             def norm(width: int) -> nn.Module:
                 return LigerLayerNorm(width, eps=config.norm_eps, bias=True)
 
-        self.wte = nn.Embedding(config.padded_vocab_size, config.n_embd)
-        self.wpe = nn.Embedding(config.context, config.n_embd)
-        self.h = nn.Sequential(*(Block(config, norm) for _ in range(config.n_layer)))
+        self.wte = nn.Embedding(vocab_size, config.n_embd)
+        self.wpe = None if config.rotary_pairs else nn.Embedding(config.context, config.n_embd)
+        self.h = nn.ModuleList(Block(config, norm) for _ in range(config.n_layer))
         self.ln_f = norm(config.n_embd)
+        frequencies = config.rotary_base ** -(
+            torch.arange(config.rotary_pairs) / config.rotary_pairs
+        )
+        angles = torch.outer(torch.arange(config.context), frequencies)
+        self.cos_sin = torch.stack([angles.cos(), angles.sin()])
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        x = self.wte(inputs) + self.wpe.weight[: inputs.shape[1]]
-        normed = self.ln_f(self.h(x)).flatten(0, 1)
+        x, T = self.wte(inputs), inputs.shape[1]
+        if self.wpe is not None:
+            x = x + self.wpe.weight[:T]
+        for block in self.h:
+            x = block(x, self.cos_sin[:, :T] if self.wpe is None else None)
+        normed = self.ln_f(x).flatten(0, 1)
         if self.fused_loss is not None:
             return self.fused_loss(self.wte.weight, normed, targets.flatten())
         return functional.cross_entropy(
@@ -72,8 +106,9 @@ class Baseline:
         self, mode: str, config: ModelConfig, read: WeightReader, optimizer: TrainConfig,
         lr: float, device: str, dtype: str,
     ) -> None:  # fmt: skip
+        vocab_size = config.padded_vocab_size if device == "cuda" else config.vocab_size
         with torch.device(device):
-            self.model = GPT2(config, liger=mode == "liger")
+            self.model = GPT2(config, mode == "liger", vocab_size)
         with torch.no_grad():
             for spec in specs(config):
                 parameter = self.model.get_parameter(spec.name).zero_()

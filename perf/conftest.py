@@ -16,6 +16,8 @@ def pytest_addoption(parser):
     group.addoption("--benchmark", action="store_true", help="run the benchmarks")
     group.addoption("--save-json", type=Path, help="save the results, hardware and versions")
     group.addoption("--save-chart", type=Path, help="save a chart of the speed-ups")
+    group.addoption("--save-curves", type=Path, help="save a chart of loss against seconds")
+    group.addoption("--seeds", type=int, default=0, help="compare optimizers over this many seeds")
     group.addoption("--rehearse", action="store_true", help="toy shapes, to test the suite itself")
 
 
@@ -47,7 +49,13 @@ def rehearsal(request):
 
 
 @pytest.fixture
-def race(benchmark, request, rehearsal):
+def results(request):
+    """What the closing table will show."""
+    return request.config.stash[_RESULTS]
+
+
+@pytest.fixture
+def race(benchmark, results, rehearsal):
     """Time the contenders in turns, so that a machine's drift meets them all alike.
 
     pytest-benchmark records our own rounds, so its --benchmark-save and -compare work as usual.
@@ -64,7 +72,7 @@ def race(benchmark, request, rehearsal):
 
         benchmark.pedantic(ours, setup=peers, rounds=1 if rehearsal else rounds)
         benchmark.extra_info["seconds"] = result.seconds
-        request.config.stash[_RESULTS].append(result)
+        results.append(result)
 
     return run
 
@@ -77,10 +85,12 @@ def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section("a rehearsal on toy shapes" if toy else "side by side")
     for line in report.table(results):
         terminalreporter.write_line(line)
-    for flag in ("save_json", "save_chart"):
+    for flag in ("save_json", "save_chart", "save_curves"):
         if path := config.getoption(flag):
             path.parent.mkdir(parents=True, exist_ok=True)
     if path := config.getoption("save_json"):
         path.write_text(json.dumps(report.as_json(results), indent=1) + "\n")
     if path := config.getoption("save_chart"):
         report.draw_chart(results, path)
+    if path := config.getoption("save_curves"):
+        report.draw_curves(results, path)

@@ -105,6 +105,7 @@ def phases(benchmarks: Path, rehearse: bool) -> list[list[list[Job]]]:
         _tests("steps", model, "-k", "triton and not oracle or fp16"),
         training,
         _tests("NeoX and LAMB", "tests/gpt2/test_neox.py", "-k", "triton or real_size"),
+        _tests("Qwen", "tests/gpt2/test_llama.py", "-k", "triton"),
         _tests("Muon", "tests/gpt2/test_muon.py", "-k", "triton"),
         _tests(
             "scores", "tests/gpt2/test_evaluate.py", "tests/gpt2/test_verify.py", "-k", "triton"
@@ -121,6 +122,7 @@ def phases(benchmarks: Path, rehearse: bool) -> list[list[list[Job]]]:
         [_tests("tuner", f"{_TESTS}/test_tuner.py", "-k", "command")],
     ]
     files = [f"perf/test_{name}.py" for name in ("step", "startup", "sampling", "kernels")]
+    files += ["perf/test_learning.py::test_muons_update_beside_a_step"]
     return [
         [_warm_up(64), _warm_up(4), *([job] for job in others), *parity],
         large,

@@ -60,6 +60,16 @@ def rounds_of(work: Callable[[], object]) -> Round:
 
 
 @dataclass
+class Curve:
+    """One training run. Its times are seconds since its command."""
+
+    step_ends: list[float]
+    losses: list[float]
+    seconds: float
+    val_loss: float
+
+
+@dataclass
 class Result:
     """One line of the final table."""
 
@@ -69,6 +79,8 @@ class Result:
     tokens: int = 0
     rounds: dict[str, list[float]] = field(default_factory=dict)  # seconds, by contender
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    losses: dict[str, list[float]] = field(default_factory=dict)  # on held-out data, for each seed
+    curves: dict[str, Curve] = field(default_factory=dict)
 
     @property
     def seconds(self) -> dict[str, float]:

@@ -7,6 +7,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from perf.measure import OURS, Result, backend, ceilings
 
 
@@ -57,7 +59,11 @@ def table(results: list[Result]) -> list[str]:
     for result in results:
         peer, seconds = result.best_peer, result.seconds
         versus = (peer, _time(seconds[peer]), f"{result.speedup:.2f}x") if peer else ("", "", "")
-        lines.append(line(result.name, _time(seconds[OURS]), *versus, _rate(result)))
+        timing = (_time(seconds[OURS]), *versus, _rate(result)) if seconds else [""] * 5
+        lines.append(line(result.name, *timing))
+        for name, losses in result.losses.items():
+            each = ", ".join(f"{loss:.3f}" for loss in losses)
+            lines.append(f"  {name:34}{np.mean(losses):11.3f}  is the mean loss of {each}")
         for name, peak in result.peak_bytes.items():
             rate = result.tokens / seconds[name]
             lines.append(f"  {name:34}{_time(seconds[name]):>11}  {rate:10,.0f} tokens/s, "
@@ -82,3 +88,25 @@ def draw_chart(results: list[Result], path: Path) -> None:
     axes.margins(x=0.1)
     axes.set(title=f"On {backend().device}", xlabel="speed over PyTorch's best")
     figure.savefig(path, dpi=150)
+
+
+def draw_curves(results: list[Result], path: Path) -> None:
+    """Each run's training loss as a line, and its last validation loss as a dot."""
+    from matplotlib.figure import Figure
+
+    curves = {name: curve for result in results for name, curve in result.curves.items()}
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name, curve in curves.items():
+        window = min(20, len(curve.losses))
+        means = np.convolve(curve.losses, np.ones(window) / window, "valid")
+        (line,) = axes.plot(curve.step_ends[window - 1 :], means, linewidth=1, label=name)
+        axes.plot(curve.seconds, curve.val_loss, "o", color=line.get_color())
+        label, at = f"{curve.val_loss:.2f}", (curve.seconds, curve.val_loss)
+        axes.annotate(label, at, (4, 6), textcoords="offset points")
+    lowest = min((min(curve.losses) for curve in curves.values()), default=0)
+    axes.set(xlim=(0, None), ylim=(lowest, lowest + 1.4), xlabel="seconds since the command")
+    axes.set(ylabel="loss", title="Training loss (lines), and the last validation loss (dots)")
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)

@@ -6,6 +6,7 @@ It warms up and prints a line of JSON. Then each line of input, a number of step
 their timing. With no input it only fills the compilers' caches.
 """
 
+import dataclasses
 import itertools
 import json
 import sys
@@ -17,6 +18,7 @@ import numpy as np
 
 from gpt2._backend.choice import select_backend
 from gpt2._data.batch import Batch
+from gpt2._model.architecture import ARCHITECTURES
 from gpt2._model.model import Model
 from gpt2._model.presets import PRESETS
 from gpt2._model.spec import random_weights
@@ -27,18 +29,26 @@ from perf.peak_memory import peak_host_bytes
 
 _OPTIMIZER, _LR, _WARM_UP = TrainConfig(weight_decay=0.1), 1e-4, 3
 
+MODELS = {name: preset.config for name, preset in PRESETS.items()}
+MODELS |= {f"{n}-qwen3": dataclasses.replace(MODELS[n], **ARCHITECTURES["qwen3"]) for n in PRESETS}
+MODELS["nanogpt-cpu"] = dataclasses.replace(
+    MODELS["tiny"], n_layer=4, n_head=4, n_embd=128, context=64, biases="none"
+)
+
 # Queues a step. What it returns waits for that step, and gives its loss and gradient norm.
 TakeStep = Callable[[Any], Callable[[], list[float]]]
 
 
 def build(contender: str, model: str, batch: int, seq_len: int) -> tuple[TakeStep, bool]:
     """The contender's step, and whether it runs on a GPU."""
-    backend, config, read = select_backend("auto"), PRESETS[model].config, random_weights(0)
+    backend, config, read = select_backend("auto"), MODELS[model], random_weights(0)
     on_gpu = backend.name == "triton"
     if contender != "ours":
         from perf.baseline import Baseline
 
         device = "cuda" if on_gpu else "cpu"
+        if model == "nanogpt-cpu":  # nanoGPT's own GELU, which is also PyTorch's quicker one
+            config = dataclasses.replace(config, gelu="erf")
         peer = Baseline(contender, config, read, _OPTIMIZER, _LR, device, backend.dtype)
         return lambda rows: peer.step(rows).tolist, on_gpu
 
@@ -66,9 +76,7 @@ def _peak_bytes(on_gpu: bool) -> int:
 def main(contender: str, model: str, batch: int, seq_len: int) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr  # whatever a library prints stays out of them
     step, on_gpu = build(contender, model, batch, seq_len)
-    ids = PRESETS[model].config.vocab_size ** np.random.default_rng(0).random(
-        (8, batch, seq_len + 1)
-    )
+    ids = MODELS[model].vocab_size ** np.random.default_rng(0).random((8, batch, seq_len + 1))
     batches = itertools.cycle((ids - 1).astype(np.int32))  # Zipf's law, as in text
     first_steps = [step(next(batches))() for _ in range(_WARM_UP)]
     print(json.dumps({"first_steps": first_steps}), file=replies, flush=True)

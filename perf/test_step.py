@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._model.presets import PRESETS
 from gpt2._model.sizes import flops_per_token
 from perf.baseline import HAS_LIGER
 from perf.measure import OURS, Result, on_gpu, settle
+from perf.step_worker import MODELS
 
 
 class OutOfMemoryError(Exception):
@@ -33,8 +33,8 @@ class Worker:
         )  # fmt: skip
         self.first_steps = np.array(self._reply()["first_steps"])
         self.steps = 1
-        if on_gpu():  # rounds of about 0.4 s, which is long enough to meet the power limit
-            self.steps = max(round(0.4 / self()), 2)
+        # Rounds take about 0.4 s, which is long enough for a GPU to meet its power limit.
+        self.steps = max(round(0.4 / self()), 2 if on_gpu() else 1)
 
     def _reply(self):
         if line := self.process.stdout.readline():
@@ -51,11 +51,11 @@ class Worker:
 
 
 def pytest_generate_tests(metafunc):
-    shapes = (
-        [("d12", 64, 1024), ("d12", 4, 1024)] if on_gpu() else [("d12", 4, 64), ("d12", 1, 1024)]
-    )
+    shapes = [("nanogpt-cpu", 12, 64), ("d12", 4, 64), ("d12", 1, 1024)]
+    if on_gpu():
+        shapes = [("d12", 64, 1024), ("d12", 4, 1024), ("d12-qwen3", 64, 1024)]
     if metafunc.config.getoption("rehearse"):
-        shapes = [("tiny", 4, 32)]
+        shapes = [("tiny", 4, 32), ("tiny-qwen3", 4, 32)]
     metafunc.parametrize("shape", shapes, ids=[f"{m}-B{b}-T{t}" for m, b, t in shapes])
 
 
@@ -63,8 +63,8 @@ def test_step(shape, race, rehearsal, tmp_path):
     model, batch, seq_len = shape
     peers = ["eager"] if rehearsal else ["eager", "compile"]
     if on_gpu():
-        peers += ["reduce-overhead", *["liger"] * HAS_LIGER]
-    flops = flops_per_token(PRESETS[model].config, seq_len) * batch * seq_len
+        peers += ["reduce-overhead", *["liger"] * (HAS_LIGER and model == "d12")]
+    flops = flops_per_token(MODELS[model], seq_len) * batch * seq_len
     result = Result(f"step {model} B={batch} T={seq_len}", flops, tokens=batch * seq_len)
     rounds, workers = 5 if on_gpu() or rehearsal else 15 if seq_len * batch < 1024 else 7, {}
 
@@ -79,8 +79,8 @@ def test_step(shape, race, rehearsal, tmp_path):
                 stack.close()
                 continue
             # The peers' padding rows enter their softmax, which adds log(padded / real) to a loss.
-            reference, config = next(iter(workers.values())), PRESETS[model].config
-            padding = np.log(config.padded_vocab_size / config.vocab_size)
+            reference, config = next(iter(workers.values())), MODELS[model]
+            padding = np.log(config.padded_vocab_size / config.vocab_size) if on_gpu() else 0
             ours, theirs = worker.first_steps, reference.first_steps
             np.testing.assert_allclose(ours[:, 0], theirs[:, 0], rtol=0, atol=padding + 0.005)
             np.testing.assert_allclose(ours[:, 1], theirs[:, 1], rtol=0.03 + padding)
