@@ -25,15 +25,17 @@ from perf.step_worker import MODELS, build
 
 _ROOT = Path(__file__).parent.parent
 _NANOGPTS_LOSS = 1.88
-_STEPS_TO_NANOGPTS_LOSS = 180
+_STEPS_TO_NANOGPTS_LOSS = 160
 
 # GPT-2 as it is, at nanoGPT's size, under the settings that did best for each optimizer.
 _GPT2 = "--config nanogpt-cpu --biases all --lr-schedule linear --final-lr-frac 0"
+_MUON = "--optimizer muon --muon-lr-factor 1 --muon-momentum 0.9 --beta1 0.8"
 _RUNS = {
     "nanogpt-cpu": "--config nanogpt-cpu",
     "AdamW, tuned": f"{_GPT2} --lr 1e-2",
-    "Muon, half the tokens": f"{_GPT2} --optimizer muon --steps 1000",
+    "Muon, half the tokens": f"{_GPT2} --lr 1e-2 {_MUON} --steps 1000",
     "fast-cpu, a quarter of the tokens": "--config fast-cpu",
+    "fast-cpu, with plain embeddings": "--config fast-cpu --embedding-std 0.02 --embedding-lr-factor 1",
 }
 
 
@@ -102,7 +104,7 @@ def test_time_to_nanogpts_loss(race, rehearsal):
 def test_tokens_to_adamws_best_loss(corpus, results, request):
     seeds = range(1, request.config.getoption("seeds") + 1)
     if not seeds:
-        pytest.skip("needs --seeds, and ten minutes of a core for each")
+        pytest.skip("needs --seeds, and twelve minutes of a core for each")
     data, result = _corpus(corpus), Result(f"losses on {corpus}")
     common = "--kernels numpy --val-every 100000 --val-tokens 131072 --sample-every 0"
 
