@@ -161,9 +161,9 @@ class TrainConfig(DataConfig):
     context: int | None = _model(
         None, "the most tokens that a preset can see at once (nanoGPT's block size)", at_least(1)
     )
-    architecture: Literal["llama", "qwen3"] | None = _architecture(
+    architecture: Literal["gpt2", "llama", "qwen3"] | None = _architecture(
         None,
-        "give a preset the modern block: llama has RMSNorm, SwiGLU, rotary positions and no "
+        "give a preset this block: llama has RMSNorm, SwiGLU, rotary positions and no "
         "biases, and qwen3 adds --qk-norm; the other flags of this section override it",
     )
     n_kv_head: int | None = _architecture(
@@ -172,10 +172,10 @@ class TrainConfig(DataConfig):
         "default: one for each)",
         at_least(1),
     )
-    head_dim: int | None = _architecture(
+    head_size: int | None = _architecture(
         None, "the size of each attention head (default: --n-embd over --n-head)", at_least(1)
     )
-    mlp_dim: int | None = _architecture(
+    mlp_width: int | None = _architecture(
         None,
         "the width of the MLP's hidden layer (default: 4 times --n-embd, or about 8/3 times with "
         "swiglu)",
@@ -411,8 +411,17 @@ class TrainConfig(DataConfig):
         NOT_NEGATIVE,
         on_resume=_ANNOUNCE,
     )
+    muon_lr: float | None = _optimizer(
+        None,
+        "Muon's learning rate at its peak (default: --muon-lr-factor times --lr)",
+        NOT_NEGATIVE,
+        on_resume=_ANNOUNCE,
+    )
     muon_lr_factor: float = _optimizer(
-        3.0, "Muon's learning rate, as a multiple of --lr", NOT_NEGATIVE, on_resume=_ANNOUNCE
+        3.0,
+        "Muon's learning rate as a multiple of --lr, if --muon-lr is not given",
+        NOT_NEGATIVE,
+        on_resume=_ANNOUNCE,
     )
     muon_momentum: float = _optimizer(
         0.95, "Muon's decay of the gradient's running mean", _BETA, on_resume=_ANNOUNCE
@@ -564,5 +573,7 @@ class TrainConfig(DataConfig):
         super().__post_init__()
         if self.steps is not None and self.epochs is not None:
             raise UserError("--steps and --epochs both set the length of the run: give only one")
+        if self.muon_lr and self.lr == 0:
+            raise UserError("--muon-lr follows the schedule of --lr, so that must be above 0")
         if self.resume and self.out is None:
             raise UserError("--resume needs --out, the run's folder")

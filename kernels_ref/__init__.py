@@ -9,17 +9,31 @@ from kernels_ref.adamw import adamw_update, adjust_loss_scale, plan_update
 from kernels_ref.attention import attention_backward, attention_forward
 from kernels_ref.attention_decode import attention_decode
 from kernels_ref.branch import add_branch, bias_backward
+from kernels_ref.centring import subtract_row
 from kernels_ref.classifier import (
     cross_entropy,
     cross_entropy_backward,
     logit_statistics,
     split_cross_entropy,
 )
+from kernels_ref.draw import draw_tokens, likeliest_tokens
 from kernels_ref.embedding import embedding_backward, embedding_forward
+from kernels_ref.fold import fold_backward, fold_forward
 from kernels_ref.gelu import gelu_backward, gelu_forward
 from kernels_ref.lamb import lamb_moments, lamb_update
-from kernels_ref.layernorm import layernorm_backward, layernorm_forward
-from kernels_ref.linear import linear_backward_input, linear_backward_weight, linear_forward
+from kernels_ref.layernorm import (
+    layernorm_backward,
+    layernorm_forward,
+    normalize_backward,
+    normalize_forward,
+)
+from kernels_ref.linear import (
+    linear_add,
+    linear_backward_input,
+    linear_backward_weight,
+    linear_forward,
+)
+from kernels_ref.linear_classifier import linear_cross_entropy
 from kernels_ref.linear_gelu import linear_gelu_backward, linear_gelu_forward
 from kernels_ref.memory import capture, clear, download, free_bytes, snapshot, upload, zeros
 from kernels_ref.muon import muon_direction, muon_update, newton_schulz_step, normalize_matrices
@@ -42,8 +56,11 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_backward",
     "download",
+    "draw_tokens",
     "embedding_backward",
     "embedding_forward",
+    "fold_backward",
+    "fold_forward",
     "free_bytes",
     "gelu_backward",
     "gelu_forward",
@@ -51,8 +68,11 @@ __all__ = [
     "lamb_update",
     "layernorm_backward",
     "layernorm_forward",
+    "likeliest_tokens",
+    "linear_add",
     "linear_backward_input",
     "linear_backward_weight",
+    "linear_cross_entropy",
     "linear_forward",
     "linear_gelu_backward",
     "linear_gelu_forward",
@@ -60,6 +80,8 @@ __all__ = [
     "muon_direction",
     "muon_update",
     "newton_schulz_step",
+    "normalize_backward",
+    "normalize_forward",
     "normalize_matrices",
     "plan_update",
     "qk_norm_backward",
@@ -68,6 +90,7 @@ __all__ = [
     "skip_outliers",
     "snapshot",
     "split_cross_entropy",
+    "subtract_row",
     "sum_squares",
     "swiglu_backward",
     "swiglu_forward",

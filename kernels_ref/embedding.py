@@ -15,10 +15,15 @@ def _look_up(table: Array, ids: Array) -> Array:
 
 def embedding_forward(
     out_NC: Array, tokens_BT: Array, wte_VC: Array, wpe_SC: Array | None,
-    start_1: Array | None = None,
+    start_1: Array | None = None, *, mean_row_C: Array | None = None,
 ) -> None:  # fmt: skip
-    """Overwrite `out_NC`. Positions count from `start_1`. An id outside the table embeds as 0."""
+    """Overwrite `out_NC`. Positions count from `start_1`. An id outside the table embeds as 0.
+
+    Any fp32 `mean_row_C` has been taken out of each row of `wte_VC`, and is added back.
+    """
     out_NC[...] = _look_up(wte_VC, tokens_BT.ravel())
+    if mean_row_C is not None:
+        out_NC[((tokens_BT >= 0) & (tokens_BT < len(wte_VC))).ravel()] += mean_row_C
     if wpe_SC is None:
         return
     positions_T = np.arange(tokens_BT.shape[1]) + (0 if start_1 is None else start_1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, column_sums, over_rows, quietly, store, store_sum
 
-__all__ = ["layernorm_backward", "layernorm_forward"]
+__all__ = ["layernorm_backward", "layernorm_forward", "normalize_backward", "normalize_forward"]
 
 
 def _row_means(x_NC: Array) -> Array:
@@ -97,3 +97,30 @@ def layernorm_backward(
     store_sum(dweight_C, dweights, accumulate)
     store_sum(dbias_C, dbiases, accumulate)
     store_sum(dbranch_bias_C, dbranch_biases, accumulate)
+
+
+def normalize_forward(
+    normed_NC: Array, rstd_N: Array, stream_NC: Array, offset_C: Array | None,
+    *, eps: float, centre: bool,
+) -> None:  # fmt: skip
+    """Overwrite `normed_NC` and `rstd_N` with the norm of stream + offset, with no weight or bias.
+
+    Without `centre` it is RMSNorm.
+    """
+    x_NC = stream_NC if offset_C is None else stream_NC + offset_C
+    mean_N = np.empty_like(rstd_N) if centre else None
+    layernorm_forward(normed_NC, mean_N, rstd_N, x_NC, np.ones_like(x_NC[0]), None, eps=eps)
+
+
+@quietly()
+def normalize_backward(
+    dstream_NC: Array, doffset_C: Array | None, dnormed_NC: Array, normed_NC: Array, rstd_N: Array,
+    *, centre: bool, accumulate: bool,
+) -> None:  # fmt: skip
+    """Add the input's gradient to `dstream_NC`. `doffset_C` gets the column sums of the result."""
+    dx_NC = dnormed_NC - normed_NC * _row_means(dnormed_NC * normed_NC)[:, None]
+    if centre:
+        dx_NC -= _row_means(dnormed_NC)[:, None]
+    dstream_NC += rstd_N[:, None] * dx_NC
+    if doffset_C is not None:
+        store(doffset_C, column_sums(dstream_NC), accumulate)

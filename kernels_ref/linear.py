@@ -4,7 +4,7 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, quietly, spans
 
-__all__ = ["linear_backward_input", "linear_backward_weight", "linear_forward"]
+__all__ = ["linear_add", "linear_backward_input", "linear_backward_weight", "linear_forward"]
 
 _PRODUCT_ELEMENTS = 1 << 21  # NumPy cannot add a product in place; this bounds the temporary
 
@@ -17,6 +17,12 @@ def linear_forward(
     np.matmul(x_NC, weight_FC.T, out=out_NF)
     if bias_F is not None:
         out_NF += bias_F
+
+
+@quietly()
+def linear_add(out_NF: Array, x_NC: Array, weight_FC: Array) -> None:
+    """Add x @ weight.T to `out_NF`."""
+    out_NF += x_NC @ weight_FC.T
 
 
 @quietly()

@@ -19,17 +19,31 @@ if _HAS_TRITON:
     from kernels_triton.attention import attention_backward, attention_forward
     from kernels_triton.attention_decode import attention_decode
     from kernels_triton.branch import add_branch, bias_backward
+    from kernels_triton.centring import subtract_row
     from kernels_triton.classifier import (
         cross_entropy,
         cross_entropy_backward,
         logit_statistics,
         split_cross_entropy,
     )
+    from kernels_triton.draw import draw_tokens, likeliest_tokens
     from kernels_triton.embedding import embedding_backward, embedding_forward
+    from kernels_triton.fold import fold_backward, fold_forward
     from kernels_triton.gelu import gelu_backward, gelu_forward
     from kernels_triton.lamb import lamb_moments, lamb_update
-    from kernels_triton.layernorm import layernorm_backward, layernorm_forward
-    from kernels_triton.linear import linear_backward_input, linear_backward_weight, linear_forward
+    from kernels_triton.layernorm import (
+        layernorm_backward,
+        layernorm_forward,
+        normalize_backward,
+        normalize_forward,
+    )
+    from kernels_triton.linear import (
+        linear_add,
+        linear_backward_input,
+        linear_backward_weight,
+        linear_forward,
+    )
+    from kernels_triton.linear_classifier import linear_cross_entropy
     from kernels_triton.linear_gelu import linear_gelu_backward, linear_gelu_forward
     from kernels_triton.memory import capture, clear, download, free_bytes, snapshot, upload, zeros
     from kernels_triton.muon import (
@@ -57,8 +71,11 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_backward",
     "download",
+    "draw_tokens",
     "embedding_backward",
     "embedding_forward",
+    "fold_backward",
+    "fold_forward",
     "free_bytes",
     "gelu_backward",
     "gelu_forward",
@@ -66,8 +83,11 @@ __all__ = [
     "lamb_update",
     "layernorm_backward",
     "layernorm_forward",
+    "likeliest_tokens",
+    "linear_add",
     "linear_backward_input",
     "linear_backward_weight",
+    "linear_cross_entropy",
     "linear_forward",
     "linear_gelu_backward",
     "linear_gelu_forward",
@@ -75,6 +95,8 @@ __all__ = [
     "muon_direction",
     "muon_update",
     "newton_schulz_step",
+    "normalize_backward",
+    "normalize_forward",
     "normalize_matrices",
     "plan_update",
     "qk_norm_backward",
@@ -83,6 +105,7 @@ __all__ = [
     "skip_outliers",
     "snapshot",
     "split_cross_entropy",
+    "subtract_row",
     "sum_squares",
     "swiglu_backward",
     "swiglu_forward",

@@ -17,14 +17,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
-from kernels_triton._support.launch import Sizes
+from kernels_triton._support.launch import Sizes, kernel
 
 __all__ = ["adamw_update", "adjust_loss_scale", "plan_update"]
 
 _MAX_LOSS_SCALE = tl.constexpr(2.0**40)  # squares of scaled gradients stay far inside fp32
 
 
-@triton.jit
+@kernel
 def _plan_update(
     plan: tl.tensor, grad_norm: tl.tensor, step: tl.tensor,
     squares: tl.tensor, loss: tl.tensor, loss_scale: tl.tensor,
@@ -43,7 +43,7 @@ def _plan_update(
     tl.store(plan + 2, (1.0 - tl.exp(t.to(tl.float64) * log_beta2)).to(tl.float32))
 
 
-@triton.jit
+@kernel
 def _adjust_loss_scale(
     loss_scale: tl.tensor, clean_steps: tl.tensor, plan: tl.tensor, interval: tl.tensor
 ) -> None:
@@ -55,7 +55,7 @@ def _adjust_loss_scale(
     tl.store(clean_steps, tl.where(clean >= interval, 0, clean))
 
 
-@triton.jit
+@kernel
 def _adamw_update(
     master: tl.tensor, rounded: tl.tensor, m: tl.tensor, v: tl.tensor, grads: tl.tensor,
     lr: tl.tensor, plan: tl.tensor, count: tl.tensor, decayed: tl.tensor,

@@ -17,7 +17,7 @@ import triton
 from torch import Tensor
 
 from kernels_triton._support import attention_kernels, attention_library, device, tiles
-from kernels_triton._support.attention_kernels import head_block
+from kernels_triton._support.attention_kernels import head_block, tail_block
 from kernels_triton._support.launch import Sizes, scratch
 from kernels_triton._support.sum_rows import sum_rows
 from kernels_triton._support.window import describable, windows
@@ -28,20 +28,22 @@ __all__ = ["attention_backward", "attention_forward"]
 class _Launch:
     """The tile, grid and constants of one of the three kernels."""
 
-    def __init__(self, kernel: str, owned: str, sizes: Sizes, *tensors: Tensor) -> None:
+    def __init__(self, name: str, owned: str, sizes: Sizes, *tensors: Tensor) -> None:
         B, T, H, G, D = (sizes[axis] for axis in "BTHGD")
         dtype, block = tensors[0].dtype, head_block(D)
         width = "d64" if D <= 64 else "d128" if D == 128 else "padded"
         facts = f"{8 * dtype.itemsize}bit", width, tiles.load(B * T), f"block{block}"
-        tile = tiles.choose(kernel, *facts)
+        tile = tiles.choose(name, *facts)
         tile["TMA"] = tile["TMA"] and block == D and describable(*tensors)
+        whole = block == D and T % tile["QUERIES"] == T % tile["KEYS"] == 0
+        tail = tail_block(D) if tile.pop("split_heads", 0) else 0
         self.parts = B * triton.cdiv(T, tile[owned])
         self.grid = (self.parts * (H * G if owned == "QUERIES" else H),)
         self.constants: dict[str, Any] = {
-            "T": T, "H": H, "G": G, "D": D, "BLOCK_D": block,
+            "T": T, "H": H, "G": G, "D": D, "BLOCK_D": block // 2 if tail else block, "TAIL": tail,
             "SCALE": math.log2(math.e) / math.sqrt(D),
             "PRECISION": device.dot_precision(dtype),
-            "WHOLE": block == D and T % tile["QUERIES"] == T % tile["KEYS"] == 0,
+            "WHOLE": whole,
             **tile,
         }  # fmt: skip
 
@@ -57,7 +59,7 @@ def attention_forward(out_BTHD: Tensor, lse_BHT: Tensor, qkv_BT3HD: Tensor) -> N
     sizes.check(qkv_BT3HD.dtype, out_BTHD=out_BTHD, qkv_BT3HD=qkv_BT3HD)
     sizes.check(torch.float32, lse_BHT=lse_BHT)
     if not device.current().has_matrix_instructions:
-        attention_library.forward(out_BTHD, qkv_BT3HD)
+        attention_library.forward(out_BTHD, lse_BHT, qkv_BT3HD)
         return
     run = _Launch("attention_forward", "QUERIES", sizes, out_BTHD, qkv_BT3HD)
     attention_kernels.attention_forward[run.grid](
@@ -77,7 +79,8 @@ def attention_backward(
     sizes = Sizes().with_packed(qkv_BT3HD).check(qkv_BT3HD.dtype, **tensors)
     sizes.check(torch.float32, lse_BHT=lse_BHT, dbias_3HD=dbias_3HD)
     if not device.current().has_matrix_instructions:
-        attention_library.backward(dqkv_BT3HD, dbias_3HD, dout_BTHD, qkv_BT3HD, accumulate)
+        saved = out_BTHD, lse_BHT, qkv_BT3HD
+        attention_library.backward(dqkv_BT3HD, dbias_3HD, dout_BTHD, *saved, accumulate)
         return
     delta_BHT = scratch("attention delta", *lse_BHT.shape)
     G, set_width = sizes["G"], sizes["H"] * sizes["D"]

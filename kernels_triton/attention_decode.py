@@ -8,18 +8,17 @@ token. Memory limits it.
 import math
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
 from kernels_triton._support.attention_kernels import head_block
-from kernels_triton._support.launch import Sizes
+from kernels_triton._support.launch import Sizes, kernel
 
 __all__ = ["attention_decode"]
 
 
-@triton.jit
+@kernel
 def _attention_decode(
     out: tl.tensor, cache: tl.tensor, qkv: tl.tensor, position: tl.tensor, S: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr,

@@ -10,13 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import device, tiles
-from kernels_triton._support.launch import Sizes, scratch
+from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.sum_rows import sum_rows
 
 __all__ = ["add_branch", "bias_backward"]
 
 
-@triton.jit
+@kernel
 def _add_branch(
     stream: tl.tensor, residual: tl.tensor, branch: tl.tensor, bias: tl.tensor, N: tl.tensor,
     C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -32,7 +32,7 @@ def _add_branch(
     tl.store(stream + at, x, mask)
 
 
-@triton.jit
+@kernel
 def _bias_backward(
     partials: tl.tensor, dout: tl.tensor, N: tl.tensor,
     C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

@@ -6,6 +6,9 @@
 One program walks a row twice: first for the normaliser, then to write the gradient. Memory limits
 it, and the second walk finds the row in the L2 cache, so each logit is read once and written once.
 Where ranks share the vocabulary, each walk is a kernel, and they swap statistics in between.
+
+A card with a small L2 cache reads the row from memory twice. For it there is a second kernel, which
+keeps the whole row in registers. It is used where the tuner has found it quicker.
 """
 
 import torch
@@ -14,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
-from kernels_triton._support.launch import Sizes
+from kernels_triton._support.launch import Sizes, kernel
 
 __all__ = ["cross_entropy", "cross_entropy_backward", "logit_statistics", "split_cross_entropy"]
 
@@ -103,7 +106,7 @@ def _write_gradient(
     tl.store(dlogits + target, tl.exp2((target_logit - peak) * LOG2_E) * share - factor, here)
 
 
-@triton.jit
+@kernel
 def _cross_entropy(
     losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, loss_scale: tl.tensor,
     scale: tl.tensor, VOCAB: tl.constexpr, PADDED: tl.constexpr,
@@ -122,7 +125,44 @@ def _cross_entropy(
         )  # fmt: skip
 
 
-@triton.jit
+@kernel
+def _resident_cross_entropy(
+    losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, loss_scale: tl.tensor,
+    scale: tl.tensor, VOCAB: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    LOG2_E: tl.constexpr = 1.4426950408889634
+    BLOCKS: tl.constexpr = (PADDED + BLOCK - 1) // BLOCK
+    row = tl.program_id(0)
+    logits += row.to(tl.int64) * PADDED
+    target, scored, target_logit = _load_target(logits, targets + row, VOCAB)
+
+    # Each group of 8 lies in one thread, as in `_walk`. The loops are unrolled as they compile.
+    offsets = tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    blocks: tl.tuple = ()
+    peaks = tl.full([BLOCK // 8], -3.4028234663852886e38, tl.float32)
+    for i in tl.static_range(BLOCKS):
+        x = _load(logits, i * BLOCK + offsets, VOCAB, PADDED, (i + 1) * BLOCK > VOCAB, "")
+        blocks, peaks = blocks + (x,), tl.maximum(peaks, tl.max(x, 1))  # noqa: RUF005
+    peak = tl.max(peaks)
+
+    exps: tl.tuple = ()
+    sums = tl.zeros([BLOCK // 8], tl.float32)
+    for i in tl.static_range(BLOCKS):
+        e = tl.exp2((blocks[i] - peak) * LOG2_E)
+        exps, sums = exps + (e,), sums + tl.sum(e, 1)  # noqa: RUF005
+    normaliser = tl.sum(sums)
+    tl.store(losses + row, tl.where(scored, peak - target_logit + tl.log(normaliser), 0.0))
+
+    factor = tl.where(scored, tl.load(loss_scale) * scale, 0.0)
+    share = factor / normaliser
+    tl.debug_barrier()  # every warp has read the row before one overwrites it
+    for i in tl.static_range(BLOCKS):
+        tl.store(logits + i * BLOCK + offsets, exps[i] * share, i * BLOCK + offsets < PADDED)
+    tl.debug_barrier()  # and the whole row is written before the target's entry is corrected
+    tl.store(logits + target, tl.exp2((target_logit - peak) * LOG2_E) * share - factor, scored)
+
+
+@kernel
 def _cross_entropy_backward(
     dlogits: tl.tensor, dlosses: tl.tensor, logits: tl.tensor, targets: tl.tensor,
     VOCAB: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr,
@@ -138,7 +178,7 @@ def _cross_entropy_backward(
     )  # fmt: skip
 
 
-@triton.jit
+@kernel
 def _logit_statistics(
     statistics: tl.tensor, logits: tl.tensor, targets: tl.tensor,
     VOCAB: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr,
@@ -152,7 +192,7 @@ def _logit_statistics(
     tl.store(statistics + row * 3 + 2, tl.where(here, target_logit, -float("inf")))
 
 
-@triton.jit
+@kernel
 def _split_cross_entropy(
     losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, statistics: tl.tensor,
     loss_scale: tl.tensor, scale: tl.tensor, P: tl.constexpr,
@@ -205,9 +245,12 @@ def cross_entropy(
     sizes, tile = _checked(
         logits_NV, targets_N, vocab_size, losses_N=losses_N, loss_scale_1=loss_scale_1
     )
-    _cross_entropy[(sizes["N"],)](
-        losses_N, logits_NV, targets_N, loss_scale_1, float(scale), **tile
-    )
+    chosen, facts = _cross_entropy, (f"{8 * logits_NV.itemsize}bit", f"v{sizes['V']}")
+    resident = tiles.choose("resident_cross_entropy", *facts)
+    if loss_scale_1 is not None and resident != tiles.UNUSED:
+        chosen = _resident_cross_entropy
+        tile = resident | {"VOCAB": vocab_size, "PADDED": sizes["V"]}
+    chosen[(sizes["N"],)](losses_N, logits_NV, targets_N, loss_scale_1, float(scale), **tile)
 
 
 def cross_entropy_backward(

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
-from kernels_triton._support.launch import Sizes, scratch
+from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.sum_rows import sum_rows
 
 __all__ = ["embedding_backward", "embedding_forward"]
@@ -20,10 +20,10 @@ __all__ = ["embedding_backward", "embedding_forward"]
 _SEGMENT = 64
 
 
-@triton.jit
+@kernel
 def _embedding_forward(
-    out: tl.tensor, tokens: tl.tensor, wte: tl.tensor, wpe: tl.tensor, start: tl.tensor,
-    N: tl.tensor, T: tl.tensor, V: tl.tensor, S: tl.tensor,
+    out: tl.tensor, tokens: tl.tensor, wte: tl.tensor, mean_row: tl.tensor, wpe: tl.tensor,
+    start: tl.tensor, N: tl.tensor, T: tl.tensor, V: tl.tensor, S: tl.tensor,
     C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -35,13 +35,15 @@ def _embedding_forward(
         position += tl.load(start)
     known = mask & (token >= 0) & (token < V)
     x = tl.load(wte + token.to(tl.int64) * C + columns, known, other=0.0).to(tl.float32)
+    if mean_row is not None:
+        x += tl.where(known, tl.load(mean_row + columns, columns < C), 0.0)
     if wpe is not None:
         placed = mask & (position >= 0) & (position < S)
         x += tl.load(wpe + position.to(tl.int64) * C + columns, placed, other=0.0).to(tl.float32)
     tl.store(out + rows.to(tl.int64) * C + columns, x, mask)
 
 
-@triton.jit
+@kernel
 def _embedding_backward(
     dwte: tl.tensor, carries: tl.tensor, carried_tokens: tl.tensor,
     dout: tl.tensor, tokens: tl.tensor, order: tl.tensor, N: tl.tensor, V: tl.tensor,
@@ -91,16 +93,20 @@ def _check(tokens_BT: Tensor, wte_VC: Tensor, wpe_SC: Tensor | None) -> Sizes:
 
 def embedding_forward(
     out_NC: Tensor, tokens_BT: Tensor, wte_VC: Tensor, wpe_SC: Tensor | None,
-    start_1: Tensor | None = None,
+    start_1: Tensor | None = None, *, mean_row_C: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """Overwrite `out_NC`. Positions count from `start_1`. An id outside the table embeds as 0."""
+    """Overwrite `out_NC`. Positions count from `start_1`. An id outside the table embeds as 0.
+
+    Any fp32 `mean_row_C` has been taken out of each row of `wte_VC`, and is added back.
+    """
     sizes = _check(tokens_BT, wte_VC, wpe_SC).check(wte_VC.dtype, out_NC=out_NC)
-    sizes.check(torch.int32, start_1=start_1)
+    sizes.check(torch.int32, start_1=start_1).check(torch.float32, mean_row_C=mean_row_C)
     tile = tiles.choose("embedding_forward")
     grid = triton.cdiv(sizes["N"], tile["ROWS"]), triton.cdiv(sizes["C"], tile["COLUMNS"])
     _embedding_forward[grid](
-        out_NC, tokens_BT, wte_VC, wpe_SC, start_1, *(sizes[axis] for axis in "NTVSC"), **tile
-    )
+        out_NC, tokens_BT, wte_VC, mean_row_C, wpe_SC, start_1,
+        *(sizes[axis] for axis in "NTVSC"), **tile,
+    )  # fmt: skip
 
 
 def embedding_backward(

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from kernels_triton._support import device, tiles
 from kernels_triton._support.gelu_forms import form, gelu, gelu_slope
-from kernels_triton._support.launch import Sizes, scratch
+from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.sum_rows import sum_rows
 
 __all__ = ["gelu_backward", "gelu_forward"]
 
 
-@triton.jit
+@kernel
 def _gelu_forward(
     out: tl.tensor, x: tl.tensor, bias: tl.tensor, N: tl.tensor,
     F: tl.constexpr, FORM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -35,7 +35,7 @@ def _gelu_forward(
     tl.store(out + rows * F + columns, gelu(z, FORM), mask)
 
 
-@triton.jit
+@kernel
 def _gelu_backward(
     grad: tl.tensor, partials: tl.tensor, x: tl.tensor, bias: tl.tensor, N: tl.tensor,
     F: tl.constexpr, FORM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

@@ -15,12 +15,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
-from kernels_triton._support.launch import Sizes
+from kernels_triton._support.launch import Sizes, kernel
 
 __all__ = ["lamb_moments", "lamb_update"]
 
 
-@triton.jit
+@kernel
 def _lamb_moments(
     squares: tl.tensor, m: tl.tensor, v: tl.tensor, grads: tl.tensor, master: tl.tensor,
     plan: tl.tensor, count: tl.tensor,
@@ -48,7 +48,7 @@ def _lamb_moments(
     tl.store(squares + programs + program, tl.sum(u_squares))
 
 
-@triton.jit
+@kernel
 def _lamb_update(
     master: tl.tensor, rounded: tl.tensor, m: tl.tensor, v: tl.tensor, squares: tl.tensor,
     lr: tl.tensor, plan: tl.tensor, count: tl.tensor, eps: tl.tensor, weight_decay: tl.tensor,

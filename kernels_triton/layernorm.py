@@ -9,6 +9,9 @@ Backward needs `stream`, `mean` and `rstd`. It adds to the residual stream's gra
 in the same pass sums the gradients of `weight`, `bias` and `branch_bias`. Since it holds the
 normalised row anyway, it can write `out` again, which the model then need not keep. Memory limits
 both directions.
+
+`normalize_forward` and its backward are the same kernels with no branch, weight or bias, for
+`gpt2/_model/folded.py`. They keep the normalised rows, and so make six passes in place of nine.
 """
 
 import torch
@@ -17,19 +20,19 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import device, tiles
-from kernels_triton._support.launch import Sizes, scratch
+from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.limits import MAX_WIDTH
 from kernels_triton._support.sum_rows import sum_rows
 
-__all__ = ["layernorm_backward", "layernorm_forward"]
+__all__ = ["layernorm_backward", "layernorm_forward", "normalize_backward", "normalize_forward"]
 
 
-@triton.jit
+@kernel
 def _layernorm_forward(
     out: tl.tensor, means: tl.tensor, rstds: tl.tensor, stream: tl.tensor,
     residual: tl.tensor, branch: tl.tensor, branch_bias: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, N: tl.tensor, eps: tl.tensor,
-    C: tl.constexpr, BLOCK_C: tl.constexpr, ROWS: tl.constexpr,
+    C: tl.constexpr, CENTRE: tl.constexpr, BLOCK_C: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, BLOCK_C)[None, :]
@@ -39,19 +42,22 @@ def _layernorm_forward(
     x = tl.load(residual + at, mask, other=0.0).to(tl.float32)
     if branch is not None:
         x += tl.load(branch + at, mask, other=0.0).to(tl.float32)
-        if branch_bias is not None:
-            x += tl.load(branch_bias + columns, columns < C, other=0.0).to(tl.float32)
+    if branch_bias is not None:
+        x += tl.load(branch_bias + columns, columns < C, other=0.0).to(tl.float32)
+    if branch is not None:
         # Normalise what is stored: backward and recomputation see only that.
         stored = x.to(stream.dtype.element_ty)
         tl.debug_barrier()  # `stream` may be `residual`, and narrow rows are held by several warps
         tl.store(stream + at, stored, mask)
         x = stored.to(tl.float32)
 
-    if means is not None:
+    if CENTRE:
         mean = tl.sum(x, 1) / C
         x = tl.where(mask, x - mean[:, None], 0.0)
     rstd = tl.rsqrt(tl.sum(x * x, 1) / C + eps)
-    y = x * rstd[:, None] * tl.load(weight + columns, columns < C).to(tl.float32)
+    y = x * rstd[:, None]
+    if weight is not None:
+        y *= tl.load(weight + columns, columns < C).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + columns, columns < C).to(tl.float32)
     tl.store(out + at, y, mask)
@@ -60,17 +66,20 @@ def _layernorm_forward(
     tl.store(rstds + rows, rstd, rows < N)
 
 
-@triton.jit
+@kernel
 def _layernorm_backward(
     dstream: tl.tensor, partials: tl.tensor, out: tl.tensor, dout: tl.tensor, stream: tl.tensor,
     means: tl.tensor, rstds: tl.tensor, weight: tl.tensor, bias: tl.tensor, N: tl.tensor,
-    C: tl.constexpr, ADD: tl.constexpr, BIAS: tl.constexpr, BRANCH_BIAS: tl.constexpr,
-    NARROW: tl.constexpr, BLOCK_C: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+    C: tl.constexpr, CENTRE: tl.constexpr, ADD: tl.constexpr, BIAS: tl.constexpr,
+    BRANCH_BIAS: tl.constexpr, NARROW: tl.constexpr, BLOCK_C: tl.constexpr, ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With no `weight`, `stream` holds the normalised rows themselves."""
     program, programs = tl.program_id(0), tl.num_programs(0)
     columns = tl.arange(0, BLOCK_C)
-    gain = tl.load(weight + columns, columns < C, other=0.0).to(tl.float32)[None, :]
-    shift = 0.0
+    gain, shift = 1.0, 0.0
+    if weight is not None:
+        gain = tl.load(weight + columns, columns < C, other=0.0).to(tl.float32)[None, :]
     if bias is not None:
         shift = tl.load(bias + columns, columns < C, other=0.0).to(tl.float32)[None, :]
     dweight = tl.zeros([BLOCK_C], tl.float32)
@@ -89,20 +98,21 @@ def _layernorm_backward(
         rstd = tl.load(rstds + rows, rows < N, other=0.0)
         if means is not None:
             x -= tl.load(means + rows, rows < N, other=0.0)
-        normed = x * rstd
+        normed = x if weight is None else x * rstd
         if out is not None:
             tl.store(out + at, normed * gain + shift, mask)
 
         # dx = rstd * (dnormed - mean(dnormed) - normed * mean(dnormed * normed))
         dnormed = dy * gain
         along = tl.sum(dnormed * normed, 1, keep_dims=True) / C
-        if means is not None:
+        if CENTRE:
             dnormed -= tl.sum(dnormed, 1, keep_dims=True) / C
         dx += rstd * (dnormed - normed * along)
         if NARROW:  # several warps hold each element, and all must read it before one writes
             tl.debug_barrier()
         tl.store(dstream + at, dx, mask)
-        dweight += tl.sum(dy * normed, 0)
+        if weight is not None:
+            dweight += tl.sum(dy * normed, 0)
         if BIAS:
             dbias += tl.sum(dy, 0)
         if BRANCH_BIAS:
@@ -110,12 +120,14 @@ def _layernorm_backward(
 
     sums = partials + program.to(tl.int64) * C + columns
     plane = programs.to(tl.int64) * C
-    tl.store(sums, dweight, columns < C)
-    if BIAS:
+    if weight is not None:
+        tl.store(sums, dweight, columns < C)
         sums += plane
+    if BIAS:
         tl.store(sums, dbias, columns < C)
+        sums += plane
     if BRANCH_BIAS:
-        tl.store(sums + plane, dbranch_bias, columns < C)
+        tl.store(sums, dbranch_bias, columns < C)
 
 
 def _check_affine(sizes: Sizes, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> None:
@@ -125,12 +137,22 @@ def _check_affine(sizes: Sizes, dtype: torch.dtype, weight: Tensor, bias: Tensor
     )
 
 
-def _tile(kernel: str, sizes: Sizes, dtype: torch.dtype) -> tiles.Tile:
+def _tile(name: str, sizes: Sizes, dtype: torch.dtype) -> tiles.Tile:
     if sizes["C"] > MAX_WIDTH:
         raise ValueError(f"layernorm takes widths up to {MAX_WIDTH}, not {sizes['C']}")
     block = triton.next_power_of_2(sizes["C"])
     facts = f"c{max(block, 256)}", tiles.load(sizes["N"]), f"{8 * dtype.itemsize}bit"
-    return tiles.choose(kernel, *facts) | {"BLOCK_C": block}
+    return tiles.choose(name, *facts) | {"BLOCK_C": block}
+
+
+def _backward_tile(sizes: Sizes, dtype: torch.dtype) -> tuple[int, tiles.Tile]:
+    """How many programs share the rows, and their constants."""
+    tile = _tile("layernorm_backward", sizes, dtype)
+    resident = device.current().processors * tile.pop("programs_per_processor")
+    # A barrier stops Triton from pipelining the loop, so only tiles that need one get it: those
+    # with under 8 elements for each thread of a wave of 64.
+    tile["NARROW"] = tile["ROWS"] * tile["BLOCK_C"] < 8 * 64 * tile["num_warps"]
+    return min(resident, triton.cdiv(sizes["N"], tile["ROWS"])), tile
 
 
 def layernorm_forward(
@@ -156,7 +178,7 @@ def layernorm_forward(
     tile = _tile("layernorm_forward", sizes, out_NC.dtype)
     _layernorm_forward[(triton.cdiv(sizes["N"], tile["ROWS"]),)](
         out_NC, mean_N, rstd_N, stream_NC, residual_NC, branch_NC, branch_bias_C, weight_C, bias_C,
-        sizes["N"], float(eps), sizes["C"], **tile,
+        sizes["N"], float(eps), sizes["C"], mean_N is not None, **tile,
     )  # fmt: skip
 
 
@@ -181,17 +203,48 @@ def layernorm_backward(
         mean_N=mean_N, rstd_N=rstd_N,
     )  # fmt: skip
     _check_affine(sizes, dout_NC.dtype, weight_C, bias_C)
-    tile = _tile("layernorm_backward", sizes, dout_NC.dtype)
-    resident = device.current().processors * tile.pop("programs_per_processor")
-    programs = min(resident, triton.cdiv(sizes["N"], tile["ROWS"]))
+    programs, tile = _backward_tile(sizes, dout_NC.dtype)
     sums = [out for out in (dweight_C, dbias_C, dbranch_bias_C) if out is not None]
     partials_KPC = scratch("partials", len(sums), programs, sizes["C"])
-    # A barrier stops Triton from pipelining the loop, so only tiles that need one get it: those
-    # with under 8 elements for each thread of a wave of 64.
-    narrow = tile["ROWS"] * tile["BLOCK_C"] < 8 * 64 * tile["num_warps"]
     _layernorm_backward[(programs,)](
         dstream_NC, partials_KPC, out_NC, dout_NC, stream_NC, mean_N, rstd_N, weight_C, bias_C,
-        sizes["N"], sizes["C"], add_to_stream, dbias_C is not None, dbranch_bias_C is not None,
-        narrow, **tile,
+        sizes["N"], sizes["C"], mean_N is not None, add_to_stream, dbias_C is not None,
+        dbranch_bias_C is not None, **tile,
     )  # fmt: skip
     sum_rows(sums, partials_KPC, accumulate)
+
+
+def normalize_forward(
+    normed_NC: Tensor, rstd_N: Tensor, stream_NC: Tensor, offset_C: Tensor | None,
+    *, eps: float, centre: bool,
+) -> None:  # fmt: skip
+    """Overwrite `normed_NC` and `rstd_N` with the norm of stream + offset, with no weight or bias.
+
+    Without `centre` it is RMSNorm.
+    """
+    sizes = Sizes().check(
+        normed_NC.dtype, normed_NC=normed_NC, stream_NC=stream_NC, offset_C=offset_C
+    ).check(torch.float32, rstd_N=rstd_N)  # fmt: skip
+    tile = _tile("layernorm_forward", sizes, normed_NC.dtype)
+    _layernorm_forward[(triton.cdiv(sizes["N"], tile["ROWS"]),)](
+        normed_NC, None, rstd_N, None, stream_NC, None, offset_C, None, None,
+        sizes["N"], float(eps), sizes["C"], centre, **tile,
+    )  # fmt: skip
+
+
+def normalize_backward(
+    dstream_NC: Tensor, doffset_C: Tensor | None, dnormed_NC: Tensor, normed_NC: Tensor,
+    rstd_N: Tensor, *, centre: bool, accumulate: bool,
+) -> None:  # fmt: skip
+    """Add the input's gradient to `dstream_NC`. `doffset_C` gets the column sums of the result."""
+    sizes = Sizes().check(
+        dnormed_NC.dtype, dstream_NC=dstream_NC, dnormed_NC=dnormed_NC, normed_NC=normed_NC
+    ).check(torch.float32, doffset_C=doffset_C, rstd_N=rstd_N)  # fmt: skip
+    programs, tile = _backward_tile(sizes, dnormed_NC.dtype)
+    partials_KPC = scratch("partials", 1, programs, sizes["C"])
+    _layernorm_backward[(programs,)](
+        dstream_NC, partials_KPC, None, dnormed_NC, normed_NC, None, rstd_N, None, None,
+        sizes["N"], sizes["C"], centre, True, False, doffset_C is not None, **tile,
+    )  # fmt: skip
+    if doffset_C is not None:
+        sum_rows([doffset_C], partials_KPC, accumulate)

@@ -6,18 +6,34 @@ from torch import Tensor
 from kernels_triton._support import device
 from kernels_triton._support.launch import Sizes, scratch
 
-__all__ = ["linear_backward_input", "linear_backward_weight", "linear_forward"]
+__all__ = ["linear_add", "linear_backward_input", "linear_backward_weight", "linear_forward"]
+
+_WIDENED_ROWS = 4096  # of a weight at a time, where BLAS cannot write fp32 from 16-bit operands
 
 
 def linear_forward(
     out_NF: Tensor, x_NC: Tensor, weight_FC: Tensor, bias_F: Tensor | None = None
 ) -> None:
-    """Overwrite `out_NF` with x @ weight.T + bias."""
-    Sizes().check(x_NC.dtype, out_NF=out_NF, x_NC=x_NC, weight_FC=weight_FC, bias_F=bias_F)
-    if bias_F is None:
-        torch.mm(x_NC, weight_FC.t(), out=out_NF)
-    else:
+    """Overwrite `out_NF` with x @ weight.T + bias. With no bias, it may be fp32 for any x."""
+    widens = out_NF.dtype == torch.float32 != x_NC.dtype and bias_F is None
+    sizes = Sizes().check(torch.float32 if widens else x_NC.dtype, out_NF=out_NF)
+    sizes.check(x_NC.dtype, x_NC=x_NC, weight_FC=weight_FC, bias_F=bias_F)
+    if bias_F is not None:
         torch.addmm(bias_F, x_NC, weight_FC.t(), out=out_NF)
+    elif not widens:
+        torch.mm(x_NC, weight_FC.t(), out=out_NF)
+    elif device.blas_widens(x_NC.device, x_NC.dtype):
+        torch.mm(x_NC, weight_FC.t(), out_dtype=torch.float32, out=out_NF)
+    else:
+        for start in range(0, sizes["F"], _WIDENED_ROWS):
+            rows = slice(start, start + _WIDENED_ROWS)
+            out_NF[:, rows] = x_NC.float() @ weight_FC[rows].float().t()
+
+
+def linear_add(out_NF: Tensor, x_NC: Tensor, weight_FC: Tensor) -> None:
+    """Add x @ weight.T to `out_NF`. BLAS reads it while it multiplies, and rounds once."""
+    Sizes().check(x_NC.dtype, out_NF=out_NF, x_NC=x_NC, weight_FC=weight_FC)
+    out_NF.addmm_(x_NC, weight_FC.t())
 
 
 def linear_backward_input(dx_NC: Tensor, dout_NF: Tensor, weight_FC: Tensor) -> None:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from kernels_triton._support import device, tiles
 from kernels_triton._support.gelu_forms import form, gelu, gelu_slope
-from kernels_triton._support.launch import Sizes, scratch
+from kernels_triton._support.launch import Sizes, kernel, scratch
+from kernels_triton._support.product import product_halves, take_grid
 from kernels_triton._support.sum_rows import sum_rows
 from kernels_triton._support.window import describable, load_window, store_window, windows
 from kernels_triton.gelu import gelu_backward, gelu_forward
@@ -26,10 +27,11 @@ __all__ = ["linear_gelu_backward", "linear_gelu_forward"]
 
 @triton.jit
 def _epilogue(
-    product: tl.tensor, out: tl.tensor, pre: tl.tensor, partials: tl.tensor, bias: tl.tensor,
-    row: tl.tensor, column: tl.tensor, N: tl.tensor,
+    product: tl.tensor, fetched: tl.tensor, out: tl.tensor, pre: tl.tensor, partials: tl.tensor,
+    bias: tl.tensor, row: tl.tensor, column: tl.tensor, N: tl.tensor,
     F: tl.constexpr, FORM: tl.constexpr, WHOLE: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`fetched` is this window of `pre`, if backward has loaded it already."""
     ROWS: tl.constexpr = product.shape[0]
     COLUMNS: tl.constexpr = product.shape[1]
     columns = column + tl.arange(0, COLUMNS)
@@ -40,7 +42,10 @@ def _epilogue(
         store_window(pre, stored, 0, row, column, N, F - column, F, WHOLE, TMA)
         result = gelu(stored.to(tl.float32) + shift, FORM)
     else:
-        stored = load_window(pre, 0, row, column, N, F - column, F, ROWS, COLUMNS, WHOLE, TMA)
+        if fetched is None:
+            stored = load_window(pre, 0, row, column, N, F - column, F, ROWS, COLUMNS, WHOLE, TMA)
+        else:
+            stored = fetched
         result = product * gelu_slope(stored.to(tl.float32) + shift, FORM)
     store_window(out, result.to(stored.dtype), 0, row, column, N, F - column, F, WHOLE, TMA)
     if partials is not None:
@@ -52,35 +57,36 @@ def _epilogue(
 def _one_tile(
     tile: tl.tensor, out: tl.tensor, pre: tl.tensor, partials: tl.tensor,
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, N: tl.tensor, F: tl.constexpr, C: tl.constexpr,
-    FORM: tl.constexpr, PRECISION: tl.constexpr, WHOLE: tl.constexpr,
+    FORM: tl.constexpr, PRECISION: tl.constexpr, WHOLE: tl.constexpr, PREFETCH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (F + COLUMNS - 1) // COLUMNS
-    row = tl.cast(tile // ACROSS * ROWS, tl.int32)
-    column = tl.cast(tile % ACROSS * COLUMNS, tl.int32)
-    product = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for k in range(0, C, DEPTH):
-        left = load_window(x, 0, row, k, N, C - k, C, ROWS, DEPTH, WHOLE, TMA)
-        if partials is None:
-            right = load_window(w, 0, column, k, F, C - k, C, COLUMNS, DEPTH, WHOLE, TMA).T
-        else:
-            right = load_window(w, 0, k, column, C, F - column, F, DEPTH, COLUMNS, WHOLE, TMA)
-        product = tl.dot(left, right, product, input_precision=PRECISION)
-
-    # Finishing by halves takes few enough registers and shared memory for two programs to share a
-    # processor, so that one's epilogue hides behind the other's product.
     HALF: tl.constexpr = COLUMNS // 2
-    first, second = product.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
-    _epilogue(first, out, pre, partials, bias, row, column, N, F, FORM, WHOLE, TMA)
-    _epilogue(second, out, pre, partials, bias, row, column + HALF, N, F, FORM, WHOLE, TMA)
+    row = tl.cast(tile // ACROSS * ROWS, tl.int32)
+    left = tl.cast(tile % ACROSS * COLUMNS, tl.int32)
+
+    # Backward may ask for `pre` before the product, and not wait for it twice at the end. These are
+    # plain loads, which nothing waits for until they are used. The copy engine's would stall here.
+    left_pre, right_pre = None, None
+    if PREFETCH:
+        left_pre = load_window(pre, 0, row, left, N, F - left, F, ROWS, HALF, WHOLE, False)
+        right_pre = load_window(
+            pre, 0, row, left + HALF, N, F - left - HALF, F, ROWS, HALF, WHOLE, False
+        )
+    first, second = product_halves(
+        x, w, row, left, N, F, C, partials is None, PRECISION, WHOLE, ROWS, COLUMNS, DEPTH, TMA
+    )
+    _epilogue(first, left_pre, out, pre, partials, bias, row, left, N, F, FORM, WHOLE, TMA)
+    _epilogue(second, right_pre, out, pre, partials, bias, row, left + HALF, N, F, FORM, WHOLE, TMA)
 
 
-@triton.jit
+@kernel
 def _linear_gelu(
     out: tl.tensor, pre: tl.tensor, partials: tl.tensor,
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, N: tl.tensor, F: tl.constexpr, C: tl.constexpr,
     FORM: tl.constexpr, PRECISION: tl.constexpr, WHOLE: tl.constexpr, PERSISTENT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
+    PREFETCH: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """Backward if there are `partials` for the bias gradient, and otherwise forward."""
     if PERSISTENT:
@@ -88,18 +94,18 @@ def _linear_gelu(
         for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
             _one_tile(
                 tile, out, pre, partials, x, w, bias, N, F, C,
-                FORM, PRECISION, WHOLE, ROWS, COLUMNS, DEPTH, TMA,
+                FORM, PRECISION, WHOLE, PREFETCH, ROWS, COLUMNS, DEPTH, TMA,
             )  # fmt: skip
     else:  # a loop of one turn would still cost a staging buffer in shared memory
         _one_tile(
             tl.program_id(0), out, pre, partials, x, w, bias, N, F, C,
-            FORM, PRECISION, WHOLE, ROWS, COLUMNS, DEPTH, TMA,
+            FORM, PRECISION, WHOLE, PREFETCH, ROWS, COLUMNS, DEPTH, TMA,
         )  # fmt: skip
 
 
-def _tile(kernel: str, sizes: Sizes, dtype: torch.dtype) -> tiles.Tile:
+def _tile(name: str, sizes: Sizes, dtype: torch.dtype) -> tiles.Tile:
     shape = f"{sizes['C']}x{sizes['F']}"
-    return tiles.choose(kernel, f"{8 * dtype.itemsize}bit", shape, tiles.load(sizes["N"]))
+    return tiles.choose(name, f"{8 * dtype.itemsize}bit", shape, tiles.load(sizes["N"]))
 
 
 def _launch(
@@ -109,16 +115,15 @@ def _launch(
     (N, F), C = out_NF.shape, x_NC.shape[1]
     rows, columns, depth = tile["ROWS"], tile["COLUMNS"], tile["DEPTH"]
     tma = tile["TMA"] = tile["TMA"] and describable(out_NF, pre_NF, x_NC, weight)
-    programs = triton.cdiv(N, rows) * triton.cdiv(F, columns)
-    if resident := tile.pop("programs_per_processor"):
-        programs = min(programs, resident * device.current().processors)
+    programs, persistent = take_grid(tile, N, F)
     half = rows, columns // 2
     weights = (columns, depth) if partials is None else (depth, columns)
+    pre = windows(pre_NF[None], *half, tma and not tile.get("PREFETCH"))
     _linear_gelu[(programs,)](
-        windows(out_NF[None], *half, tma), windows(pre_NF[None], *half, tma), partials,
+        windows(out_NF[None], *half, tma), pre, partials,
         windows(x_NC[None], rows, depth, tma), windows(weight[None], *weights, tma),
         bias_F, N, F, C, form(x_NC.dtype, erf), device.dot_precision(x_NC.dtype),
-        N % rows == F % columns == C % depth == 0, resident > 0, **tile,
+        N % rows == F % columns == C % depth == 0, persistent, **tile,
     )  # fmt: skip
 
 

@@ -10,14 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
-from kernels_triton._support.launch import Sizes, scratch
+from kernels_triton._support.launch import Sizes, kernel, scratch
 
 __all__ = ["muon_direction", "muon_update", "newton_schulz_step", "normalize_matrices"]
 
 _PARTIAL_SUMS = 32  # the programs that share the norm of one matrix
 
 
-@triton.jit
+@kernel
 def _muon_direction(
     direction: tl.tensor, m: tl.tensor, grads: tl.tensor, plan: tl.tensor, count: tl.tensor,
     beta: tl.tensor, rest: tl.tensor, BLOCK: tl.constexpr,
@@ -32,7 +32,7 @@ def _muon_direction(
         tl.store(direction + at, beta * mean + new, mask)
 
 
-@triton.jit
+@kernel
 def _matrix_squares(
     partials: tl.tensor, x: tl.tensor, count: tl.tensor, P: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
@@ -47,7 +47,7 @@ def _matrix_squares(
     tl.store(partials + program, tl.sum(squares))
 
 
-@triton.jit
+@kernel
 def _normalize_matrices(
     out: tl.tensor, x: tl.tensor, partials: tl.tensor, count: tl.tensor, blocks: tl.tensor,
     eps: tl.tensor, P: tl.constexpr, BLOCK: tl.constexpr,
@@ -60,7 +60,7 @@ def _normalize_matrices(
     tl.store(out + matrix * count + at, values / tl.maximum(norm, eps), at < count)
 
 
-@triton.jit
+@kernel
 def _muon_update(
     master: tl.tensor, rounded: tl.tensor, direction: tl.tensor, lr: tl.tensor, plan: tl.tensor,
     count: tl.tensor, scale: tl.tensor, weight_decay: tl.tensor, BLOCK: tl.constexpr,

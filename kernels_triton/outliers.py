@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernels_triton._support.launch import Sizes
+from kernels_triton._support.launch import Sizes, kernel
 
 __all__ = ["skip_outliers"]
 
@@ -33,7 +33,7 @@ def _score(
     return tl.where(applied & (seen >= W) & (deviation > 0.0), mean / deviation, 0.0)
 
 
-@triton.jit
+@kernel
 def _skip_outliers(
     plan: tl.tensor, scores: tl.tensor, window: tl.tensor, count: tl.tensor, values: tl.tensor,
     loss_limit: tl.tensor, norm_limit: tl.tensor, W: tl.constexpr, BLOCK_W: tl.constexpr,

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import device, tiles
-from kernels_triton._support.launch import Sizes, scratch
+from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.sum_rows import sum_rows
 
 __all__ = ["qk_norm_backward", "qk_norm_forward"]
@@ -36,7 +36,7 @@ def _heads(
     return first * D + (heads * D + d), mask, is_query, is_key, weight.to(tl.float32)
 
 
-@triton.jit
+@kernel
 def _qk_norm_forward(
     out: tl.tensor, qkv: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, count: tl.tensor,
     eps: tl.tensor, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr,
@@ -50,7 +50,7 @@ def _qk_norm_forward(
     tl.store(out + at, tl.where(is_query | is_key, x * rstd * weight, x), mask)
 
 
-@triton.jit
+@kernel
 def _qk_norm_backward(
     dqkv: tl.tensor, partials: tl.tensor, qkv: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor,
     count: tl.tensor, eps: tl.tensor, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr,
@@ -82,8 +82,8 @@ def _qk_norm_backward(
     tl.store(partials + (programs + program) * D + d, tl.sum(dk_weight, 0), d < D)
 
 
-def _tile(kernel: str, sizes: Sizes) -> tiles.Tile:
-    tile, block = tiles.choose(kernel), triton.next_power_of_2(sizes["D"])
+def _tile(name: str, sizes: Sizes) -> tiles.Tile:
+    tile, block = tiles.choose(name), triton.next_power_of_2(sizes["D"])
     heads = max(tile.pop("BLOCK") // block, 1)
     return tile | {axis: sizes[axis] for axis in "HGD"} | {"BLOCK_D": block, "HEADS": heads}
 

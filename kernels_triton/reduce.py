@@ -4,17 +4,16 @@ Atomics would save that launch, but they add in arrival order, so no two runs wo
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
-from kernels_triton._support.launch import Sizes
+from kernels_triton._support.launch import Sizes, kernel
 
 __all__ = ["sum_squares", "total"]
 
 
-@triton.jit
+@kernel
 def _sum_squares(partials: tl.tensor, x: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     squares = tl.zeros([BLOCK], tl.float32)
     blocks = tl.cdiv(tl.cast(count, tl.int64), BLOCK)  # rounding up can pass 2^31
@@ -25,7 +24,7 @@ def _sum_squares(partials: tl.tensor, x: tl.tensor, count: tl.tensor, BLOCK: tl.
     tl.store(partials + tl.program_id(0), tl.sum(squares))
 
 
-@triton.jit
+@kernel
 def _total(
     out: tl.tensor, x: tl.tensor, count: tl.tensor, scale: tl.tensor, divisor: tl.tensor,
     ACCUMULATE: tl.constexpr, BLOCK: tl.constexpr,

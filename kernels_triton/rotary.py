@@ -10,12 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
-from kernels_triton._support.launch import Sizes
+from kernels_triton._support.launch import Sizes, kernel
 
 __all__ = ["rotary"]
 
 
-@triton.jit
+@kernel
 def _rotary(
     qkv: tl.tensor, turns: tl.tensor, start: tl.tensor, T: tl.tensor, S: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BACKWARD: tl.constexpr,

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
-from kernels_triton._support.launch import Sizes
+from kernels_triton._support.launch import Sizes, kernel
 
 __all__ = ["swiglu_backward", "swiglu_forward"]
 
@@ -24,7 +24,7 @@ def _patch(N: tl.tensor, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.conste
     return rows * F + columns, rows * (2 * F) + columns, (rows < N) & (columns < F)
 
 
-@triton.jit
+@kernel
 def _swiglu_forward(
     out: tl.tensor, x: tl.tensor, N: tl.tensor,
     F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -35,7 +35,7 @@ def _swiglu_forward(
     tl.store(out + at, gate * tl.sigmoid(gate) * up, mask)
 
 
-@triton.jit
+@kernel
 def _swiglu_backward(
     dx: tl.tensor, dout: tl.tensor, x: tl.tensor, N: tl.tensor,
     F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

@@ -3,6 +3,9 @@
 It gets SDPA, a padded vocabulary with no mask, 16-bit autocast, fused AdamW and pinned uploads, and
 the loss is compiled along with the model. Nothing is read back during a step. On a CPU, where
 padding is only more work, the vocabulary has none.
+
+The "strongest" mode has every further advantage that we have: a residual stream in 16 bits, and a
+loss that never holds all the logits. It compiles with max-autotune, coordinate descent and graphs.
 """
 
 import functools
@@ -20,12 +23,45 @@ from gpt2._model.spec import WeightReader
 from gpt2.config import TrainConfig
 
 HAS_LIGER = find_spec("liger_kernel") is not None
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "compile": {},
+    "reduce-overhead": {"triton.cudagraphs": True},
+    "strongest": {
+        "triton.cudagraphs": True,
+        "max_autotune": True,
+        "coordinate_descent_tuning": True,
+    },
+}
+_CHUNK_ROWS = 8192  # as in our own head
+
+
+class ChunkedLoss(torch.autograd.Function):
+    """The head and its mean loss. Forward finds each chunk's gradients, and drops its logits."""
+
+    @staticmethod
+    def forward(context: Any, normed: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        narrow, ids = weight.to(normed.dtype), torch.arange(len(weight), device=weight.device)
+        losses, dnormed, dweight = [], [], torch.zeros_like(weight)
+        for x, wanted in zip(normed.split(_CHUNK_ROWS), targets.split(_CHUNK_ROWS), strict=True):
+            log_probabilities = (x @ narrow.T).float().log_softmax(1)
+            losses.append(functional.nll_loss(log_probabilities, wanted, reduction="sum"))
+            dlogits = (log_probabilities.exp() - (ids == wanted[:, None]).float()).to(x.dtype)
+            dnormed.append(dlogits @ narrow)
+            dweight = dweight + dlogits.T @ x
+        context.save_for_backward(torch.cat(dnormed), dweight)
+        return torch.stack(losses).sum() / len(targets)
+
+    @staticmethod
+    def backward(context: Any, dloss: Tensor) -> tuple[Tensor, Tensor, None]:
+        dnormed, dweight = context.saved_tensors
+        share = dloss / len(dnormed)
+        return (dnormed.float() * share).to(dnormed.dtype), dweight * share, None
 
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, norm: Any) -> None:
         super().__init__()
-        C, F, D = config.n_embd, config.mlp_width, config.head_size
+        C, F, D = config.n_embd, config.mlp_dim, config.head_dim
         self.config, bias = config, config.biases == "all"
         self.ln_1, self.ln_2 = norm(C), norm(C)
         self.attn = nn.ModuleDict({"c_attn": nn.Linear(C, 3 * C, bias)})
@@ -61,13 +97,14 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class GPT2(nn.Module):
     """GPT-2 with or without biases, or Qwen3's block with a head of keys for each of queries."""
 
-    def __init__(self, config: ModelConfig, liger: bool, vocab_size: int) -> None:
+    def __init__(self, config: ModelConfig, mode: str, vocab_size: int, dtype: torch.dtype) -> None:
         super().__init__()
+        self.is_strongest, self.dtype = mode == "strongest", dtype
         norm: Any = functools.partial(nn.LayerNorm, bias=config.biases == "all")
         if config.norm == "rmsnorm":
             norm = functools.partial(nn.RMSNorm, eps=config.norm_eps)
         self.fused_loss = None
-        if liger:
+        if mode == "liger":
             from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, LigerLayerNorm
 
             self.fused_loss = LigerFusedLinearCrossEntropyLoss()
@@ -89,9 +126,13 @@ class GPT2(nn.Module):
         x, T = self.wte(inputs), inputs.shape[1]
         if self.wpe is not None:
             x = x + self.wpe.weight[:T]
+        if self.is_strongest:
+            x = x.to(self.dtype)
         for block in self.h:
             x = block(x, self.cos_sin[:, :T] if self.wpe is None else None)
         normed = self.ln_f(x).flatten(0, 1)
+        if self.is_strongest:
+            return ChunkedLoss.apply(normed.to(self.dtype), self.wte.weight, targets.flatten())
         if self.fused_loss is not None:
             return self.fused_loss(self.wte.weight, normed, targets.flatten())
         return functional.cross_entropy(
@@ -100,7 +141,7 @@ class GPT2(nn.Module):
 
 
 class Baseline:
-    """`mode` is "eager", "liger", "compile" or "reduce-overhead"."""
+    """`mode` is "eager", "liger", "compile", "reduce-overhead" or "strongest"."""
 
     def __init__(
         self, mode: str, config: ModelConfig, read: WeightReader, optimizer: TrainConfig,
@@ -108,7 +149,7 @@ class Baseline:
     ) -> None:  # fmt: skip
         vocab_size = config.padded_vocab_size if device == "cuda" else config.vocab_size
         with torch.device(device):
-            self.model = GPT2(config, mode == "liger", vocab_size)
+            self.model = GPT2(config, mode, vocab_size, getattr(torch, dtype))
         with torch.no_grad():
             for spec in specs(config):
                 parameter = self.model.get_parameter(spec.name).zero_()
@@ -123,8 +164,8 @@ class Baseline:
             fused=True,
         )  # fmt: skip
         self.loss: Any = self.model
-        if mode in ("compile", "reduce-overhead"):
-            self.loss = torch.compile(self.model, mode=None if mode == "compile" else mode)
+        if mode in _COMPILER_OPTIONS:
+            self.loss = torch.compile(self.model, options=_COMPILER_OPTIONS[mode])
         self.scaler = torch.amp.GradScaler(device, enabled=dtype == "float16")
         self.device, self.dtype, self.clip = device, getattr(torch, dtype), optimizer.grad_clip
 

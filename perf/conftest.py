@@ -18,6 +18,9 @@ def pytest_addoption(parser):
     group.addoption("--save-chart", type=Path, help="save a chart of the speed-ups")
     group.addoption("--save-curves", type=Path, help="save a chart of loss against seconds")
     group.addoption("--seeds", type=int, default=0, help="compare optimizers over this many seeds")
+    group.addoption(
+        "--peers", type=lambda names: names.split(","), help="of the step, as in eager,strongest"
+    )
     group.addoption("--rehearse", action="store_true", help="toy shapes, to test the suite itself")
 
 

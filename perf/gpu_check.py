@@ -1,4 +1,4 @@
-"""Run the parity tests, short training runs and the benchmarks on this GPU.
+"""Test and time everything on this GPU, beginning with what has never run on one.
 
 Each job has its own process and time limit, because one bad access poisons a CUDA context, and a
 failure stops nothing else. OUTDIR gets gpu_check.log and gpu_check.json.
@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -26,6 +27,10 @@ _PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 # The peers' compilers are warmed while the tests run, but must time their own tiles on a quiet GPU.
 _ENVIRONMENT = {"TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE": "0"}
 _ENVIRONMENT |= {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+_PHASES = ("tests", "large", "tuning", "sanitizer", "benchmarks", "strongest")
+# These have passed on an H200, and so are tested after all the others.
+_HAVE_RUN = ("attention_", "layernorm_", "gelu_", "linear_gelu_", "embedding_", "adamw_")
+_DESCRIBE = "import json, perf.report; print(json.dumps(perf.report.machine()))"
 
 
 @dataclass
@@ -34,6 +39,7 @@ class Job:
     arguments: list[str]  # Python's
     limit: float = 150
     required: bool = True
+    wrapper: list[str] = field(default_factory=list)  # a program that runs Python
     status: str = "not run"
     seconds: float = 0.0
     output: str = field(default="", repr=False)
@@ -49,8 +55,8 @@ class Job:
         environment = os.environ | _ENVIRONMENT | ({"OMP_NUM_THREADS": threads} if threads else {})
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             process = subprocess.Popen(
-                [sys.executable, *self.arguments], stdin=subprocess.DEVNULL, stdout=output,
-                stderr=output, cwd=_ROOT, env=environment, start_new_session=True,
+                [*self.wrapper, sys.executable, *self.arguments], stdin=subprocess.DEVNULL,
+                stdout=output, stderr=output, cwd=_ROOT, env=environment, start_new_session=True,
             )  # fmt: skip
             try:
                 failed = process.wait(min(self.limit, deadline - start))
@@ -69,7 +75,10 @@ class Job:
         print(f"{self.name}: {self.status}", file=sys.stderr, flush=True)
 
 
-def run_lanes(lanes: list[list[Job]], deadline: float) -> None:
+Lanes = list[list[Job]]
+
+
+def run_lanes(lanes: Lanes, deadline: float) -> None:
     """Lanes run side by side, and the jobs of a lane in turn."""
     threads = "1" if len(lanes) > 1 else None
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 15)) as pool:
@@ -88,54 +97,131 @@ def _warm_up(batch: int) -> list[Job]:
     ]  # fmt: skip
 
 
-def phases(benchmarks: Path, rehearse: bool) -> list[list[list[Job]]]:
-    kernels = [*(builder.__name__ for builder in SHAPES), "others"]
-    suite = [*_PYTEST, "--benchmark", "--benchmark-quiet", f"--save-json={benchmarks}"]
-    runs = "tests/gpt2/test_train_triton.py"
-    training = _tests("training", runs, "-k", "numpys" if rehearse else "numpys or alike")
-    if rehearse:
-        kernels = ["gelu_forward", "cross_entropy"]
-    parity = [[_tests(name, f"{_TESTS}/test_parity.py", "--kernel", name)] for name in kernels]
-    if rehearse:
-        return [[*parity, [training]], [[Job("benchmarks", [*suite, "perf", "--rehearse"])]]]
+def _parity(kernel: str) -> Job:
+    return _tests(kernel, f"{_TESTS}/test_parity.py", "--kernel", kernel)
 
-    model = "tests/gpt2/test_model.py"
-    others = [
-        _tests("model", model, "-k", "triton and oracle"),
-        _tests("steps", model, "-k", "triton and not oracle or fp16"),
-        training,
-        _tests("NeoX and LAMB", "tests/gpt2/test_neox.py", "-k", "triton or real_size"),
-        _tests("Qwen", "tests/gpt2/test_llama.py", "-k", "triton"),
-        _tests("Muon", "tests/gpt2/test_muon.py", "-k", "triton"),
-        _tests(
-            "scores", "tests/gpt2/test_evaluate.py", "tests/gpt2/test_verify.py", "-k", "triton"
-        ),
+
+def _test_lanes(rehearse: bool) -> Lanes:
+    runs, model = "tests/gpt2/test_train_triton.py", "tests/gpt2/test_model.py"
+    training = _tests("training", runs, "-k", "numpys" if rehearse else "numpys or alike")
+    ranks = _tests("ranks on one card", "tests/gpt2/parallel/test_one_card.py", "-m", "")
+    if rehearse:
+        return [
+            [job] for job in (_parity("gelu_forward"), _parity("cross_entropy"), training, ranks)
+        ]
+
+    kernels = [*(builder.__name__ for builder in SHAPES), "others"]
+    never_run = [
         _tests("operators", "tests/library/test_ops.py", "-k", "on_triton"),
         _tests("compiled operators", "tests/library/test_registration.py", "-k", "on_triton"),
         _tests("optimizers", "tests/library/test_optim.py", "-k", "on_triton"),
+        _tests("alternatives", f"{_TESTS}/test_alternatives.py"),
+        ranks,
+        training,
+        _tests("steps", model, "-k", "triton and not oracle or fp16"),
+        _tests("16 bits", "tests/gpt2/test_sixteen_bits.py", "-k", "triton"),
+        _tests("sampling", "tests/gpt2/test_generation.py", "-k", "triton"),
+        _tests("NeoX and LAMB", "tests/gpt2/test_neox.py", "-k", "triton or real_size"),
+        _tests("Qwen", "tests/gpt2/test_llama.py", "-k", "triton"),
+        _tests("Muon", "tests/gpt2/test_muon.py", "-k", "triton"),
+        *(_parity(name) for name in kernels if not name.startswith(_HAVE_RUN)),
+    ]
+    others = [
+        _tests("model", model, "-k", "triton and oracle"),
+        _tests(
+            "scores", "tests/gpt2/test_evaluate.py", "tests/gpt2/test_verify.py", "-k", "triton"
+        ),
         _tests("resuming", runs, "-k", "not (numpys or alike or d12)"),
         _tests("d12 in 6 GB", runs, "-k", "d12"),
+        *(_parity(name) for name in kernels if name.startswith(_HAVE_RUN)),
     ]
-    large = [
-        [_tests("past 2^31", f"{_TESTS}/test_huge_tensors.py")],
-        [_tests("model at full size", model, "-k", "sized")],
-        [_tests("tuner", f"{_TESTS}/test_tuner.py", "-k", "command")],
-    ]
+    return [_warm_up(64), _warm_up(4), *([job] for job in (*never_run, *others))]
+
+
+def _tuning_jobs() -> list[Job]:
+    """The alternatives to today's paths come first, and then the tiles that nobody has timed."""
+    alternatives = "linear_cross_entropy linear_gelu_backward resident folded_norms"
+    flags = {
+        "d12": f"--batch-size 64 --only {alternatives}",
+        "d12 at B=4": "--batch-size 4 --only linear_cross_entropy folded_norms",
+        "Qwen3": "--batch-size 16 --architecture qwen3 --only swiglu qk_norm",
+        "head size 86": "--batch-size 4 --n-head 24 --n-embd 2064 --n-layer 2 --only attention",
+    }
+    command = ["-m", "gpt2.tune", "--model", "d12"]
+    return [Job(f"tune {name}", [*command, *more.split()], 90) for name, more in flags.items()]
+
+
+def sanitizer_lanes() -> Lanes:
+    """NVIDIA's checks for stray accesses and for races in shared memory, on the small shapes."""
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        return []
+    selections = {
+        "test_parity": "awkward_shapes and float16 and not bfloat16",
+        "test_alternatives": "not full_gpu",
+    }
+    lanes = []
+    for tool in ("memcheck", "racecheck"):
+        # Under torch's own allocator, an access past a tensor's end would land in its pool.
+        wrapper = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode=1"]
+        for file, selection in selections.items():
+            arguments = [*_PYTEST, f"{_TESTS}/{file}.py", "-k", selection]
+            lanes.append(
+                [Job(f"{tool} {file}", arguments, 90, wrapper=[*wrapper, f"--tool={tool}"])]
+            )
+    return lanes
+
+
+def _benchmark(name: str, folder: Path, *options: str) -> Job:
+    saving = ["--benchmark", "--benchmark-quiet", f"--save-json={folder / name}.json"]
+    return Job(name, [*_PYTEST, *saving, *options], limit=460)
+
+
+def phases(folder: Path, rehearse: bool) -> dict[str, Lanes]:
+    """The lanes of each of `_PHASES`. Benchmarks save their results in `folder`."""
+    if rehearse:
+        return {
+            "tests": _test_lanes(rehearse),
+            "tuning": [[_tests("tuner", f"{_TESTS}/test_tuner.py", "-k", "scripted")]],
+            "benchmarks": [[_benchmark("benchmarks", folder, "perf", "--rehearse")]],
+        }
     files = [f"perf/test_{name}.py" for name in ("step", "startup", "sampling", "kernels")]
     files += ["perf/test_learning.py::test_muons_update_beside_a_step"]
-    return [
-        [_warm_up(64), _warm_up(4), *([job] for job in others), *parity],
-        large,
-        [[Job("benchmarks", [*suite, *files, "-k", "not first_shard"], limit=400)]],
+    usual = [*files, "-k", "not first_shard", "--peers=compile,reduce-overhead"]
+    # It times its own kernels as it compiles, so it cannot warm up beside the tests.
+    strongest = ["perf/test_step.py", "-k", "d12-B", "--peers=strongest"]
+    return {
+        "tests": _test_lanes(rehearse),
+        "large": [
+            [_tests("past 2^31", f"{_TESTS}/test_huge_tensors.py")],
+            [_tests("model at full size", "tests/gpt2/test_model.py", "-k", "sized")],
+            [_tests("tuner", f"{_TESTS}/test_tuner.py", "-k", "stores_a_winner")],
+        ],
+        "tuning": [_tuning_jobs()],
+        "sanitizer": sanitizer_lanes(),
+        "benchmarks": [[_benchmark("benchmarks", folder, *usual)]],
+        "strongest": [[_benchmark("strongest", folder, *strongest)]],
+    }
+
+
+def winning_lines(jobs: list[Job]) -> list[str]:
+    """What `gpt2 tune` has printed for the tile table."""
+    lines = [
+        line for job in jobs if job.name.startswith("tune ") for line in job.output.split("\n")
     ]
+    return [line for line in lines if line.startswith('    "')]
 
 
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("perf/gpu_check.sh", description=__doc__)
     parser.add_argument("outdir", type=Path)
     parser.add_argument("--rehearse", action="store_true", help="a few jobs at toy sizes, on a CPU")
     parser.add_argument("--seconds", type=float, default=465, help="the time limit for everything")
-    args = parser.parse_args()
+    parser.add_argument("--only", nargs="+", choices=_PHASES, default=_PHASES, help="these phases")
+    return parser
+
+
+def main() -> int:
+    args = (parser := _parser()).parse_args()
     deadline = time.monotonic() + args.seconds
     probe = Job("find a GPU", ["-m", "gpt2.train", "--dry-run", "--require-gpu"])
     if not args.rehearse:
@@ -143,20 +229,39 @@ def main() -> int:
         if probe.status != "ok":  # the tests would pass in the interpreter, and prove nothing
             parser.error(f"{probe.output.strip()}. Use --rehearse on a CPU")
     args.outdir.mkdir(parents=True, exist_ok=True)
+    (described := Job("describe the machine", ["-c", _DESCRIBE])).run(deadline, None)
+    facts = [line for line in described.output.splitlines() if line.startswith("{")]
 
     with tempfile.TemporaryDirectory() as folder:
-        saved, jobs = Path(folder, "benchmarks.json"), []
-        for lanes in phases(saved, args.rehearse):
-            run_lanes(lanes, deadline)
-            jobs += [job for lane in lanes for job in lane]
-        benchmarks = json.loads(saved.read_text()) if saved.exists() else {"table": []}
+        # The benchmarks use the tiles that have just won, and the user's own stay as they are.
+        _ENVIRONMENT["GPT2_CACHE"] = str(Path(folder, "cache"))
+        jobs, unfinished = [], []
+        for name, lanes in phases(Path(folder), args.rehearse).items():
+            if name in args.only:
+                run_lanes(lanes, deadline)
+                jobs += (ran := [job for lane in lanes for job in lane])
+                if any(job.required and job.status in ("not run", "TIMED OUT") for job in ran):
+                    unfinished.append(name)
+        saved = sorted(Path(folder).glob("*.json"))
+        benchmarks = {path.stem: json.loads(path.read_text()) for path in saved}
 
-    table = [f"{job.name:28}{job.status:10}{job.seconds:4.0f} s  {job.last_line}" for job in jobs]
-    summary = "\n".join([*table, "", *benchmarks["table"]])
+    lines = [f"{job.name:28}{job.status:10}{job.seconds:4.0f} s  {job.last_line}" for job in jobs]
+    for results in benchmarks.values():
+        lines += ["", *results["table"]]
+    if winners := winning_lines(jobs):
+        lines += ["", "These lines of the tile table have won:", *winners]
+    if unfinished:
+        lines += ["", f"Time ran out. Go on with --only {' '.join(unfinished)}"]
+    summary = "\n".join(lines)
     logs = [f"===== {job.name}: python {' '.join(job.arguments)}\n{job.output}" for job in jobs]
     (args.outdir / "gpu_check.log").write_text("\n".join([*logs, summary, ""]))
-    records = [dataclasses.asdict(job) | {"output": job.last_line} for job in jobs]
-    report = {"rehearsal": args.rehearse, "jobs": records, "benchmarks": benchmarks}
+    report = {
+        "rehearsal": args.rehearse,
+        "machine": json.loads(facts[-1]) if facts else described.output,
+        "jobs": [dataclasses.asdict(job) | {"output": job.last_line} for job in jobs],
+        "winners": winners,
+        **benchmarks,
+    }
     (args.outdir / "gpu_check.json").write_text(json.dumps(report, indent=1) + "\n")
     print(summary)
     return int(any(job.required and job.status != "ok" for job in jobs))

@@ -78,6 +78,7 @@ class Result:
     moved_bytes: int = 0
     tokens: int = 0
     rounds: dict[str, list[float]] = field(default_factory=dict)  # seconds, by contender
+    ours_beside: dict[str, float] = field(default_factory=dict)  # our seconds, by peer
     peak_bytes: dict[str, int] = field(default_factory=dict)
     losses: dict[str, list[float]] = field(default_factory=dict)  # on held-out data, for each seed
     curves: dict[str, Curve] = field(default_factory=dict)
@@ -87,13 +88,25 @@ class Result:
         return {name: statistics.median(times) for name, times in self.rounds.items()}
 
     @property
+    def speedups(self) -> dict[str, float]:
+        """Each peer's time over ours, from the rounds in which the two took turns."""
+        peers = [name for name in self.rounds if name != OURS]
+        ours = {name: self.ours_beside.get(name, self.seconds[OURS]) for name in peers}
+        return {name: self.seconds[name] / ours[name] for name in peers}
+
+    @property
     def best_peer(self) -> str | None:
-        peers = {name: seconds for name, seconds in self.seconds.items() if name != OURS}
-        return min(peers, key=peers.__getitem__, default=None)
+        return min(self.speedups, key=self.speedups.__getitem__, default=None)
 
     @property
     def speedup(self) -> float | None:
-        return None if self.best_peer is None else self.seconds[self.best_peer] / self.seconds[OURS]
+        return min(self.speedups.values(), default=None)
+
+    def time_in_turns(self, peer: str, theirs: Round, ours: Round, rounds: int) -> None:
+        for _ in range(rounds):
+            self.time(peer, theirs)
+            self.time(OURS, ours)
+        self.ours_beside[peer] = statistics.median(self.rounds[OURS][-rounds:])
 
     def time(self, contender: str, one_round: Round) -> float:
         self.rounds.setdefault(contender, []).append(one_round())

@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import platform
+import shutil
+import subprocess
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,15 @@ from typing import Any
 import numpy as np
 
 from perf.measure import OURS, Result, backend, ceilings
+
+
+def _commit() -> str:
+    """GPT2_COMMIT names it for a copy of the files that has no history."""
+    commit = os.environ.get("GPT2_COMMIT", "")
+    if not commit and shutil.which("git"):
+        command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+        commit = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return commit or "unknown"
 
 
 def machine() -> dict[str, Any]:
@@ -22,6 +33,7 @@ def machine() -> dict[str, Any]:
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     flops, bandwidth = ceilings()
     return {
+        "commit": _commit(),
         "device": backend().device,
         "dtype": backend().dtype,
         "cpu": f"{os.cpu_count()} x {next(names, platform.processor())}",
@@ -50,7 +62,8 @@ def table(results: list[Result]) -> list[str]:
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
     line = "{:36}{:>11}  {:16}{:>11}{:>9}{:>21}".format
     lines = [
-        f"{facts['device']} in {facts['dtype']}; {facts['cpu']}; {versions}",
+        f"{facts['device']} in {facts['dtype']}; {facts['cpu']}",
+        f"commit {facts['commit']}; {versions}",
         f"ceilings: {facts['ceiling_flops'] / 1e12:.3g} TFLOP/s in a matrix product, "
         f"{facts['ceiling_bytes_per_second'] / 1e9:.0f} GB/s in a copy",
         "",
@@ -68,11 +81,13 @@ def table(results: list[Result]) -> list[str]:
             rate = result.tokens / seconds[name]
             lines.append(f"  {name:34}{_time(seconds[name]):>11}  {rate:10,.0f} tokens/s, "
                          f"peak memory {peak / 1e9:.2f} GB")  # fmt: skip
+            if name != OURS:
+                lines[-1] += f"; ours is {result.speedups[name]:.2f}x"
     return lines
 
 
 def as_json(results: list[Result]) -> dict[str, Any]:
-    derived = ("seconds", "best_peer", "speedup")
+    derived = ("seconds", "best_peer", "speedup", "speedups")
     rows = [dataclasses.asdict(r) | {name: getattr(r, name) for name in derived} for r in results]
     return {"machine": machine(), "results": rows, "table": table(results)}
 

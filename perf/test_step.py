@@ -59,34 +59,55 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("shape", shapes, ids=[f"{m}-B{b}-T{t}" for m, b, t in shapes])
 
 
-def test_step(shape, race, rehearsal, tmp_path):
+def _assert_same_first_steps(worker, ours, config):
+    # The peers' padding rows enter their softmax, which adds log(padded / real) to a loss.
+    padding = np.log(config.padded_vocab_size / config.vocab_size) if on_gpu() else 0
+    (losses, norms), (their_losses, their_norms) = ours.first_steps.T, worker.first_steps.T
+    np.testing.assert_allclose(losses, their_losses, rtol=0, atol=padding + 0.005)
+    np.testing.assert_allclose(norms, their_norms, rtol=0.03 + padding)
+
+
+def _peers(model, config):
+    if chosen := config.getoption("peers"):
+        return chosen
+    if not on_gpu():
+        return ["eager"] if config.getoption("rehearse") else ["eager", "compile"]
+    peers = ["strongest", "compile", "reduce-overhead", "eager"]
+    return [*peers, "liger"] if HAS_LIGER and model == "d12" else peers
+
+
+def test_step(shape, race, rehearsal, tmp_path, pytestconfig):
     model, batch, seq_len = shape
-    peers = ["eager"] if rehearsal else ["eager", "compile"]
-    if on_gpu():
-        peers += ["reduce-overhead", *["liger"] * (HAS_LIGER and model == "d12")]
     flops = flops_per_token(MODELS[model], seq_len) * batch * seq_len
     result = Result(f"step {model} B={batch} T={seq_len}", flops, tokens=batch * seq_len)
-    rounds, workers = 5 if on_gpu() or rehearsal else 15 if seq_len * batch < 1024 else 7, {}
+    rounds = 15 if seq_len * batch < 1024 else 7
+    if on_gpu() or rehearsal:
+        rounds = 1 if rehearsal else 5
+
+    def time_peer(name, take_turns):
+        """Whether it has fitted in memory. Peers come one by one, since a card cannot hold all."""
+        with contextlib.ExitStack() as own_stack:
+            try:
+                worker = Worker(own_stack, tmp_path, name, *shape)
+            except OutOfMemoryError:
+                return False
+            _assert_same_first_steps(worker, ours, MODELS[model])
+            if take_turns:
+                result.time_in_turns(name, worker, ours, rounds)
+            else:
+                result.rounds[name] = [worker() for _ in range(rounds)]
+            result.peak_bytes[name] = worker.peak_bytes
+        return True
 
     with contextlib.ExitStack() as stack:
-        for contender in [*peers, OURS]:
-            try:
-                worker = workers[contender] = Worker(stack, tmp_path, contender, *shape)
-            except OutOfMemoryError:
-                if contender == OURS:
-                    pytest.skip("this batch does not fit on this GPU")
-                print(f"{contender} ran out of memory")
-                stack.close()
-                continue
-            # The peers' padding rows enter their softmax, which adds log(padded / real) to a loss.
-            reference, config = next(iter(workers.values())), MODELS[model]
-            padding = np.log(config.padded_vocab_size / config.vocab_size) if on_gpu() else 0
-            ours, theirs = worker.first_steps, reference.first_steps
-            np.testing.assert_allclose(ours[:, 0], theirs[:, 0], rtol=0, atol=padding + 0.005)
-            np.testing.assert_allclose(ours[:, 1], theirs[:, 1], rtol=0.03 + padding)
-            if on_gpu() and contender != OURS:  # they would not fit on the card together
-                for _ in range(rounds):
-                    result.time(contender, worker)
-                stack.close()
-        race(result, {OURS: workers[OURS]} if on_gpu() else workers, rounds)
-    result.peak_bytes = {contender: worker.peak_bytes for contender, worker in workers.items()}
+        try:
+            ours = Worker(stack, tmp_path, OURS, *shape)
+        except OutOfMemoryError:
+            pytest.skip("this batch does not fit on this GPU")
+        peers = _peers(model, pytestconfig)
+        crowded_out = [name for name in peers if not time_peer(name, take_turns=True)]
+        race(result, {OURS: ours}, 1)
+        result.peak_bytes[OURS] = ours.peak_bytes
+    for name in crowded_out:
+        has_fitted = time_peer(name, take_turns=False)
+        print(name, "was timed alone" if has_fitted else "ran out of memory")

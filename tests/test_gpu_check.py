@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from perf.gpu_check import Job, run_lanes
+from perf.gpu_check import Job, run_lanes, sanitizer_lanes
 from tests import machine
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs bash and process groups")
@@ -31,6 +31,17 @@ def test_a_crash_or_a_hang_stops_no_other_job():
     assert (jobs[0].last_line, jobs[2].last_line) == ("boom", "done")
 
 
+def test_the_sanitizer_wraps_its_jobs_where_it_is_installed(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert sanitizer_lanes() == []
+    (stand_in := tmp_path / "compute-sanitizer").write_text('#!/bin/sh\necho "$2"; exit 1\n')
+    stand_in.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.defpath}")
+    run_lanes(lanes := sanitizer_lanes(), deadline=time.monotonic() + 30)
+    outcomes = {(job.status, job.last_line) for (job,) in lanes}
+    assert outcomes == {("FAILED", "--tool=memcheck"), ("FAILED", "--tool=racecheck")}
+
+
 @pytest.mark.skipif(machine.ON_GPU, reason="needs a machine with no GPU")
 def test_it_refuses_to_pass_without_a_gpu(tmp_path):
     refused = _check(tmp_path)
@@ -45,4 +56,5 @@ def test_a_rehearsal_leaves_one_log_and_one_json_file(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["gpu_check.json", "gpu_check.log"]
     report = json.loads((tmp_path / "gpu_check.json").read_text())
     assert report["rehearsal"] and all("passed" in job["output"] for job in report["jobs"])
+    assert report["machine"].keys() >= {"commit", "device", "versions"}
     assert "step tiny B=4 T=32" in [result["name"] for result in report["benchmarks"]["results"]]

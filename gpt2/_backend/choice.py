@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from types import ModuleType
@@ -24,6 +25,10 @@ _INSTALL = "run `pip install torch`"
 _INSTALL_ROCM = "install torch's ROCm build, as pytorch.org/get-started describes"
 
 
+def never(rows: int, width: int, dtype: str) -> bool:
+    return False
+
+
 @dataclass(frozen=True)
 class Backend:
     """A set of kernels, the device that they run on, and the type that they compute in."""
@@ -38,6 +43,9 @@ class Backend:
     library_attention: bool = False  # whether attention is PyTorch's, which allocates temporaries
     gpu: str | None = None  # tells it from the machine's other GPUs; None on a CPU
     side_by_side: SideBySide | None = None  # only the twins have it
+    # Whether `_model/folded.py` is quicker here for a micro-batch of this many rows, this wide.
+    folds_norms: Callable[[int, int, str], bool] = never
+    is_untuned: bool = False  # whether `gpt2 tune` has yet to run on this kind of GPU
 
     @property
     def itemsize(self) -> int:
@@ -56,7 +64,7 @@ class Backend:
     def check_sizes(self, head_size: int, width: int) -> None:
         """Refuse a model that these kernels cannot run."""
         for what, size, limit, remedy in (
-            ("head sizes", head_size, self.max_head_size, "raise --n-head or set --head-dim"),
+            ("head sizes", head_size, self.max_head_size, "raise --n-head or set --head-size"),
             ("widths", width, self.max_width, "lower --n-embd"),
         ):
             if limit is not None and size > limit:
@@ -74,10 +82,14 @@ def numpy_backend(dtype: str = "float32") -> Backend:
 def triton_backend(dtype: str, device: str) -> Backend:
     """The Triton kernels, on whatever Triton's driver or interpreter provides."""
     import kernels_triton
+    from kernels_triton._support import tiles
     from kernels_triton._support.limits import MAX_HEAD_SIZE, MAX_WIDTH
 
     peak = None if dtype == "float32" else hardware.peak_flops(device)
-    return Backend(kernels_triton, "triton", device, dtype, peak, MAX_HEAD_SIZE, MAX_WIDTH)
+    return Backend(
+        kernels_triton, "triton", device, dtype, peak, MAX_HEAD_SIZE, MAX_WIDTH,
+        folds_norms=tiles.folds_norms,
+    )  # fmt: skip
 
 
 def triton_tuner() -> ModuleType:
@@ -172,4 +184,7 @@ def _gpu_backend(dtype: DType | None, tf32: bool, local_rank: int | None) -> Bac
         log.info("Triton has no matrix instructions on the %s, so attention is PyTorch's.", name)
     torch.backends.cuda.matmul.allow_tf32 = tf32
     tiles.use_measured(tile_store.load(name, tiles.fingerprint()))
-    return replace(triton_backend(dtype or "bfloat16", name), library_attention=is_old, gpu=gpu)
+    return replace(
+        triton_backend(dtype or "bfloat16", name), library_attention=is_old, gpu=gpu,
+        is_untuned=not tile_store.path_for(name).exists(),
+    )  # fmt: skip

@@ -53,7 +53,7 @@ class Kernels(Protocol):
 
     def embedding_forward(
         self, out_NC: Array, tokens_BT: Array, wte_VC: Array, wpe_SC: Array | None,
-        start_1: Array | None = None,
+        start_1: Array | None = None, *, mean_row_C: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def embedding_backward(
@@ -74,15 +74,40 @@ class Kernels(Protocol):
         out_NC: Array | None = None, bias_C: Array | None = None,
     ) -> None: ...  # fmt: skip
 
+    def normalize_forward(
+        self, normed_NC: Array, rstd_N: Array, stream_NC: Array, offset_C: Array | None, *,
+        eps: float, centre: bool,
+    ) -> None: ...  # fmt: skip
+
+    def normalize_backward(
+        self, dstream_NC: Array, doffset_C: Array | None, dnormed_NC: Array, normed_NC: Array,
+        rstd_N: Array, *, centre: bool, accumulate: bool,
+    ) -> None: ...  # fmt: skip
+
+    def fold_forward(
+        self, folded_weight_FC: Array, folded_bias_F: Array | None, weight_FC: Array,
+        bias_F: Array | None, gain_C: Array, shift_C: Array | None,
+    ) -> None: ...  # fmt: skip
+
+    def fold_backward(
+        self, dweight_FC: Array, dbias_F: Array | None, dgain_C: Array, dshift_C: Array | None,
+        dfolded_weight_FC: Array, dfolded_bias_F: Array | None, weight_FC: Array, gain_C: Array,
+        shift_C: Array | None, *, accumulate: bool,
+    ) -> None: ...  # fmt: skip
+
     def add_branch(
         self, stream_NC: Array, residual_NC: Array, branch_NC: Array, bias_C: Array | None,
     ) -> None: ...  # fmt: skip
 
     def bias_backward(self, dbias_C: Array, dout_NC: Array, *, accumulate: bool) -> None: ...
 
+    def subtract_row(self, out_NC: Array, x_NC: Array, row_C: Array) -> None: ...
+
     def linear_forward(
         self, out_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array | None = None,
     ) -> None: ...  # fmt: skip
+
+    def linear_add(self, out_NF: Array, x_NC: Array, weight_FC: Array) -> None: ...
 
     def linear_backward_input(self, dx_NC: Array, dout_NF: Array, weight_FC: Array) -> None: ...
 
@@ -151,6 +176,19 @@ class Kernels(Protocol):
     def split_cross_entropy(
         self, losses_N: Array, logits_NV: Array, targets_N: Array, statistics_PN3: Array, *,
         vocab_size: int, loss_scale_1: Array | None = None, scale: float = 1.0,
+    ) -> None: ...  # fmt: skip
+
+    def linear_cross_entropy(
+        self, losses_N: Array, dx_NC: Array, dweight_VC: Array, work_NV: Array, x_NC: Array,
+        weight_VC: Array, targets_N: Array, loss_scale_1: Array, *, vocab_size: int,
+        accumulate: bool,
+    ) -> None: ...  # fmt: skip
+
+    def likeliest_tokens(self, tokens_N: Array, logits_NV: Array, *, vocab_size: int) -> None: ...
+
+    def draw_tokens(
+        self, tokens_N: Array, logits_NV: Array, uniforms_N: Array, settings_3: Array, *,
+        vocab_size: int,
     ) -> None: ...  # fmt: skip
 
     def sum_squares(self, partials_P: Array, x_N: Array) -> None: ...

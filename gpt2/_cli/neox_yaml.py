@@ -213,7 +213,7 @@ def _block(keys: _Keys) -> dict[str, Any]:
         "norm_eps": epsilons[norm],
         "mlp": "gelu" if activation == "gelu" else "swiglu",
         "gelu": gelu if activation == "gelu" else None,
-        "mlp_dim": _mlp_width(keys, activation),
+        "mlp_width": _mlp_width(keys, activation),
         "biases": biases.get((in_attention, in_mlp), "none"),
     }
 

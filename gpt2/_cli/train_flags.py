@@ -10,8 +10,8 @@ from gpt2._settings import flag, settings_of
 from gpt2.config import DataConfig, TrainConfig
 
 
-def _parser(docstring: str | None) -> Parser:
-    parser = Parser("train", docstring)
+def add_all(parser: Parser, shown: Sequence[str] | None = None) -> None:
+    """Add every flag of training. If `shown` names some settings, the help lists only those."""
     # DataConfig's fields come first in a TrainConfig, but matter least.
     reading = settings_of(DataConfig)
     settings = sorted(settings_of(TrainConfig).values(), key=lambda each: each.name in reading)
@@ -21,8 +21,9 @@ def _parser(docstring: str | None) -> Parser:
         if not declared.is_common and declared.section not in sections:
             sections[declared.section] = parser.add_argument_group(declared.section)
         group = common if declared.is_common else sections[declared.section]
+        hidden = {} if shown is None or declared.name in shown else {"help": argparse.SUPPRESS}
         # A flag that is left out must not override a file's setting, or a resumed run's.
-        add_flag(group, declared, default=argparse.SUPPRESS)
+        add_flag(group, declared, default=argparse.SUPPRESS, **hidden)
     common.add_argument(
         "--config",
         nargs="+",
@@ -33,18 +34,18 @@ def _parser(docstring: str | None) -> Parser:
         "these flags, or from GPT-NeoX's YAML files. Later files override earlier ones, TOML "
         "overrides YAML, and flags override all",
     )
-    common.add_argument(
-        "--dry-run",
-        action="store_true",
-        help="print the plan, with its FLOPs and memory, and do not train",
-    )
     sections[settings_of(TrainConfig)["optimizer"].section].add_argument(
         "--neox-era",
         choices=("2022", "2023"),
         help="which GPT-NeoX's defaults and cosine a --config in YAML means: that before or since "
         "August 2023 (default: 2023 if the files have keys that only it knows)",
     )
-    return parser
+
+
+def config_from(flags: dict[str, Any]) -> TrainConfig:
+    """The settings that the parsed flags of `add_all` give, with the files that they name."""
+    given = overridden(read_configs(flags.pop("config"), flags.pop("neox_era")), flags)
+    return TrainConfig(**given, stated=frozenset(given))
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:
@@ -62,7 +63,13 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
 
 def parse(argv: Sequence[str] | None, docstring: str | None = None) -> tuple[TrainConfig, bool]:
     """The settings, and whether this is a dry run."""
-    flags = vars(_parser(docstring).parse_args(argv))
+    parser = Parser("train", docstring)
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="print the plan, with its FLOPs and memory, and do not train",
+    )
+    add_all(parser)
+    flags = vars(parser.parse_args(argv))
     dry_run = flags.pop("dry_run")
-    given = overridden(read_configs(flags.pop("config"), flags.pop("neox_era")), flags)
-    return TrainConfig(**given, stated=frozenset(given)), dry_run
+    return config_from(flags), dry_run

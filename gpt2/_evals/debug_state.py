@@ -46,7 +46,7 @@ def compare_with_state(name: str, state_file: str, backend: Backend) -> Iterator
     source = open_model(name)
     llmc_files.require_expressible(source.config, "float32")
     state = llmc_files.open_debug_state(Path(state_file).expanduser(), source.config)
-    backend.check_sizes(source.config.head_size, source.config.n_embd)
+    backend.check_sizes(source.config.head_dim, source.config.n_embd)
     kernels, model = backend.kernels, Model(source.config, backend, [ParameterGroup("adamw")])
     model.parameters.load(source.reader(seed=0))
     logits_BTV = logits_of(model, state.inputs_BT)

@@ -155,19 +155,19 @@ class GPT2(Family):
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
         return {
             "gelu": _read_gelu(stored, origin, "activation_function", "gelu_new"),
-            "mlp_dim": _unless_usual(stored.get("n_inner"), stored.get("n_embd", 768)),
+            "mlp_width": _unless_usual(stored.get("n_inner"), stored.get("n_embd", 768)),
         }
 
     def _other_keys(self) -> Stored:
         return {
             "activation_function": _gelu_name(self.config),
-            "n_inner": self.config.mlp_width,
+            "n_inner": self.config.mlp_dim,
             "n_ctx": self.config.context,  # llama.cpp's converter reads it
             **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
         }
 
     def expressible(self) -> list[str]:
-        return [*self.keys, "gelu", "mlp_dim"]
+        return [*self.keys, "gelu", "mlp_width"]
 
     def tensors(self, spec: Spec) -> dict[str, tuple[int, ...]]:
         """A block's matrices are (inputs, outputs)."""
@@ -215,15 +215,15 @@ class NeoX(Family):
         width = stored.get("hidden_size", 6144)
         return {
             "gelu": _read_gelu(stored, origin, "hidden_act", "gelu"),
-            "mlp_dim": _unless_usual(stored.get("intermediate_size"), width),
+            "mlp_width": _unless_usual(stored.get("intermediate_size"), width),
             "biases": "all" if stored.get("attention_bias", True) else "mlp",
         }
 
     def _other_keys(self) -> Stored:
-        return {"hidden_act": _gelu_name(self.config), "intermediate_size": self.config.mlp_width}
+        return {"hidden_act": _gelu_name(self.config), "intermediate_size": self.config.mlp_dim}
 
     def expressible(self) -> list[str]:
-        return [*self.keys, "gelu", "mlp_dim"]
+        return [*self.keys, "gelu", "mlp_width"]
 
     def tensors(self, spec: Spec) -> dict[str, tuple[int, ...]]:
         module, kind = _renamed(spec, _NEOX_NAMES)
@@ -263,8 +263,8 @@ class Llama(Family):
     model_type, model_class, prefix = "llama", "LlamaForCausalLM", "model."
     keys: ClassVar[dict[str, tuple[str, Any]]] = {
         "n_layer": ("num_hidden_layers", 32), "n_head": ("num_attention_heads", 32),
-        "n_kv_head": ("num_key_value_heads", None), "head_dim": ("head_dim", None),
-        "n_embd": ("hidden_size", 4096), "mlp_dim": ("intermediate_size", 11008),
+        "n_kv_head": ("num_key_value_heads", None), "head_size": ("head_dim", None),
+        "n_embd": ("hidden_size", 4096), "mlp_width": ("intermediate_size", 11008),
         "vocab_size": ("vocab_size", 32000), "context": ("max_position_embeddings", 2048),
         "norm_eps": ("rms_norm_eps", 1e-6), "tied_head": ("tie_word_embeddings", False),
         "rotary_base": ("rope_theta", 10000),
@@ -301,8 +301,8 @@ class Llama(Family):
         stored: Stored = {
             "hidden_act": "silu",
             "num_key_value_heads": config.kv_heads,
-            "head_dim": config.head_size,
-            "intermediate_size": config.mlp_width,
+            "head_dim": config.head_dim,
+            "intermediate_size": config.mlp_dim,
             "attention_bias": config.has_projection_bias,
             "mlp_bias": config.has_mlp_biases,
         }
@@ -354,7 +354,7 @@ class Qwen2(Llama):
 
     model_type, model_class = "qwen2", "Qwen2ForCausalLM"
     keys: ClassVar = Llama.keys | {
-        "n_kv_head": ("num_key_value_heads", 32), "mlp_dim": ("intermediate_size", 22016),
+        "n_kv_head": ("num_key_value_heads", 32), "mlp_width": ("intermediate_size", 22016),
         "vocab_size": ("vocab_size", 151936), "context": ("max_position_embeddings", 32768),
     }  # fmt: skip
     fixed: ClassVar = Llama.fixed | {"use_sliding_window": False}
@@ -372,7 +372,7 @@ class Qwen3(Qwen2):
     """Llama, with a norm on queries and keys, and never a bias in the MLP."""
 
     model_type, model_class = "qwen3", "Qwen3ForCausalLM"
-    keys: ClassVar = Qwen2.keys | {"head_dim": ("head_dim", 128)}
+    keys: ClassVar = Qwen2.keys | {"head_size": ("head_dim", 128)}
     block: ClassVar = ARCHITECTURES["qwen3"]
     biases: ClassVar[dict[tuple[bool, bool], Biases]] = {
         (attention, mlp): "attention" if attention else "none" for attention, mlp in Llama.biases

@@ -2,10 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpt2._data.tokenizers import Tokenizer
 from gpt2._model.decoder import Decoder
@@ -20,34 +18,6 @@ def first_token(tokenizer: Tokenizer, vocab_size: int, documents: bool) -> int:
         with contextlib.suppress(UserError, IndexError):  # a vocabulary may have no line end
             token = int(tokenizer.encode("\n")[-1])
     return token if token < vocab_size else 0
-
-
-def draw(logits_V: NDArray[Any], rng: np.random.Generator, config: SampleConfig) -> int:
-    """One id. As in transformers, temperature comes first, then top-k, then top-p."""
-    if not np.isfinite(logits_V).all():
-        raise DivergedError("the model's logits are not finite: its training diverged")
-    if config.temperature == 0:
-        return int(logits_V.argmax())
-    ids = np.arange(len(logits_V))
-    if 0 < config.top_k < len(ids):
-        ids = np.sort(np.argpartition(logits_V, -config.top_k)[-config.top_k :])
-        logits_V = logits_V[ids]
-    with np.errstate(over="ignore"):  # a tiny temperature gives -inf, which is right
-        weights = np.exp((logits_V.astype(np.float64) - logits_V.max()) / config.temperature)
-    if config.top_p < 1:
-        kept = _nucleus(weights, config.top_p)
-        ids, weights = ids[kept], weights[kept]
-    bounds = weights.cumsum()
-    return int(ids[np.searchsorted(bounds, (1 - rng.random()) * bounds[-1])])
-
-
-def _nucleus(weights: NDArray[Any], share: float) -> NDArray[Any]:
-    """The places of the fewest weights that make up `share` of their sum."""
-    total = weights.sum()
-    # All the weights under this floor add up to less than what is left out: they need no sorting.
-    places = np.flatnonzero(weights >= (1 - share) * total / len(weights) / 2)
-    places = places[np.argsort(-weights[places], kind="stable")]
-    return places[: np.searchsorted(weights[places].cumsum(), share * total) + 1]
 
 
 def generate(
@@ -75,9 +45,12 @@ def generate(
             decoder.start(tokens_BS[:, :length])
         else:
             decoder.feed(tokens_BS[:, length - 1], length - 1)
-        logits_BV = decoder.logits()[:, :vocab_size]
+        uniforms_B = np.array([1 - generator.random() for generator in generators])
+        drawn_B = decoder.draw(uniforms_B, config, vocab_size)
         for row in live.copy():
-            tokens_BS[row, length] = token = draw(logits_BV[row], generators[row], config)
+            tokens_BS[row, length] = token = int(drawn_B[row])
+            if token < 0:
+                raise DivergedError("the model's logits are not finite: its training diverged")
             if token == stop:
                 live.remove(row)
             else:

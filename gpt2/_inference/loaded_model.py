@@ -36,7 +36,7 @@ class LoadedModel:
         self.tokenizer = open_tokenizer(as_text(tokenizer)) if tokenizer else source.tokenizer
         self._first = first_token(self.tokenizer, source.config.vocab_size, source.documents)
         self.backend = backend
-        self.backend.check_sizes(source.config.head_size, source.config.n_embd)
+        self.backend.check_sizes(source.config.head_dim, source.config.n_embd)
         self.window = source.trained_length or source.config.context
         weights, _ = _sampling_bytes(source.config, self.backend.dtype, 1, 1)
         self._require_room(weights, f"{model} needs", "choose a smaller --model")

@@ -12,7 +12,7 @@ from gpt2.errors import UserError
 
 # Far past any real model, and small enough that planning a typo takes no time.
 _LARGEST = {"n_layer": 1024, "n_head": 1024, "n_embd": 2**17, "vocab_size": 2**24, "context": 2**24}
-_LARGEST |= {"head_dim": 2**17, "mlp_dim": 2**20}
+_LARGEST |= {"head_size": 2**17, "mlp_width": 2**20}
 
 # These options only choose the starting weights, so they say nothing about a trained model.
 INITIALISATION = ("init", "output_init", "init_std", "embedding_std")
@@ -22,7 +22,17 @@ ROTARY_SCALING = ("rotary_original_context", "rotary_low_turns", "rotary_high_tu
 
 # What `--architecture` changes in a preset.
 _LLAMA = {"norm": "rmsnorm", "mlp": "swiglu", "biases": "none", "rotary_fraction": 1.0}
-ARCHITECTURES: dict[str, dict[str, Any]] = {"llama": _LLAMA, "qwen3": _LLAMA | {"qk_norm": True}}
+ARCHITECTURES: dict[str, dict[str, Any]] = {
+    "gpt2": {
+        "norm": "layernorm",
+        "mlp": "gelu",
+        "biases": "all",
+        "rotary_fraction": 0.0,
+        "qk_norm": False,
+    },
+    "llama": _LLAMA,
+    "qwen3": _LLAMA | {"qk_norm": True},
+}
 
 
 def vocabulary_padding(size: int) -> int:
@@ -43,8 +53,8 @@ class ModelConfig:
     vocab_size: int = 50257
     context: int = 1024
     n_kv_head: int | None = None  # these three follow from the sizes above, if they are None
-    head_dim: int | None = None
-    mlp_dim: int | None = None
+    head_size: int | None = None
+    mlp_width: int | None = None
     norm: NormKind = "layernorm"
     mlp: MLPKind = "gelu"
     qk_norm: bool = False
@@ -72,7 +82,7 @@ class ModelConfig:
         for name, most in _LARGEST.items():
             if (getattr(self, name) or 0) > most:
                 raise UserError(f"{flag(name)} must be at most {most:,}, not {getattr(self, name)}")
-        if self.head_dim is None and self.n_embd % self.n_head:
+        if self.head_size is None and self.n_embd % self.n_head:
             nearest = max(round(self.n_embd / self.n_head), 1) * self.n_head
             raise UserError(
                 f"{self.n_head} heads do not divide a width of {self.n_embd}: "
@@ -85,21 +95,22 @@ class ModelConfig:
             )
         if self.rotary_low_turns >= self.rotary_high_turns:
             raise UserError("--rotary-low-turns must be below --rotary-high-turns")
-        rotated = int(self.head_size * self.rotary_fraction)
+        rotated = int(self.head_dim * self.rotary_fraction)
         if self.rotary_fraction and (rotated % 2 or not rotated):
             raise UserError(
                 f"rotary positions rotate pairs, and would get {rotated} of a head's "
-                f"{self.head_size} elements: change --rotary-fraction, --n-head or --n-embd"
+                f"{self.head_dim} elements: change --rotary-fraction, --n-head or --n-embd"
             )
 
     @property
     def rotary_pairs(self) -> int:
         """How many pairs of elements are rotated in each head; 0 where positions are learned."""
-        return int(self.head_size * self.rotary_fraction) // 2
+        return int(self.head_dim * self.rotary_fraction) // 2
 
     @property
-    def head_size(self) -> int:
-        return self.head_dim or self.n_embd // self.n_head
+    def head_dim(self) -> int:
+        """The size of a head, whether or not `head_size` spells it out."""
+        return self.head_size or self.n_embd // self.n_head
 
     @property
     def kv_heads(self) -> int:
@@ -111,9 +122,10 @@ class ModelConfig:
         return self.n_head // self.kv_heads
 
     @property
-    def mlp_width(self) -> int:
-        if self.mlp_dim is not None:
-            return self.mlp_dim
+    def mlp_dim(self) -> int:
+        """The MLP's width, whether or not `mlp_width` spells it out."""
+        if self.mlp_width is not None:
+            return self.mlp_width
         if self.mlp == "swiglu":  # its three matrices then hold about as much as GELU's two
             return 64 * math.ceil(self.n_embd * 8 / 3 / 64)
         return 4 * self.n_embd
@@ -151,10 +163,10 @@ class ModelConfig:
         # A size that is spelt out may still be the one that GPT-2 would have.
         if self.kv_heads == self.n_head:
             harmless.add("n_kv_head")
-        if self.head_size * self.n_head == self.n_embd:
-            harmless.add("head_dim")
-        if self.mlp_width == 4 * self.n_embd:
-            harmless.add("mlp_dim")
+        if self.head_dim * self.n_head == self.n_embd:
+            harmless.add("head_size")
+        if self.mlp_dim == 4 * self.n_embd:
+            harmless.add("mlp_width")
         beyond = []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)

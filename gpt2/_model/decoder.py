@@ -1,14 +1,17 @@
 """The model, run one token at a time against a cache of the earlier tokens' keys and values."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2._backend.choice import numpy_backend
 from gpt2._backend.interface import Array, Kernels
-from gpt2._model.model import Model
+from gpt2._model.model import Model, Network
 from gpt2._model.predictions import download_logits, padded_length
+from gpt2.config import SampleConfig
 
 _FEWEST_IN_ONE_PASS = 4  # a shorter prompt is quicker to feed one token at a time
 
@@ -43,6 +46,18 @@ class _Prefill:
         self.keys_and_values[name][self.rows, :, :, : self.window] = kv_BH2TD
 
 
+def _draw_from_head(
+    kernels: Kernels, network: Network, drawn_B: Array, inputs: Array, vocab_size: int
+) -> None:
+    assert network.head is not None
+    settings_3, uniforms_B = inputs[:3], inputs[3:]
+    for rows in network.head.chunks:
+        logits_NV = network.head.logits(rows)
+        kernels.draw_tokens(
+            drawn_B[rows], logits_NV, uniforms_B[rows], settings_3, vocab_size=vocab_size
+        )
+
+
 class Decoder:
     """Decodes `batch` sequences side by side, each of at most `window` positions."""
 
@@ -51,7 +66,7 @@ class Decoder:
         if not 0 < window <= config.context:
             raise ValueError(f"a window of {window} does not fit a context of {config.context}")
         self._model, self.batch, self.window = model, batch, window
-        shape = batch, config.kv_heads // model.mesh.tensor.size, 2, window, config.head_size
+        shape = batch, config.kv_heads // model.mesh.tensor.size, 2, window, config.head_dim
         keys_and_values = {
             f"h.{layer}.attn": kernels.zeros(shape, model.backend.dtype)
             for layer in model.mesh.layers(config.n_layer)
@@ -59,6 +74,13 @@ class Decoder:
         self._cache = _NextToken(kernels, keys_and_values, window, kernels.zeros((1,), "int32"))
         self._network = model.for_inference(batch, 1, self._cache)
         self._forward = model.captured(self._network.forward)
+
+        # The settings of a draw lie on the device too, so that one graph serves them all.
+        self._drawn_B = kernels.zeros((batch,), "int32")
+        self._draw_inputs = kernels.zeros((3 + batch,), model.backend.full_dtype)
+        self._draw = model.captured(
+            partial(_draw_from_head, kernels, self._network, self._drawn_B, self._draw_inputs)
+        )
 
     def start(self, tokens_BT: NDArray[Any]) -> None:
         """Begin the sequences afresh, with these tokens."""
@@ -93,3 +115,24 @@ class Decoder:
     def logits(self) -> NDArray[Any]:
         """The logits for the token after the last one fed, as (B, vocab_size)."""
         return download_logits(self._model, self._network, self.batch)
+
+    def draw(
+        self, uniforms_B: NDArray[Any], config: SampleConfig, vocab_size: int | None = None
+    ) -> NDArray[Any]:
+        """Each sequence's next id, below `vocab_size`; or -1 where its logits are not finite.
+
+        `kernels_ref/draw.py` says how a number from (0, 1] picks it. Only the ids leave the device.
+        """
+        model = self._model
+        vocab_size = min(vocab_size or model.config.vocab_size, model.config.vocab_size)
+        settings_3 = [min(config.temperature, 1e30), min(config.top_k, vocab_size), config.top_p]
+        inputs = np.array([*settings_3, *uniforms_B], model.backend.full_dtype)
+        if model.mesh.replica.size > 1:  # the ranks' parts of the logits meet on the host
+            drawn_B = np.empty(self.batch, np.int32)
+            numpy_backend().kernels.draw_tokens(
+                drawn_B, self.logits(), inputs[3:], inputs[:3], vocab_size=vocab_size
+            )
+            return drawn_B
+        model.kernels.upload(self._draw_inputs, inputs)
+        self._draw(vocab_size)
+        return model.kernels.download(self._drawn_B)

@@ -116,11 +116,11 @@ class Linear:
             self.kernels.bias_backward(self.bias.grad, dout, accumulate=accumulate)
 
 
-def _value(parameter: Parameter | None) -> Array | None:
+def value_of(parameter: Parameter | None) -> Array | None:
     return None if parameter is None else parameter.value
 
 
-def _grad(parameter: Parameter | None) -> Array | None:
+def grad_of(parameter: Parameter | None) -> Array | None:
     return None if parameter is None else parameter.grad
 
 
@@ -139,7 +139,7 @@ class Stream:
 
     def add_into(self, out_NC: Array, kernels: Kernels) -> None:
         """Make the addition now, where no norm follows to make it."""
-        kernels.add_branch(out_NC, self.residual_NC, self.branch_NC, _value(self.bias))
+        kernels.add_branch(out_NC, self.residual_NC, self.branch_NC, value_of(self.bias))
 
 
 class Embedding:
@@ -151,7 +151,8 @@ class Embedding:
         shape, std = (config.vocab_size, config.n_embd), initial_std(config, config.init)
         if name == "wte" and config.embedding_std is not None:
             std = config.embedding_std
-        return [Spec(f"{name}.weight", shape, std=std, axis=0, by_token=True)]
+        is_head = config.tied_head or name == "lm_head"
+        return [Spec(f"{name}.weight", shape, std=std, axis=0, by_token=True, is_head=is_head)]
 
     @staticmethod
     def declare_positions(name: str, config: ModelConfig) -> list[Spec]:
@@ -173,8 +174,11 @@ class Embedding:
         self.kernels.upload(self.tokens_BT, own_BT.astype(np.int32))
 
     def forward(self, out_NC: Array) -> Stream:
-        wpe_SC = _value(self.wpe) if self.ranks.rank == 0 else None  # the sum must hold it once
-        self.kernels.embedding_forward(out_NC, self.tokens_BT, self.wte.value, wpe_SC, self.start_1)
+        wpe_SC = value_of(self.wpe) if self.ranks.rank == 0 else None  # the sum must hold it once
+        self.kernels.embedding_forward(
+            out_NC, self.tokens_BT, self.wte.value, wpe_SC, self.start_1,
+            mean_row_C=self.wte.mean_row,
+        )  # fmt: skip
         self.ranks.sum(out_NC)
         return Stream(out_NC)
 
@@ -183,7 +187,7 @@ class Embedding:
         if not accumulate and not shared_with_head:
             self.kernels.clear(self.wte.grad)
         self.kernels.embedding_backward(
-            self.wte.grad, _grad(self.wpe), dout_NC, self.tokens_BT, accumulate=accumulate
+            self.wte.grad, grad_of(self.wpe), dout_NC, self.tokens_BT, accumulate=accumulate
         )
 
 
@@ -218,8 +222,8 @@ class Norm:
         sum_NC = None if stream.branch_NC is None else self.stream_NC
         self.kernels.layernorm_forward(
             self.out_NC, self.mean_N, self.rstd_N,
-            stream.residual_NC, self.weight.value, _value(self.bias), eps=self.eps,
-            stream_NC=sum_NC, branch_NC=stream.branch_NC, branch_bias_C=_value(stream.bias),
+            stream.residual_NC, self.weight.value, value_of(self.bias), eps=self.eps,
+            stream_NC=sum_NC, branch_NC=stream.branch_NC, branch_bias_C=value_of(stream.bias),
         )  # fmt: skip
         return self.out_NC
 
@@ -232,10 +236,10 @@ class Norm:
         `added_bias` is the bias that forward added to the stream. It gets its gradient here.
         """
         self.kernels.layernorm_backward(
-            dstream_NC, self.weight.grad, _grad(self.bias), _grad(added_bias),
+            dstream_NC, self.weight.grad, grad_of(self.bias), grad_of(added_bias),
             dout_NC, self.stream_NC, self.mean_N, self.rstd_N, self.weight.value,
             add_to_stream=add_to_stream, accumulate=accumulate,
-            out_NC=self.out_NC, bias_C=_value(self.bias),
+            out_NC=self.out_NC, bias_C=value_of(self.bias),
         )  # fmt: skip
 
 
@@ -244,7 +248,7 @@ class QKNorm:
 
     @staticmethod
     def declare(name: str, config: ModelConfig) -> list[Spec]:
-        D = config.head_size
+        D = config.head_dim
         return [Spec(f"{name}.{part}_norm.weight", (D,), mean=1.0) for part in ("q", "k")]
 
     def __init__(self, name: str, setup: LayerSetup) -> None:
@@ -281,7 +285,7 @@ class Attention:
 
     @staticmethod
     def declare(name: str, config: ModelConfig) -> list[Spec]:
-        G, H, D = config.queries_per_key, config.kv_heads, config.head_size
+        G, H, D = config.queries_per_key, config.kv_heads, config.head_dim
         qkv = Linear.declare_expanding(
             f"{name}.c_attn", (G + 2) * H * D, config, config.has_qkv_bias,
             stacked=G + 2, first_matrix_parts=G,
@@ -301,7 +305,7 @@ class Attention:
         self.projection = Linear(f"{name}.c_proj", setup)
 
         B, T, N, C = setup.B, setup.T, setup.N, config.n_embd
-        G, H, D = config.queries_per_key, config.kv_heads // self.ranks.size, config.head_size
+        G, H, D = config.queries_per_key, config.kv_heads // self.ranks.size, config.head_dim
         # `raw` is the linear layer's output, and `qkv` what attention reads. Rotation works in
         # place, so the two are one array unless a norm lies between, whose backward needs `raw`.
         self.raw_BT3HD = self.qkv_BT3HD = buffers.activation("qkv", "costly", B, T, G + 2, H, D)
@@ -380,7 +384,7 @@ class MLP:
 
     @classmethod
     def declare(cls, name: str, config: ModelConfig) -> list[Spec]:
-        F, has_bias, parts = config.mlp_width, config.has_mlp_biases, cls.UP_PARTS
+        F, has_bias, parts = config.mlp_dim, config.has_mlp_biases, cls.UP_PARTS
         return [
             *Linear.declare_expanding(f"{name}.c_fc", parts * F, config, has_bias, stacked=parts),
             *Linear.declare_projection(f"{name}.c_proj", F, config, has_bias),
@@ -394,7 +398,7 @@ class MLP:
         self.up = Linear(f"{name}.c_fc", setup)
         self.down = Linear(f"{name}.c_proj", setup)
 
-        N, C, F = setup.N, config.n_embd, config.mlp_width // self.ranks.size
+        N, C, F = setup.N, config.n_embd, config.mlp_dim // self.ranks.size
         self.pre_NF = buffers.activation("pre", "costly", N, self.UP_PARTS * F)  # `up`'s output
         self.hidden_NF = buffers.activation("hidden", "cheap", N, F)
         self.branch_NC = buffers.scratch("branch", N, C)
@@ -413,7 +417,7 @@ class MLP:
     def _up_and_activation(self, normed_NC: Array) -> None:
         """One kernel is `up`, its bias and GELU. It stores `pre_NF` without the bias."""
         self.kernels.linear_gelu_forward(
-            self.hidden_NF, self.pre_NF, normed_NC, self.up.weight.value, _value(self.up.bias),
+            self.hidden_NF, self.pre_NF, normed_NC, self.up.weight.value, value_of(self.up.bias),
             erf=self.erf,
         )  # fmt: skip
 
@@ -431,13 +435,13 @@ class MLP:
     def _backward_to_pre(self, dbranch_NC: Array, accumulate: bool) -> None:
         """One kernel goes back through `down`, GELU and the bias of `up`."""
         self.kernels.linear_gelu_backward(
-            self.dpre_NF, _grad(self.up.bias), dbranch_NC, self.down.weight.value,
-            self.pre_NF, _value(self.up.bias), accumulate=accumulate, erf=self.erf,
+            self.dpre_NF, grad_of(self.up.bias), dbranch_NC, self.down.weight.value,
+            self.pre_NF, value_of(self.up.bias), accumulate=accumulate, erf=self.erf,
         )  # fmt: skip
 
     def recompute_cheap(self) -> None:
         """Fill `hidden_NF` again, for `--recompute cheap`."""
-        self.kernels.gelu_forward(self.hidden_NF, self.pre_NF, _value(self.up.bias), erf=self.erf)
+        self.kernels.gelu_forward(self.hidden_NF, self.pre_NF, value_of(self.up.bias), erf=self.erf)
 
 
 class SwiGLU(MLP):
@@ -488,11 +492,15 @@ class Head:
         self.linear = Linear("wte" if config.tied_head else "lm_head", setup)
         self.own_ids = own_token_ids(config, self.ranks)
 
-        row_bytes = config.padded_vocab_size // self.ranks.size * setup.backend.itemsize
+        # Scores and samples come from fp32 logits. In training, logits become their own gradient,
+        # which products read, so they have the model's type.
+        is_exact = buffers.recompute is None
+        itemsize = max(setup.backend.itemsize, 4) if is_exact else setup.backend.itemsize
+        row_bytes = config.padded_vocab_size // self.ranks.size * itemsize
         self.chunks = _even_chunks(N, most_rows=_CHUNK_BYTES // max(row_bytes, 1))
         chunk_rows, V = self.chunks[0].stop, len(self.linear.weight.value)
         self.targets_N = buffers.token_ids(N)
-        self.logits_NV = buffers.scratch("logits", chunk_rows, V)
+        self.logits_NV = buffers.scratch("logits", chunk_rows, V, float32=is_exact)
         self.losses_N = buffers.scratch("losses", N, float32=True)
         self.statistics = buffers.scratch(
             "statistics", self.ranks.size * chunk_rows * 3, float32=True
@@ -509,7 +517,10 @@ class Head:
         self.norm.forward(stream)
 
     def logits(self, rows: slice) -> Array:
-        """One chunk's logits, with the vocabulary's padding. The next call overwrites them."""
+        """One chunk's logits, with the vocabulary's padding. The next call overwrites them.
+
+        In 16 bits each row is less its mean, which softmax ignores: see `centring.py`.
+        """
         logits_NV = self.logits_NV[: rows.stop - rows.start]
         self.linear.forward(logits_NV, self.norm.out_NC[rows])
         return logits_NV
@@ -527,12 +538,22 @@ class Head:
 
         The two go together because a chunk's logits are gone once the next chunk begins.
         """
+        weight = self.linear.weight
         for index, rows in enumerate(self.chunks):
-            logits_NV = self.logits(rows)
-            self._cross_entropy(logits_NV, rows, dloss_1)
-            dlogits_NV = logits_NV  # the kernel has replaced the logits with their gradient
-            self.linear.backward_input(self.dnormed_NC[rows], dlogits_NV)
-            self.linear.backward_weight(dlogits_NV, self.norm.out_NC[rows], accumulate or index > 0)
+            normed_NC, dnormed_NC = self.norm.out_NC[rows], self.dnormed_NC[rows]
+            adds = accumulate or index > 0
+            if self.ranks.size == 1:  # one call does the four steps below, and may fuse some
+                self.kernels.linear_cross_entropy(
+                    self.losses_N[rows], dnormed_NC, weight.grad, self.logits_NV[: len(normed_NC)],
+                    normed_NC, weight.value, self.targets_N[rows], dloss_1,
+                    vocab_size=len(self.own_ids), accumulate=adds,
+                )  # fmt: skip
+            else:
+                logits_NV = self.logits(rows)
+                self._cross_entropy(logits_NV, rows, dloss_1)
+                dlogits_NV = logits_NV  # the kernel has replaced the logits with their gradient
+                self.linear.backward_input(dnormed_NC, dlogits_NV)
+                self.linear.backward_weight(dlogits_NV, normed_NC, adds)
         self.ranks.sum(self.dnormed_NC)
         self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate, add_to_stream=False)
         return self.losses_N

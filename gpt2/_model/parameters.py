@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
+from gpt2._model.centring import Centring
 from gpt2._model.spec import ALIGNMENT, Layout, Spec, WeightReader
 from gpt2._parallel.mesh import Mesh
 
@@ -47,6 +48,7 @@ class Parameter:
     spec: Spec
     value: Array  # what the model computes with
     grad: Array  # None if it is not trained
+    mean_row: Array | None = None  # what has been taken out of each row of `value`
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +139,22 @@ class Parameters:
 
         self._by_name = _views_by_name(self.buckets)
 
+        self._centred: tuple[Bucket, Centring] | None = None
+        for bucket in self.buckets:
+            for spec, place in bucket.places():
+                if spec.is_head and backend.dtype != backend.full_dtype:
+                    self._centre(bucket, spec, place)
+
+    def _centre(self, bucket: Bucket, spec: Spec, place: slice) -> None:
+        whole, owned = bucket.wholes[bucket.specs.index(spec)], bucket.within_owned(place)
+        centring = Centring(
+            self._backend, whole, bucket.master[owned], bucket.values[bucket.owned][owned],
+            first_element=bucket.owned.start + owned.start - place.start,
+            holders=[self._mesh.tensor, *([self._mesh.data] if bucket.group.is_sharded else [])],
+        )  # fmt: skip
+        self._centred = bucket, centring
+        self._by_name[spec.name] = dataclasses.replace(self[spec.name], mean_row=centring.mean_C)
+
     def _allocate(
         self, module: str, group: ParameterGroup, wholes: list[Spec], is_copy: bool
     ) -> Bucket:
@@ -181,12 +199,27 @@ class Parameters:
         return {bucket: zeros((len(bucket.master),), dtype) for bucket in buckets}
 
     def load(self, read: WeightReader) -> None:
-        """Overwrite every weight."""
+        """Overwrite every weight. Where there are several ranks, all of them call it."""
+        if self._centred is not None and self._centred[0].group.rule is None:
+            read = self._centred[1].on_the_host(read)
         arrays = {}
         for bucket in self.buckets:
             has_master_copy = bucket.rounded is not None
             arrays[bucket] = [bucket.values, bucket.master] if has_master_copy else [bucket.values]
         self.fill(arrays, read)
+        if self._backend.dtype != self._backend.full_dtype:
+            self._mesh.world.meet()
+            self.finish_update()
+
+    def finish_update(self) -> None:
+        """Bring all that the model computes with into line with the masters, which have changed."""
+        if self._centred is not None and self._centred[0].group.rule is not None:
+            self._centred[1].round_again()
+        # Under ZeRO each rank has updated only its own slice, and now fetches the others'.
+        sharded = [bucket for bucket in self.buckets if bucket.group.is_sharded]
+        waits = [self._mesh.data.start_gather(bucket.values) for bucket in sharded]
+        for wait in waits:
+            wait()
 
     def fill(self, arrays: dict[Bucket, list[Array]], read: WeightReader) -> None:
         """Overwrite flat arrays that are laid out like their bucket, or like its owned slice.
@@ -250,6 +283,9 @@ class Parameters:
         tensors: dict[str, NDArray[Any]] = {}
         for bucket in self.buckets:
             tensors |= self.assemble(bucket, bucket.master)
+        for name, values in tensors.items():
+            if self[name].mean_row is not None and self[name].grad is None:  # it has no master
+                values += self._backend.kernels.download(self[name].mean_row)
         return tensors
 
     def gradients(self) -> dict[str, NDArray[Any]]:

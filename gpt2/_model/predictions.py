@@ -26,6 +26,9 @@ def download_logits(model: Model, network: Network, rows: int) -> NDArray[Any]:
     if head is not None:
         chunks = [model.kernels.download(head.logits(chunk)) for chunk in head.chunks]
         own_NV = np.concatenate(chunks)[:, : len(head.own_ids)]
+        if (mean_row_C := head.linear.weight.mean_row) is not None:
+            normed_NC = model.kernels.download(head.norm.out_NC)
+            own_NV += (normed_NC @ model.kernels.download(mean_row_C))[:, None]
         if model.mesh.replica.size == 1:
             return own_NV
     logits_NV = np.zeros((rows, model.config.vocab_size), np.float32)
@@ -46,23 +49,28 @@ def logits_of(model: Model, inputs_BT: NDArray[Any]) -> NDArray[Any]:
 def target_scores(
     model: Model, network: Network, batch: Batch
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each target's log-probability, and whether it was the likeliest token, as (B, T)."""
+    """Each target's log-probability, and whether greedy sampling would write it, as (B, T)."""
     network.set_batch(batch)
     network.forward()
-    scores_2N = np.zeros((2, batch.targets_BT.size))
+    kernels, targets_N = model.kernels, batch.targets_BT.ravel()
+    scores_2N = np.zeros((2, len(targets_N)))
     if (head := network.head) is not None:
-        chunks = [
-            model.kernels.download(head.softmax_statistics(head.logits(rows), rows))
-            for rows in head.chunks
-        ]
+        likeliest_N, chunks = kernels.zeros((len(targets_N),), "int32"), []
+        for rows in head.chunks:
+            logits_NV = head.logits(rows)
+            kernels.likeliest_tokens(likeliest_N[rows], logits_NV, vocab_size=len(head.own_ids))
+            chunks.append(kernels.download(head.softmax_statistics(logits_NV, rows)))
         # Each of the P tensor-parallel ranks has seen only its part of the vocabulary.
         statistics_PN3 = np.concatenate(chunks, 1).astype(np.float64)
         peaks_PN, sums_PN, target_logits_PN = np.moveaxis(statistics_PN3, 2, 0)
         peak_N, target_logit_N = peaks_PN.max(0), target_logits_PN.max(0)
         normaliser_N = (sums_PN * np.exp(peaks_PN - peak_N)).sum(0)
-        scores_2N[0] = target_logit_N - peak_N - np.log(normaliser_N)
-        scores_2N[1] = target_logit_N == peak_N
-    scores_2BT = model.mesh.pipeline.summed(scores_2N).reshape(2, *batch.targets_BT.shape)
+        if head.ranks.rank == 0:  # the others have the same
+            scores_2N[0] = target_logit_N - peak_N - np.log(normaliser_N)
+        # Of tokens that tie, the first is the likeliest, so the first rank with the peak decides.
+        decides_N = peaks_PN.argmax(0) == head.ranks.rank
+        scores_2N[1] = decides_N & (kernels.download(likeliest_N) + head.own_ids.start == targets_N)
+    scores_2BT = model.mesh.replica.summed(scores_2N).reshape(2, *batch.targets_BT.shape)
     return scores_2BT[0], scores_2BT[1] > 0
 
 

@@ -24,4 +24,4 @@ def flops_per_token(config: ModelConfig, seq_len: int) -> int:
     """
     counted = [spec for spec in specs(config) if config.tied_head or spec.name != "wte.weight"]
     padded = sum(math.prod(spec.padded_shape) for spec in counted)
-    return 6 * padded + 6 * config.n_layer * config.n_head * config.head_size * seq_len
+    return 6 * padded + 6 * config.n_layer * config.n_head * config.head_dim * seq_len

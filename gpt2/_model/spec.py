@@ -35,6 +35,8 @@ class Spec:
     first_matrix_parts: int = 1
     # Whether it has a row for each token. Such a matrix is padded in memory with rows of zeros.
     by_token: bool = False
+    # Whether it gives the logits. In 16 bits that matrix is centred: see `centring.py`.
+    is_head: bool = False
 
     @property
     def decays(self) -> bool:

@@ -93,8 +93,9 @@ class ParallelBlock(Block):
 class Blocks:
     """Several blocks, one after the other."""
 
-    def __init__(self, layers: Iterable[int], setup: LayerSetup) -> None:
-        kind = ParallelBlock if setup.config.parallel_residual else Block
+    def __init__(self, layers: Iterable[int], setup: LayerSetup, kind: type[Block] = Block) -> None:
+        if setup.config.parallel_residual:
+            kind = ParallelBlock
         self.blocks = [kind(f"h.{layer}", setup) for layer in layers]
         self.recompute = setup.buffers.recompute
         self.input_NC = self.blocks[0].input_NC
@@ -147,10 +148,10 @@ class Transformer:
             layout["lm_head"] = Embedding.declare_tokens("lm_head", config)
         return layout
 
-    def __init__(self, setup: LayerSetup) -> None:
+    def __init__(self, setup: LayerSetup, block: type[Block] = Block) -> None:
         self.config = setup.config
         self.embedding = Embedding(setup)
-        self.blocks = Blocks(range(self.config.n_layer), setup)
+        self.blocks = Blocks(range(self.config.n_layer), setup, block)
         self.head = Head(setup)
         self.dstream_NC = setup.buffers.backward_scratch("dstream", setup.N, self.config.n_embd)
 

@@ -34,8 +34,11 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
         reasons["val_data"] = reasons["hellaswag"] = "--val-every is 0"
     if not settings.hellaswag:
         reasons["hellaswag_data"] = "--hellaswag is not given"
+    if given.muon_lr is not None:
+        reasons["muon_lr_factor"] = "--muon-lr is given too"
     if settings.optimizer != "muon":
-        reasons["muon_lr_factor"] = reasons["muon_momentum"] = "--optimizer is not muon"
+        for name in ("muon_lr", "muon_lr_factor", "muon_momentum"):
+            reasons[name] = "--optimizer is not muon"
     for name, reason in reasons.items():
         if getattr(given, name) and getattr(given, name) != getattr(TrainConfig, name):
             log.warning("%s has no effect: %s.", flag(name), reason)

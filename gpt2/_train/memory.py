@@ -6,9 +6,11 @@ making them. So it cannot drift from what a run allocates.
 
 import bisect
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import get_args
 
+from gpt2._backend.choice import never
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
@@ -63,6 +65,7 @@ class MemoryPlanner:
     scored_tokens: int = 0  # in a batch of a task that is scored during training
     library_attention: bool = False
     is_on_host: bool = False  # whether the model is in main memory, where the data is
+    folds_norms: Callable[[int, int, str], bool] = never
 
     def plan(self, batch_size: int, recompute: Recompute) -> MemoryPlan:
         micro_batches = self.rows // batch_size if self.rows else self.config.micro_batches or 1
@@ -77,6 +80,7 @@ class MemoryPlanner:
         ledger, tokens = Ledger(), shape.batch_size * shape.seq_len
         groups = parameter_groups(self.config)
         backend = ledger.backend(self.dtype, is_on_host=self.is_on_host)
+        backend = dataclasses.replace(backend, folds_norms=self.folds_norms)
         model = model_for(self.model, backend, groups, mesh)
         for_parameters = ledger.take()
 
@@ -85,7 +89,7 @@ class MemoryPlanner:
 
         step_for(model, optimizer, shape)
         if self.library_attention:
-            width = self.model.n_head * self.model.head_size // mesh.tensor.size
+            width = self.model.n_head * self.model.head_dim // mesh.tensor.size
             ledger.zeros((_LIBRARY_ATTENTION_ARRAYS, tokens, width), self.dtype)
         for_activations = ledger.take()
 

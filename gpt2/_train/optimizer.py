@@ -32,11 +32,18 @@ def parameter_groups(config: TrainConfig) -> list[ParameterGroup]:
     is_sharded, groups = bool(config.zero), []
     usual_rule = "adamw" if config.optimizer == "muon" else config.optimizer
     if config.optimizer == "muon":
-        groups.append(ParameterGroup("muon", is_block_matrix, config.muon_lr_factor, is_sharded))
+        groups.append(ParameterGroup("muon", is_block_matrix, muon_factor(config), is_sharded))
     if config.embedding_lr_factor != 1:
         factor = config.embedding_lr_factor
         groups.append(ParameterGroup(usual_rule, _is_token_embedding, factor, is_sharded))
     return [*groups, ParameterGroup(usual_rule, is_sharded=is_sharded)]
+
+
+def muon_factor(config: TrainConfig) -> float:
+    """Muon's rate over AdamW's. Both follow one schedule."""
+    if config.muon_lr is None or not config.lr:
+        return config.muon_lr_factor
+    return config.muon_lr / config.lr
 
 
 def _is_token_embedding(spec: Spec) -> bool:
@@ -94,7 +101,7 @@ class Lamb:
         # Each tensor has P partial sums for each of its two norms. P follows from the whole model,
         # so that it is the same on all ranks.
         places = [(bucket, spec, place) for bucket in buckets for spec, place in bucket.places()]
-        largest = max(model.config.vocab_size, model.config.mlp_width) * model.config.n_embd
+        largest = max(model.config.vocab_size, model.config.mlp_dim) * model.config.n_embd
         shape = len(places), 2, _partial_sums(largest, most=512)
         self.squares = self.kernels.zeros(shape, model.backend.full_dtype)
 
@@ -168,6 +175,7 @@ class Optimizer:
     def __init__(self, model: Model, config: TrainConfig, tokens: int) -> None:
         backend = model.backend
         self.kernels, self.mesh, self.config = model.kernels, model.mesh, config
+        self._parameters = model.parameters
         self.buckets, self._dtype = model.parameters.buckets, backend.full_dtype
 
         self.groups: list[ParameterGroup] = []
@@ -189,10 +197,11 @@ class Optimizer:
         rows = max(len(self._counted_grads), 1)
         self._partial_squares = _zeros(backend, rows, _partial_sums(longest, most=1024))
 
-        # The fp16 loss scale starts at 16 to 32 times the tokens. That undoes the mean over tokens,
-        # and keeps the logits' gradients, which start near 1 / 50,257, from underflowing.
+        # The fp16 loss scale starts at 512 to 1,024 times the tokens. That undoes the mean over
+        # tokens, and lifts the logits' gradients, which start near 1 / 50,257, well above fp16's
+        # least normal number, 1 / 16,384. The matrix units of AMD's MI250X take any less as 0.
         self.scales_loss = backend.dtype == "float16"
-        self.set_loss_scale(2.0 ** (tokens.bit_length() + 4) if self.scales_loss else 1.0)
+        self.set_loss_scale(2.0 ** (tokens.bit_length() + 9) if self.scales_loss else 1.0)
 
     def update(self) -> None:
         """Clip and apply the gradients, unless they or the loss are not finite, or are outliers."""
@@ -223,12 +232,7 @@ class Optimizer:
 
         for index, rule in enumerate(self.rules):
             rule.apply(self._lrs_G[index : index + 1], status.plan_3)
-
-        # Under ZeRO each rank has updated only its own slice, and now fetches the others'.
-        sharded = [bucket for bucket in self.buckets if bucket.group.is_sharded]
-        waits = [self.mesh.data.start_gather(bucket.values) for bucket in sharded]
-        for wait in waits:
-            wait()
+        self._parameters.finish_update()
 
     def _counted_part(self, bucket: Bucket) -> Array:
         """The gradients that this rank adds to the norm, so that each parameter counts once."""

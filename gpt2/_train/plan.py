@@ -157,7 +157,7 @@ def plan_run(
 
     mesh = _mesh(config, architecture, world, dry)
     backend = _backend(config, world, dry)
-    backend.check_sizes(architecture.head_size, architecture.n_embd)
+    backend.check_sizes(architecture.head_dim, architecture.n_embd)
     if not dry:  # before the free memory is measured, since NCCL takes some
         mesh = mesh.connected(world, on_gpu=backend.gpu is not None)
 
@@ -166,7 +166,7 @@ def plan_run(
         rows=_rows_of_a_rank(config, seq_len, mesh.data.size),
         sample_window=_sample_window(config, max(source.trained_length, seq_len)),
         scored_tokens=SCORED_TOKENS if config.hellaswag else 0,
-        library_attention=backend.library_attention,
+        library_attention=backend.library_attention, folds_norms=backend.folds_norms,
         is_on_host=backend.gpu is None and backend.dtype == "float32",
     )  # fmt: skip
     budget = _memory_budget(config, backend, world, dry)
@@ -296,8 +296,8 @@ def _check_division(model: ModelConfig, ranks: int, tensor: int, pipeline: int) 
             return f"{tensor} does not divide the model's {model.n_head} heads"
         if model.kv_heads % tensor:
             return f"{tensor} does not divide the model's {model.kv_heads} heads of keys and values"
-        if model.mlp_width % tensor:
-            return f"{tensor} does not divide the MLP's width of {model.mlp_width}"
+        if model.mlp_dim % tensor:
+            return f"{tensor} does not divide the MLP's width of {model.mlp_dim}"
         if (tensor - 1) * math.ceil(model.vocab_size / tensor) >= model.vocab_size:
             return f"a vocabulary of {model.vocab_size} leaves one rank no token"
         if pipeline > model.n_layer:

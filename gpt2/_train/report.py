@@ -6,7 +6,7 @@ from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.summary import counted
 from gpt2._model.sizes import flops_per_token, parameter_count
 from gpt2._train.drivers import model_for
-from gpt2._train.optimizer import parameter_groups
+from gpt2._train.optimizer import muon_factor, parameter_groups
 from gpt2._train.plan import RunPlan
 from gpt2._train.traffic import traffic
 
@@ -38,6 +38,9 @@ def describe_plan(plan: RunPlan) -> list[str]:
         line("tokenizer", plan.tokenizer.description),
         line("kernels", f"{backend.name} on {backend.device}, in {backend.dtype}"),
     ]
+    if backend.is_untuned:
+        hint = "not tuned for this card: `gpt2 tune`, given this model and batch, may speed them up"
+        lines.append(line("", hint))
     if mesh.everyone.size > 1:
         data = f"data {mesh.data.size}" + (" with ZeRO-1" if plan.settings.zero else "")
         others = f"tensor {mesh.tensor.size}, pipeline {mesh.pipeline.size}"
@@ -101,7 +104,7 @@ def _describe_optimizer(plan: RunPlan) -> list[str]:
     text = f"{rule}, weight decay {settings.weight_decay:g}"
     lines = [line("optimizer", f"{text}, {clip}" if settings.grad_clip else text)]
     if settings.optimizer == "muon":
-        rate = f"{settings.muon_lr_factor:g} times the learning rate"
+        rate = f"{muon_factor(settings):.3g} times the learning rate"
         lines.append(line("", f"Muon updates the blocks' matrices, at {rate}"))
     if settings.embedding_lr_factor != 1:
         rate = f"{settings.embedding_lr_factor:g} times the learning rate"

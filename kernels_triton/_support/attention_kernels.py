@@ -6,6 +6,8 @@ past T load as zeros; the causal mask hides them as keys, and as queries they ha
 `H` counts the heads of keys and values, and `G` heads of queries share each. A token's row of QKV
 is G + 2 sets of H heads, and its row of the output is H groups of G heads.
 
+A head is held as one tile or as two: `heads.py` has the few operations on it.
+
 Pass a loaded tile to `tl.dot` as it is. Computing on it first, to keep it in registers, gave wrong
 results on Hopper with Triton 3.6 when the tile came from the copy engine.
 """
@@ -13,8 +15,17 @@ results on Hopper with Triton 3.6 when the tile came from the copy engine.
 import triton
 import triton.language as tl
 
+from kernels_triton._support.heads import (
+    add_weighted,
+    dot_heads,
+    load_head,
+    scaled,
+    store_column_sums,
+    store_head,
+    zero_head,
+)
+from kernels_triton._support.launch import kernel
 from kernels_triton._support.limits import MAX_HEAD_SIZE
-from kernels_triton._support.window import load_window, store_window
 
 _LN_2 = tl.constexpr(0.6931471805599453)
 
@@ -24,6 +35,13 @@ def head_block(head_size: int) -> int:
     if head_size > MAX_HEAD_SIZE:
         raise ValueError(f"attention takes head sizes up to {MAX_HEAD_SIZE}, not {head_size}")
     return max(16, triton.next_power_of_2(head_size))
+
+
+def tail_block(head_size: int) -> int:
+    """The second tile's width, where half of `head_block` and that are narrower; or else 0."""
+    half = head_block(head_size) // 2
+    tail = max(16, triton.next_power_of_2(head_size - half))
+    return tail if tail < half else 0
 
 
 @triton.jit
@@ -49,41 +67,30 @@ def _columns(
     return (g * H + h) * D, (G * H + h) * D, ((G + 1) * H + h) * D
 
 
-@triton.jit
-def _store_column_sums(
-    partials: tl.tensor, sums: tl.tensor, batch: tl.tensor, start: tl.tensor, column: tl.tensor,
-    T: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """A tile's share of the QKV bias gradient."""
-    if partials is not None:
-        part = batch.to(tl.int64) * tl.cdiv(T, ROWS) + start // ROWS
-        d = tl.arange(0, sums.shape[0])
-        tl.store(partials + part * WIDTH + column + d, sums, d < D)
-
-
-@triton.jit
+@kernel
 def attention_forward(
     out: tl.tensor, lse: tl.tensor, queries: tl.tensor, keys: tl.tensor, T: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
-    WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    GROUP: tl.constexpr, TMA: tl.constexpr,
+    WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
     C: tl.constexpr = H * G * D  # the width of the output
     W: tl.constexpr = (G + 2) * H * D  # and of QKV
+    HEAD: tl.constexpr = (D, BLOCK_D, TAIL, WHOLE, TMA)
     batch, head, rank = _place(T, H * G, QUERIES, GROUP)
     start = (tl.cdiv(T, QUERIES) - 1 - rank) * QUERIES
     rows = start + tl.arange(0, QUERIES)
     column = head * D
     q_column, k_column, v_column = _columns(head // G, head % G, H, G, D)
-    q = load_window(queries, batch, start, q_column, T, D, W, QUERIES, BLOCK_D, WHOLE, TMA)
+    q = load_head(queries, batch, start, q_column, T, W, QUERIES, HEAD)
 
     peak = tl.full([QUERIES], -float("inf"), tl.float32)
     normaliser = tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros([QUERIES, BLOCK_D], tl.float32)
+    mixed = zero_head(QUERIES, HEAD)
     for key in range(0, tl.minimum(start + QUERIES, T), KEYS):
-        k = load_window(keys, batch, key, k_column, T, D, W, KEYS, BLOCK_D, WHOLE, TMA)
-        v = load_window(keys, batch, key, v_column, T, D, W, KEYS, BLOCK_D, WHOLE, TMA)
-        scores = tl.dot(q, k.T, input_precision=PRECISION)
+        k = load_head(keys, batch, key, k_column, T, W, KEYS, HEAD)
+        v = load_head(keys, batch, key, v_column, T, W, KEYS, HEAD)
+        scores = dot_heads(q, k, PRECISION)
         if key + KEYS > start:  # only tiles on the diagonal hold any of the future
             seen = (rows - key)[:, None] >= tl.arange(0, KEYS)[None, :]
             scores = tl.where(seen, scores, -float("inf"))
@@ -91,11 +98,11 @@ def attention_forward(
         p = tl.exp2(scores * SCALE - higher[:, None])
         shrink = tl.exp2(peak - higher)
         normaliser = normaliser * shrink + tl.sum(p, 1)
-        mixed = tl.dot(p.to(v.dtype), v, mixed * shrink[:, None], input_precision=PRECISION)
+        mixed = add_weighted(scaled(mixed, shrink[:, None]), p, v, PRECISION)
         peak = higher
 
-    mixed *= (1.0 / normaliser)[:, None]
-    store_window(out, mixed.to(q.dtype), batch, start, column, T, D, C, WHOLE, TMA)
+    mixed = scaled(mixed, (1.0 / normaliser)[:, None])
+    store_head(out, mixed, q[0].dtype, batch, start, column, T, C, HEAD)
     lse += (batch.to(tl.int64) * (H * G) + head) * T
     tl.store(lse + rows, peak + tl.log2(normaliser), rows < T)
 
@@ -105,88 +112,90 @@ def attention_forward(
 #   dq = ds @ k / sqrt(D)     dk = ds.T @ q / sqrt(D)
 
 
-@triton.jit
+@kernel
 def attention_backward_queries(
     dqkv: tl.tensor, deltas: tl.tensor, partials: tl.tensor, dout: tl.tensor, out: tl.tensor,
     lse: tl.tensor, queries: tl.tensor, keys: tl.tensor, T: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
-    WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    GROUP: tl.constexpr, TMA: tl.constexpr,
+    WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
     C: tl.constexpr = H * G * D  # the width of the output
     W: tl.constexpr = (G + 2) * H * D  # and of QKV
+    HEAD: tl.constexpr = (D, BLOCK_D, TAIL, WHOLE, TMA)
     batch, head, rank = _place(T, H * G, QUERIES, GROUP)
     start = (tl.cdiv(T, QUERIES) - 1 - rank) * QUERIES
     rows = start + tl.arange(0, QUERIES)
     column = head * D
     q_column, k_column, v_column = _columns(head // G, head % G, H, G, D)
-    q = load_window(queries, batch, start, q_column, T, D, W, QUERIES, BLOCK_D, WHOLE, TMA)
-    do = load_window(dout, batch, start, column, T, D, C, QUERIES, BLOCK_D, WHOLE, TMA)
-    o = load_window(out, batch, start, column, T, D, C, QUERIES, BLOCK_D, WHOLE, TMA)
+    q = load_head(queries, batch, start, q_column, T, W, QUERIES, HEAD)
+    do = load_head(dout, batch, start, column, T, C, QUERIES, HEAD)
+    o = load_head(out, batch, start, column, T, C, QUERIES, HEAD)
     statistics = (batch.to(tl.int64) * (H * G) + head) * T + rows
     log_sum = tl.load(lse + statistics, rows < T, other=0.0)
-    delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
+    delta = tl.sum(do[0].to(tl.float32) * o[0].to(tl.float32), 1)
+    if TAIL:
+        delta += tl.sum(do[1].to(tl.float32) * o[1].to(tl.float32), 1)
     tl.store(deltas + statistics, delta, rows < T)
 
-    dq = tl.zeros([QUERIES, BLOCK_D], tl.float32)
+    dq = zero_head(QUERIES, HEAD)
     for key in range(0, tl.minimum(start + QUERIES, T), KEYS):
-        k = load_window(keys, batch, key, k_column, T, D, W, KEYS, BLOCK_D, WHOLE, TMA)
-        v = load_window(keys, batch, key, v_column, T, D, W, KEYS, BLOCK_D, WHOLE, TMA)
-        scores = tl.dot(q, k.T, input_precision=PRECISION)
+        k = load_head(keys, batch, key, k_column, T, W, KEYS, HEAD)
+        v = load_head(keys, batch, key, v_column, T, W, KEYS, HEAD)
+        scores = dot_heads(q, k, PRECISION)
         if key + KEYS > start:
             seen = (rows - key)[:, None] >= tl.arange(0, KEYS)[None, :]
             scores = tl.where(seen, scores, -float("inf"))
         p = tl.exp2(scores * SCALE - log_sum[:, None])
-        ds = p * (tl.dot(do, v.T, input_precision=PRECISION) - delta[:, None])
-        dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=PRECISION)
+        ds = p * (dot_heads(do, v, PRECISION) - delta[:, None])
+        dq = add_weighted(dq, ds, k, PRECISION)
 
-    dq *= SCALE * _LN_2
-    store_window(dqkv, dq.to(q.dtype), batch, start, q_column, T, D, W, WHOLE, TMA)
-    _store_column_sums(partials, tl.sum(dq, 0), batch, start, q_column, T, D, C, QUERIES)
+    dq = scaled(dq, SCALE * _LN_2)
+    store_head(dqkv, dq, q[0].dtype, batch, start, q_column, T, W, HEAD)
+    store_column_sums(partials, dq, batch, start, q_column, T, C, QUERIES, D)
 
 
-@triton.jit
+@kernel
 def attention_backward_keys(
     dqkv: tl.tensor, partials: tl.tensor, dout: tl.tensor, deltas: tl.tensor,
     lse: tl.tensor, queries: tl.tensor, keys: tl.tensor, T: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
-    WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    GROUP: tl.constexpr, TMA: tl.constexpr,
+    WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
     C: tl.constexpr = H * G * D
     W: tl.constexpr = (G + 2) * H * D
+    HEAD: tl.constexpr = (D, BLOCK_D, TAIL, WHOLE, TMA)
     batch, h, rank = _place(T, H, KEYS, GROUP)
     start = rank * KEYS
     rows = start + tl.arange(0, KEYS)
     _, k_column, v_column = _columns(h, 0, H, G, D)
-    k = load_window(keys, batch, start, k_column, T, D, W, KEYS, BLOCK_D, WHOLE, TMA)
-    v = load_window(keys, batch, start, v_column, T, D, W, KEYS, BLOCK_D, WHOLE, TMA)
+    k = load_head(keys, batch, start, k_column, T, W, KEYS, HEAD)
+    v = load_head(keys, batch, start, v_column, T, W, KEYS, HEAD)
 
     # Tiles here are transposed, keys by queries, so that p and ds feed products from registers.
-    dk = tl.zeros([KEYS, BLOCK_D], tl.float32)
-    dv = tl.zeros([KEYS, BLOCK_D], tl.float32)
+    dk = zero_head(KEYS, HEAD)
+    dv = zero_head(KEYS, HEAD)
     for g in range(G):  # a key's gradient comes from every query that shares it
         q_column, head = _columns(h, g, H, G, D)[0], h * G + g
         statistics = (batch.to(tl.int64) * (H * G) + head) * T
         for query in range(start // QUERIES * QUERIES, T, QUERIES):
-            q = load_window(queries, batch, query, q_column, T, D, W, QUERIES, BLOCK_D, WHOLE, TMA)
-            do = load_window(dout, batch, query, head * D, T, D, C, QUERIES, BLOCK_D, WHOLE, TMA)
+            q = load_head(queries, batch, query, q_column, T, W, QUERIES, HEAD)
+            do = load_head(dout, batch, query, head * D, T, C, QUERIES, HEAD)
             at = query + tl.arange(0, QUERIES)
             log_sum = tl.load(lse + statistics + at, (at < T) | WHOLE, other=0.0)
             delta = tl.load(deltas + statistics + at, (at < T) | WHOLE, other=0.0)
-            scores = tl.dot(k, q.T, input_precision=PRECISION)
+            scores = dot_heads(k, q, PRECISION)
             if query < start + KEYS:
                 seen = (rows - query)[:, None] <= tl.arange(0, QUERIES)[None, :]
                 scores = tl.where(seen, scores, -float("inf"))
             p = tl.exp2(scores * SCALE - log_sum[None, :])
-            dv = tl.dot(p.to(do.dtype), do, dv, input_precision=PRECISION)
-            ds = p * (tl.dot(v, do.T, input_precision=PRECISION) - delta[None, :])
-            dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=PRECISION)
+            dv = add_weighted(dv, p, do, PRECISION)
+            ds = p * (dot_heads(v, do, PRECISION) - delta[None, :])
+            dk = add_weighted(dk, ds, q, PRECISION)
 
-    dk *= SCALE * _LN_2
-    store_window(dqkv, dk.to(k.dtype), batch, start, k_column, T, D, W, WHOLE, TMA)
-    store_window(dqkv, dv.to(v.dtype), batch, start, v_column, T, D, W, WHOLE, TMA)
+    store_head(dqkv, scaled(dk, SCALE * _LN_2), k[0].dtype, batch, start, k_column, T, W, HEAD)
+    store_head(dqkv, dv, v[0].dtype, batch, start, v_column, T, W, HEAD)
     # A key bias shifts a whole row of scores, which softmax ignores: dk sums to exactly 0.
-    zeros = tl.zeros([BLOCK_D], tl.float32)
-    _store_column_sums(partials, zeros, batch, start, k_column - C, T, D, W - C, KEYS)
-    _store_column_sums(partials, tl.sum(dv, 0), batch, start, v_column - C, T, D, W - C, KEYS)
+    store_column_sums(partials, zero_head(1, HEAD), batch, start, k_column - C, T, W - C, KEYS, D)
+    store_column_sums(partials, dv, batch, start, v_column - C, T, W - C, KEYS, D)

@@ -1,6 +1,9 @@
 """What the kernels run on: a GPU, a stand-in for one, or Triton's interpreter."""
 
+import contextlib
+import dataclasses
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,14 +38,27 @@ class Device:
 
 
 _INTERPRETER = Device(torch.device("cpu"), "interpreter", processors=2)
+_pretended: list[Device] = []
 
 
 def current() -> Device:
     """The device that the next launch goes to."""
+    if _pretended:
+        return _pretended[-1]
     if INTERPRETED:
         return _INTERPRETER
     driver = triton.runtime.driver.active
     return _describe(driver, driver.get_current_device())
+
+
+@contextlib.contextmanager
+def pretending(*, processors: int) -> Iterator[None]:
+    """In the block, launchers size their grids for this many processors."""
+    _pretended.append(dataclasses.replace(current(), processors=processors))
+    try:
+        yield
+    finally:
+        _pretended.pop()
 
 
 @functools.cache

@@ -1,9 +1,10 @@
-"""What every launcher needs: argument checks and scratch memory."""
+"""What every launcher needs: compiler options, argument checks and scratch memory."""
 
 import contextlib
 import contextvars
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import triton
@@ -12,6 +13,15 @@ from torch import Tensor
 from kernels_triton._support import device
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit` for a function that is launched. Its helpers take plain `triton.jit`.
+
+    It lets the compiler fuse a multiplication with an addition. The tiles and the tolerances count
+    on that, and Triton has announced that 3.10 will no longer do it unasked.
+    """
+    return triton.heuristics({"enable_fp_fusion": lambda arguments: True})(triton.jit(function))
 
 
 class Sizes(dict[str, int]):

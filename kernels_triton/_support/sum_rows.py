@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
+from kernels_triton._support.launch import kernel
 
 
 @triton.jit
@@ -16,7 +17,7 @@ def _store_sum(out: tl.tensor, columns: tl.tensor, mask: tl.tensor, sums: tl.ten
     tl.store(out + columns, sums, mask)
 
 
-@triton.jit
+@kernel
 def _sum_rows(
     first: tl.tensor, second: tl.tensor, third: tl.tensor, partials: tl.tensor, parts: tl.tensor,
     WIDTH: tl.constexpr, ACCUMULATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

@@ -2,7 +2,11 @@
 
 Upper-case entries are a kernel's constants, `num_warps` and `num_stages` are Triton's launch
 options, and `programs_per_processor` sizes a persistent grid (0: one program a tile).
+
+A way of computing that nobody has timed on a family of GPUs is off here. `gpt2 tune` tries it.
 """
+
+import triton
 
 from kernels_triton._support.device import Device
 
@@ -10,6 +14,7 @@ Tile = dict[str, int]
 Table = dict[str, Tile]
 
 LIBRARY: Tile = {"library": 1}  # BLAS and a separate kernel, in place of a fused product
+UNUSED: Tile = {"unused": 1}  # for a kernel that is another's alternative
 
 
 def attention(queries: int, keys: int, warps: int, stages: int, **more: int) -> Tile:
@@ -57,8 +62,14 @@ PORTABLE: Table = {
     "bias_backward": patch(16, 256, 4, programs_per_processor=8),
     "cross_entropy/narrow": strip(1024, 2, UNROLL=1),
     "cross_entropy/wide": strip(8192, 16, UNROLL=3),
+    "draw_tokens/narrow": strip(1024, 2),
+    "draw_tokens/wide": strip(4096, 16),
     "embedding_forward": patch(8, 256, 4),
     "embedding_backward": patch(8, 1024, 4),
+    "fold_forward": patch(8, 256, 4),
+    "fold_backward": patch(32, 128, 4),
+    "folded_norms": {"folded": 0},
+    "head_rows": strip(1024, 2),
     "gelu_forward": patch(8, 512, 4),
     "gelu_backward": patch(8, 512, 4, programs_per_processor=4),
     "lamb_moments": strip(2048, 8),
@@ -79,11 +90,14 @@ PORTABLE: Table = {
     "layernorm_backward/c1024": norm_backward(4, 4, 3),
     "layernorm_backward/c2048": norm_backward(2, 8, 2),
     "layernorm_backward/c4096": norm_backward(1, 8, 2),
+    "linear_cross_entropy": LIBRARY,
     "linear_gelu_forward": LIBRARY,
     "linear_gelu_backward": LIBRARY,
     "qk_norm_forward": strip(4096, 4),
     "qk_norm_backward": strip(2048, 4, programs_per_processor=8),
+    "resident_cross_entropy": UNUSED,
     "rotary": strip(1024, 4),
+    "subtract_row": patch(8, 256, 4),
     "sum_rows/flat": patch(8, 512, 4),
     "sum_rows/tall": patch(256, 16, 8),
     "sum_squares": strip(4096, 4),
@@ -97,6 +111,10 @@ _BACKWARD_PRODUCT = product(128, 128, 64, 4, 3, TMA=1)
 # Where the fused products beat BLAS. From a width of 1,600 on, they did not.
 _FUSED_SHAPES = ("768x3072/small", "768x3072/large", "1024x4096/large", "1280x5120/large")
 
+# Under Triton 3.6 this cap spills 8 bytes, and makes room for a third program: 5% off the whole
+# backward. Under 3.9 it spills 88 bytes, which nobody has timed.
+_KEYS_CAP = {"maxnreg": 168} if triton.__version__.startswith("3.6.") else {}
+
 # Timed on an H200, with Triton 3.6. Small attention tiles win because three or four programs then
 # share a processor, and one's softmax overlaps another's products.
 HOPPER: Table = {
@@ -106,8 +124,7 @@ HOPPER: Table = {
     "attention_backward_queries/16bit/d64": attention(64, 32, 4, 3, TMA=1),
     "attention_backward_queries/16bit/d128": attention(128, 64, 8, 3, TMA=1),
     "attention_backward_queries/16bit/padded": attention(128, 32, 8, 3),
-    # The cap spills 8 bytes, and makes room for a third program: 5% off the whole backward.
-    "attention_backward_keys/16bit/d64": attention(64, 64, 4, 3, TMA=1, maxnreg=168),
+    "attention_backward_keys/16bit/d64": attention(64, 64, 4, 3, TMA=1, **_KEYS_CAP),
     "attention_backward_keys/16bit/d128": attention(64, 64, 4, 2, TMA=1),
     "attention_backward_keys/16bit/padded": attention(32, 128, 8, 3),
     "layernorm_forward/c4096": norm(1, 4),

@@ -13,9 +13,19 @@ from pathlib import Path
 import triton
 
 from kernels_triton._support import device
-from kernels_triton._support.tile_table import LIBRARY, Tile, tables_for
+from kernels_triton._support.tile_table import LIBRARY, UNUSED, Tile, tables_for
 
-__all__ = ["LIBRARY", "Tile", "choose", "fingerprint", "forced", "load", "use_measured"]
+__all__ = [
+    "LIBRARY",
+    "UNUSED",
+    "Tile",
+    "choose",
+    "fingerprint",
+    "folds_norms",
+    "forced",
+    "load",
+    "use_measured",
+]
 
 _measured: dict[str, Tile] = {}
 _forced: dict[str, Tile] = {}
@@ -35,6 +45,11 @@ def choose(kernel: str, *facts: str) -> Tile:
     for chosen in _watchers:
         chosen[keys[0]] = dict(tile)
     return dict(tile)
+
+
+def folds_norms(rows: int, width: int, dtype: str) -> bool:
+    """Whether the trainer should use `fold` and the bare norms, in place of `layernorm`."""
+    return bool(choose("folded_norms", dtype, f"c{width}", load(rows))["folded"])
 
 
 def use_measured(tiles: Mapping[str, Tile]) -> None:

@@ -18,6 +18,7 @@ class Resources:
     matrix_instruction: str | None
     load_bits: int  # of the widest load from global memory; the copy engine counts as 128
     uses_tf32: bool
+    fuses_multiply_add: bool
 
 
 def inspect(kernel: Any) -> Resources:
@@ -53,6 +54,7 @@ def _nvidia(kernel: Any) -> Resources:
         matrix_instruction=_first(r"\b(tcgen05\.mma|wgmma|mma\.sync)\b", ptx),
         load_bits=max(widths, default=0),
         uses_tf32=".tf32" in ptx,
+        fuses_multiply_add=kernel.metadata.enable_fp_fusion,
     )
 
 
@@ -70,4 +72,5 @@ def _amd(kernel: Any) -> Resources:
         matrix_instruction=_first(r"\b(v_mfma|v_wmma)_", assembly),
         load_bits=max((_AMD_LOAD_BITS.get(kind, 16) for kind in loads), default=0),
         uses_tf32=bool(re.search(r"v_mfma\w*xf32", assembly)),
+        fuses_multiply_add=kernel.metadata.enable_fp_fusion,
     )

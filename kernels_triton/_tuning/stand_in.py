@@ -29,6 +29,8 @@ TARGETS = {
     "sm_80": Target("cuda", 80, 32, 163 * 1024, 108),  # A100
     "sm_89": Target("cuda", 89, 32, 99 * 1024, 20),  # RTX 4050
     "sm_90": Target("cuda", 90, 32, 227 * 1024, 132),  # H100
+    "sm_100": Target("cuda", 100, 32, 227 * 1024, 148),  # B200
+    "sm_120": Target("cuda", 120, 32, 99 * 1024, 170),  # RTX 5090
     "gfx90a": Target("hip", "gfx90a", 64, 64 * 1024, 110),  # one die of an MI250X
     "gfx942": Target("hip", "gfx942", 64, 64 * 1024, 304),  # MI300X
     "gfx1100": Target("hip", "gfx1100", 32, 64 * 1024, 48),  # RX 7900 XTX

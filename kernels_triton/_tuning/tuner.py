@@ -16,17 +16,23 @@ from triton.runtime.errors import OutOfResources
 
 from kernels_triton import memory
 from kernels_triton._support import device, tiles
-from kernels_triton._support.tiles import Tile, fingerprint
+from kernels_triton._support.tiles import Tile, fingerprint, use_measured
 from kernels_triton._tuning import stand_in, workloads
 from kernels_triton._tuning.candidates import Search, searches
 from kernels_triton._tuning.workloads import Shape, Workload
 
-__all__ = ["Outcome", "Shape", "Trial", "fingerprint", "precompile", "searches_for", "tune"]
+__all__ = [
+    "Outcome", "Shape", "Trial", "fingerprint", "precompile", "searches_for", "tune",
+    "tune_folding", "use_measured",
+]  # fmt: skip
+
+Timer = Callable[[Callable[[], None], int], float]
 
 # The largest RMS error, as a share of the reference's RMS.
 _TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 _CHECKED_ROWS = 2048  # enough to fill every processor, and few enough for the reference
 _LEAST_GAIN = 1.02  # a smaller lead over the present tile may be noise
+_LEAST_GAIN_OF_A_PASS = 1.005  # a pass through several layers is long, and so its time is steady
 _FINALISTS = 4
 
 
@@ -46,11 +52,7 @@ class Outcome:
 
 
 def searches_for(shape: Shape) -> list[Search]:
-    where = device.current()
-    found = searches(where, shape.heads * shape.head_size)
-    if not where.has_matrix_instructions:  # attention and products are PyTorch's there
-        return [s for s in found if not s.kernel.startswith(("attention", "linear_gelu"))]
-    return found
+    return searches(device.current(), shape)
 
 
 def _compile(target: stand_in.Target, shape: Shape, search: Search, tile: Tile) -> None:
@@ -109,9 +111,19 @@ class _Check:
         on_host = {name: memory.download(x) for name, x in self.before.items()}
         getattr(reference, function)(**self.workload.arguments | on_host)
         where = device.current().torch_device
-        self.after = {name: torch.from_numpy(x).to(where).float() for name, x in on_host.items()}
+        self.after = {
+            name: torch.from_numpy(x).to(where).float()
+            for name, x in on_host.items()
+            if not name.startswith("work_")  # whose content is not promised
+        }
 
     def problem(self) -> str | None:
+        """A full GPU shows races. But only few programs make a persistent kernel's loop turn."""
+        problem = self._problem_of_a_run()
+        with device.pretending(processors=1):
+            return problem or self._problem_of_a_run()
+
+    def _problem_of_a_run(self) -> str | None:
         tensors = {name: x.clone() for name, x in self.before.items()}
         Workload(self.workload.function, self.workload.arguments | tensors).run()
         for name, expected in self.after.items():
@@ -121,10 +133,7 @@ class _Check:
 
 
 def tune(
-    shape: Shape,
-    wanted: list[Search],
-    reference: Any,
-    timer: Callable[[Callable[[], None], int], float] = time_on_gpu,
+    shape: Shape, wanted: list[Search], reference: Any, timer: Timer = time_on_gpu
 ) -> Iterator[Outcome]:
     """Each search's winner. `reference` has the twins. Later searches use earlier winners."""
     winners: dict[str, Tile] = {}
@@ -141,9 +150,7 @@ def _typical(trials: tuple[Trial, ...]) -> Trial:
     return ordered[-1] if ordered[-1].problem else ordered[len(ordered) // 2]
 
 
-def _search(
-    shape: Shape, search: Search, check: _Check, timer: Callable[[Callable[[], None], int], float]
-) -> Outcome:
+def _search(shape: Shape, search: Search, check: _Check, timer: Timer) -> Outcome:
     workload = workloads.build(search.function, shape)
     with tiles.forced({}) as chosen:
         workload.run()
@@ -169,4 +176,26 @@ def _search(
     present, *finals = map(_typical, zip(*turns, strict=True))
     best = min(finals, key=lambda trial: trial.seconds)
     winner = best if best.seconds * _LEAST_GAIN < present.seconds else present
+    return Outcome(key, present, winner, trials)
+
+
+def tune_folding(
+    shape: Shape, plain: Callable[[], None], folded: Callable[[], None], problem: str | None,
+    timer: Timer = time_on_gpu,
+) -> Outcome:  # fmt: skip
+    """Choose between a pass through some layers with the plain norms, and one with folded norms.
+
+    `problem` says how the folded pass has disagreed with the plain one, if it has.
+    """
+    with tiles.forced({}) as chosen:
+        tiles.folds_norms(shape.batch * shape.time, shape.stream_width, shape.dtype)
+    ((key, tile),) = chosen.items()
+
+    def turn() -> list[Trial]:
+        seconds = float("inf") if problem else timer(folded, 5)
+        return [Trial({"folded": 0}, timer(plain, 5)), Trial({"folded": 1}, seconds, problem)]
+
+    trials = list(map(_typical, zip(turn(), turn(), turn(), strict=True)))
+    present, other = trials[tile["folded"]], trials[1 - tile["folded"]]
+    winner = other if other.seconds * _LEAST_GAIN_OF_A_PASS < present.seconds else present
     return Outcome(key, present, winner, trials)

@@ -21,6 +21,15 @@ class Shape:
     head_size: int = 64
     vocab_size: int = 50257
     dtype: str = "bfloat16"
+    queries_per_key: int = 1
+    width: int = 0  # 0 means that of the heads together
+    mlp_width: int = 0  # 0 means four widths
+    has_swiglu: bool = False
+    has_qk_norm: bool = False
+
+    @property
+    def stream_width(self) -> int:
+        return self.width or self.heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -36,8 +45,8 @@ class _Builder:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.B, self.T, self.H, self.D = shape.batch, shape.time, shape.heads, shape.head_size
-        self.N, self.C = self.B * self.T, self.H * self.D
-        self.F, self.V = 4 * self.C, -(-shape.vocab_size // 128) * 128
+        self.N, self.C = self.B * self.T, shape.stream_width
+        self.F, self.V = shape.mlp_width or 4 * self.C, -(-shape.vocab_size // 128) * 128
         self.dtype = getattr(torch, shape.dtype)
         self.device = device.current().torch_device
 
@@ -47,6 +56,9 @@ class _Builder:
         for name in names.split():
             axes = name.rpartition("_")[2]
             size = [int(axis) if axis.isdigit() else getattr(self, axis) for axis in axes]
+            if "3HD" in axes:  # packed QKV, whose H counts the heads of keys
+                G = self.shape.queries_per_key
+                size[-3:-1] = G + 2, self.H // G
             tensors[name] = torch.empty(size, dtype=dtype, device=self.device)
             if self.device.type != "meta":
                 tensors[name].normal_(0, scale)
@@ -80,7 +92,7 @@ def _attention_backward(b: _Builder) -> Workload:
 
 
 def _attention_decode(b: _Builder) -> Workload:
-    cache = b.narrow("cache_BH2TD")["cache_BH2TD"]
+    cache = b.narrow("cache_BH2TD")["cache_BH2TD"][:, :: b.shape.queries_per_key].contiguous()
     arguments = b.narrow("out_BHD qkv_B3HD") | {"cache_BH2SD": cache}
     arguments["position_1"] = b.floats(b.T - 1).int()
     return Workload("attention_decode", arguments)
@@ -128,6 +140,47 @@ def _cross_entropy(b: _Builder) -> Workload:
     arguments = b.narrow("logits_NV") | b.wide("losses_N") | {"targets_N": b.tokens(b.N)}
     arguments |= {"vocab_size": b.shape.vocab_size, "loss_scale_1": b.floats(1.0), "scale": 1.0}
     return Workload("cross_entropy", arguments)
+
+
+def _linear_cross_entropy(b: _Builder) -> Workload:
+    b.N = min(b.N, 8192)
+    arguments = b.narrow("dx_NC work_NV x_NC") | b.narrow("weight_VC", b.C**-0.5)
+    arguments |= b.wide("losses_N dweight_VC") | {"targets_N": b.tokens(b.N)}
+    arguments |= {"loss_scale_1": b.floats(1.0), "vocab_size": b.shape.vocab_size}
+    return Workload("linear_cross_entropy", arguments | {"accumulate": False})
+
+
+def _normalize_forward(b: _Builder) -> Workload:
+    arguments = b.narrow("normed_NC stream_NC offset_C") | b.wide("rstd_N")
+    return Workload("normalize_forward", arguments | {"eps": 1e-5, "centre": True})
+
+
+def _normalize_backward(b: _Builder) -> Workload:
+    arguments = b.narrow("dstream_NC dnormed_NC normed_NC") | b.wide("doffset_C rstd_N")
+    return Workload("normalize_backward", arguments | {"centre": True, "accumulate": False})
+
+
+def _fold_forward(b: _Builder) -> Workload:
+    arguments = b.narrow("folded_weight_FC folded_bias_F weight_FC bias_F gain_C shift_C")
+    return Workload("fold_forward", arguments)
+
+
+def _fold_backward(b: _Builder) -> Workload:
+    arguments = b.wide("dweight_FC dbias_F dgain_C dshift_C dfolded_weight_FC dfolded_bias_F")
+    arguments |= b.narrow("weight_FC gain_C shift_C") | {"accumulate": False}
+    return Workload("fold_backward", arguments)
+
+
+def _subtract_row(b: _Builder) -> Workload:
+    b.N = b.V
+    return Workload("subtract_row", b.narrow("out_NC") | b.wide("x_NC row_C"))
+
+
+def _draw_tokens(b: _Builder) -> Workload:
+    b.N = b.B
+    arguments = b.wide("logits_NV") | {"tokens_N": b.tokens(b.N), "vocab_size": b.shape.vocab_size}
+    arguments |= {"uniforms_N": b.floats(*[0.5] * b.N), "settings_3": b.floats(0.8, 50, 0.9)}
+    return Workload("draw_tokens", arguments)
 
 
 def _embedding_forward(b: _Builder) -> Workload:
@@ -227,6 +280,8 @@ _RECIPES: dict[str, Callable[[_Builder], Workload]] = {
         _embedding_forward, _embedding_backward, _sum_squares, _adamw_update,
         _rotary, _lamb_moments, _lamb_update, _muon_direction, _normalize_matrices, _muon_update,
         _swiglu_forward, _swiglu_backward, _qk_norm_forward, _qk_norm_backward,
+        _linear_cross_entropy, _normalize_forward, _normalize_backward, _fold_forward,
+        _fold_backward, _subtract_row, _draw_tokens,
     )
 }  # fmt: skip
 NAMES = tuple(_RECIPES)

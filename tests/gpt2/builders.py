@@ -27,8 +27,8 @@ SMALL = ModelConfig(n_layer=3, n_head=2, n_embd=24, vocab_size=67, context=19)
 BYTES = ModelConfig(n_layer=2, n_head=2, n_embd=24, vocab_size=257, context=40)
 # Qwen3's block, with every size unlike the others.
 MODERN = ModelConfig(
-    n_layer=2, n_head=6, n_kv_head=2, head_dim=16, n_embd=40, mlp_dim=28, vocab_size=67, context=19,
-    **ARCHITECTURES["qwen3"],
+    n_layer=2, n_head=6, n_kv_head=2, head_size=16, n_embd=40, mlp_width=28, vocab_size=67,
+    context=19, **ARCHITECTURES["qwen3"],
 )  # fmt: skip
 ON_TRITON = [
     pytest.param(("triton", d), marks=machine.needs_triton, id=f"triton-{d}")
@@ -77,10 +77,10 @@ def model_on(kind, config=SMALL, weights=lively_weights, groups=None):
     return model
 
 
-def gradients_of(model, rows, recompute="none", passes=1):
+def gradients_of(model, rows, recompute="none", passes=1, arrangement=Transformer):
     """The losses, and the gradients of their sum."""
     kernels, size = model.kernels, len(rows) // passes
-    network = model.build(Transformer, size, rows.shape[1] - 1, recompute)
+    network = model.build(arrangement, size, rows.shape[1] - 1, recompute)
     one = kernels.zeros((1,), model.backend.full_dtype)
     kernels.upload(one, np.ones(1, np.float32))
     for bucket in (bucket for bucket in model.parameters.buckets if bucket.module != "wpe"):

@@ -6,15 +6,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import kernels_ref
 from gpt2 import sample
 from gpt2._data.tokenizers import ByteTokenizer, TextStream
 from gpt2._inference import loaded_model
-from gpt2._inference.generation import draw, generate
+from gpt2._inference.generation import generate
 from gpt2._model.decoder import Decoder
 from gpt2.config import SampleConfig
 from gpt2.sampling import Sampler
 from tests import oracle
-from tests.gpt2.builders import BYTES, SMALL, model_on, run, write_huggingface
+from tests.gpt2.builders import BYTES, ON_TRITON, SMALL, model_on, run, write_huggingface
 
 GREEDY = SampleConfig(temperature=0, max_tokens=15)
 
@@ -31,10 +32,12 @@ GREEDY = SampleConfig(temperature=0, max_tokens=15)
     ],
 )
 def test_draws_follow_temperature_then_top_k_then_top_p(settings, shares):
-    rng, logits = np.random.default_rng(0), np.log([0.05, 0.6, 0.15, 0.2])
-    config = SampleConfig(**settings)
-    counts = np.bincount([draw(logits, rng, config) for _ in range(3000)], minlength=4)
-    assert counts / 3000 == pytest.approx(shares, abs=0.025)
+    config, tokens = SampleConfig(**settings), np.zeros(1000, np.int32)
+    logits, uniforms = np.log([[0.05, 0.6, 0.15, 0.2]] * 1000), np.arange(1, 1001) / 1000
+    settings_3 = np.array([config.temperature, config.top_k, config.top_p])
+    kernels_ref.draw_tokens(tokens, logits, uniforms, settings_3, vocab_size=4)
+    counts = np.bincount(tokens, minlength=4)
+    assert counts / 1000 == pytest.approx(shares, abs=0.002)
     assert (counts == 0).tolist() == [share == 0 for share in shares]
 
 
@@ -48,6 +51,16 @@ def test_greedy_text_is_the_oracles_also_past_the_window(prompt):
         expected.append(int(logits[0, -1].argmax()))
         context = [*context, expected[-1]]
     assert [token for _, token in generate(Decoder(model, 1, 12), prompt, GREEDY)] == expected
+
+
+@pytest.mark.parametrize("kind", ON_TRITON[:1])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_both_backends_draw_alike_while_the_settings_change(kind):
+    decoders = [Decoder(model_on(each), 2, 12) for each in (kind, ("numpy", "float64"))]
+    for settings in (dict(temperature=2, top_p=0.8), dict(top_k=5), dict(temperature=0)):
+        config = SampleConfig(max_tokens=2, **settings)
+        ours, expected = (list(generate(decoder, [1], config)) for decoder in decoders)
+        assert ours == expected
 
 
 def _rows(batch, **options):
@@ -98,7 +111,7 @@ def test_the_command_prints_the_prompt_and_each_continuation(model, capsys):
 
 def test_a_sample_stops_at_the_end_of_a_text(model, monkeypatch):
     sampler, ids = Sampler(model, kernels="numpy"), iter([104, 105, 256, 33] * 2)
-    monkeypatch.setattr("gpt2._inference.generation.draw", lambda *_: next(ids))
+    monkeypatch.setattr(Decoder, "draw", lambda *_: [next(ids)])
     endless = SampleConfig(max_tokens=4, stop_at_end=False)
     assert sampler.complete("", endless) == ["hi<|endoftext|>!"]
     assert sampler.complete("", SampleConfig(max_tokens=4)) == ["hi"]

@@ -100,8 +100,8 @@ def test_the_triton_kernels_match(kind, name):
     [
         "--architecture llama --n-kv-head 2 --rotary-scaling 4 --rotary-original-context 16",
         "--architecture llama --biases qkv --no-tied-head",
-        "--architecture qwen3 --head-dim 6 --mlp-dim 50 --n-head 3 --optimizer muon",
-        "--biases none --mlp-dim 50",
+        "--architecture qwen3 --head-size 6 --mlp-width 50 --n-head 3 --optimizer muon",
+        "--biases none --mlp-width 50",
         "--biases qkv --rotary-fraction 0.5",
     ],
 )
@@ -128,7 +128,7 @@ def test_transformers_loads_what_we_trained(flags, capsys):
         ("--architecture llama --rotary-fraction 0", "learned positions"),
         ("--architecture llama --rotary-fraction 0.5", "--rotary-fraction 0.5"),
         ("--architecture llama --parallel-residual", "--parallel-residual"),
-        ("--architecture llama --n-head 3 --head-dim 8", "heads that do not divide"),
+        ("--architecture llama --n-head 3 --head-size 8", "heads that do not divide"),
         ("--architecture qwen3 --biases all", "--biases all"),
         ("--architecture qwen3 --biases mlp", "--biases mlp"),
         ("--norm rmsnorm", "--norm rmsnorm"),

@@ -11,6 +11,7 @@ import torch
 from gpt2._model import layers
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.decoder import Decoder
+from gpt2._model.folded import FoldedBlock, can_fold, folded_transformer
 from gpt2._model.parameters import ParameterGroup
 from gpt2._model.predictions import logits_of
 from gpt2._model.presets import PRESETS
@@ -36,9 +37,9 @@ _BOTH_BLOCKS = pytest.mark.parametrize("config", [SMALL, MODERN], ids=["gpt2", "
 _DEEP = 4  # a gradient has passed through tens of kernels, each of which rounds
 
 
-def _assert_matches_oracle(model, rows, passes=1, device="cpu", precision=torch.float64):
+def _assert_matches_oracle(model, rows, passes=1, device="cpu", precision=torch.float64, **how):
     weights = oracle.leaves(model.parameters.weights(), precision, device)
-    losses, gradients = gradients_of(model, rows, passes=passes)
+    losses, gradients = gradients_of(model, rows, passes=passes, **how)
     expected = oracle.loss(weights, rows, model.config)
     (expected * len(losses)).backward()
     dtype = model.backend.dtype
@@ -71,9 +72,9 @@ def test_every_gradient_matches_the_oracle(kind, passes):
         dict(biases="none"),
         dict(biases="none", parallel_residual=True, norm="rmsnorm"),
         dict(biases="qkv", n_kv_head=1),
-        dict(biases="attention", qk_norm=True, head_dim=5),
+        dict(biases="attention", qk_norm=True, head_size=5),
         dict(biases="mlp", mlp="swiglu", norm="rmsnorm"),
-        dict(mlp_dim=10),  # attention's backward shares the MLP's scratch, and needs more of it
+        dict(mlp_width=10),  # attention's backward shares the MLP's scratch, and needs more of it
         dict(rotary_fraction=1.0, rotary_scaling=8.0, rotary_original_context=40),
     ],
     ids=lambda options: "-".join(options),
@@ -81,6 +82,29 @@ def test_every_gradient_matches_the_oracle(kind, passes):
 def test_each_option_matches_the_oracle(options):
     model = model_on(("numpy", "float64"), dataclasses.replace(SMALL, **options))
     _assert_matches_oracle(model, random_rows(2, 13), passes=2)
+    if can_fold(model.config, model.mesh, "none"):
+        _assert_matches_oracle(model, random_rows(2, 13), passes=2, arrangement=folded_transformer)
+
+
+@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[-1]])
+@pytest.mark.parametrize(
+    ("config", "recompute"), [(SMALL, "none"), (MODERN, "cheap")], ids=["gpt2", "modern"]
+)
+def test_folded_norms_match_the_oracle(kind, config, recompute):
+    how = dict(recompute=recompute, arrangement=folded_transformer)
+    _assert_matches_oracle(model_on(kind, config), random_rows(2, 13), passes=2, **how)
+
+
+def test_a_step_folds_its_norms_only_where_that_has_won_and_can_work():
+    def folds(has_won, config=SMALL, recompute="none"):
+        model = model_on(("numpy", "float64"), config)
+        model.backend = dataclasses.replace(model.backend, folds_norms=lambda *_: has_won)
+        step = step_of(model, TrainConfig(), batch_size=1, seq_len=4, recompute=recompute)
+        return isinstance(step.network.blocks.blocks[0], FoldedBlock)
+
+    assert folds(True) and not folds(False)
+    assert not folds(True, recompute="block")
+    assert not folds(True, dataclasses.replace(SMALL, parallel_residual=True))
 
 
 @pytest.mark.parametrize("kind", ON_NUMPY + ON_TRITON)
@@ -105,7 +129,8 @@ def test_gpt2_sized_gradients_match_the_oracle(batch, block):
     config = ModelConfig(n_layer=2, n_head=12, n_embd=768, **block)
     model = model_on(("triton", machine.DTYPES[-1]), config, random_weights(0))
     rows = random_rows(batch, 1024, config.vocab_size)
-    _assert_matches_oracle(model, rows, device="cuda", precision=torch.float32)
+    for how in ({}, {"arrangement": folded_transformer}):
+        _assert_matches_oracle(model, rows, device="cuda", precision=torch.float32, **how)
     torch.cuda.empty_cache()
 
 
@@ -114,7 +139,7 @@ def test_gpt2_sized_gradients_match_the_oracle(batch, block):
 def test_recomputation_changes_no_bit(kind, config):
     rows = random_rows(2, 13)
     if machine.ON_GPU and kind[0] == "triton":
-        sizes = dict(n_layer=3, n_head=12, n_embd=768, head_dim=None, mlp_dim=None, context=1024)
+        sizes = dict(n_layer=3, n_head=12, n_embd=768, head_size=None, mlp_width=None, context=1024)
         config, rows = dataclasses.replace(config, vocab_size=50257, **sizes), random_rows(4, 1024)
     model = model_on(kind, config)
     kept = gradients_of(model, rows)

@@ -121,7 +121,7 @@ def test_it_matches_pytorchs_muon_and_adamw(kind):
 
 def test_grouped_queries_are_one_matrix_and_swiglus_gate_is_another():
     first, [(gradients, weights)] = steps_on(("numpy", "float64"), 1, MODERN)
-    queries, keys = MODERN.n_head * MODERN.head_size, MODERN.kv_heads * MODERN.head_size
+    queries, keys = MODERN.n_head * MODERN.head_dim, MODERN.kv_heads * MODERN.head_dim
     for layer, cuts in ("attn.c_attn", [queries, queries + keys]), ("mlp.c_fc", [MODERN.mlp_dim]):
         name = f"h.1.{layer}.weight"
         update = ((1 - 2 * LR * 0.3) * first[name] - weights[name]) / (2 * LR)
@@ -206,3 +206,12 @@ def test_each_matrix_has_one_owner_and_each_message_a_taker(data, tensor, zero):
         assert traffic(model, StepShape(batch_size=1, seq_len=4))["muon"] == 4 * elements
     assert sent == taken != {}
     assert owned == 6 * SMALL.n_layer * (1 if zero else data)
+
+
+def test_muons_rate_may_be_given_outright(tmp_path):
+    flags = "--optimizer muon --lr 0.002 --steps 2 --sample-every 0"
+    rates = {"outright": "--muon-lr 0.008", "factor": "--muon-lr-factor 4", "default": ""}
+    for name, rate in rates.items():
+        assert run(f"{flags} {rate} --out {tmp_path / name}") == 0
+    outright, factor, default = (history(tmp_path / name) for name in rates)
+    assert outright == factor != default

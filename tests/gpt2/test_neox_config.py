@@ -73,7 +73,7 @@ def test_llamas_keys_give_llamas_sizes(keys, mlp_width, biases):
     extra += f"use_bias_in_attn_linear: false\nuse_bias_in_norms: false\n{keys}"
     model = plan_run(_config(extra=extra), dry=True).architecture
     assert (model.norm, model.norm_eps, model.mlp) == ("rmsnorm", 1e-8, "swiglu")
-    assert (model.mlp_width, model.kv_heads, model.biases) == (mlp_width, 8, biases)
+    assert (model.mlp_dim, model.kv_heads, model.biases) == (mlp_width, 8, biases)
 
 
 def test_keys_become_our_settings_and_flags_override_them(caplog):

@@ -97,6 +97,33 @@ def test_rmsnorm(normal):
     assert_derivatives(objective, [(x, dx), (weight, dweight)])
 
 
+@pytest.mark.parametrize("centre", [True, False])
+def test_the_bare_norm(normal, centre):
+    (stream, dnormed, dlater), offset = normal((3, 11, 7)), normal(7)
+    normed, rstd, dstream, doffset = blank(11, 7), blank(11), dlater.copy(), blank(7)
+
+    def objective():
+        k.normalize_forward(normed, rstd, stream, offset, eps=0.01, centre=centre)
+        return np.vdot(normed, dnormed) + np.vdot(stream + offset, dlater)
+
+    objective()
+    k.normalize_backward(dstream, doffset, dnormed, normed, rstd, centre=centre, accumulate=False)
+    assert_derivatives(objective, [(stream, dstream), (offset, doffset)])
+
+
+def test_folding(normal):
+    (weight, dfolded), (bias, dfolded_bias) = normal((2, 9, 5)), normal((2, 9))
+    (gain, shift), folded, folded_bias = normal((2, 5)), blank(9, 5), blank(9)
+    gradients = blank(9, 5), blank(9), blank(5), blank(5)
+    k.fold_backward(*gradients, dfolded, dfolded_bias, weight, gain, shift, accumulate=False)
+
+    def objective():
+        k.fold_forward(folded, folded_bias, weight, bias, gain, shift)
+        return np.vdot(folded, dfolded) + np.vdot(folded_bias, dfolded_bias)
+
+    assert_derivatives(objective, zip((weight, bias, gain, shift), gradients, strict=True))
+
+
 def test_qk_norm(normal):
     (qkv, dout), weights = normal((2, 2, 6, 5, 3, 7)), normal((2, 7))
     out, dqkv, dweights = blank(*qkv.shape), dout.copy(), blank(2, 7)
@@ -194,6 +221,20 @@ def test_cross_entropy_backward(normal):
         lambda: k.cross_entropy(losses, logits, targets, vocab_size=13) or losses @ dlosses,
         [(logits, dlogits)],
     )
+
+
+def test_the_head_with_its_loss(normal):
+    x, weight, targets = normal((6, 5)), normal((16, 5)), np.array([0, 12, -1, 4, 4, 13])
+
+    def head():
+        losses, dx, dweight = blank(6), blank(6, 5), blank(16, 5)
+        k.linear_cross_entropy(
+            losses, dx, dweight, blank(6, 16), x, weight, targets, np.array([4.0]),
+            vocab_size=13, accumulate=False,
+        )  # fmt: skip
+        return 4 * losses.sum(), dx, dweight
+
+    assert_derivatives(lambda: head()[0], zip((x, weight), head()[1:], strict=True))
 
 
 def test_a_split_vocabulary_gives_the_losses_and_gradients_of_the_whole(normal):

@@ -99,6 +99,62 @@ def layernorm_backward(
     )
 
 
+def normalize_forward(draw, N, C, centre=True, offset=True):
+    return dict(
+        normed_NC=blank(N, C),
+        rstd_N=blank(N, dtype=np.float32),
+        stream_NC=draw.narrow(N, C, mean=0.5),
+        offset_C=draw.narrow(C) if offset else None,
+        eps=1e-2,
+        centre=centre,
+    )
+
+
+def normalize_backward(draw, N, C, centre=True, offset=True, accumulate=False):
+    saved = normalize_forward(draw, N, C, centre)
+    kernels_ref.normalize_forward(**saved)
+    return dict(
+        dstream_NC=draw.narrow(N, C),
+        doffset_C=draw.sums(accumulate, C) if offset else None,
+        dnormed_NC=draw.narrow(N, C),
+        normed_NC=draw.round(saved["normed_NC"]),
+        rstd_N=saved["rstd_N"],
+        centre=centre,
+        accumulate=accumulate,
+    )
+
+
+def _fold_inputs(draw, F, C, shift):
+    shift_C = draw.narrow(C) if shift else None
+    return dict(weight_FC=draw.narrow(F, C, scale=C**-0.5), gain_C=draw.narrow(C), shift_C=shift_C)
+
+
+def fold_forward(draw, F, C, bias=True, shift=True):
+    return _fold_inputs(draw, F, C, shift) | dict(
+        folded_weight_FC=blank(F, C),
+        folded_bias_F=blank(F) if bias or shift else None,
+        bias_F=draw.narrow(F) if bias else None,
+    )
+
+
+def fold_backward(draw, F, C, bias=True, shift=True, accumulate=False):
+    return _fold_inputs(draw, F, C, shift) | dict(
+        dweight_FC=draw.sums(accumulate, F, C),
+        dbias_F=draw.sums(accumulate, F) if bias else None,
+        dgain_C=draw.sums(accumulate, C),
+        dshift_C=draw.sums(accumulate, C) if shift else None,
+        dfolded_weight_FC=draw.wide(F, C),
+        dfolded_bias_F=draw.wide(F) if bias or shift else None,
+        accumulate=accumulate,
+    )
+
+
+def subtract_row(draw, N, C):
+    """The common part is so large that rounding before the subtraction would show."""
+    row = 100 * draw.wide(C)
+    return dict(out_NC=blank(N, C), x_NC=draw.wide(N, C) + row, row_C=row)
+
+
 def add_branch(draw, N, C, bias=True):
     inputs = dict(residual_NC=draw.narrow(N, C), branch_NC=draw.narrow(N, C))
     return inputs | dict(stream_NC=blank(N, C), bias_C=draw.narrow(C) if bias else None)
@@ -165,13 +221,18 @@ def qk_norm_backward(draw, B, T, H, D, G=1, accumulate=False):
     )
 
 
-def linear_forward(draw, N, C, F, bias=True):
+def linear_forward(draw, N, C, F, bias=True, widen=False):
     return dict(
-        out_NF=blank(N, F),
+        out_NF=blank(N, F, dtype=np.float32 if widen else np.float64),
         x_NC=draw.narrow(N, C),
         weight_FC=draw.narrow(F, C, scale=C**-0.5),
         bias_F=draw.narrow(F) if bias else None,
     )
+
+
+def linear_add(draw, N, C, F):
+    inputs = dict(x_NC=draw.narrow(N, C), weight_FC=draw.narrow(F, C, scale=C**-0.5))
+    return inputs | dict(out_NF=draw.narrow(N, F))
 
 
 def linear_backward_input(draw, N, C, F):
@@ -242,8 +303,46 @@ def split_cross_entropy(draw, N, V, P=2, padding=0, gradient=True, mean=0.0):
     return last | dict(statistics_PN3=statistics_PN3)
 
 
-def embedding_forward(draw, B, T, C, V, start=None, positions=True):
+def linear_cross_entropy(draw, N, C, V, padding=0, accumulate=False, lost=None):
+    """`lost` makes the first row so large that its target's logit lies about that far behind."""
+    x, weight = draw.narrow(N, C), draw.narrow(V + padding, C, scale=C**-0.5)
+    targets = cross_entropy(draw, N, V)["targets_N"]
+    if lost:
+        logits = weight[:V] @ x[0]
+        targets[0], x[0] = logits.argmin(), draw.round(x[0] * lost / np.ptp(logits))
     return dict(
+        losses_N=blank(N, dtype=np.float32),
+        dx_NC=blank(N, C),
+        dweight_VC=draw.sums(accumulate, V + padding, C),
+        work_NV=blank(N, V + padding),
+        x_NC=x,
+        weight_VC=weight,
+        targets_N=targets,
+        loss_scale_1=floats(8.0),
+        vocab_size=V,
+        accumulate=accumulate,
+    )
+
+
+def likeliest_tokens(draw, N, V, padding=0, mean=0.0):
+    """After the first row come one with a tie, and three that are not finite."""
+    logits = draw.narrow(N, V + padding, scale=4.0, mean=mean)
+    logits[:, V:] = np.nan
+    logits[1:2, [V // 2, V - 1]] = draw.round(np.array([mean + 20.0]))
+    for row, value in zip(logits[2:], (np.nan, np.inf, -np.inf), strict=False):
+        row[V // 3] = value
+    return dict(tokens_N=np.full(N, -7, np.int32), logits_NV=logits, vocab_size=V)
+
+
+def draw_tokens(draw, N, V, padding=0, mean=0.0, temperature=3.0, top_k=0, top_p=1.0):
+    uniforms = 1 - draw.rng.random(N, np.float32)
+    inputs = dict(uniforms_N=uniforms, settings_3=floats(temperature, top_k, top_p))
+    return likeliest_tokens(draw, N, V, padding, mean) | inputs
+
+
+def embedding_forward(draw, B, T, C, V, start=None, positions=True, centred=False):
+    return dict(
+        mean_row_C=draw.wide(C) if centred else None,
         out_NC=blank(B * T, C),
         tokens_BT=draw.ids(-1, V + 1, B, T),
         wte_VC=draw.narrow(V, C),

@@ -1,5 +1,6 @@
 """Work for a process without the interpreter: the real launchers, under the stand-in driver."""
 
+import contextlib
 import dataclasses
 import types
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton.runtime.errors import OutOfResources
 
 import kernels_triton
 from gpt2._backend.choice import Backend
@@ -18,8 +20,9 @@ from gpt2._train.optimizer import Optimizer, parameter_groups
 from gpt2._train.step import Step, StepShape
 from gpt2.config import TrainConfig
 from kernels_triton import optim
+from kernels_triton._support import device, tiles
 from kernels_triton._torch import attention, classifier, layernorm, linear_classifier
-from kernels_triton._tuning import resources, stand_in, survey, workloads
+from kernels_triton._tuning import candidates, resources, stand_in, survey, workloads
 from tests.kernels_triton import cases, parity
 from tests.kernels_triton.shapes import SHAPES
 
@@ -52,10 +55,12 @@ def _kernels_of(launches):
     return [(kernel.name.lstrip("_"), resources.inspect(kernel)) for kernel in distinct]
 
 
-def training(target, preset, batch, seq_len, dtype, recompute="none", changes=None, **settings):
+def training(
+    target, preset, batch, seq_len, dtype, recompute="none", changes=None, tuned=None, **settings
+):
     """The kernels of training, validating and sampling; and each step's captured calls."""
     steps = []
-    with stand_in.compiling_for(stand_in.TARGETS[target]) as launches:
+    with stand_in.compiling_for(stand_in.TARGETS[target]) as launches, tiles.forced(tuned or {}):
 
         def capture(work):
             def recorded():
@@ -70,7 +75,7 @@ def training(target, preset, batch, seq_len, dtype, recompute="none", changes=No
             return recorded
 
         recording = types.SimpleNamespace(**vars(kernels_triton) | {"capture": capture})
-        backend = Backend(recording, "triton", target, dtype)
+        backend = Backend(recording, "triton", target, dtype, folds_norms=tiles.folds_norms)
         config = TrainConfig(**{**PRESETS[preset].recipe.others, **settings})
         architecture = dataclasses.replace(PRESETS[preset].config, **changes or {})
         model = Model(architecture, backend, parameter_groups(config))
@@ -81,7 +86,9 @@ def training(target, preset, batch, seq_len, dtype, recompute="none", changes=No
             step.run(Batch.of_rows(np.full((2 * batch, seq_len + 1), number)), lr=0.1 * number)
         steps.append([])
         step.network.head.losses()
-        Decoder(model, 1, seq_len).feed(np.zeros(1), 0)
+        decoder = Decoder(model, 1, seq_len)
+        decoder.feed(np.zeros(1), 0)
+        decoder._draw(architecture.vocab_size)  # `draw` would fetch the ids, which have no values
     return _kernels_of(launches), steps[1:4]
 
 
@@ -95,6 +102,20 @@ def parity_cases(target, function, dtype):
 
 def production(target, functions=workloads.NAMES, **shape):
     return list(survey.compile_all(target, workloads.Shape(**shape), functions))
+
+
+def least_spilling(target, kernel, mark, compiled, **shape):
+    """The resources of the kernel `compiled`, under the best of the tuner's tiles with a `mark`."""
+    shape, fitting = workloads.Shape(**shape), []
+    with stand_in.compiling_for(stand_in.TARGETS[target]):
+        (search,) = (s for s in candidates.searches(device.current(), shape) if s.kernel == kernel)
+    marked = [tile for tile in search.tiles if mark in tile]
+    for tile in sorted(marked, key=lambda tile: -tile["num_warps"]):  # the likeliest first
+        with tiles.forced({kernel: tile}), contextlib.suppress(OutOfResources):
+            fitting.append(dict(survey.compile_all(target, shape, [search.function]))[compiled])
+            if not fitting[-1].spilled_bytes or target == "gfx1100":  # where most tiles spill
+                break
+    return min(fitting, key=lambda used: used.spilled_bytes)
 
 
 def attention_with_tf32():

@@ -22,6 +22,9 @@ _EXACT |= {
     "muon_direction",
     "muon_update",
     "qk_norm_backward",
+    "normalize_backward",
+    "fold_backward",
+    "linear_forward",
 }
 
 
@@ -69,12 +72,12 @@ def assert_matches_twin(builder, dtype, shape, seed=0):
     function = builder.__name__
     arguments = arguments_for(builder, dtype, shape, seed)
     placed = launch(builder, dtype, arguments)
-    if function == "attention_forward" and not device.current().has_matrix_instructions:
-        del placed["lse_BHT"]  # PyTorch's attention does not write it
     expected = twin_results(builder, arguments)
     for name, (tensor, around) in placed.items():
         guards = torch.cat([around[:_GUARD], around[-_GUARD:]])
         assert (guards.isnan() | (guards == 2**30)).all(), f"{name}: written out of bounds"
+        if name == "work_NV":  # whose content is not promised
+            continue
         actual, wanted = kernels_triton.download(tensor), expected[name]
         if np.array_equal(wanted, arguments[name], equal_nan=True) or wanted.dtype == np.int32:
             np.testing.assert_array_equal(actual, wanted, name)  # inputs stay as they were
@@ -85,3 +88,11 @@ def assert_matches_twin(builder, dtype, shape, seed=0):
         else:
             exact = function in _EXACT and tensor.dtype == torch.float32
             assert_close(actual, wanted, "float32" if exact else dtype, name)
+
+
+def assert_repeats_its_bits(builder, dtype, shape):
+    arguments = arguments_for(builder, dtype, shape)
+    first = launch(builder, dtype, arguments)
+    for _ in range(3):
+        for name, (tensor, _) in launch(builder, dtype, arguments).items():
+            torch.testing.assert_close(tensor, first[name][0], rtol=0, atol=0, equal_nan=True)

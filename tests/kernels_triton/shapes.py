@@ -16,6 +16,12 @@ _HEADS = [
 _ROWS = [(1, 5), (37, 96), (19, 1023), (3, 2064)]
 _GATED = [*(dict(N=N, F=F) for N, F in _ROWS), dict(N=5, F=64, scale=40.0)]
 _PRODUCTS = [dict(N=1, C=5, F=3), dict(N=131, C=40, F=264)]
+_FOLDED = [
+    *(dict(F=F, C=C) for F, C in _ROWS[:3]),
+    dict(F=9, C=40, bias=False),
+    dict(F=9, C=40, shift=False),
+    dict(F=9, C=40, bias=False, shift=False),
+]
 
 SHAPES = {
     cases.attention_forward: [*_HEADS, dict(B=1, T=70, H=1, D=16, scale=4.0)],
@@ -45,6 +51,19 @@ SHAPES = {
         dict(N=5, C=96, rms=True, bias=False, accumulate=True),
         dict(N=5, C=96, bias=False, branch_bias=False),
     ],
+    cases.normalize_forward: [
+        *(dict(N=N, C=C) for N, C in _ROWS),
+        dict(N=19, C=577, centre=False),
+        dict(N=5, C=96, offset=False),
+    ],
+    cases.normalize_backward: [
+        *(dict(N=N, C=C) for N, C in _ROWS),
+        dict(N=19, C=577, centre=False, offset=False),
+        dict(N=131, C=33, accumulate=True),
+    ],
+    cases.fold_forward: _FOLDED,
+    cases.fold_backward: [*_FOLDED, dict(F=67, C=130, accumulate=True)],
+    cases.subtract_row: [dict(N=N, C=C) for N, C in _ROWS],
     cases.add_branch: [*(dict(N=N, C=C) for N, C in _ROWS), dict(N=9, C=40, bias=False)],
     cases.bias_backward: [*(dict(N=N, C=C) for N, C in _ROWS), dict(N=601, C=40, accumulate=True)],
     cases.rotary: [
@@ -70,7 +89,12 @@ SHAPES = {
         dict(N=9, F=40, bias=False),
         *(dict(N=19, F=200, scale=scale, erf=True) for scale in (2.0, 100.0)),
     ],
-    cases.linear_forward: [*_PRODUCTS, dict(N=7, C=16, F=24, bias=False)],
+    cases.linear_forward: [
+        *_PRODUCTS,
+        dict(N=7, C=16, F=24, bias=False),
+        dict(N=7, C=16, F=4100, bias=False, widen=True),
+    ],
+    cases.linear_add: _PRODUCTS,
     cases.linear_backward_input: _PRODUCTS,
     cases.linear_backward_weight: [*_PRODUCTS, dict(N=7, C=16, F=24, accumulate=True)],
     cases.linear_gelu_forward: [*_PRODUCTS, dict(N=7, C=16, F=24, erf=True)],
@@ -98,7 +122,23 @@ SHAPES = {
         dict(N=6, V=1025, gradient=False),
         dict(N=5, V=25129, padding=87, mean=-100.0),
     ],
+    cases.linear_cross_entropy: [
+        dict(N=1, C=5, V=3),
+        dict(N=37, C=40, V=257, padding=127, accumulate=True),
+    ],
+    cases.likeliest_tokens: [dict(N=1, V=1), dict(N=6, V=257, padding=127), dict(N=6, V=9001)],
+    cases.draw_tokens: [
+        dict(N=1, V=1),
+        dict(N=9, V=257, padding=127, temperature=0),
+        dict(N=9, V=257, padding=127, temperature=1e-38),
+        dict(N=9, V=257, padding=127, top_k=1),
+        dict(N=20, V=257, top_k=9),
+        dict(N=20, V=1100, top_p=0.6),
+        dict(N=6, V=9001, padding=87, mean=-100.0, top_k=500, top_p=0.9),
+        dict(N=7, V=50257, padding=47),
+    ],
     cases.embedding_forward: [
+        dict(B=2, T=5, C=40, V=3, centred=True),
         dict(B=2, T=5, C=40, V=11, positions=False),
         dict(B=1, T=1, C=5, V=300, start=3),
         dict(B=3, T=13, C=257, V=11),

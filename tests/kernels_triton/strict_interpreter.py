@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import types
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ import kernels_triton  # noqa: F401  (repairs the interpreter first)
 
 Builder, Executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
 _extents = []  # the bytes of each tensor of the running launch
+_counts = []
 
 
 def _tensors(arguments):
@@ -23,6 +25,8 @@ def _tensors(arguments):
 
 def _require_inside(pointers, mask):
     touched = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+    for count in _counts:
+        count.bytes += touched.size * pointers.get_element_ty().primitive_bitwidth // 8
     if touched.size:
         low, high = int(touched.min()), int(touched.max())
         if not any(start <= low and high < stop for start, stop in _extents):
@@ -53,6 +57,16 @@ def install():
     Builder.create_masked_load, Builder.create_masked_store = checked_load, checked_store
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, debug=True)  # asserts on overflow
+
+
+@contextlib.contextmanager
+def counting_traffic():
+    """Yields a count of the `bytes` that kernels load and store. It knows of no cache."""
+    _counts.append(types.SimpleNamespace(bytes=0))
+    try:
+        yield _counts[-1]
+    finally:
+        _counts.pop()
 
 
 @contextlib.contextmanager

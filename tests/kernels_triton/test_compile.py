@@ -14,22 +14,28 @@ from unittest import mock
 import pytest
 
 from gpt2._model.architecture import ARCHITECTURES
+from kernels_triton._support import tile_table
 from kernels_triton._tuning.stand_in import TARGETS
 from tests import machine
 from tests.kernels_triton import compile_jobs
 from tests.kernels_triton.shapes import SHAPES
 
 _MATRIX = {"sm_80": "mma.sync", "sm_89": "mma.sync", "sm_90": "wgmma"}
+_MATRIX |= {"sm_100": "tcgen05.mma", "sm_120": "mma.sync"}
 _MATRIX |= {"gfx90a": "v_mfma", "gfx942": "v_mfma", "gfx1100": "v_wmma"}
 _ATTENTION = {"attention_forward", "attention_backward_queries", "attention_backward_keys"}
 _STREAMING = {"layernorm_forward", "layernorm_backward", "gelu_forward", "gelu_backward"}
 _STREAMING |= {"cross_entropy", "embedding_forward", "embedding_backward", "attention_decode"}
-_STREAMING |= {"sum_squares", "adamw_update"}
+_STREAMING |= {"sum_squares", "adamw_update", "subtract_row", "draw_tokens"}
 _FOR_NEOX = {"rotary", "lamb_moments", "lamb_update"}
 _FOR_MUON = {"muon_direction", "matrix_squares", "normalize_matrices", "muon_update"}
 _FOR_QWEN = {"swiglu_forward", "swiglu_backward", "qk_norm_forward", "qk_norm_backward"}
 _BLAS = {"linear_forward", "linear_backward_input", "linear_backward_weight", "newton_schulz_step"}
-_TUNED = ["sm_80", "sm_89", "sm_90", "gfx90a", "gfx942"]
+_BLAS |= {"linear_add"}
+_FOR_FOLDING = {"fold_forward", "fold_backward"}
+_FUSED_HEAD = {"target_logits", "linear_exp", "finish_losses", "scale_rows"}
+_WITH_COPY_ENGINE = ["sm_90", "sm_100", "sm_120"]
+_TUNED = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942"]
 
 
 def _slow_but(quick, values):
@@ -40,7 +46,8 @@ def _slow_but(quick, values):
 def apart():
     """Call a function in a process that compiles."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        # Without fusion by default, as Triton 3.10 will be, so that each kernel must ask for it.
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DEFAULT_FP_FUSION="0"):
             pool.submit(os.getpid).result()
         yield lambda job, *args, **kwargs: pool.submit(job, *args, **kwargs).result()
 
@@ -63,6 +70,7 @@ def test_a_d12_step_compiles_and_can_be_captured(apart, target, capfd):
     kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype)
     names = {name for name, _ in kernels}
     assert names >= _STREAMING - {"gelu_forward", "gelu_backward"}
+    assert all(used.fuses_multiply_add for _, used in kernels)
     assert "error" not in capfd.readouterr().err  # some AMD failures are only printed
     if target == "sm_75":  # attention is PyTorch's, which allocates inside the graph
         assert not names & _ATTENTION and "adjust_loss_scale" in names
@@ -97,7 +105,7 @@ def test_a_step_with_muon_compiles_and_can_be_captured(apart, target):
 @pytest.mark.parametrize("head_size", _slow_but([64], [64, 128]))
 def test_a_step_of_the_modern_block_compiles_and_can_be_captured(apart, target, head_size):
     dtype = "float16" if target == "sm_75" else "bfloat16"
-    changes = ARCHITECTURES["qwen3"] | dict(n_layer=3, n_kv_head=4, head_dim=head_size)
+    changes = ARCHITECTURES["qwen3"] | dict(n_layer=3, n_kv_head=4, head_size=head_size)
     kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, changes=changes)
     assert {name for name, _ in kernels} >= _FOR_QWEN | {"rotary", "attention_decode"}
     if target == "sm_75":  # whose attention allocates
@@ -106,6 +114,41 @@ def test_a_step_of_the_modern_block_compiles_and_can_be_captured(apart, target, 
     assert {u.matrix_instruction for name, u in kernels if name in _ATTENTION} == {_MATRIX[target]}
     if target in _TUNED:
         assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
+
+
+@pytest.mark.parametrize("target", _slow_but(["sm_90"], TARGETS))
+def test_a_step_with_folded_norms_and_the_fused_head_compiles_and_can_be_captured(apart, target):
+    dtype = "float16" if target == "sm_75" else "bfloat16"
+    product = tile_table.product(128, 128, 32, 8, 2, TMA=int(target in _WITH_COPY_ENGINE))
+    tuned = {"folded_norms": {"folded": 1}, "linear_cross_entropy": product}
+    options = dict(changes=dict(n_layer=3), tuned=tuned)
+    kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, **options)
+    assert dict(kernels).keys() >= _FOR_FOLDING
+    if target == "sm_75":  # which has no bf16 for that head, and whose attention allocates
+        return
+    _assert_capturable(steps)
+    assert dict(kernels).keys() >= _FUSED_HEAD
+    assert dict(kernels)["linear_exp"].matrix_instruction == _MATRIX[target]
+    new = _FUSED_HEAD | _FOR_FOLDING | {"layernorm_forward", "layernorm_backward"}
+    if target in _TUNED:
+        assert [name for name, used in kernels if name in new and used.spilled_bytes] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", _MATRIX)
+@pytest.mark.parametrize(
+    ("kernel", "mark", "compiled", "shape"),
+    [
+        ("linear_gelu_backward", "PREFETCH", "linear_gelu", {}),
+        ("resident_cross_entropy", "BLOCK", "resident_cross_entropy", {}),
+        *((name, "split_heads", name, dict(heads=24, head_size=86)) for name in sorted(_ATTENTION)),
+    ],
+    ids=lambda value: value if value in ("PREFETCH", "BLOCK", *_ATTENTION) else "",
+)
+def test_the_tuner_has_a_tile_for_each_alternative(apart, target, kernel, mark, compiled, shape):
+    used = apart(compile_jobs.least_spilling, target, kernel, mark, compiled, **shape)
+    assert used.spilled_bytes == 0 or target not in _TUNED
+    assert used.matrix_instruction == (None if mark == "BLOCK" else _MATRIX[target])
 
 
 @pytest.mark.parametrize("target", _slow_but(["sm_90"], ["sm_90", "sm_89", "gfx90a", "gfx1100"]))
@@ -127,7 +170,7 @@ def test_tf32_appears_when_asked_for(apart):
 def test_the_parity_cases_compile(apart, target, dtype, function):
     kernels = apart(compile_jobs.parity_cases, target, function, dtype)
     assert kernels
-    assert not any(used.uses_tf32 for _, used in kernels)
+    assert all(used.fuses_multiply_add and not used.uses_tf32 for _, used in kernels)
 
 
 @pytest.mark.parametrize("target", _slow_but(["sm_90"], _TUNED))
@@ -137,9 +180,9 @@ def test_default_tiles_do_not_spill_and_load_128_bits(apart, target, head_size):
     assert {name for name, _ in kernels} >= _ATTENTION | _STREAMING
     spills = {name: used.spilled_bytes for name, used in kernels if used.spilled_bytes}
     if (target, head_size) == ("sm_90", 64):  # measured faster: see the tile table
-        assert spills.pop("attention_backward_keys", 0) <= 8
+        assert spills.pop("attention_backward_keys", 0) <= 8  # under any Triton
     assert spills == {}
-    streaming = _STREAMING | _FOR_NEOX | _FOR_MUON | _FOR_QWEN
+    streaming = _STREAMING | _FOR_NEOX | _FOR_MUON | _FOR_QWEN | _FOR_FOLDING
     assert [name for name, used in kernels if name in streaming and used.load_bits < 128] == []
 
 

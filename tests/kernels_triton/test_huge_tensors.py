@@ -43,6 +43,10 @@ _HUGE = [
     (cases.qk_norm_forward, dict(B=1, T=4, H=2, D=64, G=2), 4 * 4 * 2 * 64),
     (cases.qk_norm_backward, dict(B=1, T=4, H=2, D=64, G=2), 4 * 4 * 2 * 64),
     (cases.attention_backward, dict(B=1, T=128, H=1, D=64, G=2, bias=False), 128 * 2 * 64),
+    (cases.normalize_forward, dict(N=8, C=4096), 4096),
+    (cases.normalize_backward, dict(N=8, C=2048), 2048),
+    (cases.subtract_row, dict(N=8, C=1024), 1024),
+    (cases.likeliest_tokens, dict(N=5, V=50257, padding=47), 50304),
     (cases.rotary, dict(B=1, T=4, H=2, D=64), 4 * 3 * 2 * 64),
     (cases.logit_statistics, dict(N=5, V=50257, padding=47), 50304),
 ]

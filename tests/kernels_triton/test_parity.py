@@ -12,7 +12,12 @@ import kernels_triton
 from kernels_triton._support import device, tile_table, tiles
 from tests import machine
 from tests.kernels_triton import cases
-from tests.kernels_triton.parity import arguments_for, assert_matches_twin, launch
+from tests.kernels_triton.parity import (
+    arguments_for,
+    assert_matches_twin,
+    assert_repeats_its_bits,
+    launch,
+)
 from tests.kernels_triton.shapes import SHAPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about masked lanes
@@ -45,6 +50,10 @@ _RANGES = {
     cases.attention_decode: dict(B=(1, 2), S=(200, 210), H=(1, 3), D=(1, 128), position=(0, 199)),
     cases.layernorm_forward: dict(N=(4, 40), C=(8, 1100)),
     cases.layernorm_backward: dict(N=(1, 40), C=(8, 1100)),
+    cases.normalize_backward: dict(N=(1, 40), C=(8, 1100)),
+    cases.fold_forward: dict(F=(4, 70), C=(8, 600)),
+    cases.fold_backward: dict(F=(4, 70), C=(8, 600)),
+    cases.draw_tokens: dict(N=(6, 8), V=(2, 3000), padding=(0, 130), top_k=(0, 60)),
     cases.gelu_forward: dict(N=(1, 40), F=(8, 1100)),
     cases.gelu_backward: dict(N=(1, 40), F=(8, 1100)),
     cases.swiglu_backward: dict(N=(1, 40), F=(8, 1100)),
@@ -79,6 +88,8 @@ def _tile_cases():
     }
     for key, tile in entries.values():
         kernel, *facts = key.split("/")
+        if kernel in ("folded_norms", "head_rows", "resident_cross_entropy"):
+            continue  # they belong to the paths of test_alternatives.py
         dtype = "float32" if "32bit" in facts else machine.DTYPES[-1]
         if kernel.startswith(("attention_forward", "attention_backward")):
             builder = cases.attention_forward if "forward" in kernel else cases.attention_backward
@@ -141,6 +152,15 @@ _PRODUCTION = {
     cases.attention_backward: _FULL_HEADS,
     cases.layernorm_forward: [dict(N=16384, C=768), dict(N=20000, C=24)],
     cases.layernorm_backward: [dict(N=16384, C=768), dict(N=20000, C=24)],
+    cases.normalize_forward: [dict(N=16384, C=768)],
+    cases.normalize_backward: [dict(N=16384, C=768), dict(N=20000, C=24)],
+    cases.fold_forward: [dict(F=3072, C=768)],
+    cases.fold_backward: [
+        dict(F=3072, C=768, accumulate=True),
+        dict(F=20000, C=8, accumulate=True),
+    ],
+    cases.subtract_row: [dict(N=50304, C=768)],
+    cases.likeliest_tokens: [dict(N=600, V=50257, padding=47)],
     cases.gelu_backward: [dict(N=8192, F=1024)],
     cases.swiglu_forward: [dict(N=4096, F=2048)],
     cases.swiglu_backward: [dict(N=4096, F=2048)],
@@ -167,13 +187,8 @@ _PRODUCTION = {
 @pytest.mark.parametrize(("builder", "shape"), _params(_PRODUCTION))
 def test_a_full_gpu_is_right_and_repeats_its_bits(builder, shape):
     """Races show only when many programs run at once."""
-    dtype = machine.DTYPES[-1]
-    assert_matches_twin(builder, dtype, shape)
-    arguments = arguments_for(builder, dtype, shape)
-    first = launch(builder, dtype, arguments)
-    for _ in range(3):
-        for name, (tensor, _) in launch(builder, dtype, arguments).items():
-            torch.testing.assert_close(tensor, first[name][0], rtol=0, atol=0, equal_nan=True)
+    assert_matches_twin(builder, machine.DTYPES[-1], shape)
+    assert_repeats_its_bits(builder, machine.DTYPES[-1], shape)
 
 
 def test_layernorm_forward_may_add_to_the_stream_in_place():

@@ -1,13 +1,19 @@
 """The tuner's choices, on a scripted clock; and on a GPU, the whole command."""
 
+import ast
+import functools
 import types
+
+import pytest
 
 import kernels_ref
 from gpt2 import tune
 from gpt2._backend import tile_store
-from kernels_triton._support import tile_table, tiles
+from gpt2._backend.choice import select_backend
+from kernels_triton._support import device, tile_table, tiles
 from kernels_triton._tuning import tuner
 from kernels_triton._tuning.candidates import Search
+from perf.gpu_check import Job, winning_lines
 from tests import machine
 
 _SHAPE = tuner.Shape(batch=1, time=24, heads=2, head_size=16, vocab_size=300, dtype="float16")
@@ -48,6 +54,49 @@ def test_every_search_starts_from_a_tile_that_matches_the_reference():
     assert [outcome.key.split("/")[0] for outcome in outcomes] == [s.kernel for s in firsts]
     assert [outcome.present.problem for outcome in outcomes] == [None] * len(firsts)
     assert not any("wrong" in (outcome.trials[0].problem or "") for outcome in outcomes)
+
+
+def test_a_persistent_loop_that_fails_on_its_second_turn_cannot_win(monkeypatch):
+    """With a processor for each tile, as on a large card, the loop would turn only once."""
+    run = tuner.Workload.run
+
+    def faulty(workload):
+        run(workload)
+        if device.current().processors == 1:
+            workload.arguments["out_NF"][-1] = 0
+
+    monkeypatch.setattr(tuner.Workload, "run", faulty)
+    with device.pretending(processors=132):
+        assert {trial.problem for trial in _tune({4: 0.1}).trials} == {"wrong out_NF"}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "problem", "folded"), [(0.9, None, 1), (0.999, None, 0), (0.5, "wrong", 0)]
+)
+def test_folded_norms_win_only_if_they_are_right_and_clearly_faster(seconds, problem, folded):
+    outcome = tuner.tune_folding(_SHAPE, 1.0, seconds, problem, lambda work, rounds: work)
+    assert outcome.winner.tile == {"folded": folded}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_command_on_a_scripted_clock(monkeypatch, empty_cache, capsys):
+    times = iter([1.0, 0.5] * 3)  # the plain pass, and the folded one
+    scripted = functools.partial(tuner.tune_folding, timer=lambda work, rounds: next(times))
+    backend = select_backend("triton", dtype="float16")
+    monkeypatch.setattr(tuner, "tune_folding", scripted)
+    monkeypatch.setattr(tuner, "precompile", lambda *_: None)
+    monkeypatch.setattr(tiles, "_measured", {})
+    monkeypatch.setattr("gpt2._train.plan.select_backend", lambda *_, **__: backend)
+    flags = "--model tiny --n-layer 2 --n-head 1 --n-embd 16 --seq-len 8 --batch-size 1 --lr 0.1"
+
+    assert tune.main(f"{flags} --only nothing".split()) == 2
+    assert "matches none of" in capsys.readouterr().err
+    assert tune.main(f"{flags} --only folded".split()) == 0
+    winner = {"folded_norms/float16/c16/tiny": {"folded": 1}}
+    assert tile_store.load(backend.device, tiles.fingerprint()) == winner
+    assert backend.folds_norms(8, 16, "float16") and not backend.folds_norms(8, 32, "float16")
+    (line,) = winning_lines([Job("tune tiny", [], output=capsys.readouterr().out)])
+    assert ast.literal_eval(f"{{{line}}}") == winner
 
 
 @machine.needs_gpu

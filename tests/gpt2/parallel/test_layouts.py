@@ -24,7 +24,7 @@ MODELS = {
     "neox": f"{_RUN} --rotary-fraction 0.5 --no-tied-head --parallel-residual --gelu erf"
     " --optimizer lamb --lr 0.1",
     "muon": f"{_RUN} --optimizer muon",
-    "qwen": f"{_RUN} --architecture qwen3 --n-head 12 --n-kv-head 6 --head-dim 4 --mlp-dim 30"
+    "qwen": f"{_RUN} --architecture qwen3 --n-head 12 --n-kv-head 6 --head-size 4 --mlp-width 30"
     " --biases attention --optimizer muon",
 }
 LAYOUTS = {

@@ -1,0 +1,39 @@
+"""One tile of a matrix product, for the kernels that fuse something into its end."""
+
+import triton
+import triton.language as tl
+
+from kernels_triton._support import device
+from kernels_triton._support.tile_table import Tile
+from kernels_triton._support.window import load_window
+
+
+@triton.jit
+def product_halves(
+    x: tl.tensor, w: tl.tensor, row: tl.tensor, column: tl.tensor, N: tl.tensor,
+    F: tl.constexpr, C: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    WHOLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The left and the right half of a tile of x @ w, or of x @ w.T if `TRANSPOSED`, in fp32.
+
+    Finishing by halves takes few enough registers and shared memory for two programs to share a
+    processor, so that one's epilogue hides behind the other's product.
+    """
+    product = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for k in range(0, C, DEPTH):
+        left = load_window(x, 0, row, k, N, C - k, C, ROWS, DEPTH, WHOLE, TMA)
+        if TRANSPOSED:
+            right = load_window(w, 0, column, k, F, C - k, C, COLUMNS, DEPTH, WHOLE, TMA).T
+        else:
+            right = load_window(w, 0, k, column, C, F - column, F, DEPTH, COLUMNS, WHOLE, TMA)
+        product = tl.dot(left, right, product, input_precision=PRECISION)
+    first, second = product.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+    return first, second
+
+
+def take_grid(tile: Tile, N: int, F: int) -> tuple[int, bool]:
+    """The programs for a product of N by F, and whether each of them loops over several tiles."""
+    count = triton.cdiv(N, tile["ROWS"]) * triton.cdiv(F, tile["COLUMNS"])
+    resident = tile.pop("programs_per_processor") * device.current().processors
+    return (min(count, resident), True) if resident else (count, False)
