@@ -32,8 +32,10 @@ class _Launch:
         B, T, H, G, D = (sizes[axis] for axis in "BTHGD")
         dtype, block = tensors[0].dtype, head_block(D)
         width = "d64" if D <= 64 else "d128" if D == 128 else "padded"
-        facts = f"{8 * dtype.itemsize}bit", width, tiles.load(B * T), f"block{block}"
-        tile = tiles.choose(name, *facts)
+        facts = [f"{8 * dtype.itemsize}bit", width]
+        if G > 1:
+            facts.append("grouped")
+        tile = tiles.choose(name, *facts, tiles.load(B * T), f"block{block}")
         tile["TMA"] = tile["TMA"] and block == D and describable(*tensors)
         whole = block == D and T % tile["QUERIES"] == T % tile["KEYS"] == 0
         tail = tail_block(D) if tile.pop("split_heads", 0) else 0

@@ -35,7 +35,8 @@ _RUNS = {
     "AdamW, tuned": f"{_GPT2} --lr 1e-2",
     "Muon, half the tokens": f"{_GPT2} --lr 1e-2 {_MUON} --steps 1000",
     "fast-cpu, a quarter of the tokens": "--config fast-cpu",
-    "fast-cpu, with plain embeddings": "--config fast-cpu --embedding-std 0.02 --embedding-lr-factor 1",
+    "fast-cpu, with plain embeddings": "--config fast-cpu --embedding-std 0.02"
+    " --embedding-lr-factor 1",
 }
 
 

@@ -13,7 +13,7 @@ _FOLLOWED = {
     "n_layer", "n_head", "n_embd", "vocab_size", "context", "norm_eps", "rotary_fraction",
     "rotary_base", "tied_head", "parallel_residual", "gelu", "init", "output_init", "init_std",
     "n_kv_head", "head_size", "mlp_width", "norm", "mlp", "qk_norm", "biases", "rotary_scaling",
-    "rotary_original_context", "rotary_low_turns", "rotary_high_turns",
+    "rotary_original_context", "rotary_low_turns", "rotary_high_turns", "embedding_std",
 }  # fmt: skip
 
 

@@ -15,11 +15,10 @@ from tests.gpt2.builders import random_rows
 def test_the_strongest_peer_gives_the_plain_ones_loss_and_gradients(dtype, monkeypatch):
     monkeypatch.setattr(baseline, "_CHUNK_ROWS", 10)
     monkeypatch.setattr(torch, "compile", lambda model, options: model)
+    config, settings = PRESETS["tiny"].config, TrainConfig(weight_decay=0.1)
     found, streams = {}, {}
     for mode, precision in (("eager", "float32"), ("strongest", dtype)):
-        peer = baseline.Baseline(
-            mode, PRESETS["tiny"].config, random_weights(0), TrainConfig(), 0.0, "cpu", precision
-        )
+        peer = baseline.Baseline(mode, config, random_weights(0), settings, 0.0, "cpu", precision)
         peer.model.h[-1].register_forward_hook(lambda _, __, out: streams.update(last=out.dtype))
         loss, _ = peer.step(random_rows(2, 13))
         found[mode] = loss, torch.cat([parameter.grad.flatten() for parameter in peer.parameters])

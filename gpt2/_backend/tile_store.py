@@ -32,7 +32,8 @@ def load(gpu_name: str, fingerprint: str) -> Tiles:
     except UserError as error:
         log.warning("Using the default tiles: %s. `python -m gpt2.tune` renews it.", error)
         return {}
-    log.info("Using %d tuned tiles from %s.", len(tiles), path)
+    if tiles:
+        log.info("Using %d tuned tiles from %s.", len(tiles), path)
     return tiles
 
 

@@ -112,7 +112,7 @@ _BACKWARD_PRODUCT = product(128, 128, 64, 4, 3, TMA=1)
 _FUSED_SHAPES = ("768x3072/small", "768x3072/large", "1024x4096/large", "1280x5120/large")
 
 # Under Triton 3.6 this cap spills 8 bytes, and makes room for a third program: 5% off the whole
-# backward. Under 3.9 it spills 88 bytes, which nobody has timed.
+# backward. Under 3.9 it spills 88 bytes, and with grouped heads 152, which nobody has timed.
 _KEYS_CAP = {"maxnreg": 168} if triton.__version__.startswith("3.6.") else {}
 
 # Timed on an H200, with Triton 3.6. Small attention tiles win because three or four programs then
@@ -125,6 +125,7 @@ HOPPER: Table = {
     "attention_backward_queries/16bit/d128": attention(128, 64, 8, 3, TMA=1),
     "attention_backward_queries/16bit/padded": attention(128, 32, 8, 3),
     "attention_backward_keys/16bit/d64": attention(64, 64, 4, 3, TMA=1, **_KEYS_CAP),
+    "attention_backward_keys/16bit/d64/grouped": attention(64, 64, 4, 3, TMA=1),  # not timed
     "attention_backward_keys/16bit/d128": attention(64, 64, 4, 2, TMA=1),
     "attention_backward_keys/16bit/padded": attention(32, 128, 8, 3),
     "layernorm_forward/c4096": norm(1, 4),

@@ -80,7 +80,7 @@ def test_folded_norms_win_only_if_they_are_right_and_clearly_faster(seconds, pro
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_command_on_a_scripted_clock(monkeypatch, empty_cache, capsys):
-    times = iter([1.0, 0.5] * 3)  # the plain pass, and the folded one
+    times = iter([0.5, 1.0] * 3)  # the folded pass, and the plain one
     scripted = functools.partial(tuner.tune_folding, timer=lambda work, rounds: next(times))
     backend = select_backend("triton", dtype="float16")
     monkeypatch.setattr(tuner, "tune_folding", scripted)
