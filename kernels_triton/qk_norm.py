@@ -84,7 +84,8 @@ def _qk_norm_backward(
 
 def _tile(name: str, sizes: Sizes) -> tiles.Tile:
     tile, block = tiles.choose(name), triton.next_power_of_2(sizes["D"])
-    heads = max(tile.pop("BLOCK") // block, 1)
+    elements = max(tile.pop("BLOCK"), 64 * tile["num_warps"])  # one at least for each thread
+    heads = max(elements // block, 1)
     return tile | {axis: sizes[axis] for axis in "HGD"} | {"BLOCK_D": block, "HEADS": heads}
 
 
