@@ -1,4 +1,4 @@
-"""Writing any model that `--model` opens in Hugging Face's format or in llm.c's."""
+"""Writing any model that `--model` opens in Hugging Face's format, in llm.c's or as GGUF."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,8 @@ from typing import Literal, get_args
 import numpy as np
 
 from gpt2._data.tokenizers import Tokenizer, open_tokenizer
-from gpt2._formats import hf_families, huggingface, llmc_files
+from gpt2._extras import require_library
+from gpt2._formats import gguf_model, gguf_tokenizer, hf_families, huggingface, llmc_files
 from gpt2._formats.sources import ModelSource, open_model
 from gpt2._io import files
 from gpt2._model.sizes import specs
@@ -30,16 +31,19 @@ def export(
     model: Name,
     out: str | os.PathLike[str],
     *,
-    format: Literal["hf", "llmc"] = "hf",
-    dtype: DType = "float32",
+    format: Literal["hf", "llmc", "gguf"] = "hf",
+    dtype: DType | Literal["q8_0"] = "float32",
     tokenizer: Name | None = None,
 ) -> list[Path]:
-    """Write a folder for "hf", or two files for "llmc", and return their paths.
+    """Write a folder for "hf", two files for "llmc" or one for "gguf", and return their paths.
 
     Nothing is overwritten. A `tokenizer` of "none" leaves it out.
     """
-    if format not in ("hf", "llmc") or dtype not in get_args(DType):
+    dtypes = [*get_args(DType), "q8_0"] if format == "gguf" else get_args(DType)
+    if format not in ("hf", "llmc", "gguf") or dtype not in dtypes:
         raise UserError(f"cannot export as {format} in {dtype}")
+    if format == "gguf":
+        require_library("--format gguf", "gguf")
     path = Path(out).expanduser().resolve()
     if format == "hf":
         files.require_new_folder(path, out)
@@ -51,11 +55,16 @@ def export(
         config = dataclasses.replace(config, biases="all")
     if format == "llmc":
         llmc_files.require_expressible(config, dtype)
+    elif format == "gguf":
+        gguf_model.require_runnable(config)
     else:
         hf_families.require_expressible(config)
     try:
         chosen = None if tokenizer == "none" else _loaded_tokenizer(source, tokenizer)
         for_llmc = llmc_files.tokenizer_file(chosen) if chosen and format == "llmc" else None
+        for_gguf = None
+        if chosen and format == "gguf":
+            for_gguf = gguf_tokenizer.vocabulary_of(chosen, config.vocab_size)
     except UserError as error:
         raise UserError(f"{error}. --tokenizer none exports without one") from error
     if source.weights is None:
@@ -70,6 +79,10 @@ def export(
     if format == "hf":
         with files.filling(path) as folder:
             huggingface.write(folder, config, read, dtype, chosen)
+        return [path]
+    if format == "gguf":
+        with files.replacing(path) as temporary:
+            gguf_model.write(temporary, config, read, dtype, for_gguf)
         return [path]
     with files.replacing(path) as temporary, temporary.open("wb") as file:
         llmc_files.write_model(file, config, read, dtype)

@@ -1,14 +1,16 @@
-"""Write a model for Hugging Face transformers, or for llm.c.
+"""Write a model for Hugging Face transformers, for llama.cpp and Ollama, or for llm.c.
 
-hf writes a folder, tokenizer included. llmc writes a model file (version 3 in
-float32, version 5 in bfloat16), and gpt2_tokenizer.bin beside it.
+hf writes a folder and gguf a file, tokenizer included. llmc writes a model file
+(version 3 in float32, version 5 in bfloat16), and gpt2_tokenizer.bin beside it.
 
 examples:
   python -m gpt2.export --model runs/book --out book-hf
+  python -m gpt2.export --model runs/book --dtype q8_0 --out book.gguf
   python -m gpt2.export --model gpt2 --format llmc --dtype bfloat16 --out gpt2_124M_bf16.bin
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import get_args
 
 from gpt2._cli.parser import TOKENIZERS, TRAINED_MODELS, Parser
@@ -20,18 +22,19 @@ def run(argv: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("--model", required=True, help=f"the model to write: {TRAINED_MODELS}")
     parser.add_argument(
-        "--out", required=True, help="where to write: a new folder for hf, or a new file for llmc"
+        "--out", required=True, help="where to write: a new folder for hf, or a new file"
     )
     parser.add_argument(
         "--format",
-        choices=("hf", "llmc"),
-        help="which program the model is for (default: llmc if --out ends in .bin, or else hf)",
+        choices=("hf", "llmc", "gguf"),
+        help="which program the model is for (default: gguf if --out ends in .gguf, llmc if it "
+        "ends in .bin, or else hf)",
     )
     parser.add_argument(
         "--dtype",
-        choices=get_args(DType),
+        choices=(*get_args(DType), "q8_0"),
         default="float32",
-        help="the number type to store the weights in (default: float32)",
+        help="the number type to store the weights in; q8_0 is 8 bits, for gguf (default: float32)",
     )
     parser.add_argument(
         "--tokenizer",
@@ -39,7 +42,8 @@ def run(argv: Sequence[str]) -> int:
     )
     given = vars(parser.parse_args(argv))
     if given["format"] is None:
-        given["format"] = "llmc" if given["out"].lower().endswith(".bin") else "hf"
+        suffix = Path(given["out"]).suffix.lower()
+        given["format"] = {".bin": "llmc", ".gguf": "gguf"}.get(suffix, "hf")
     for path in export(**given):
         print(f"Wrote {path}")
     return 0

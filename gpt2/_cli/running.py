@@ -19,7 +19,7 @@ COMMANDS = {
     "prepare": "tokenise text into llm.c's shards",
     "tokenizer": "make a tokenizer from your own text",
     "evaluate": "score a model on data and on benchmark tasks",
-    "export": "write a model for Hugging Face transformers or for llm.c",
+    "export": "write a model for Hugging Face transformers, llama.cpp or llm.c",
     "plot": "draw the curves of one or several runs",
     "verify": "check this trainer against llm.c",
     "tune": "find the fastest tiles for this GPU",

@@ -391,8 +391,8 @@ def family_of(config: ModelConfig) -> Family:
     return Qwen2(config) if config.biases == "qkv" else Llama(config)
 
 
-def require_expressible(config: ModelConfig) -> None:
-    """Refuse an architecture that no class of transformers computes."""
+def require_expressible(config: ModelConfig, program: str = "transformers") -> None:
+    """Refuse an architecture that no class of transformers computes, nor so another `program`."""
     family = family_of(config)
     problems = config.options_beyond(family.expressible())
     if isinstance(family, Llama):  # it also lacks some of GPT-2's own choices
@@ -407,6 +407,6 @@ def require_expressible(config: ModelConfig) -> None:
         problems += [problem for problem, is_there in needs.items() if is_there]
     if problems:
         raise UserError(
-            f"transformers has no such model: the nearest is {family.model_class}, which cannot "
+            f"{program} has no such model: the nearest is {family.model_class}, which cannot "
             f"have {problems[0]}"
         )

@@ -6,6 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gpt2._settings import Biases, Gelu, Init, MLPKind, NormKind, checked, flag, settings_of
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -146,6 +149,17 @@ class ModelConfig:
     @property
     def padded_vocab_size(self) -> int:
         return self.vocab_size + vocabulary_padding(self.vocab_size)
+
+    def rotary_frequencies(self) -> NDArray[np.float64]:
+        """The angle by which each pair turns from one position to the next."""
+        frequencies_R = self.rotary_base ** -(np.arange(self.rotary_pairs) / self.rotary_pairs)
+        if self.rotary_scaling != 1:
+            # Llama 3 slows the pairs that turned few times over its original context, keeps those
+            # that turned often, and blends the two in between.
+            turns_R = frequencies_R * self.rotary_original_context / (2 * math.pi)
+            kept_R = np.interp(turns_R, [self.rotary_low_turns, self.rotary_high_turns], [0, 1])
+            frequencies_R *= kept_R + (1 - kept_R) / self.rotary_scaling
+        return frequencies_R
 
     def options_beyond(self, expressible: Collection[str]) -> list[str]:
         """The options that differ from GPT-2's and are not among these, written as flags.

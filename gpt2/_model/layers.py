@@ -591,17 +591,10 @@ def own_token_ids(config: ModelConfig, ranks: Group) -> range:
 def rotary_table(setup: LayerSetup) -> Array:
     """The cosine and sine of the angle by which each of S positions rotates each of R pairs."""
     config, dtype = setup.config, np.dtype(setup.backend.full_dtype)
-    S, R = setup.T if setup.cache is None else setup.cache.window, config.rotary_pairs
+    S = setup.T if setup.cache is None else setup.cache.window
 
     def compute() -> NDArray[Any]:
-        frequencies_R = config.rotary_base ** -(np.arange(R) / R)
-        if config.rotary_scaling != 1:
-            # Llama 3 slows the pairs that turned few times over its original context, keeps those
-            # that turned often, and blends the two in between.
-            turns_R = frequencies_R * config.rotary_original_context / (2 * math.pi)
-            kept_R = np.interp(turns_R, [config.rotary_low_turns, config.rotary_high_turns], [0, 1])
-            frequencies_R *= kept_R + (1 - kept_R) / config.rotary_scaling
-        angles_SR = np.outer(np.arange(S, dtype=dtype), frequencies_R.astype(dtype))
+        angles_SR = np.outer(np.arange(S, dtype=dtype), config.rotary_frequencies().astype(dtype))
         return np.stack([np.cos(angles_SR), np.sin(angles_SR)])
 
     return setup.buffers.constant("cos_sin", compute)
