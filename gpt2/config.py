@@ -130,6 +130,12 @@ class SampleConfig:
     seed: int = setting(42, "the seed of the random draws", at_least(0))
     num_samples: int = setting(1, "how many continuations to write", between(1, 4096))
     stop_at_end: bool = setting(True, "end a sample where the model writes the end-of-text token")
+    stop: tuple[str, ...] = setting(
+        (),
+        r"end a sample just before any of these texts, such as '\n\n'",
+        Check(lambda texts: all(texts), "some text"),
+        metavar="TEXT",
+    )
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -321,6 +327,19 @@ class TrainConfig(DataConfig):
     keep_every: int = _saving(
         0,
         "also keep each checkpoint whose step is a multiple of this; 0 keeps no others",
+        at_least(0),
+        on_resume=_ANNOUNCE,
+    )
+    keep_best: bool = _saving(
+        False,
+        "also keep the checkpoint with the lowest validation loss, and use it wherever --model "
+        "names this run",
+        on_resume=_ANNOUNCE,
+    )
+    patience: int = _saving(
+        0,
+        "end the run after this many validations in a row that are no better than its best; 0 "
+        "never does",
         at_least(0),
         on_resume=_ANNOUNCE,
     )

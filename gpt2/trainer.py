@@ -21,6 +21,7 @@ from gpt2._parallel.world import StoppedError
 from gpt2._settings import checked, settings_of
 from gpt2._train import own_rows
 from gpt2._train.batches import BatchSource, opener_for
+from gpt2._train.best import BestSoFar
 from gpt2._train.data_report import describe_data, warn_of_unbalanced_data
 from gpt2._train.idle_flags import warn_of_idle_flags
 from gpt2._train.other_logs import TensorBoardLog
@@ -60,17 +61,24 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
         run, batches, evaluator = _load(find_start(config, stack), monitor, stack)
         is_validated = _begin(run, batches, monitor)
         with _saving_at_the_end(run, batches, monitor):
+            best = BestSoFar(run, lambda: _save(run, batches))
             if _is_due(run, run.settings.val_every) and not is_validated:
-                evaluator.validate()
-            _training_loop(run, batches, evaluator, monitor)
-    recorder.result.finished = recorder.result.step == run.settings.steps
+                best.consider(evaluator.validate())
+            _training_loop(run, batches, evaluator, best, monitor)
+    recorder.result.finished = recorder.result.step == run.settings.steps or best.is_out_of_patience
+    if recorder.result.finished and run.world.leads:
+        best.report()
     return recorder.result
 
 
-def _training_loop(run: Run, batches: BatchSource, evaluator: Evaluator, monitor: Monitor) -> None:
+def _training_loop(
+    run: Run, batches: BatchSource, evaluator: Evaluator, best: BestSoFar, monitor: Monitor
+) -> None:
     settings = run.settings
     run.log.restart_clock()
     for step in range(run.log.steps_done + 1, settings.steps + 1):
+        if best.is_out_of_patience:
+            return
         batch = None if monitor.should_stop() else batches.training_batch(step)
         # If one rank wants to stop or to save, all of them do.
         stops, saves = run.world.any_of_each(batch is None, run.saver.is_due(step))
@@ -89,7 +97,7 @@ def _training_loop(run: Run, batches: BatchSource, evaluator: Evaluator, monitor
             if is_last or (saves and not run.log.bad_steps):
                 _save(run, batches)
             if validates:
-                evaluator.validate()
+                best.consider(evaluator.validate())
             if samples:
                 evaluator.sample()
             run.log.restart_clock()

@@ -55,6 +55,10 @@ class Metrics:
         """The records, with NaN for null. A line that a crash has torn is left out."""
         return filter(None, map(_parse, self._lines()))
 
+    def validations(self) -> list[Record]:
+        lines = (line for line in self._lines() if b'"val_loss"' in line)
+        return list(filter(None, map(_parse, lines)))
+
     def keep_until(self, step: int) -> bool:
         """Drop the lines of later steps, or for step 0 all. Returns whether `step` is validated."""
         is_validated = False

@@ -12,6 +12,7 @@ from typing import Any
 
 from gpt2._formats import checkpoint
 from gpt2._formats.metrics import Metrics
+from gpt2._formats.validations import Validations
 from gpt2._io import files
 from gpt2.errors import UserError
 
@@ -151,12 +152,38 @@ class RunFolder:
             )
         return None
 
-    def prune(self, keep: int, keep_every: int) -> None:
-        """Keep the last `keep` checkpoints (all, for 0) and the multiples of `keep_every`."""
+    def for_use(self) -> checkpoint.Checkpoint | None:
+        """The checkpoint that `--model` means: the best under --keep-best, or else the newest."""
+        keeps_best = False
+        with contextlib.suppress(UserError):  # the checkpoints are enough, without the settings
+            keeps_best = self.read_settings().get("keep_best", False)
+        best = self._best() if keeps_best else None
+        return best or self.latest(with_optimizer=False)
+
+    def _best(self) -> checkpoint.Checkpoint | None:
+        saved = dict(self._checkpoints())
+        for record in Validations(self.metrics.validations()).best_first():
+            if (step := int(record["step"])) not in saved:
+                continue
+            try:
+                found = checkpoint.read_checkpoint(saved[step], with_optimizer=False)
+            except checkpoint.DamagedError as error:
+                log.warning("%s. Using another checkpoint instead.", error)
+                continue
+            log.info(
+                "Using the checkpoint with the best validation loss: %.4f, at step %d.",
+                record["val_loss"], step,
+            )  # fmt: skip
+            return found
+        log.warning("No checkpoint of %s has a validation, so the newest is used.", self.path)
+        return None
+
+    def prune(self, keep: int, keep_every: int, best_step: int = 0) -> None:
+        """Keep the last `keep` (all, for 0), the multiples of `keep_every`, and the best."""
         files.sync(self.path)  # which lists the folder of checkpoints
         if keep == 0:
             return
         for step, path in self._checkpoints()[keep:]:
-            if not keep_every or step % keep_every:
+            if step != best_step and (not keep_every or step % keep_every):
                 with contextlib.suppress(OSError):  # the next save tries again
                     files.remove(path.rename(files.temporary_name(path)))

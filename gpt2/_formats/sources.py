@@ -71,7 +71,7 @@ def _from_folder(path: Path) -> ModelSource:
         return ModelSource.of(read_checkpoint(path, with_optimizer=False))
     if (path / "config.json").exists() or not RunFolder(path).holds_run:
         return _from_huggingface(path)
-    if checkpoint := RunFolder(path).latest(with_optimizer=False):
+    if checkpoint := RunFolder(path).for_use():
         return ModelSource.of(checkpoint)
     raise UserError(f"the run in {path} has saved no checkpoint yet")
 

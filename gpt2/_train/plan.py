@@ -213,6 +213,12 @@ def _settled(
     values = values_of(config)
     values |= {name: default for name, default in defaults.items() if values[name] is None}
     values |= {"seq_len": seq_len, "batch_size": batch_size, "total_batch_size": total_batch_size}
+    if config.keep_best or config.patience:
+        if not values["val_every"]:
+            raise UserError(
+                "--keep-best and --patience go by validations: raise --val-every from 0"
+            )
+        values["whole_val_tokens"] = 0  # the last loss must be on the same tokens as the others
     return Settings(**values, stated=config.stated)
 
 

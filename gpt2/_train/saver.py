@@ -49,6 +49,7 @@ class Saver:
         self._plan, self._model, self._optimizer = plan, model, optimizer
         self._world = model.mesh.world
         self.saved_step, self._saved_at = 0, time.monotonic()
+        self.best_step = 0  # the checkpoint that --keep-best keeps
         self.has_failed = False  # whether the last attempt to save ended in an error
 
     def is_due(self, step: int) -> bool:
@@ -81,7 +82,7 @@ class Saver:
                     own_folder, manifest, self._plan.tokenizer.name, checksums
                 )
         if world.leads:
-            folder.prune(settings.keep_checkpoints, settings.keep_every)
+            folder.prune(settings.keep_checkpoints, settings.keep_every, self.best_step)
         world.meet()  # no rank may exit, and so end the job, before the checkpoint counts
         self.saved_step, self._saved_at, self.has_failed = manifest.step, time.monotonic(), False
         return path

@@ -158,17 +158,19 @@ class Evaluator:
             record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
         return None if run.world.any(self._monitor._is_urgent()) else record
 
-    def validate(self) -> None:
+    def validate(self) -> Record | None:
+        """Returns the record, unless a signal has cut the validation short."""
         self._run.world.meet()
         record = self._measured_ahead or self._measure()
         self._measured_ahead = None
         if record is None:  # the run will validate this step when it is resumed
-            return
+            return None
         stored = dict(record)
         if self._batches.is_of_format_1:  # its file keeps one form of line from start to end
             del stored["val_tokens"]
         self._run.output.write(stored)
         self._monitor.replay([record])
+        return stored
 
     def sample(self) -> None:
         plan, step = self._run.plan, self._run.log.steps_done
