@@ -166,6 +166,8 @@ def _describe_type(declared: Setting) -> str:
         return "one of " + ", ".join(declared.choices)
     lists = {str: "a path or a list of paths", float: "a number or a list of numbers"}
     words = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+    if not declared.is_path:
+        lists[str] = "a text or a list of texts"
     words[tuple] = lists[declared.item_kind]
     return " or ".join([words[declared.kinds[0]], *declared.choices])
 

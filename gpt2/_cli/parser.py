@@ -99,10 +99,11 @@ def add_flag(group: argparse._ActionsContainer, declared: Setting, **overrides: 
         options = {"type": kind, "metavar": declared.metavar or metavars[kind]}
         if declared.choices:
             options["type"] = _number_or_word(declared.choices)
-        if declared.name == "document_separator":
-            options["type"] = unescaped
+    if declared.name in ("document_separator", "stop"):
+        options["type"] = unescaped
 
-    options["default"], options["help"] = declared.default, declared.help
+    options["default"] = list(declared.default) if kind is tuple else declared.default
+    options["help"] = declared.help
     if declared.default is True:
         options["help"] += " (default: on)"
     elif declared.default is not None and kind not in (bool, tuple):

@@ -16,6 +16,7 @@ from gpt2.errors import DivergedError, LostRankError, UserError
 COMMANDS = {
     "train": "train a model, from random weights or from trained ones",
     "sample": "continue a prompt",
+    "chat": "talk with a model",
     "prepare": "tokenise text into llm.c's shards",
     "tokenizer": "make a tokenizer from your own text",
     "evaluate": "score a model on data and on benchmark tasks",

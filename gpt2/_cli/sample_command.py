@@ -7,16 +7,40 @@ examples:
   python -m gpt2.sample --model gpt2 --prompt "Once upon a time"
   python -m gpt2.sample --model runs/book --num-samples 4 --top-p 0.9 --seed 1
   python -m gpt2.sample --model gpt2_124M.bin --temperature 0 --max-tokens 40
+  cat start.txt | python -m gpt2.sample --prompt-file - --stop '\\n\\n'
 """
 
+import contextlib
+import logging
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from gpt2._cli.parser import TRAINED_MODELS, Parser, add_flag
 from gpt2._cli.running import harmless
+from gpt2._io.files import reading
 from gpt2._settings import settings_of
 from gpt2.config import SampleConfig
+from gpt2.errors import UserError
 from gpt2.sampling import Sampler
+
+log = logging.getLogger(__name__)
+
+_MOST_PROMPT_BYTES = 1 << 24
+
+
+def _read_prompt(name: str) -> str:
+    """The text without its last line end, which `echo` and editors add."""
+    path = Path(name).expanduser()
+    with reading(path), contextlib.ExitStack() as stack:
+        file = sys.stdin.buffer if name == "-" else stack.enter_context(path.open("rb"))
+        raw = file.read(_MOST_PROMPT_BYTES + 1)
+    if len(raw) > _MOST_PROMPT_BYTES:
+        raise UserError("the prompt is past the limit of 16 MiB")
+    try:
+        return raw.decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeError as error:
+        raise UserError(f"the prompt is not in UTF-8 ({error}): save it so") from error
 
 
 def run(argv: Sequence[str]) -> int:
@@ -24,12 +48,20 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--model", default="gpt2", help=f"the model that writes: {TRAINED_MODELS} (default: gpt2)"
     )
-    parser.add_argument("--prompt", default="", help="the text to continue (default: none)")
+    prompts = parser.add_mutually_exclusive_group()
+    prompts.add_argument("--prompt", default="", help="the text to continue (default: none)")
+    prompts.add_argument(
+        "--prompt-file", metavar="FILE", help="a file with that text in UTF-8; - is standard input"
+    )
     for declared in settings_of(SampleConfig).values():
         add_flag(parser, declared)
     parser.add_training_flags("tokenizer", "kernels", "require_gpu", "dtype")
     args = parser.parse_args(argv)
     config = SampleConfig(**{name: getattr(args, name) for name in settings_of(SampleConfig)})
+    if args.prompt_file is not None:
+        args.prompt = _read_prompt(args.prompt_file)
+    elif args.prompt == "-":
+        log.info("The prompt is a dash. `--prompt-file -` reads it from standard input.")
     sampler = Sampler(
         args.model, tokenizer=args.tokenizer,
         kernels=args.kernels, dtype=args.dtype, require_gpu=args.require_gpu,

@@ -26,15 +26,16 @@ def generate(
     config: SampleConfig,
     *,
     vocab_size: int | None = None,
-    stop: int | None = None,
+    reuse_cache: bool = False,
 ) -> Iterator[tuple[int, int]]:
     """Each new id, below `vocab_size`, after the number of the decoder's row that drew it.
 
-    The prompt has at least one id. A row ends where it draws `stop`, which is not yielded.
+    The prompt has at least one id. The caller says where a row ends, by ignoring the rest.
     Positions are absolute, so a full window cannot slide: it starts again from its later half.
+    With `reuse_cache`, the decoder keeps what it has already seen of the prompt.
     """
     generators = [np.random.default_rng([config.seed, row]) for row in range(decoder.batch)]
-    length, live = min(len(prompt), decoder.window), list(range(decoder.batch))
+    length = min(len(prompt), decoder.window)
     tokens_BS = np.zeros((decoder.batch, decoder.window + 1), np.int32)
     tokens_BS[:, :length] = prompt[-length:]
     for count in range(config.max_tokens):
@@ -42,19 +43,13 @@ def generate(
             length = max(decoder.window // 2, 1)
             tokens_BS[:, :length] = tokens_BS[:, -length:]
         if restart or not count:
-            decoder.start(tokens_BS[:, :length])
+            decoder.start(tokens_BS[:, :length], reuse_cache=reuse_cache)
         else:
             decoder.feed(tokens_BS[:, length - 1], length - 1)
         uniforms_B = np.array([1 - generator.random() for generator in generators])
         drawn_B = decoder.draw(uniforms_B, config, vocab_size)
-        for row in live.copy():
-            tokens_BS[row, length] = token = int(drawn_B[row])
-            if token < 0:
-                raise DivergedError("the model's logits are not finite: its training diverged")
-            if token == stop:
-                live.remove(row)
-            else:
-                yield row, token
-        if not live:
-            return
+        if (drawn_B < 0).any():
+            raise DivergedError("the model's logits are not finite: its training diverged")
+        tokens_BS[:, length] = drawn_B
+        yield from enumerate(drawn_B.tolist())
         length += 1

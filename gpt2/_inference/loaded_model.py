@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.tokenizers import TextStream, encode_prompt, open_tokenizer
 from gpt2._formats.sources import open_model
 from gpt2._inference.generation import first_token, generate
+from gpt2._inference.stopping import UpToAStop
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
 from gpt2._model.model import Model
@@ -53,13 +54,16 @@ class LoadedModel:
                 f"{subject} {gigabytes(size)} of memory, and {gigabytes(free)} is free: {remedy}"
             )
 
-    def _prompt_ids(self, prompt: str) -> list[int]:
-        ids: list[int] = encode_prompt(self.tokenizer, prompt) or [self._first]
+    def _require_known(self, ids: list[int]) -> None:
         if max(ids) >= (size := self._source.config.vocab_size):
             raise UserError(
                 f"the prompt has token id {max(ids)}, beyond the model's vocabulary of {size}: "
                 "pass the --tokenizer that the model was trained with"
             )
+
+    def _prompt_ids(self, prompt: str) -> list[int]:
+        ids: list[int] = encode_prompt(self.tokenizer, prompt) or [self._first]
+        self._require_known(ids)
         if len(ids) > self.window:
             log.info("The model sees the last %d of the prompt's %d tokens.", self.window, len(ids))
         return ids
@@ -80,20 +84,37 @@ class LoadedModel:
         """Pieces of the continuations as they are drawn, each after the number of its sample."""
         ids = self._prompt_ids(prompt)
         decoder = self._take_decoder(config.num_samples, len(ids) + config.max_tokens)
-        return self._pieces(decoder, ids, config)
+        ends = [self.tokenizer.end_of_text] if config.stop_at_end else []
+        return self._pieces(decoder, ids, config, ends, reuse_cache=False)
+
+    def go_on(self, ids: list[int], config: SampleConfig, ends: Collection[int]) -> Iterator[str]:
+        """One continuation, up to a token of `ends`. It uses what the last call has cached."""
+        self._require_known(ids)
+        # A larger cache starts empty, so it grows by doubling.
+        decoder = self._take_decoder(1, 1 << (len(ids) + config.max_tokens).bit_length())
+        return (piece for _, piece in self._pieces(decoder, ids, config, ends, reuse_cache=True))
 
     def _pieces(
-        self, decoder: Decoder, ids: list[int], config: SampleConfig
-    ) -> Iterator[tuple[int, str]]:
-        tokenizer = self.tokenizer
-        texts = [TextStream(tokenizer, ids) for _ in range(config.num_samples)]
-        stop = tokenizer.end_of_text if config.stop_at_end else None
+        self, decoder: Decoder, ids: list[int], config: SampleConfig, ends: Collection[int],
+        reuse_cache: bool,
+    ) -> Iterator[tuple[int, str]]:  # fmt: skip
+        tokenizer, live = self.tokenizer, set(range(config.num_samples))
+        texts = [TextStream(tokenizer, ids) for _ in live]
+        cutters = [UpToAStop(config.stop) for _ in live]
         try:
             for row, token in generate(
-                decoder, ids, config, vocab_size=tokenizer.vocab_size, stop=stop
+                decoder, ids, config, vocab_size=tokenizer.vocab_size, reuse_cache=reuse_cache
             ):
-                if piece := texts[row].add(token):
+                if token in ends:
+                    live.discard(row)
+                if row in live and (piece := cutters[row].add(texts[row].add(token))):
                     yield row, piece
-            yield from ((row, rest) for row, text in enumerate(texts) if (rest := text.rest()))
+                if cutters[row].has_stopped:
+                    live.discard(row)
+                if not live:
+                    break
+            for row, text in enumerate(texts):
+                if rest := cutters[row].finish(text.rest()):
+                    yield row, rest
         finally:
             self._decoder = decoder

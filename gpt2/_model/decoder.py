@@ -14,6 +14,7 @@ from gpt2._model.predictions import download_logits, padded_length
 from gpt2.config import SampleConfig
 
 _FEWEST_IN_ONE_PASS = 4  # a shorter prompt is quicker to feed one token at a time
+_FED_OVER_PREFILLED = 2  # a token takes longer if it is fed alone, by at least this factor
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Decoder:
         self._network = model.for_inference(batch, 1, self._cache)
         self._forward = model.captured(self._network.forward)
 
+        self._seen_BS = np.full((batch, window), -1, np.int32)  # the tokens that the cache holds
+
         # The settings of a draw lie on the device too, so that one graph serves them all.
         self._drawn_B = kernels.zeros((batch,), "int32")
         self._draw_inputs = kernels.zeros((3 + batch,), model.backend.full_dtype)
@@ -82,19 +85,27 @@ class Decoder:
             partial(_draw_from_head, kernels, self._network, self._drawn_B, self._draw_inputs)
         )
 
-    def start(self, tokens_BT: NDArray[Any]) -> None:
-        """Begin the sequences afresh, with these tokens."""
+    def start(self, tokens_BT: NDArray[Any], *, reuse_cache: bool = False) -> None:
+        """Begin the sequences with these tokens. `reuse_cache` spares those that it has seen."""
         length = tokens_BT.shape[1]
         if not 0 < length <= self.window:
             raise ValueError(f"{length} tokens do not fit a window of {self.window}")
-        prefilled = length - 1 if length > _FEWEST_IN_ONE_PASS else 0
-        if prefilled and (tokens_BT == tokens_BT[0]).all():
-            self._prefill(slice(None), tokens_BT[0, :prefilled])
-        elif prefilled:
-            for row, tokens_T in enumerate(tokens_BT):
-                self._prefill(slice(row, row + 1), tokens_T[:prefilled])
-        for position in range(prefilled, length):
+        cached = self._cached_length(tokens_BT[:, :-1]) if reuse_cache else 0
+        if length > _FEWEST_IN_ONE_PASS and length - cached > cached // _FED_OVER_PREFILLED:
+            cached = length - 1
+            self._seen_BS[...] = -1
+            if (tokens_BT == tokens_BT[0]).all():
+                self._prefill(slice(None), tokens_BT[0, :cached])
+            else:
+                for row, tokens_T in enumerate(tokens_BT):
+                    self._prefill(slice(row, row + 1), tokens_T[:cached])
+            self._seen_BS[:, :cached] = tokens_BT[:, :cached]
+        for position in range(cached, length):
             self.feed(tokens_BT[:, position], position)
+
+    def _cached_length(self, tokens_BT: NDArray[Any]) -> int:
+        is_same_T = (self._seen_BS[:, : tokens_BT.shape[1]] == tokens_BT).all(0)
+        return int(is_same_T.cumprod().sum())
 
     def _prefill(self, rows: slice, tokens_T: NDArray[Any]) -> None:
         # No token attends to the padding after it, and later tokens overwrite it in the cache.
@@ -108,9 +119,11 @@ class Decoder:
         """Put one token of each sequence at `position`, after those at earlier positions."""
         if not 0 <= position < self.window:
             raise ValueError(f"position {position} lies outside a window of {self.window}")
+        self._seen_BS[:, position:] = -1
         self._network.set_tokens(tokens_B[:, None])
         self._model.kernels.upload(self._cache.start_1, np.array([position], np.int32))
         self._forward()
+        self._seen_BS[:, position] = tokens_B
 
     def logits(self) -> NDArray[Any]:
         """The logits for the token after the last one fed, as (B, vocab_size)."""

@@ -1,5 +1,7 @@
 """Drawing tokens, and `python -m gpt2.sample`."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from gpt2 import sample
 from gpt2._data.tokenizers import ByteTokenizer, TextStream
 from gpt2._inference import loaded_model
 from gpt2._inference.generation import generate
+from gpt2._inference.stopping import UpToAStop
 from gpt2._model.decoder import Decoder
 from gpt2.config import SampleConfig
 from gpt2.sampling import Sampler
@@ -71,12 +74,9 @@ def _rows(batch, **options):
     return rows
 
 
-def test_a_sample_does_not_depend_on_its_neighbours_and_ends_alone():
+def test_a_sample_does_not_depend_on_its_neighbours():
     three = _rows(3)
     assert three[0] == _rows(1)[0] != three[1] == _rows(2)[1]
-    stop = three[1][20]
-    cut = {row: ids[: ids.index(stop)] if stop in ids else ids for row, ids in three.items()}
-    assert _rows(3, stop=stop) == {row: ids for row, ids in cut.items() if ids}
 
 
 def test_ids_that_the_tokenizer_lacks_never_appear():
@@ -111,10 +111,36 @@ def test_the_command_prints_the_prompt_and_each_continuation(model, capsys):
 
 def test_a_sample_stops_at_the_end_of_a_text(model, monkeypatch):
     sampler, ids = Sampler(model, kernels="numpy"), iter([104, 105, 256, 33] * 2)
-    monkeypatch.setattr(Decoder, "draw", lambda *_: [next(ids)])
+    monkeypatch.setattr(Decoder, "draw", lambda *_: np.array([next(ids)]))
     endless = SampleConfig(max_tokens=4, stop_at_end=False)
     assert sampler.complete("", endless) == ["hi<|endoftext|>!"]
     assert sampler.complete("", SampleConfig(max_tokens=4)) == ["hi"]
+
+
+def test_each_sample_ends_alone_at_its_end_or_before_a_stop_string(model, monkeypatch):
+    rows = [[*b"ab", 256, *b"cdefg"], [*b"x\n\nyzzzz"], [*b"1\n234EN\n"]]
+    columns = iter(np.array(rows).T)
+    monkeypatch.setattr(Decoder, "draw", lambda *_: next(columns))
+    config = SampleConfig(max_tokens=8, num_samples=3, stop=["\n\n", "END"])
+    assert Sampler(model, kernels="numpy").complete("", config) == ["ab", "x", "1\n234EN\n"]
+
+
+@given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1), max_size=2))
+def test_a_stop_string_is_found_across_pieces(pieces, stops):
+    cutter, whole = UpToAStop(stops), "".join(pieces)
+    passed = "".join(map(cutter.add, pieces)) + cutter.finish("")
+    assert not any(stop in passed for stop in stops)
+    assert passed == whole or whole.startswith(tuple(passed + stop for stop in stops))
+
+
+def test_a_prompt_comes_from_a_file_or_from_standard_input(model, capsys, monkeypatch, tmp_path):
+    expected = _printed(capsys, model, "--prompt", "Né\nici", "--max-tokens", 9)
+    (path := tmp_path / "prompt.txt").write_bytes("Né\r\nici\r\n".encode("utf-8-sig"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Né\nici\n".encode())))
+    for name in (path, "-"):
+        assert _printed(capsys, model, "--prompt-file", name, "--max-tokens", 9) == expected
+    path.write_bytes("Né".encode("utf-16"))
+    assert "not in UTF-8" in _printed(capsys, model, "--prompt-file", path)[1]
 
 
 def test_a_run_is_sampled_within_the_length_and_from_the_start_that_it_knows(tmp_path, monkeypatch):

@@ -1,0 +1,135 @@
+"""From a conversation to token ids, by the model's chat template.
+
+A template is a small Jinja program that comes with a model, so it runs in Jinja's sandbox. The
+special tokens that it writes get their ids. One that a message spells out stays text.
+"""
+
+import datetime
+import json
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from gpt2._data.tokenizer_files import TokenizerFiles
+from gpt2._data.tokenizers import Tokenizer
+from gpt2.errors import UserError
+
+Message = Mapping[str, str]  # a "role", such as "user", and its "content"
+
+# For a model that has no template of its own.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "### {{ message.role | capitalize }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}### Assistant:\n{% endif %}"
+)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _compiled(source: str) -> Any:
+    """The template, with the options and the functions that transformers gives it."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = datetime.datetime.now().strftime
+    # transformers' own tag only marks the answers, so it becomes a block that changes nothing.
+    source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
+    return environment.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))
+
+
+def _own_template(files: TokenizerFiles) -> Any:
+    template = files.chat_template
+    if isinstance(template, list):  # of templates with names
+        named = (each for each in template if isinstance(each, dict))
+        return next((each.get("template") for each in named if each.get("name") == "default"), None)
+    return template
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        from tokenizers import AddedToken
+
+        files = TokenizerFiles(tokenizer.description, tokenizer.files())
+        end = tokenizer.decode([tokenizer.end_of_text])
+        self._variables = {
+            "bos_token": tokenizer.decode(tokenizer.start_ids) or end,
+            "eos_token": end,
+        }
+        for key in files.config:
+            if key.endswith("_token") and (text := files.special_token(key)):
+                self._variables[key] = text
+        own = _own_template(files)
+        self.is_plain = not own
+        self.template = own or ("{{ bos_token }}" if tokenizer.start_ids else "") + PLAIN_TEMPLATE
+        self._compiled: Any = None
+
+        # Our copy of the tokenizer spells out every special token. It has a new token for each,
+        # with a mark before it that no text has, and the template's own special tokens get that.
+        self._tokenizer = files.whole_tokenizer()
+        added = self._tokenizer.get_added_tokens_decoder()
+        special = {number: token for number, token in added.items() if token.special}
+        special.setdefault(tokenizer.end_of_text, AddedToken(end))
+        self._tokenizer.add_special_tokens([special[tokenizer.end_of_text]])
+        self._tokenizer.encode_special_tokens = True
+        self._mark, self._split = uuid.uuid4().hex, uuid.uuid4().hex
+        self._real_ids = {}
+        for number, token in special.items():
+            marked = self._mark + token.content
+            options = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": False}
+            self._tokenizer.add_tokens([AddedToken(marked, **options)])
+            self._real_ids[self._tokenizer.token_to_id(marked)] = number
+        names = sorted((token.content for token in special.values()), key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, names)))
+
+        # An answer ends with the first special token that the template writes after it.
+        self.end_ids = {tokenizer.end_of_text}
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": self._mark}]
+        after = self._render(turns, False).rpartition(self._mark)[2].lstrip()
+        if found := self._special.match(after):
+            self.end_ids.add(self._tokenizer.token_to_id(found[0]))
+
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        try:
+            self._compiled = self._compiled or _compiled(self.template)
+            return str(
+                self._compiled.render(
+                    messages=messages, add_generation_prompt=add_generation_prompt,
+                    tools=None, documents=None, **self._variables,
+                )
+            )  # fmt: skip
+        except Exception as error:  # a template may fail in any way
+            raise UserError(
+                f"the model's chat template fails on this conversation: {error}"
+            ) from error
+
+    def encode(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> list[int]:
+        """With `add_generation_prompt`, the ids go on to where the model's answer starts."""
+
+        # While the template runs, a message's special tokens are broken up, so they get no mark.
+        def split(found: re.Match[str]) -> str:
+            return self._split.join(found[0])
+
+        guarded = [
+            {key: self._special.sub(split, text) for key, text in message.items()}
+            for message in messages
+        ]
+        text = self._render(guarded, add_generation_prompt)
+        text = self._special.sub(lambda found: self._mark + found[0], text).replace(self._split, "")
+        try:
+            ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # the library raises nothing more specific
+            raise UserError(f"the tokenizer cannot encode this conversation: {error}") from error
+        return [self._real_ids.get(number, number) for number in ids]

@@ -1,0 +1,85 @@
+"""A conversation with a model."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+
+from gpt2._backend.choice import select_backend
+from gpt2._data.chat_format import ChatFormat
+from gpt2._inference.loaded_model import LoadedModel
+from gpt2._settings import DType, KernelChoice, Name
+from gpt2.config import SampleConfig
+from gpt2.errors import UserError
+
+__all__ = ["Chat"]
+
+_log = logging.getLogger(__name__)
+
+_DEFAULTS = SampleConfig(max_tokens=512)
+
+
+class Chat:
+    """Loads a model once, and remembers the turns. The arguments are the command's flags.
+
+    `messages` holds the conversation, as dictionaries of "role" and "content". You may change it.
+    """
+
+    def __init__(
+        self,
+        model: Name,
+        *,
+        system: str | None = None,
+        tokenizer: Name | None = None,
+        kernels: KernelChoice = "auto",
+        dtype: DType | None = None,
+        require_gpu: bool = False,
+    ) -> None:
+        backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
+        self._model = LoadedModel(model, tokenizer, backend)
+        self._format = ChatFormat(self._model.tokenizer)
+        if self._format.is_plain:
+            _log.warning("%s has no chat template, so it may not know how to answer.", model)
+        self.messages = [] if system is None else [{"role": "system", "content": system}]
+
+    def reset(self) -> None:
+        """Forget all but the system's message."""
+        self.messages = [message for message in self.messages if message["role"] == "system"]
+
+    def reply(self, text: str, config: SampleConfig = _DEFAULTS) -> str:
+        """The model's answer to the user's next message."""
+        return "".join(self.stream(text, config))
+
+    def stream(self, text: str, config: SampleConfig = _DEFAULTS) -> Iterator[str]:
+        """The same, in pieces as they are drawn. An answer that is cut short is kept as it is."""
+        if config.num_samples != 1:
+            raise UserError("a chat has one answer to each message: leave num_samples at 1")
+        asked = [*self.messages, {"role": "user", "content": text}]
+        ids = self._ids_that_fit(asked, config.max_tokens)
+        # Each turn has its own random numbers, or a repeated question would get the same answer.
+        config = dataclasses.replace(
+            config,
+            max_tokens=min(config.max_tokens, self._model.window - len(ids) + 1),
+            seed=config.seed + len(asked) // 2,
+        )
+        pieces = self._model.go_on(ids, config, self._format.end_ids)
+        answer = {"role": "assistant", "content": ""}
+        self.messages = [*asked, answer]
+        for piece in pieces:
+            answer["content"] += piece
+            yield piece
+
+    def _ids_that_fit(self, messages: list[dict[str, str]], max_tokens: int) -> list[int]:
+        """The earliest exchanges are left out, until there is room for an answer."""
+        window = self._model.window
+        room = window - min(max_tokens, window // 4)
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        for dropped, start in enumerate([len(system), *starts[1:]]):
+            ids = self._format.encode([*system, *messages[start:]], add_generation_prompt=True)
+            if len(ids) <= room or (start == starts[-1] and len(ids) <= window):
+                if dropped:
+                    _log.info("The window is full, so the model no longer sees the first turns.")
+                return ids
+        raise UserError(
+            f"this message makes {len(ids):,} tokens, and the model sees only {window:,}: shorten it"
+        )
