@@ -108,6 +108,7 @@ def use_a_vocabulary_with_merges():
     Path("hello.txt").write_text("hello")
     gpt2("prepare hello.txt --tokenizer bytes --val-fraction 0 --out hello")
     assert ids_in("hello") == list(b"hello")
+    assert gpt2("chat --model bytes --max-tokens 9", input="Hello\nAgain\n").count("\n") >= 2
 
 
 def use_yaml_and_a_terminal():

@@ -81,5 +81,5 @@ class Chat:
                     _log.info("The window is full, so the model no longer sees the first turns.")
                 return ids
         raise UserError(
-            f"this message makes {len(ids):,} tokens, and the model sees only {window:,}: shorten it"
+            f"this message has {len(ids):,} tokens, and the model sees only {window:,}: shorten it"
         )
