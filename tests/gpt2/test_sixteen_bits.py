@@ -137,7 +137,7 @@ def test_fp16s_first_loss_scale_keeps_the_logits_gradient_normal(kind, tokens):
 @_NARROWEST
 def test_gpt2s_own_head_adds_little_to_the_error_of_a_log_probability(kind):
     """Its blocks run in fp32 here, so that the error is the final norm's and the head's alone."""
-    source, T = open_model("gpt2"), 48
+    source, T = open_model("gpt2"), 128
     text = machine.real_file("tinyshakespeare.txt").read_text()[:1000]
     batch = Batch.of_rows(source.tokenizer.encode(text)[None, : T + 1].astype(np.int32))
     exact = _frozen(("numpy", "float32"), source.config, source.weights())
@@ -148,15 +148,13 @@ def test_gpt2s_own_head_adds_little_to_the_error_of_a_log_probability(kind):
     head.set_targets(batch.targets_BT)
     head.kernels.upload(head.norm.stream_NC, network.head.norm.stream_NC)
     head.forward(Stream(head.norm.stream_NC))
-    assert np.abs(head.kernels.download(head.losses()) + expected[0]).mean() < _MOST_ERROR
+    kernels, weight = head.kernels, head.linear.weight.value
+    errors = {"scoring": np.abs(kernels.download(head.losses()) + expected[0]).mean()}
 
     # Training rounds the logits too, unless the fused head is in use.
-    kernels, weight = head.kernels, head.linear.weight.value
-    losses, one = kernels.zeros((T,), "float32"), kernels.zeros((1,), "float32")
-    kernels.linear_forward(
-        logits := kernels.zeros((T, len(weight)), kind[1]), head.norm.out_NC, weight
-    )
-    kernels.cross_entropy(
-        losses, logits, head.targets_N, vocab_size=config.vocab_size, loss_scale_1=one
-    )
-    assert np.abs(kernels.download(losses) + expected[0]).mean() < _MOST_ERROR
+    logits = kernels.zeros((T, len(weight)), kind[1])
+    kernels.linear_forward(logits, head.norm.out_NC, weight)
+    kernels.cross_entropy(head.losses_N, logits, head.targets_N, vocab_size=config.vocab_size)
+    errors["training"] = np.abs(kernels.download(head.losses_N) + expected[0]).mean()
+    print(errors)
+    assert max(errors.values()) < _MOST_ERROR

@@ -41,9 +41,9 @@ def test_a_hugging_face_folder_opens(tmp_path, prefix, dtype):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "llama"}, "model_type = llama"),
+        ({"model_type": "mistral"}, "model_type = mistral"),
         ({"activation_function": "relu"}, "activation_function = relu"),
-        ({"n_inner": 50}, "n_inner = 50"),
+        ({"n_inner": 50}, r"needs \(24, 50\)"),
         ({"n_head": "two"}, "describes no model"),
         ({"n_head": None}, "describes no model"),
         ({"n_layer": 4}, "lacks the tensor h.3"),
