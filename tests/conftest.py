@@ -58,6 +58,12 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _own_options():
+    """A test that starts pytest must not pass on the options of this run, such as its workers."""
+    os.environ.pop("PYTEST_ADDOPTS", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _strict_interpreter():
     if machine.HAS_TRITON and not machine.ON_GPU:
         from tests.kernels_triton import strict_interpreter

@@ -137,6 +137,12 @@ HOPPER: Table = {
     **{f"linear_gelu_backward/16bit/{shape}": _BACKWARD_PRODUCT for shape in _FUSED_SHAPES},
 }
 
+# The B200 and the RTX 50. Their compiler spills under the portable tiles of these two.
+BLACKWELL: Table = {
+    "draw_tokens/wide": strip(8192, 16),
+    "qk_norm_backward": strip(4096, 8, programs_per_processor=4),
+}
+
 # AMD's data-centre GPUs. By the compiler's report, these leave room for two waves on each SIMD.
 CDNA: Table = {
     "attention_forward/16bit": attention(128, 32, 8, 1, matrix_instr_nonkdim=16),
@@ -154,12 +160,12 @@ RDNA: Table = {
     "attention_backward_keys/16bit": attention(16, 64, 4, 1),
 }
 
-TABLES = (PORTABLE, HOPPER, CDNA, RDNA)
+TABLES = (PORTABLE, HOPPER, BLACKWELL, CDNA, RDNA)
 
 
 def tables_for(where: Device) -> tuple[Table, ...]:
     """The tables to search, the most specific first."""
-    for family, table in (("sm_90", HOPPER), ("gfx9", CDNA), ("gfx", RDNA)):
+    for family, table in (("sm_90", HOPPER), ("sm_1", BLACKWELL), ("gfx9", CDNA), ("gfx", RDNA)):
         if where.arch.startswith(family):
             return table, PORTABLE
     return (PORTABLE,)

@@ -1,6 +1,7 @@
 """Muon against torch.optim.Muon and against its formulas. test_layouts.py has it on many ranks."""
 
 import dataclasses
+import functools
 from collections import Counter
 
 import numpy as np
@@ -41,15 +42,18 @@ LR = 0.01
 def steps_on(kind, count=3, model=SMALL, config=CONFIG):
     """The first weights; and after each step its clipped gradients, and the weights."""
     model = model_on(kind, model, groups=parameter_groups(config))
-    step = step_of(model, config, batch_size=8, seq_len=7)
+    step = step_of(model, config, batch_size=3, seq_len=19)
     first, steps = model.parameters.weights(), []
     for seed in range(count):
-        report = take_step(step, random_rows(8, 7, seed=seed), LR)
+        report = take_step(step, random_rows(3, 19, seed=seed), LR)
         assert report.applied and report.grad_norm > CONFIG.grad_clip
         factor = 1 / (report.grad_norm + 1e-6) / report.loss_scale
         gradients = {name: x * factor for name, x in model.parameters.gradients().items()}
         steps.append((gradients, model.parameters.weights()))
     return first, steps
+
+
+_usual_steps_on = functools.cache(steps_on)  # the interpreter is slow, and two tests read these
 
 
 def matrices_of(tensors):
@@ -72,7 +76,7 @@ def orthogonalised(x):
 
 @pytest.mark.parametrize("kind", [*ON_NUMPY, *ON_TRITON])
 def test_each_update_is_the_orthogonalised_momentum(kind):
-    first, steps = steps_on(kind)
+    first, steps = _usual_steps_on(kind)
     before, momentum = matrices_of(first), Counter()
     assert len(before) == 6 * SMALL.n_layer
     for gradients, weights in steps:
@@ -90,7 +94,7 @@ def test_each_update_is_the_orthogonalised_momentum(kind):
 
 @pytest.mark.parametrize("kind", [ON_NUMPY[0], *ON_TRITON])
 def test_it_matches_pytorchs_muon_and_adamw(kind):
-    first, steps = steps_on(kind)
+    first, steps = _usual_steps_on(kind)
 
     def tensors_of(values):
         others = {n: x for n, x in values.items() if not (n.startswith("h.") and x.ndim == 2)}

@@ -42,6 +42,10 @@ def _slow_but(quick, values):
     return [v if v in quick else pytest.param(v, marks=pytest.mark.slow) for v in values]
 
 
+def _exhaustive_but(usual, values):
+    return [v if v in usual else pytest.param(v, marks=pytest.mark.exhaustive) for v in values]
+
+
 @pytest.fixture(scope="module")
 def apart():
     """Call a function in a process that compiles."""
@@ -164,8 +168,8 @@ def test_tf32_appears_when_asked_for(apart):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("target", _exhaustive_but(["sm_90"], ["sm_90", "gfx942"]))
+@pytest.mark.parametrize("dtype", _exhaustive_but(["bfloat16"], ["float32", "bfloat16", "float16"]))
 @pytest.mark.parametrize("function", [b.__name__ for b in SHAPES if b.__name__ not in _BLAS])
 def test_the_parity_cases_compile(apart, target, dtype, function):
     kernels = apart(compile_jobs.parity_cases, target, function, dtype)
