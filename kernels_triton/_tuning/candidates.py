@@ -34,7 +34,8 @@ def _stages(where: Device) -> tuple[int, ...]:
 
 
 def _matrix_options(where: Device) -> Tile:
-    options = {"TMA": int(where.has_descriptors)}
+    # On the RTX 50, the products spill if they use the copy engine.
+    options = {"TMA": int(where.has_descriptors and where.capability < 120)}
     if where.arch.startswith("gfx9"):
         options["matrix_instr_nonkdim"] = 16
     return options

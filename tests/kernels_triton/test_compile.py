@@ -34,7 +34,6 @@ _BLAS = {"linear_forward", "linear_backward_input", "linear_backward_weight", "n
 _BLAS |= {"linear_add"}
 _FOR_FOLDING = {"fold_forward", "fold_backward"}
 _FUSED_HEAD = {"target_logits", "linear_exp", "finish_losses", "scale_rows"}
-_WITH_COPY_ENGINE = ["sm_90", "sm_100", "sm_120"]
 _TUNED = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942"]
 
 
@@ -123,7 +122,7 @@ def test_a_step_of_the_modern_block_compiles_and_can_be_captured(apart, target, 
 @pytest.mark.parametrize("target", _slow_but(["sm_90"], TARGETS))
 def test_a_step_with_folded_norms_and_the_fused_head_compiles_and_can_be_captured(apart, target):
     dtype = "float16" if target == "sm_75" else "bfloat16"
-    product = tile_table.product(128, 128, 32, 8, 2, TMA=int(target in _WITH_COPY_ENGINE))
+    product = tile_table.product(128, 128, 32, 8, 2, TMA=int(target in ("sm_90", "sm_100")))
     tuned = {"folded_norms": {"folded": 1}, "linear_cross_entropy": product}
     options = dict(changes=dict(n_layer=3), tuned=tuned)
     kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, **options)
