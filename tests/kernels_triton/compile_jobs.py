@@ -104,9 +104,9 @@ def production(target, functions=workloads.NAMES, **shape):
     return list(survey.compile_all(target, workloads.Shape(**shape), functions))
 
 
-def least_spilling(target, kernel, mark, compiled, **shape):
+def least_spilling(target, kernel, mark, compiled):
     """The resources of the kernel `compiled`, under the best of the tuner's tiles with a `mark`."""
-    shape, fitting = workloads.Shape(**shape), []
+    shape, fitting = workloads.Shape(), []
     with stand_in.compiling_for(stand_in.TARGETS[target]):
         (search,) = (s for s in candidates.searches(device.current(), shape) if s.kernel == kernel)
     marked = [tile for tile in search.tiles if mark in tile]
@@ -116,6 +116,16 @@ def least_spilling(target, kernel, mark, compiled, **shape):
             if not fitting[-1].spilled_bytes or target == "gfx1100":  # where most tiles spill
                 break
     return min(fitting, key=lambda used: used.spilled_bytes)
+
+
+def attention_of_86(target, split_heads):
+    """The three kernels by name, under the target's own tiles."""
+    shape = dict(heads=24, head_size=86)
+    with tiles.forced({}) as chosen:
+        production(target, ["attention_backward"], **shape)
+    tuned = {key: x | {"split_heads": split_heads} for key, x in chosen.items() if "QUERIES" in x}
+    with tiles.forced(tuned):
+        return dict(production(target, ["attention_backward"], **shape))
 
 
 def attention_with_tf32():

@@ -140,18 +140,16 @@ def test_a_step_with_folded_norms_and_the_fused_head_compiles_and_can_be_capture
 @pytest.mark.slow
 @pytest.mark.parametrize("target", _MATRIX)
 @pytest.mark.parametrize(
-    ("kernel", "mark", "compiled", "shape"),
+    ("kernel", "mark", "compiled"),
     [
-        ("linear_gelu_backward", "PREFETCH", "linear_gelu", {}),
-        ("resident_cross_entropy", "BLOCK", "resident_cross_entropy", {}),
-        *((name, "split_heads", name, dict(heads=24, head_size=86)) for name in sorted(_ATTENTION)),
+        ("linear_gelu_backward", "PREFETCH", "linear_gelu"),
+        ("resident_cross_entropy", "BLOCK", "resident_cross_entropy"),
     ],
-    ids=lambda value: value if value in ("PREFETCH", "BLOCK", *_ATTENTION) else "",
 )
-def test_the_tuner_has_a_tile_for_each_alternative(apart, target, kernel, mark, compiled, shape):
-    used = apart(compile_jobs.least_spilling, target, kernel, mark, compiled, **shape)
+def test_the_tuner_has_a_tile_for_each_alternative(apart, target, kernel, mark, compiled):
+    used = apart(compile_jobs.least_spilling, target, kernel, mark, compiled)
     assert used.spilled_bytes == 0 or target not in _TUNED
-    assert used.matrix_instruction == (None if mark == "BLOCK" else _MATRIX[target])
+    assert used.matrix_instruction == (_MATRIX[target] if mark == "PREFETCH" else None)
 
 
 @pytest.mark.parametrize("target", _slow_but(["sm_90"], ["sm_90", "sm_89", "gfx90a", "gfx1100"]))
@@ -191,11 +189,12 @@ def test_default_tiles_do_not_spill_and_load_128_bits(apart, target, head_size):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", _MATRIX)
-def test_a_head_size_of_86_uses_matrix_instructions(apart, target):
-    kernels = dict(
-        apart(compile_jobs.production, target, ["attention_backward"], heads=24, head_size=86)
-    )
-    assert {kernels[name].matrix_instruction for name in _ATTENTION} == {_MATRIX[target]}
+def test_a_head_size_of_86_uses_matrix_instructions_and_less_memory_if_split(apart, target):
+    padded, split = (apart(compile_jobs.attention_of_86, target, how) for how in (0, 1))
+    for name in _ATTENTION:
+        assert padded[name].matrix_instruction == split[name].matrix_instruction == _MATRIX[target]
+        assert split[name].shared_bytes <= padded[name].shared_bytes, name
+        assert split[name].spilled_bytes <= padded[name].spilled_bytes, name
 
 
 @pytest.mark.slow
