@@ -43,7 +43,8 @@ def _matrix_options(where: Device) -> Tile:
 
 def _attention(where: Device, shape: Shape) -> list[Search]:
     variants = [_matrix_options(where)]
-    if tail_block(shape.head_size):
+    # Where products keep their operands in registers, a split head spills more than a padded one.
+    if tail_block(shape.head_size) and (where.capability == 0 or 90 <= where.capability < 120):
         variants.append(variants[0] | {"split_heads": 1})
     owners = (64, 4), (128, 4), (128, 8)  # rows that a program owns, and its warps
     by_queries, by_keys = [], []

@@ -192,17 +192,19 @@ def test_smollm2_gives_what_transformers_gives_and_its_export_loads_there():
     source = open_model(name)
     rows = source.tokenizer.encode(text).astype(np.int32)[None]
     assert rows[0].tolist() == AutoTokenizer.from_pretrained(name).encode(text)
-    theirs = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    # In fp32, transformers' gradients for this model are 3e-3 from its own in fp64.
+    theirs = AutoModelForCausalLM.from_pretrained(name, dtype="float64")
     logits, gradients = their_results(theirs, source.config, rows)
-    model = model_on(("numpy", "float32"), source.config, source.weights())
+    model = model_on(("numpy", "float64"), source.config, source.weights())
     assert_close(logits_of(model, rows[:, :-1]), logits, "float32", slack=_DEEP)
     for key, gradient in gradients_of(model, rows)[1].items():
         assert_close(gradient, gradients[key], "float32", key, slack=_DEEP)
+    in_fp32 = theirs.float()(torch.tensor(rows[:, :-1])).logits.detach()
     del model, theirs, gradients
 
     assert export.main(["--model", name, "--out", "hf"]) == 0
     words, again = AutoTokenizer.from_pretrained("hf"), _loaded("hf")
-    np.testing.assert_array_equal(again(torch.tensor(rows[:, :-1])).logits.detach(), logits)
+    np.testing.assert_array_equal(again(torch.tensor(rows[:, :-1])).logits.detach(), in_fp32)
     ids = again.generate(**words(text, return_tensors="pt"), max_new_tokens=12, do_sample=False)
     greedy = SampleConfig(temperature=0, max_tokens=12)
     ours = Sampler(name, kernels="numpy").complete(text, greedy)
