@@ -63,7 +63,7 @@ PORTABLE: Table = {
     "cross_entropy/narrow": strip(1024, 2, UNROLL=1),
     "cross_entropy/wide": strip(8192, 16, UNROLL=3),
     "draw_tokens/narrow": strip(1024, 2),
-    "draw_tokens/wide": strip(4096, 16),
+    "draw_tokens/wide": strip(8192, 16),
     "embedding_forward": patch(8, 256, 4),
     "embedding_backward": patch(8, 1024, 4),
     "fold_forward": patch(8, 256, 4),
@@ -137,9 +137,8 @@ HOPPER: Table = {
     **{f"linear_gelu_backward/16bit/{shape}": _BACKWARD_PRODUCT for shape in _FUSED_SHAPES},
 }
 
-# The B200 and the RTX 50. Their compiler spills under the portable tiles of these two.
+# The B200 and the RTX 50. Their compiler spills under the portable tile.
 BLACKWELL: Table = {
-    "draw_tokens/wide": strip(8192, 16),
     "qk_norm_backward": strip(4096, 8, programs_per_processor=4),
 }
 
