@@ -78,7 +78,7 @@ class ChatFormat:
 
         # Our copy of the tokenizer spells out every special token. It has a new token for each,
         # with a mark before it that no text has, and the template's own special tokens get that.
-        self._tokenizer = files.whole_tokenizer()
+        self._tokenizer = files.whole_tokenizer(warn=False)  # opening it has warned
         added = self._tokenizer.get_added_tokens_decoder()
         special = {number: token for number, token in added.items() if token.special}
         special.setdefault(tokenizer.end_of_text, AddedToken(end))

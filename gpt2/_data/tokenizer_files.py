@@ -159,7 +159,7 @@ class TokenizerFiles:
         tokenizer.no_padding()
         return tokenizer
 
-    def whole_tokenizer(self) -> Any:
+    def whole_tokenizer(self, *, warn: bool = True) -> Any:
         """A `tokenizers.Tokenizer` with all that the side files add."""
         from tokenizers import AddedToken, pre_tokenizers
 
@@ -168,7 +168,7 @@ class TokenizerFiles:
         is_byte_level = isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel)
         if is_byte_level and (WHOLE not in self.contents or kind in _BYTE_LEVEL_CLASSES):
             tokenizer.pre_tokenizer.add_prefix_space = bool(self.config.get("add_prefix_space"))
-        elif kind in _BYTE_LEVEL_CLASSES:
+        elif kind in _BYTE_LEVEL_CLASSES and warn:
             log.warning(
                 "The %s of %s is not in GPT-2's style, but its config names the class %s, under "
                 "which transformers 5 gives other ids. Here the file itself is followed.",

@@ -79,7 +79,7 @@ def _splitting(described: dict[str, Any]) -> str | None:
 def vocabulary_of(tokenizer: Tokenizer, rows: int) -> Vocabulary:
     """Raises UserError if llama.cpp would turn text into other ids."""
     files = TokenizerFiles(tokenizer.description, tokenizer.files())
-    described = json.loads(files.whole_tokenizer().to_str())
+    described = json.loads(files.whole_tokenizer(warn=False).to_str())
     splitting = _splitting(described)
     if splitting is None or len(tokenizer.start_ids) > 1:
         raise UserError(
