@@ -60,7 +60,8 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _own_options():
     """A test that starts pytest must not pass on the options of this run, such as its workers."""
-    os.environ.pop("PYTEST_ADDOPTS", None)
+    for name in ("PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER"):  # a worker's benchmarks are turned off
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session", autouse=True)
