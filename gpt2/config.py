@@ -38,6 +38,7 @@ __all__ = ["DataConfig", "SampleConfig", "TrainConfig"]
 _model = partial(setting, section="the model")
 _architecture = partial(setting, section="changing a preset's architecture")
 _data = partial(setting, section="data")
+_tuning = partial(setting, section="fine-tuning, and guarding against overfitting")
 _saving = partial(setting, section="saving")
 _steps = partial(setting, section="steps and batches")
 _optimizer = partial(setting, section="the optimizer")
@@ -66,6 +67,24 @@ class DataConfig:
         "the field or column that holds the text, in JSON, CSV, TSV and Parquet files",
         NOT_EMPTY,
         on_resume=_ANNOUNCE,
+    )
+    prompt_field: str | None = _data(
+        None,
+        "the field or column that holds each example's question (default: known by names such as "
+        "prompt, instruction or messages)",
+        NOT_EMPTY,
+        on_resume=_ANNOUNCE,
+        metavar="NAME",
+    )
+    completion_field: str | None = _data(
+        None,
+        "the field or column that holds each example's answer",
+        NOT_EMPTY,
+        on_resume=_ANNOUNCE,
+        metavar="NAME",
+    )
+    loss_on: Literal["answers", "all"] | None = _data(
+        None, "which tokens of questions and chats count towards the loss (default: answers)"
     )
     document_separator: str | None = _data(
         None,
@@ -270,9 +289,9 @@ class TrainConfig(DataConfig):
 
     data: tuple[str, ...] = _data(
         (),
-        "what to train on: files, folders, globs or URLs of text, JSON, CSV, Parquet or token ids; "
-        "or tinyshakespeare, tinystories, fineweb10b or fineweb-edu100b (default: Python's "
-        "built-in documentation, as a small demo)",
+        "what to train on: files, folders, globs or URLs of text, chats, JSON, CSV, Parquet or "
+        "token ids; or tinyshakespeare, tinystories, fineweb10b or fineweb-edu100b (default: "
+        "Python's built-in documentation, as a small demo)",
         on_resume=_ACCEPT,  # the data may have moved, so it is known by its content
         is_common=True,
         is_path=True,
@@ -295,6 +314,41 @@ class TrainConfig(DataConfig):
     )
     overfit_single_batch: bool = _data(
         False, "train on the first micro-batch of --data again and again, as a test"
+    )
+
+    dropout: float = _tuning(
+        0.0,
+        "in training, zero this share of the embedding, of attention's weights and of each "
+        "branch's output, at random",
+        _BETA,
+        on_resume=_ANNOUNCE,
+        metavar="P",
+    )
+    attention_dropout: float | None = _tuning(
+        None,
+        "another share for attention's weights (default: --dropout)",
+        _BETA,
+        on_resume=_ANNOUNCE,
+        metavar="P",
+    )
+    lora_rank: int = _tuning(
+        0,
+        "freeze the model, and train LoRA adapters of this rank, such as 8; 0 trains the model",
+        at_least(0),
+    )
+    lora_alpha: float | None = _tuning(
+        None, "an adapter's output is scaled by this over the rank (default: the rank)", POSITIVE
+    )
+    lora_targets: tuple[str, ...] = _tuning(
+        (),
+        "the linear layers that get an adapter, by their names in transformers, or all (default: "
+        "c_attn, query_key_value, or q_proj and v_proj)",
+        metavar="NAME",
+    )
+    freeze: tuple[str, ...] = _tuning(
+        (),
+        "leave these weights or modules as they are, such as wte 'h.[0-5]' '*.mlp'",
+        metavar="PATTERN",
     )
 
     out: str | None = _saving(
@@ -594,5 +648,7 @@ class TrainConfig(DataConfig):
             raise UserError("--steps and --epochs both set the length of the run: give only one")
         if self.muon_lr and self.lr == 0:
             raise UserError("--muon-lr follows the schedule of --lr, so that must be above 0")
+        if self.lora_rank and self.optimizer == "muon":
+            raise UserError("Muon trains the blocks' matrices, which LoRA freezes: use adamw")
         if self.resume and self.out is None:
             raise UserError("--resume needs --out, the run's folder")

@@ -6,9 +6,10 @@ from typing import Any
 
 from gpt2._backend.choice import select_backend
 from gpt2._data.background import Progress, Watcher
+from gpt2._data.example_files import ExampleReader, are_examples
 from gpt2._data.opener import Opener
 from gpt2._data.summary import describe_inputs
-from gpt2._evals import hellaswag, perplexity
+from gpt2._evals import answers, hellaswag, perplexity
 from gpt2._evals.names import OLD_MMLU, task_names
 from gpt2._evals.scorer import SCORED_TOKENS, Report, Scorer
 from gpt2._extras import require_library
@@ -65,7 +66,15 @@ def evaluate(
     try:
         with Opener(loaded.tokenizer, loaded.model.config.vocab_size, reading, watcher) as opener:
             examples = hellaswag.load(files.get(hellaswag.NAME), opener) if names != others else []
-            if data:
+            if data and are_examples(data, reading):
+                found = ExampleReader(opener).read(data)
+                if found.validation:
+                    _log.info("Scoring only the validation data that comes with it.")
+                results["data"] = answers.evaluate(
+                    scorer, found, limit, _reporter(watch, "the data")
+                )
+                _log.info("Read %s: %s.", found.name, ", ".join(map(str, found.forms)))
+            elif data:
                 whole, held_out = opener.open(data)
                 opener.warn_of_idle_flags()
                 if held_out:

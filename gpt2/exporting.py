@@ -1,9 +1,11 @@
-"""Writing any model that `--model` opens in Hugging Face's format, in llm.c's or as GGUF."""
+"""Writing any model that `--model` opens in Hugging Face's formats, in llm.c's or as GGUF."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -11,9 +13,10 @@ import numpy as np
 
 from gpt2._data.tokenizers import Tokenizer, open_tokenizer
 from gpt2._extras import require_library
-from gpt2._formats import gguf_model, gguf_tokenizer, hf_families, huggingface, llmc_files
+from gpt2._formats import gguf_model, gguf_tokenizer, hf_families, huggingface, llmc_files, peft
 from gpt2._formats.sources import ModelSource, open_model
 from gpt2._io import files
+from gpt2._model.architecture import ModelConfig
 from gpt2._model.sizes import specs
 from gpt2._model.spec import WeightReader
 from gpt2._settings import DType, Name, as_text
@@ -31,21 +34,22 @@ def export(
     model: Name,
     out: str | os.PathLike[str],
     *,
-    format: Literal["hf", "llmc", "gguf"] = "hf",
+    format: Literal["hf", "llmc", "gguf", "peft"] = "hf",
     dtype: DType | Literal["q8_0"] = "float32",
     tokenizer: Name | None = None,
 ) -> list[Path]:
-    """Write a folder for "hf", two files for "llmc" or one for "gguf", and return their paths.
+    """Write a folder for "hf" or "peft", two files for "llmc" or one for "gguf". Returns the paths.
 
-    Nothing is overwritten. A `tokenizer` of "none" leaves it out.
+    "peft" holds a model's LoRA adapters alone, and the other formats have them merged in. Nothing
+    is overwritten. A `tokenizer` of "none" leaves it out.
     """
     dtypes = [*get_args(DType), "q8_0"] if format == "gguf" else get_args(DType)
-    if format not in ("hf", "llmc", "gguf") or dtype not in dtypes:
+    if format not in _WRITERS or dtype not in dtypes:
         raise UserError(f"cannot export as {format} in {dtype}")
     if format == "gguf":
         require_library("--format gguf", "gguf")
     path = Path(out).expanduser().resolve()
-    if format == "hf":
+    if format in ("hf", "peft"):
         files.require_new_folder(path, out)
     elif os.path.lexists(path):
         raise UserError(f"{out} already exists: give --out a new file")
@@ -53,20 +57,8 @@ def export(
     config = source.config
     if config.mlp == "gelu":  # GPT-2's formats have every bias, so missing ones become zeros
         config = dataclasses.replace(config, biases="all")
-    if format == "llmc":
-        llmc_files.require_expressible(config, dtype)
-    elif format == "gguf":
-        gguf_model.require_runnable(config)
-    else:
-        hf_families.require_expressible(config)
-    try:
-        chosen = None if tokenizer == "none" else _loaded_tokenizer(source, tokenizer)
-        for_llmc = llmc_files.tokenizer_file(chosen) if chosen and format == "llmc" else None
-        for_gguf = None
-        if chosen and format == "gguf":
-            for_gguf = gguf_tokenizer.vocabulary_of(chosen, config.vocab_size)
-    except UserError as error:
-        raise UserError(f"{error}. --tokenizer none exports without one") from error
+    written = _WRITERS[format](path, source, config, dtype, tokenizer)
+
     if source.weights is None:
         _log.warning("%s is a preset, so its weights are random.", model)
     elif source.trained_length < source.config.context:
@@ -74,19 +66,80 @@ def export(
             "This model was trained on %d of its %d positions, and writes nonsense past them.",
             source.trained_length, source.config.context,
         )  # fmt: skip
-    read = _with_zeros_for_missing(source)
+    return written
 
-    if format == "hf":
-        with files.filling(path) as folder:
-            huggingface.write(folder, config, read, dtype, chosen)
-        return [path]
-    if format == "gguf":
-        with files.replacing(path) as temporary:
-            gguf_model.write(temporary, config, read, dtype, for_gguf)
-        return [path]
+
+@contextlib.contextmanager
+def _checked_tokenizer(source: ModelSource, name: Name | None) -> Iterator[Tokenizer | None]:
+    """Errors of the tokenizer, also in the block, name the way to do without it."""
+    try:
+        yield None if name == "none" else _loaded_tokenizer(source, name)
+    except UserError as error:
+        raise UserError(f"{error}. --tokenizer none exports without one") from error
+
+
+def _write_hf(
+    path: Path, source: ModelSource, config: ModelConfig, dtype: str, tokenizer: Name | None
+) -> list[Path]:
+    hf_families.require_expressible(config)
+    with _checked_tokenizer(source, tokenizer) as chosen:
+        beside = huggingface.tokenizer_files(config, chosen) if chosen else {}
+    with files.filling(path) as folder:
+        huggingface.write(folder, config, _with_zeros_for_missing(source), dtype, chosen)
+        for name, content in beside.items():
+            (folder / name).write_bytes(content)
+    return [path]
+
+
+def _write_peft(
+    path: Path, source: ModelSource, config: ModelConfig, dtype: str, tokenizer: Name | None
+) -> list[Path]:
+    if source.lora is None or source.unmerged is None or source.base is None:
+        raise UserError(
+            "--format peft is for LoRA adapters on a trained model, and this model has none: use "
+            "--format hf"
+        )
+    hf_families.require_expressible(config)
+    with _checked_tokenizer(source, tokenizer) as chosen:
+        beside = huggingface.tokenizer_files(config, chosen) if chosen else {}
+    identity = source.base().identity
+    assert identity is not None
+    base = identity()
+    if base.revision is None and not Path(base.name, "config.json").exists():
+        _log.warning(
+            "PEFT cannot open the base, %s. Export that as hf, and load the adapters onto it.",
+            base.name,
+        )
+    with files.filling(path) as folder:
+        peft.write(folder, config, source.lora, source.unmerged(), dtype, base.name, base.revision)
+        for name, content in beside.items():
+            (folder / name).write_bytes(content)
+    return [path]
+
+
+def _write_gguf(
+    path: Path, source: ModelSource, config: ModelConfig, dtype: str, tokenizer: Name | None
+) -> list[Path]:
+    gguf_model.require_runnable(config)
+    with _checked_tokenizer(source, tokenizer) as chosen:
+        vocabulary = gguf_tokenizer.vocabulary_of(chosen, config.vocab_size) if chosen else None
+    with files.replacing(path) as temporary:
+        gguf_model.write(temporary, config, _with_zeros_for_missing(source), dtype, vocabulary)
+    return [path]
+
+
+def _write_llmc(
+    path: Path, source: ModelSource, config: ModelConfig, dtype: str, tokenizer: Name | None
+) -> list[Path]:
+    llmc_files.require_expressible(config, dtype)
+    with _checked_tokenizer(source, tokenizer) as chosen:
+        content = llmc_files.tokenizer_file(chosen) if chosen else None
     with files.replacing(path) as temporary, temporary.open("wb") as file:
-        llmc_files.write_model(file, config, read, dtype)
-    return [path, _write_llmc_tokenizer(path, for_llmc)] if for_llmc else [path]
+        llmc_files.write_model(file, config, _with_zeros_for_missing(source), dtype)
+    return [path, _write_llmc_tokenizer(path, content)] if content else [path]
+
+
+_WRITERS = {"hf": _write_hf, "peft": _write_peft, "gguf": _write_gguf, "llmc": _write_llmc}
 
 
 def _with_zeros_for_missing(source: ModelSource) -> WeightReader:

@@ -20,7 +20,7 @@ from gpt2._model.predictions import evaluate_loss, logits_of
 from gpt2._parallel.world import StoppedError
 from gpt2._settings import checked, settings_of
 from gpt2._train import own_rows
-from gpt2._train.batches import BatchSource, opener_for
+from gpt2._train.batches import Batches, open_batches, opener_for
 from gpt2._train.best import BestSoFar
 from gpt2._train.data_report import describe_data, warn_of_unbalanced_data
 from gpt2._train.idle_flags import warn_of_idle_flags
@@ -58,7 +58,8 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
     recorder = _Recorder()
     with contextlib.ExitStack() as stack:
         monitor = Monitors([recorder, *monitors], stack)
-        run, batches, evaluator = _load(find_start(config, stack), monitor, stack)
+        start = find_start(config, stack, watcher=monitor.waiting)
+        run, batches, evaluator = _load(start, monitor, stack)
         is_validated = _begin(run, batches, monitor)
         with _saving_at_the_end(run, batches, monitor):
             best = BestSoFar(run, lambda: _save(run, batches))
@@ -72,7 +73,7 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
 
 
 def _training_loop(
-    run: Run, batches: BatchSource, evaluator: Evaluator, best: BestSoFar, monitor: Monitor
+    run: Run, batches: Batches, evaluator: Evaluator, best: BestSoFar, monitor: Monitor
 ) -> None:
     settings = run.settings
     run.log.restart_clock()
@@ -86,6 +87,7 @@ def _training_loop(
             return
 
         lr = run.plan.lr_at(step)
+        batch = run.plan.with_dropout(batch, step)
         run.step.run(batch, lr)  # forward, backward, reduce, update: see _train/step.py
         run.log.add(lr, settings.total_batch_size)
 
@@ -111,7 +113,7 @@ def _is_due(run: Run, every: int) -> bool:
 
 def _load(
     start: StartingPoint, monitor: Monitors, stack: contextlib.ExitStack
-) -> tuple[Run, BatchSource, Evaluator]:
+) -> tuple[Run, Batches, Evaluator]:
     """Open the data and load the model, in the order that finds mistakes and starts soonest."""
     plan, settings = start.plan, start.plan.settings
     if settings.tensorboard and plan.mesh.world.leads:
@@ -119,7 +121,7 @@ def _load(
     require_tokenizer_for_samples(plan)
     saved = start.checkpoint.manifest if start.checkpoint else None
     opener = stack.enter_context(opener_for(plan, saved, monitor.waiting))
-    batches = BatchSource(plan, opener, saved)
+    batches = open_batches(plan, opener, saved)
     start, settings = dataclasses.replace(start, plan=batches.plan), batches.plan.settings
     examples = load_hellaswag(plan, opener)
 
@@ -136,11 +138,12 @@ def _load(
         batches.check()
     if saved is None:
         warn_of_idle_flags(plan)
+    if saved is None and plan.examples is None:
         opener.warn_of_idle_flags()
     return run, batches, evaluator
 
 
-def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
+def _begin(run: Run, batches: Batches, monitor: Monitor) -> bool:
     """Open the folder and tell the monitors. Returns whether the latest step is validated."""
     step, settings = run.log.steps_done, run.plan.stored_settings()
     folder = run.output.begin(settings, step)
@@ -154,7 +157,7 @@ def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
     return run.world.any(run.output.is_validated)
 
 
-def _save(run: Run, batches: BatchSource) -> None:
+def _save(run: Run, batches: Batches) -> None:
     run.log.read()
     run.world.meet()
     if run.log.steps_done > run.saver.saved_step:
@@ -162,7 +165,7 @@ def _save(run: Run, batches: BatchSource) -> None:
 
 
 @contextlib.contextmanager
-def _saving_at_the_end(run: Run, batches: BatchSource, monitor: Monitors) -> Iterator[None]:
+def _saving_at_the_end(run: Run, batches: Batches, monitor: Monitors) -> Iterator[None]:
     """Save when the block ends: also if a monitor stops it, or if the data or a monitor fails."""
     try:
         with run.world.sharing_errors():
@@ -212,14 +215,14 @@ class Trainer:
         self._stack = contextlib.ExitStack()
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self._stack)
-            start = find_start(config, self._stack)
+            start = find_start(config, self._stack, opens_data=False)
             run = Run(start)
             if config.out is not None:
                 run.output.begin(run.plan.stored_settings(), run.log.steps_done)
             on_failure.pop_all()
         self._run: Run | None = run
         self._steps_done, self._settings = run.log.steps_done, run.plan.stored_settings()
-        if start.checkpoint is not None and start.checkpoint.manifest.data.feeds:
+        if start.checkpoint is not None and start.checkpoint.manifest.data.is_known:
             _log.warning(
                 "This run was begun by train(), which cannot go on from what a Trainer saves. To "
                 "leave it as it is, pass its folder as `model`, and give another `out`."
@@ -276,7 +279,8 @@ class Trainer:
         run.log.on_step = records.append
         run.world.meet()
         run.log.restart_clock()
-        run.step.run(own_rows.own_share(batch, run.plan), float(lr))
+        own = own_rows.own_share(batch, run.plan)
+        run.step.run(run.plan.with_dropout(own, self.steps_done + 1), float(lr))
         self._steps_done += 1
         run.log.add(float(lr), batch.inputs_BT.size)
         run.log.read()

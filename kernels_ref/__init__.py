@@ -8,7 +8,7 @@ N = B*T rows, C channels, H heads, D head size, F MLP width, V vocabulary, S con
 from kernels_ref.adamw import adamw_update, adjust_loss_scale, plan_update
 from kernels_ref.attention import attention_backward, attention_forward
 from kernels_ref.attention_decode import attention_decode
-from kernels_ref.branch import add_branch, bias_backward
+from kernels_ref.branch import add_branch, bias_backward, dropout_backward
 from kernels_ref.centring import subtract_row
 from kernels_ref.classifier import (
     cross_entropy,
@@ -57,6 +57,7 @@ __all__ = [
     "cross_entropy_backward",
     "download",
     "draw_tokens",
+    "dropout_backward",
     "embedding_backward",
     "embedding_forward",
     "fold_backward",

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kernels_ref._support.blocks import Array, quietly, store
+from kernels_ref._support.dropout import drop
 
 __all__ = ["embedding_backward", "embedding_forward"]
 
@@ -16,19 +17,21 @@ def _look_up(table: Array, ids: Array) -> Array:
 def embedding_forward(
     out_NC: Array, tokens_BT: Array, wte_VC: Array, wpe_SC: Array | None,
     start_1: Array | None = None, *, mean_row_C: Array | None = None,
+    positions_BT: Array | None = None, dropout: float = 0.0, seeds_B: Array | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `out_NC`. Positions count from `start_1`. An id outside the table embeds as 0.
 
-    Any fp32 `mean_row_C` has been taken out of each row of `wte_VC`, and is added back.
+    Any fp32 `mean_row_C` has been taken out of each row of `wte_VC`, and is added back. Any
+    `positions_BT` take the place of 0, 1, 2... With `seeds_B`, the result has dropout.
     """
     out_NC[...] = _look_up(wte_VC, tokens_BT.ravel())
     if mean_row_C is not None:
         out_NC[((tokens_BT >= 0) & (tokens_BT < len(wte_VC))).ravel()] += mean_row_C
-    if wpe_SC is None:
-        return
-    positions_T = np.arange(tokens_BT.shape[1]) + (0 if start_1 is None else start_1)
-    out_BTC = out_NC.reshape(*tokens_BT.shape, -1)
-    out_BTC += _look_up(wpe_SC, positions_T)
+    if wpe_SC is not None:
+        positions = np.arange(tokens_BT.shape[1]) if positions_BT is None else positions_BT
+        out_BTC = out_NC.reshape(*tokens_BT.shape, -1)
+        out_BTC += _look_up(wpe_SC, positions + (0 if start_1 is None else start_1))
+    drop(out_NC, slice(None), len(out_NC), seeds_B, dropout)
 
 
 @quietly()

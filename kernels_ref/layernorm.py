@@ -1,6 +1,6 @@
 """Layer normalisation, with the residual addition before it.
 
-stream = residual + branch + branch_bias
+stream = residual + dropout(branch + branch_bias)
 out = (stream - mean) * rstd * weight + bias
 
 RMSNorm is the same with no mean and no bias: pass None for both.
@@ -9,6 +9,7 @@ RMSNorm is the same with no mean and no bias: pass None for both.
 import numpy as np
 
 from kernels_ref._support.blocks import Array, column_sums, over_rows, quietly, store, store_sum
+from kernels_ref.branch import add_rows
 
 __all__ = ["layernorm_backward", "layernorm_forward", "normalize_backward", "normalize_forward"]
 
@@ -22,11 +23,12 @@ def layernorm_forward(
     residual_NC: Array, weight_C: Array, bias_C: Array | None,
     *, eps: float, stream_NC: Array | None = None,
     branch_NC: Array | None = None, branch_bias_C: Array | None = None,
+    dropout: float = 0.0, seeds_B: Array | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `out_NC` and the statistics with the norm of `residual_NC`.
 
     With a branch, first overwrite `stream_NC` with residual + branch + any branch bias, and
-    normalise that. `stream_NC` may be `residual_NC`.
+    normalise that. `stream_NC` may be `residual_NC`. With `seeds_B`, what is added has dropout.
     """
     if (stream_NC is None) != (branch_NC is None):
         raise ValueError("stream_NC and branch_NC must be given together")
@@ -36,9 +38,7 @@ def layernorm_forward(
     def block(rows: slice) -> None:
         x = residual_NC[rows]
         if stream_NC is not None and branch_NC is not None:
-            x = np.add(x, branch_NC[rows], out=stream_NC[rows])
-        if branch_bias_C is not None:
-            x += branch_bias_C
+            x = add_rows(stream_NC, residual_NC, branch_NC, branch_bias_C, rows, seeds_B, dropout)
         if mean_N is not None:
             mean_N[rows] = _row_means(x)
             x = np.subtract(x, mean_N[rows, None], out=out_NC[rows])

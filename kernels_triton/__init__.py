@@ -18,7 +18,7 @@ if _HAS_TRITON:
     from kernels_triton.adamw import adamw_update, adjust_loss_scale, plan_update
     from kernels_triton.attention import attention_backward, attention_forward
     from kernels_triton.attention_decode import attention_decode
-    from kernels_triton.branch import add_branch, bias_backward
+    from kernels_triton.branch import add_branch, bias_backward, dropout_backward
     from kernels_triton.centring import subtract_row
     from kernels_triton.classifier import (
         cross_entropy,
@@ -72,6 +72,7 @@ __all__ = [
     "cross_entropy_backward",
     "download",
     "draw_tokens",
+    "dropout_backward",
     "embedding_backward",
     "embedding_forward",
     "fold_backward",

@@ -7,6 +7,9 @@ all three kernels, which are in `_support/attention_kernels.py`.
 
 In grouped-query attention the 3 of `qkv_BT3HD` is larger, as the twin explains. No key is copied:
 the queries that share one read the same memory, and one program sums its gradient over them.
+
+With `positions_BT`, a query sees only its own document of a packed row. With `seeds_BH`, the
+softmax's result has dropout.
 """
 
 import math
@@ -18,6 +21,7 @@ from torch import Tensor
 
 from kernels_triton._support import attention_kernels, attention_library, device, tiles
 from kernels_triton._support.attention_kernels import head_block, tail_block
+from kernels_triton._support.dropout import checked_rate
 from kernels_triton._support.launch import Sizes, scratch
 from kernels_triton._support.sum_rows import sum_rows
 from kernels_triton._support.window import describable, windows
@@ -25,14 +29,39 @@ from kernels_triton._support.window import describable, windows
 __all__ = ["attention_backward", "attention_forward"]
 
 
+def _masks(
+    sizes: Sizes, positions_BT: Tensor | None, dropout: float, seeds_BH: Tensor | None
+) -> dict[str, Any]:
+    """The kernels' arguments for what they hide besides the future."""
+    sizes.check(torch.int32, positions_BT=positions_BT, seeds_BH=seeds_BH)
+    return {
+        "positions": positions_BT,
+        "seeds": seeds_BH,
+        "DROPOUT": checked_rate(seeds_BH, dropout),
+    }
+
+
+def _is_only_causal(masks: dict[str, Any]) -> bool:
+    return masks["positions"] is None and masks["seeds"] is None
+
+
+def _is_left_to_pytorch(masks: dict[str, Any]) -> bool:
+    """On a T4 PyTorch's kernel is far quicker, but it knows neither of our masks."""
+    return not device.current().has_matrix_instructions and _is_only_causal(masks)
+
+
 class _Launch:
     """The tile, grid and constants of one of the three kernels."""
 
-    def __init__(self, name: str, owned: str, sizes: Sizes, *tensors: Tensor) -> None:
+    def __init__(
+        self, name: str, owned: str, sizes: Sizes, masks: dict[str, Any], *tensors: Tensor
+    ) -> None:
         B, T, H, G, D = (sizes[axis] for axis in "BTHGD")
         dtype, block = tensors[0].dtype, head_block(D)
         width = "d64" if D <= 64 else "d128" if D == 128 else "padded"
         facts = [f"{8 * dtype.itemsize}bit", width]
+        if not _is_only_causal(masks):
+            facts.append("masked")
         if G > 1:
             facts.append("grouped")
         tile = tiles.choose(name, *facts, tiles.load(B * T), f"block{block}")
@@ -46,7 +75,7 @@ class _Launch:
             "SCALE": math.log2(math.e) / math.sqrt(D),
             "PRECISION": device.dot_precision(dtype),
             "WHOLE": whole,
-            **tile,
+            **masks, **tile,
         }  # fmt: skip
 
     def by(self, rows: str, tensor: Tensor) -> Any:
@@ -55,15 +84,19 @@ class _Launch:
         return windows(tensor.flatten(2), fixed[rows], fixed["BLOCK_D"], fixed["TMA"])
 
 
-def attention_forward(out_BTHD: Tensor, lse_BHT: Tensor, qkv_BT3HD: Tensor) -> None:
+def attention_forward(
+    out_BTHD: Tensor, lse_BHT: Tensor, qkv_BT3HD: Tensor,
+    *, positions_BT: Tensor | None = None, dropout: float = 0.0, seeds_BH: Tensor | None = None,
+) -> None:  # fmt: skip
     """Overwrite `out_BTHD`, and the fp32 `lse_BHT` with each row's base-2 log-sum-exp."""
     sizes = Sizes().with_packed(qkv_BT3HD)
     sizes.check(qkv_BT3HD.dtype, out_BTHD=out_BTHD, qkv_BT3HD=qkv_BT3HD)
     sizes.check(torch.float32, lse_BHT=lse_BHT)
-    if not device.current().has_matrix_instructions:
+    masks = _masks(sizes, positions_BT, dropout, seeds_BH)
+    if _is_left_to_pytorch(masks):
         attention_library.forward(out_BTHD, lse_BHT, qkv_BT3HD)
         return
-    run = _Launch("attention_forward", "QUERIES", sizes, out_BTHD, qkv_BT3HD)
+    run = _Launch("attention_forward", "QUERIES", sizes, masks, out_BTHD, qkv_BT3HD)
     attention_kernels.attention_forward[run.grid](
         run.by("QUERIES", out_BTHD), lse_BHT,
         run.by("QUERIES", qkv_BT3HD), run.by("KEYS", qkv_BT3HD), **run.constants,
@@ -73,6 +106,7 @@ def attention_forward(out_BTHD: Tensor, lse_BHT: Tensor, qkv_BT3HD: Tensor) -> N
 def attention_backward(
     dqkv_BT3HD: Tensor, dbias_3HD: Tensor | None, dout_BTHD: Tensor,
     out_BTHD: Tensor, lse_BHT: Tensor, qkv_BT3HD: Tensor, *, accumulate: bool,
+    positions_BT: Tensor | None = None, dropout: float = 0.0, seeds_BH: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `dqkv_BT3HD`. Overwrite, or add to, the fp32 `dbias_3HD` with its sum over B, T."""
     tensors = dict(
@@ -80,14 +114,15 @@ def attention_backward(
     )
     sizes = Sizes().with_packed(qkv_BT3HD).check(qkv_BT3HD.dtype, **tensors)
     sizes.check(torch.float32, lse_BHT=lse_BHT, dbias_3HD=dbias_3HD)
-    if not device.current().has_matrix_instructions:
+    masks = _masks(sizes, positions_BT, dropout, seeds_BH)
+    if _is_left_to_pytorch(masks):
         saved = out_BTHD, lse_BHT, qkv_BT3HD
         attention_library.backward(dqkv_BT3HD, dbias_3HD, dout_BTHD, *saved, accumulate)
         return
     delta_BHT = scratch("attention delta", *lse_BHT.shape)
     G, set_width = sizes["G"], sizes["H"] * sizes["D"]
 
-    run = _Launch("attention_backward_queries", "QUERIES", sizes, *tensors.values())
+    run = _Launch("attention_backward_queries", "QUERIES", sizes, masks, *tensors.values())
     partials = None if dbias_3HD is None else scratch("partials", 1, run.parts, G * set_width)
     attention_kernels.attention_backward_queries[run.grid](
         run.by("QUERIES", dqkv_BT3HD), delta_BHT, partials,
@@ -97,7 +132,7 @@ def attention_backward(
     if dbias_3HD is not None and partials is not None:
         sum_rows([dbias_3HD[:G]], partials, accumulate)
 
-    run = _Launch("attention_backward_keys", "KEYS", sizes, *tensors.values())
+    run = _Launch("attention_backward_keys", "KEYS", sizes, masks, *tensors.values())
     partials = None if dbias_3HD is None else scratch("partials", 1, run.parts, 2 * set_width)
     attention_kernels.attention_backward_keys[run.grid](
         run.by("KEYS", dqkv_BT3HD), partials, run.by("QUERIES", dout_BTHD), delta_BHT, lse_BHT,

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
+from kernels_triton._support.dropout import checked_rate, dropped
 from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.sum_rows import sum_rows
 
@@ -23,14 +24,17 @@ _SEGMENT = 64
 @kernel
 def _embedding_forward(
     out: tl.tensor, tokens: tl.tensor, wte: tl.tensor, mean_row: tl.tensor, wpe: tl.tensor,
-    start: tl.tensor, N: tl.tensor, T: tl.tensor, V: tl.tensor, S: tl.tensor,
-    C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    start: tl.tensor, positions: tl.tensor, seeds: tl.tensor,
+    N: tl.tensor, T: tl.tensor, V: tl.tensor, S: tl.tensor,
+    C: tl.constexpr, DROPOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     mask = (rows < N) & (columns < C)
     token = tl.load(tokens + rows, rows < N, other=0)
     position = rows % T
+    if positions is not None:
+        position = tl.load(positions + rows, rows < N, other=0)
     if start is not None:
         position += tl.load(start)
     known = mask & (token >= 0) & (token < V)
@@ -40,6 +44,7 @@ def _embedding_forward(
     if wpe is not None:
         placed = mask & (position >= 0) & (position < S)
         x += tl.load(wpe + position.to(tl.int64) * C + columns, placed, other=0.0).to(tl.float32)
+    x = dropped(x, seeds, rows, columns, N, T, DROPOUT)
     tl.store(out + rows.to(tl.int64) * C + columns, x, mask)
 
 
@@ -94,18 +99,21 @@ def _check(tokens_BT: Tensor, wte_VC: Tensor, wpe_SC: Tensor | None) -> Sizes:
 def embedding_forward(
     out_NC: Tensor, tokens_BT: Tensor, wte_VC: Tensor, wpe_SC: Tensor | None,
     start_1: Tensor | None = None, *, mean_row_C: Tensor | None = None,
+    positions_BT: Tensor | None = None, dropout: float = 0.0, seeds_B: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `out_NC`. Positions count from `start_1`. An id outside the table embeds as 0.
 
-    Any fp32 `mean_row_C` has been taken out of each row of `wte_VC`, and is added back.
+    Any fp32 `mean_row_C` has been taken out of each row of `wte_VC`, and is added back. Any
+    `positions_BT` take the place of 0, 1, 2... With `seeds_B`, the result has dropout.
     """
     sizes = _check(tokens_BT, wte_VC, wpe_SC).check(wte_VC.dtype, out_NC=out_NC)
-    sizes.check(torch.int32, start_1=start_1).check(torch.float32, mean_row_C=mean_row_C)
+    sizes.check(torch.int32, start_1=start_1, positions_BT=positions_BT, seeds_B=seeds_B)
+    sizes.check(torch.float32, mean_row_C=mean_row_C)
     tile = tiles.choose("embedding_forward")
     grid = triton.cdiv(sizes["N"], tile["ROWS"]), triton.cdiv(sizes["C"], tile["COLUMNS"])
     _embedding_forward[grid](
-        out_NC, tokens_BT, wte_VC, mean_row_C, wpe_SC, start_1,
-        *(sizes[axis] for axis in "NTVSC"), **tile,
+        out_NC, tokens_BT, wte_VC, mean_row_C, wpe_SC, start_1, positions_BT, seeds_B,
+        *(sizes[axis] for axis in "NTVSC"), checked_rate(seeds_B, dropout), **tile,
     )  # fmt: skip
 
 

@@ -1,6 +1,6 @@
 """Layer normalisation, fused with the residual addition before it.
 
-    stream = residual + branch + branch_bias
+    stream = residual + dropout(branch + branch_bias)
     out = (stream - mean) * rstd * weight + bias
 
 RMSNorm is the same with no mean and no bias: pass None for both.
@@ -20,6 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import device, tiles
+from kernels_triton._support.dropout import checked_rate, dropped, row_length
 from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.limits import MAX_WIDTH
 from kernels_triton._support.sum_rows import sum_rows
@@ -31,19 +32,25 @@ __all__ = ["layernorm_backward", "layernorm_forward", "normalize_backward", "nor
 def _layernorm_forward(
     out: tl.tensor, means: tl.tensor, rstds: tl.tensor, stream: tl.tensor,
     residual: tl.tensor, branch: tl.tensor, branch_bias: tl.tensor,
-    weight: tl.tensor, bias: tl.tensor, N: tl.tensor, eps: tl.tensor,
-    C: tl.constexpr, CENTRE: tl.constexpr, BLOCK_C: tl.constexpr, ROWS: tl.constexpr,
+    weight: tl.tensor, bias: tl.tensor, seeds: tl.tensor, N: tl.tensor, T: tl.tensor,
+    eps: tl.tensor, C: tl.constexpr, CENTRE: tl.constexpr, DROPOUT: tl.constexpr,
+    BLOCK_C: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, BLOCK_C)[None, :]
     mask = (rows < N)[:, None] & (columns < C)
     at = rows[:, None] * C + columns
 
-    x = tl.load(residual + at, mask, other=0.0).to(tl.float32)
+    residual_tile = tl.load(residual + at, mask, other=0.0).to(tl.float32)
+    x = residual_tile
+    if seeds is not None:  # dropout acts on the branch and its bias alone
+        x = tl.zeros_like(x)
     if branch is not None:
         x += tl.load(branch + at, mask, other=0.0).to(tl.float32)
     if branch_bias is not None:
         x += tl.load(branch_bias + columns, columns < C, other=0.0).to(tl.float32)
+    if seeds is not None:
+        x = residual_tile + dropped(x, seeds, rows[:, None], columns, N, T, DROPOUT)
     if branch is not None:
         # Normalise what is stored: backward and recomputation see only that.
         stored = x.to(stream.dtype.element_ty)
@@ -160,11 +167,12 @@ def layernorm_forward(
     residual_NC: Tensor, weight_C: Tensor, bias_C: Tensor | None,
     *, eps: float, stream_NC: Tensor | None = None,
     branch_NC: Tensor | None = None, branch_bias_C: Tensor | None = None,
+    dropout: float = 0.0, seeds_B: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `out_NC` and the fp32 statistics with the norm of `residual_NC`.
 
     With a branch, first overwrite `stream_NC` with residual + branch + any branch bias, and
-    normalise that. `stream_NC` may be `residual_NC`.
+    normalise that. `stream_NC` may be `residual_NC`. With `seeds_B`, what is added has dropout.
     """
     if (stream_NC is None) != (branch_NC is None):
         raise ValueError("stream_NC and branch_NC must be given together")
@@ -178,7 +186,8 @@ def layernorm_forward(
     tile = _tile("layernorm_forward", sizes, out_NC.dtype)
     _layernorm_forward[(triton.cdiv(sizes["N"], tile["ROWS"]),)](
         out_NC, mean_N, rstd_N, stream_NC, residual_NC, branch_NC, branch_bias_C, weight_C, bias_C,
-        sizes["N"], float(eps), sizes["C"], mean_N is not None, **tile,
+        seeds_B, sizes["N"], row_length(seeds_B, sizes["N"]), float(eps), sizes["C"],
+        mean_N is not None, checked_rate(seeds_B, dropout), **tile,
     )  # fmt: skip
 
 
@@ -228,7 +237,7 @@ def normalize_forward(
     tile = _tile("layernorm_forward", sizes, normed_NC.dtype)
     _layernorm_forward[(triton.cdiv(sizes["N"], tile["ROWS"]),)](
         normed_NC, None, rstd_N, None, stream_NC, None, offset_C, None, None,
-        sizes["N"], float(eps), sizes["C"], centre, **tile,
+        None, sizes["N"], None, float(eps), sizes["C"], centre, 0.0, **tile,
     )  # fmt: skip
 
 

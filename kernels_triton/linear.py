@@ -1,4 +1,7 @@
-"""Plain matrix products, by the vendor's BLAS. Weights are (outputs, inputs), as in PyTorch."""
+"""Plain matrix products, by the vendor's BLAS. Weights are (outputs, inputs), as in PyTorch.
+
+Unlike our own kernels, BLAS also takes a transposed matrix, or some of the columns of one.
+"""
 
 import torch
 from torch import Tensor
@@ -16,7 +19,7 @@ def linear_forward(
 ) -> None:
     """Overwrite `out_NF` with x @ weight.T + bias. With no bias, it may be fp32 for any x."""
     widens = out_NF.dtype == torch.float32 != x_NC.dtype and bias_F is None
-    sizes = Sizes().check(torch.float32 if widens else x_NC.dtype, out_NF=out_NF)
+    sizes = Sizes(allows_strides=True).check(torch.float32 if widens else x_NC.dtype, out_NF=out_NF)
     sizes.check(x_NC.dtype, x_NC=x_NC, weight_FC=weight_FC, bias_F=bias_F)
     if bias_F is not None:
         torch.addmm(bias_F, x_NC, weight_FC.t(), out=out_NF)
@@ -32,13 +35,13 @@ def linear_forward(
 
 def linear_add(out_NF: Tensor, x_NC: Tensor, weight_FC: Tensor) -> None:
     """Add x @ weight.T to `out_NF`. BLAS reads it while it multiplies, and rounds once."""
-    Sizes().check(x_NC.dtype, out_NF=out_NF, x_NC=x_NC, weight_FC=weight_FC)
+    Sizes(allows_strides=True).check(x_NC.dtype, out_NF=out_NF, x_NC=x_NC, weight_FC=weight_FC)
     out_NF.addmm_(x_NC, weight_FC.t())
 
 
 def linear_backward_input(dx_NC: Tensor, dout_NF: Tensor, weight_FC: Tensor) -> None:
     """Overwrite `dx_NC` with dout @ weight."""
-    Sizes().check(dx_NC.dtype, dx_NC=dx_NC, dout_NF=dout_NF, weight_FC=weight_FC)
+    Sizes(allows_strides=True).check(dx_NC.dtype, dx_NC=dx_NC, dout_NF=dout_NF, weight_FC=weight_FC)
     torch.mm(dout_NF, weight_FC, out=dx_NC)
 
 
@@ -46,7 +49,7 @@ def linear_backward_weight(
     dweight_FC: Tensor, dout_NF: Tensor, x_NC: Tensor, *, accumulate: bool
 ) -> None:
     """Overwrite, or add to, the fp32 `dweight_FC` with dout.T @ x."""
-    sizes = Sizes().check(x_NC.dtype, dout_NF=dout_NF, x_NC=x_NC)
+    sizes = Sizes(allows_strides=True).check(x_NC.dtype, dout_NF=dout_NF, x_NC=x_NC)
     sizes.check(torch.float32, dweight_FC=dweight_FC)
     left = dout_NF.t()
     if x_NC.dtype == torch.float32:

@@ -17,12 +17,15 @@ __all__ = ["rotary"]
 
 @kernel
 def _rotary(
-    qkv: tl.tensor, turns: tl.tensor, start: tl.tensor, T: tl.tensor, S: tl.tensor,
+    qkv: tl.tensor, turns: tl.tensor, start: tl.tensor, positions: tl.tensor,
+    T: tl.tensor, S: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BACKWARD: tl.constexpr,
     HEADS: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     position = token % T
+    if positions is not None:
+        position = tl.load(positions + token)
     if start is not None:
         position += tl.load(start)
     pairs = tl.arange(0, BLOCK_R)[None, :]
@@ -44,20 +47,36 @@ def _rotary(
 
 
 def rotary(
-    qkv_BT3HD: Tensor, turns_2SR: Tensor, start_1: Tensor | None = None, *, backward: bool = False
-) -> None:
+    qkv_BT3HD: Tensor, turns_2SR: Tensor, start_1: Tensor | None = None,
+    *, backward: bool = False, positions_BT: Tensor | None = None,
+) -> None:  # fmt: skip
     """Turn queries and keys in place, by the cosines and sines of their positions in `turns_2SR`.
 
     Positions count from `start_1`, and the caller keeps them inside the table. `backward` turns
-    the other way, which takes gradients back through the rotation.
+    the other way, which takes gradients back through the rotation. Any `positions_BT` take the
+    place of 0, 1, 2...
     """
     sizes = Sizes().with_packed(qkv_BT3HD).check(qkv_BT3HD.dtype, qkv_BT3HD=qkv_BT3HD)
-    sizes.check(torch.float32, turns_2SR=turns_2SR).check(torch.int32, start_1=start_1)
+    sizes.check(torch.float32, turns_2SR=turns_2SR)
+    sizes.check(torch.int32, start_1=start_1, positions_BT=positions_BT)
     B, T, H, G, D, S, R = (sizes[axis] for axis in "BTHGDSR")
     if 2 * R > D:
         raise ValueError(f"{R} pairs do not fit a head of {D}")
     tile, block = tiles.choose("rotary"), triton.next_power_of_2(R)
     heads = min(max(tile.pop("BLOCK") // block, 1), triton.next_power_of_2((G + 1) * H))
     _rotary[B * T, triton.cdiv((G + 1) * H, heads)](
-        qkv_BT3HD, turns_2SR, start_1, T, S, H, G, D, R, backward, heads, block, **tile
+        qkv_BT3HD,
+        turns_2SR,
+        start_1,
+        positions_BT,
+        T,
+        S,
+        H,
+        G,
+        D,
+        R,
+        backward,
+        heads,
+        block,
+        **tile,
     )

@@ -54,6 +54,7 @@ class Kernels(Protocol):
     def embedding_forward(
         self, out_NC: Array, tokens_BT: Array, wte_VC: Array, wpe_SC: Array | None,
         start_1: Array | None = None, *, mean_row_C: Array | None = None,
+        positions_BT: Array | None = None, dropout: float = 0.0, seeds_B: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def embedding_backward(
@@ -65,6 +66,7 @@ class Kernels(Protocol):
         self, out_NC: Array, mean_N: Array | None, rstd_N: Array, residual_NC: Array,
         weight_C: Array, bias_C: Array | None, *, eps: float, stream_NC: Array | None = None,
         branch_NC: Array | None = None, branch_bias_C: Array | None = None,
+        dropout: float = 0.0, seeds_B: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def layernorm_backward(
@@ -96,7 +98,13 @@ class Kernels(Protocol):
     ) -> None: ...  # fmt: skip
 
     def add_branch(
-        self, stream_NC: Array, residual_NC: Array, branch_NC: Array, bias_C: Array | None,
+        self, stream_NC: Array, residual_NC: Array, branch_NC: Array, bias_C: Array | None, *,
+        dropout: float = 0.0, seeds_B: Array | None = None,
+    ) -> None: ...  # fmt: skip
+
+    def dropout_backward(
+        self, dbranch_NC: Array, dbias_C: Array | None, dstream_NC: Array, seeds_B: Array, *,
+        dropout: float, accumulate: bool,
     ) -> None: ...  # fmt: skip
 
     def bias_backward(self, dbias_C: Array, dout_NC: Array, *, accumulate: bool) -> None: ...
@@ -150,14 +158,18 @@ class Kernels(Protocol):
 
     def rotary(
         self, qkv_BT3HD: Array, turns_2SR: Array, start_1: Array | None = None, *,
-        backward: bool = False,
+        backward: bool = False, positions_BT: Array | None = None,
     ) -> None: ...  # fmt: skip
 
-    def attention_forward(self, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array) -> None: ...
+    def attention_forward(
+        self, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array, *,
+        positions_BT: Array | None = None, dropout: float = 0.0, seeds_BH: Array | None = None,
+    ) -> None: ...  # fmt: skip
 
     def attention_backward(
         self, dqkv_BT3HD: Array, dbias_3HD: Array | None, dout_BTHD: Array, out_BTHD: Array,
         lse_BHT: Array, qkv_BT3HD: Array, *, accumulate: bool,
+        positions_BT: Array | None = None, dropout: float = 0.0, seeds_BH: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def attention_decode(

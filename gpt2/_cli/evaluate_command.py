@@ -63,7 +63,7 @@ def run(argv: Sequence[str]) -> int:
         "--limit",
         type=int,
         metavar="N",
-        help="score only this many examples of each task, and this many windows of --data",
+        help="score only this many examples of each task, and windows or examples of --data",
     )
     parser.add_argument(
         "--seq-len",

@@ -2,6 +2,7 @@
 
 hf writes a folder and gguf a file, tokenizer included. llmc writes a model file
 (version 3 in float32, version 5 in bfloat16), and gpt2_tokenizer.bin beside it.
+LoRA adapters are merged into the weights, but peft writes a folder of them alone.
 
 examples:
   python -m gpt2.export --model runs/book --out book-hf
@@ -22,11 +23,11 @@ def run(argv: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("--model", required=True, help=f"the model to write: {TRAINED_MODELS}")
     parser.add_argument(
-        "--out", required=True, help="where to write: a new folder for hf, or a new file"
+        "--out", required=True, help="where to write: a new folder for hf and peft, or a new file"
     )
     parser.add_argument(
         "--format",
-        choices=("hf", "llmc", "gguf"),
+        choices=("hf", "llmc", "gguf", "peft"),
         help="which program the model is for (default: gguf if --out ends in .gguf, llmc if it "
         "ends in .bin, or else hf)",
     )

@@ -16,7 +16,7 @@ from gpt2._cli.running import harmless
 from gpt2._formats.run_folder import RunFolder
 from gpt2._parallel.launch import detect
 from gpt2._parallel.world import is_joined
-from gpt2._train.batches import BatchSource, opener_for
+from gpt2._train.batches import open_batches, opener_for
 from gpt2._train.idle_flags import warn_of_idle_flags
 from gpt2._train.plan import plan_run
 from gpt2._train.report import describe_costs, describe_plan
@@ -90,11 +90,11 @@ def _print_plan(config: TrainConfig, launched: int) -> None:
         folder = RunFolder(Path(config.out).expanduser())
         if folder.holds_run:
             config, checkpoint = resumed(config, folder, ranks or 1)
-    plan = plan_run(config, checkpoint, dry=True)
+    plan = plan_run(config, checkpoint, dry=True, watcher=DataDisplay())
     if plan.settings.epochs is not None:  # only the data can say how many steps that is
         saved = checkpoint.manifest if checkpoint else None
         with opener_for(plan, saved, DataDisplay()) as opener:
-            plan = BatchSource(plan, opener, saved).plan
+            plan = open_batches(plan, opener, saved).plan
     if checkpoint is None:
         warn_of_idle_flags(plan)
     print(harmless("\n".join([*describe_plan(plan), *describe_costs(plan)])), flush=True)

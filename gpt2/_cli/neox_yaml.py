@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 # In these tables, a key inside a section is written with a dot.
 _RENAMED = {
+    "hidden_dropout": "dropout", "attention_dropout": "attention_dropout",
     "num_layers": "n_layer", "hidden_size": "n_embd", "num_attention_heads": "n_head",
     "max_position_embeddings": "context", "seq_length": "seq_len", "num_kv_heads": "n_kv_head",
     "gpt_j_residual": "parallel_residual", "rotary_emb_base": "rotary_base", "init_method": "init",
@@ -40,7 +41,7 @@ _LATER_KEYS = ("rope_fusion", "layernorm_fusion", "rmsnorm_fusion", "use_flashat
 
 # Keys that would change the mathematics, with the values at which they do not.
 _ONLY: dict[str, list[Any]] = {
-    "norm": ["layernorm", "rmsnorm"], "hidden_dropout": [0], "attention_dropout": [0],
+    "norm": ["layernorm", "rmsnorm"],
     "mlp_type": ["regular", "llama"], "use_qk_layernorm": [False],
     "lr_decay_style": ["cosine"], "pos_emb": ["learned", "rotary"], "data_impl": ["mmap", "infer"],
     "optimizer.type": ["adam", "adamw", "lamb"], "optimizer.params.bias_correction": [True],

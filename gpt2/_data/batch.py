@@ -1,5 +1,6 @@
 """A batch: the tokens that the model reads, and the tokens that it should predict."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from gpt2._data.shuffle import mixed
 
 IGNORED = -1  # the target at a position that does not count towards the loss
 
@@ -17,6 +20,10 @@ class Batch:
 
     inputs_BT: NDArray[Any]
     targets_BT: NDArray[Any]
+    # If the rows are packed with examples: each token's position, which is 0 where one starts.
+    positions_BT: NDArray[Any] | None = None
+    # If the model is to drop some values: a random number for each row, from which it draws.
+    seeds_B: NDArray[Any] | None = None
 
     @staticmethod
     def of_rows(rows: NDArray[Any]) -> "Batch":
@@ -27,7 +34,18 @@ class Batch:
         return len(self.inputs_BT)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.inputs_BT[rows], self.targets_BT[rows])
+        return Batch(
+            self.inputs_BT[rows],
+            self.targets_BT[rows],
+            None if self.positions_BT is None else self.positions_BT[rows],
+            None if self.seeds_B is None else self.seeds_B[rows],
+        )
+
+    def with_dropout(self, seed: int, step: int, first_row: int) -> "Batch":
+        """`first_row` is where this batch starts among the rows of all ranks."""
+        of_step = mixed(mixed(np.array([seed % 2**64], np.uint64)) + np.uint64(step))
+        rows_B = np.arange(first_row, first_row + len(self), dtype=np.uint64)
+        return dataclasses.replace(self, seeds_B=mixed(of_step + rows_B))
 
     @property
     def scored_tokens(self) -> int:
@@ -39,10 +57,15 @@ class Batch:
         missing = -len(self) % multiple
         if not missing:
             return self
-        blank_BT = np.zeros((missing, self.inputs_BT.shape[1]), np.int32)
+        more_rows, T = ((0, missing), (0, 0)), self.inputs_BT.shape[1]
+        positions_BT, seeds_B = self.positions_BT, self.seeds_B
+        if positions_BT is not None:
+            positions_BT = np.concatenate([positions_BT, np.tile(np.arange(T), (missing, 1))])
         return Batch(
-            np.concatenate([self.inputs_BT, blank_BT]),
-            np.concatenate([self.targets_BT, blank_BT + IGNORED]),
+            np.pad(self.inputs_BT, more_rows),
+            np.pad(self.targets_BT.astype(np.int32), more_rows, constant_values=IGNORED),
+            positions_BT,
+            None if seeds_B is None else np.pad(seeds_B, (0, missing)),
         )
 
     def count(self, size: int) -> int:

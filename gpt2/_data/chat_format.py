@@ -6,10 +6,14 @@ special tokens that it writes get their ids. One that a message spells out stays
 
 import datetime
 import json
+import os
 import re
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gpt2._data.tokenizer_files import TokenizerFiles
 from gpt2._data.tokenizers import Tokenizer
@@ -35,7 +39,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _compiled(source: str) -> Any:
+def _compiled(source: str, now: datetime.datetime) -> Any:
     """The template, with the options and the functions that transformers gives it."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -44,7 +48,7 @@ def _compiled(source: str) -> Any:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = datetime.datetime.now().strftime
+    environment.globals["strftime_now"] = now.strftime
     # transformers' own tag only marks the answers, so it becomes a block that changes nothing.
     source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
     return environment.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))
@@ -58,10 +62,17 @@ def _own_template(files: TokenizerFiles) -> Any:
     return template
 
 
-class ChatFormat:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        from tokenizers import AddedToken
+def _common_length(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071  (these are no paths)
 
+
+class ChatFormat:
+    """Some templates write the date. `now` is the one that they get, if not today's."""
+
+    def __init__(self, tokenizer: Tokenizer, now: datetime.datetime | None = None) -> None:
+        from tokenizers import AddedToken, processors
+
+        self._now = now or datetime.datetime.now()
         files = TokenizerFiles(tokenizer.description, tokenizer.files())
         end = tokenizer.decode([tokenizer.end_of_text])
         self._variables = {
@@ -84,6 +95,7 @@ class ChatFormat:
         special.setdefault(tokenizer.end_of_text, AddedToken(end))
         self._tokenizer.add_special_tokens([special[tokenizer.end_of_text]])
         self._tokenizer.encode_special_tokens = True
+        self._tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
         self._mark, self._split = uuid.uuid4().hex, uuid.uuid4().hex
         self._real_ids = {}
         for number, token in special.items():
@@ -95,7 +107,7 @@ class ChatFormat:
         self._special = re.compile("|".join(map(re.escape, names)))
 
         # An answer ends with the first special token that the template writes after it.
-        self.end_ids = {tokenizer.end_of_text}
+        self.end_ids, self._end = {tokenizer.end_of_text}, self._mark + end
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": self._mark}]
         after = self._render(turns, False).rpartition(self._mark)[2].lstrip()
         if found := self._special.match(after):
@@ -103,7 +115,7 @@ class ChatFormat:
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         try:
-            self._compiled = self._compiled or _compiled(self.template)
+            self._compiled = self._compiled or _compiled(self.template, self._now)
             return str(
                 self._compiled.render(
                     messages=messages, add_generation_prompt=add_generation_prompt,
@@ -115,8 +127,8 @@ class ChatFormat:
                 f"the model's chat template fails on this conversation: {error}"
             ) from error
 
-    def encode(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> list[int]:
-        """With `add_generation_prompt`, the ids go on to where the model's answer starts."""
+    def _text(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        """The template's text, with a mark before each special token that it has written."""
 
         # While the template runs, a message's special tokens are broken up, so they get no mark.
         def split(found: re.Match[str]) -> str:
@@ -127,9 +139,53 @@ class ChatFormat:
             for message in messages
         ]
         text = self._render(guarded, add_generation_prompt)
-        text = self._special.sub(lambda found: self._mark + found[0], text).replace(self._split, "")
+        return self._special.sub(lambda found: self._mark + found[0], text).replace(self._split, "")
+
+    def _encoded(self, text: str) -> tuple[list[int], Any]:
+        """The ids, and the library's encoding."""
         try:
-            ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+            encoding = self._tokenizer.encode(text, add_special_tokens=False)
         except Exception as error:  # the library raises nothing more specific
             raise UserError(f"the tokenizer cannot encode this conversation: {error}") from error
-        return [self._real_ids.get(number, number) for number in ids]
+        return [self._real_ids.get(number, number) for number in encoding.ids], encoding
+
+    def encode(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> list[int]:
+        """With `add_generation_prompt`, the ids go on to where the model's answer starts."""
+        return self._encoded(self._text(messages, add_generation_prompt))[0]
+
+    def encode_with_answers(
+        self, messages: Sequence[Message], answers: Sequence[int]
+    ) -> tuple[list[int], NDArray[Any]]:
+        """The ids, and whether each belongs to one of the messages with these numbers.
+
+        An answer is all that the model must write: from the end of its prompt, through the token
+        that ends its turn. If the template ends the last one with no such token, it gets one.
+        """
+        text = self._text(messages, False)
+        spans = [self._answer_in(text, messages, index) for index in answers]
+        start, stop, is_ended = spans[-1]
+        if not is_ended and answers[-1] == len(messages) - 1:
+            text, spans[-1] = text[:stop] + self._end, (start, stop + len(self._end), True)
+        ids, encoding = self._encoded(text)
+        starts, stops = np.array(encoding.offsets).reshape(-1, 2).T
+        return ids, np.any([(stops > start) & (starts < stop) for start, stop, _ in spans], 0)
+
+    def _answer_in(
+        self, text: str, messages: Sequence[Message], index: int
+    ) -> tuple[int, int, bool]:
+        """Where an answer starts and stops in `text`, and whether a special token ends it.
+
+        What the template writes around a stand-in for the answer, it writes around the real one.
+        """
+        stand_in = uuid.uuid4().hex
+        changed = [*messages[:index], {**messages[index], "content": stand_in}]
+        before, found, after = self._text([*changed, *messages[index + 1 :]], False).partition(
+            stand_in
+        )
+        if not found:
+            raise UserError("the model's chat template leaves out an answer of this conversation")
+        prompt = self._text(messages[:index], True) if index else None
+        start = len(prompt) if prompt and text.startswith(prompt) else _common_length(before, text)
+        stop = len(text) - _common_length(after[::-1], text[::-1])
+        end = re.match(rf"\s*{self._mark}(?:{self._special.pattern})", text[stop:])
+        return start, stop + (end.end() if end else 0), end is not None

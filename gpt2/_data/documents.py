@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from importlib import import_module
@@ -186,6 +186,33 @@ def _of_records(found: Iterable[Record], name: str, how: Reading) -> Iterator[Fr
             if index > 0:
                 yield None
             yield text
+
+
+def open_records(
+    file: IO[bytes], name: str, encoding: str | None, columns: Sequence[str]
+) -> Iterator[Record]:
+    """A file's records, with all their fields. A table's header is known by one of `columns`."""
+    with _clean_errors(name):
+        pieces = _text_of(file, name, encoding)
+        if pieces is None:
+            yield from records.from_parquet(file, name)
+        elif suffix_of(name) not in TABLE_SUFFIXES:
+            yield from records.from_json(refusing_junk(pieces, name), name)
+        else:
+            lines = records.lines(refusing_junk(pieces, name), name)
+            first = list(itertools.islice(lines, records.HEADER_LINES))
+            starts = [line[:100_000] for line in first]
+            found = [header for x in columns if (header := records.find_header(starts, x))]
+            if not found:
+                names = "".join(starts).strip().partition("\n")[0][:200]
+                raise UserError(f'{name} has no column "{columns[0]}": its header is {names}')
+            header = min(found, key=lambda header: header.line)
+            for column in columns:
+                if header.columns.count(column) > 1:
+                    raise UserError(f'{name} has several columns named "{column}": rename one')
+            yield from records.from_table(
+                itertools.chain(first[header.line :], lines), name, header
+            )
 
 
 def all_records(path: Path) -> Iterator[Record]:

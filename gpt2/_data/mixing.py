@@ -1,12 +1,10 @@
 """Mixing the rows of several loaders in fixed proportions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-
-from gpt2._data.loader import Loader
 
 _PRECISION = 2**24  # the weights become whole shares of about this, so that no rounding can drift
 
@@ -25,21 +23,30 @@ def rows_of_each(rows: int, shares: Sequence[int]) -> list[int]:
     return counts
 
 
-class Mix:
+class Rows(Protocol):
+    """An endless list of rows."""
+
+    def rows(self, start: int, count: int) -> NDArray[Any]: ...
+
+
+_Rows = TypeVar("_Rows", bound=Rows)
+
+
+class Mix(Generic[_Rows]):
     """An endless list of rows, in which each source has its share of every stretch.
 
     Of the first n rows, the first source has n * share, rounded down. The rows that are left go to
     the other sources by the same rule. So where a row comes from follows from its number alone.
     """
 
-    def __init__(self, loaders: Sequence[Loader], shares: Sequence[int]) -> None:
+    def __init__(self, loaders: Sequence[_Rows], shares: Sequence[int]) -> None:
         self.loaders, self._shares = loaders, shares
 
     def rows(self, start: int, count: int) -> NDArray[Any]:
         """Rows `start` to `start + count` of the list."""
         if len(self.loaders) == 1:
             return self.loaders[0].rows(start, count)
-        rows = np.empty((count, self.loaders[0].seq_len + 1), np.int32)
+        rows = np.empty((count, *self.loaders[0].rows(0, 0).shape[1:]), np.int32)
         open_places = np.arange(count)
         for index, (loader, share) in enumerate(zip(self.loaders, self._shares, strict=True)):
             total = sum(self._shares[index:])

@@ -107,6 +107,9 @@ class Opener:
         """Once all the data is open, name each flag about reading that applies to none of it."""
         needs = {
             "text_field": "JSON, a table or Parquet",
+            "prompt_field": "read as questions and answers",
+            "completion_field": "read as questions and answers",
+            "loss_on": "read as questions and answers",
             "encoding": "a file of text",
             "document_separator": "a file of text",
             "token_dtype": "a token file with no header",

@@ -214,4 +214,7 @@ def from_parquet(file: IO[bytes], name: str, field: str | None = None) -> Iterat
 
 def missing_field(where: str, field: str, fields: Iterable[str]) -> UserError:
     listed = ", ".join(name[:40] for name in itertools.islice(fields, 12)) or "none"
-    return UserError(f'{where} has no "{field}": name one with --text-field (it has {listed})')
+    return UserError(
+        f'{where} has no "{field}": name one with --text-field (it has {listed}), or two with '
+        "--prompt-field and --completion-field"
+    )

@@ -71,6 +71,9 @@ class Tokenizer(Protocol):
     def files(self) -> Mapping[str, bytes]:
         """Its files in Hugging Face's formats, by name."""
 
+    def with_files(self, more: Mapping[str, bytes]) -> "Tokenizer":
+        """The same tokenizer with more files beside its own, such as a chat template."""
+
     def as_in_format_1(self) -> "Tokenizer":
         """The same vocabulary, reading text as it did for runs of format 1."""
 
@@ -84,6 +87,9 @@ class ByteTokenizer:
     end_of_text = 256
     start_ids = ()
     cuts = safe_cuts.ANYWHERE
+
+    def __init__(self) -> None:
+        self.side_files: dict[str, bytes] = {}
 
     def encode(self, *texts: str) -> NDArray[Any]:
         parts = [text.encode("utf-8", "surrogateescape") for text in texts]
@@ -99,7 +105,12 @@ class ByteTokenizer:
 
     def files(self) -> Mapping[str, bytes]:
         vocab = {spell(self.token_bytes(token)): token for token in range(self.vocab_size)}
-        return {VOCAB: json_bytes(vocab), MERGES: b"#version: 0.2\n"}
+        return {VOCAB: json_bytes(vocab), MERGES: b"#version: 0.2\n"} | self.side_files
+
+    def with_files(self, more: Mapping[str, bytes]) -> Tokenizer:
+        other = ByteTokenizer()
+        other.side_files = {**self.side_files, **more}
+        return other
 
     def as_in_format_1(self) -> Tokenizer:
         return self
@@ -132,6 +143,9 @@ class FileTokenizer:
         if self._files is None:
             self._files = _read_files(self._source, hub.fetch(self._source, WHOLE, VOCAB))
         return self._files
+
+    def with_files(self, more: Mapping[str, bytes]) -> Tokenizer:
+        return FileTokenizer(self._source, {**self.files(), **more}, self._is_of_format_1)
 
     def as_in_format_1(self) -> Tokenizer:
         return FileTokenizer(self._source, self._files, is_of_format_1=True)

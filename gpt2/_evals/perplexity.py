@@ -37,6 +37,12 @@ def evaluate(
             report(done, min(filter(None, bounds), default=0))
     if not done:
         raise UserError(f"{corpus.name} is too short: it needs two tokens")
+    return metrics_of(losses, counts)
+
+
+def metrics_of(losses: list[float], counts: list[int]) -> dict[str, float]:
+    """From the summed loss of each row, and its number of scored tokens."""
+    done = sum(counts)
     loss = sum(losses) / done
     spread = np.square(np.array(losses) - loss * np.array(counts)).sum()
     error = math.sqrt(spread * len(counts) / max(len(counts) - 1, 1)) / done

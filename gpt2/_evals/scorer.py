@@ -96,16 +96,19 @@ class Scorer:
                 f"{gigabytes(free)} is free: lower --seq-len"
             )
 
-    def _score_alike(self, rows: list[_Row], length: int, totals_2R: NDArray[Any]) -> Iterator[int]:
-        """Yields each batch's size, once that is added to the totals."""
-        batches = math.ceil(len(rows) / max(self.batch_tokens // length, 1))
-        size = math.ceil(len(rows) / batches)
+    def network_for(self, size: int, length: int) -> Network:
         if (size, length) not in self._networks:
             self._networks.clear()
             if length > self.batch_tokens:
                 self._require_room(length)
             self._networks[size, length] = self.model.for_inference(size, length)
-        network = self._networks[size, length]
+        return self._networks[size, length]
+
+    def _score_alike(self, rows: list[_Row], length: int, totals_2R: NDArray[Any]) -> Iterator[int]:
+        """Yields each batch's size, once that is added to the totals."""
+        batches = math.ceil(len(rows) / max(self.batch_tokens // length, 1))
+        size = math.ceil(len(rows) / batches)
+        network = self.network_for(size, length)
         for start in range(0, len(rows), size):
             if self._should_stop():
                 return

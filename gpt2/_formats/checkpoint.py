@@ -21,6 +21,7 @@ from gpt2._formats.tensor_file import TensorFiles
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, parse_json, read_small, sha256_of, sync
 from gpt2._model.architecture import ModelConfig
+from gpt2._model.lora import Lora
 from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
 from gpt2.errors import DivergedError, UserError
@@ -46,6 +47,14 @@ class DataState:
     feeds: list[FeedState] = field(default_factory=list)
     files: list[Fingerprint] = field(default_factory=list)
     last_rows_sha256: str = ""  # a checksum of the last step's rows
+    # A run on examples has no feeds, but these: a checksum of all their tokens, and whether some
+    # were held out for validation.
+    examples_sha256: str = ""
+    holds_out_examples: bool = False
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.feeds or self.examples_sha256)
 
     @staticmethod
     def of(stored: dict[str, Any]) -> "DataState":
@@ -57,6 +66,16 @@ class DataState:
         ]
         files = [Fingerprint(*each) for each in stored["files"]]
         return dataclasses.replace(DataState(**stored), feeds=feeds, files=files)
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model that a checkpoint's frozen weights are in."""
+
+    name: str  # a Hugging Face id, or an absolute path
+    revision: str | None  # the commit, for an id
+    sha256: str  # of the checksums of its weights' files
+    from_checkpoint: str | None = None  # the same path, relative to the checkpoint's folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +90,8 @@ class Manifest:
     optimizer: dict[str, Any]  # from `Optimizer.counters`
     data: DataState
     bad_steps: int  # the latest steps in a row that were not finite
+    lora: Lora | None = None
+    base: Base | None = None  # None if the checkpoint holds every weight
 
 
 @dataclass(frozen=True)
@@ -79,14 +100,24 @@ class Checkpoint:
     manifest: Manifest
     tokenizer: tokenizers.Tokenizer
     files: list[str]
+    weights_sha256: str
 
-    def weights(self) -> WeightReader:
-        return self.tensors(WEIGHTS, specs(self.manifest.model))
+    def weights(self, read_base: WeightReader | None = None) -> WeightReader:
+        """Its weights and any adapters' matrices. `read_base` gives those that it does not hold."""
+        config, lora = self.manifest.model, self.manifest.lora
+        wanted = specs(config) + (lora.specs(specs(config), config) if lora else [])
+        if read_base is None:
+            return self.tensors(WEIGHTS, wanted)
+        held = set(self._files_of(WEIGHTS).names())
+        read = self.tensors(WEIGHTS, [spec for spec in wanted if spec.name in held])
+        return lambda spec: read(spec) if spec.name in held else read_base(spec)
+
+    def _files_of(self, kind: str) -> TensorFiles:
+        return TensorFiles(self.folder / name for name in self.files if name.startswith(f"{kind}-"))
 
     def tensors(self, kind: str, wanted: Iterable[Spec]) -> WeightReader:
         """The weights of these parameters, or one kind of the optimizer's state for them."""
-        paths = [self.folder / name for name in self.files if name.startswith(f"{kind}-")]
-        stored = TensorFiles(paths)
+        stored = self._files_of(kind)
         for spec in wanted:
             stored.require(spec.name, spec.shape)
         return lambda spec: stored.read(spec.name)
@@ -144,6 +175,8 @@ def write_manifest(
     folder: Path, manifest: Manifest, tokenizer_name: str | None, checksums: Mapping[str, str]
 ) -> None:
     fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    if manifest.lora is not None:
+        fields["lora"]["targets"] = sorted(manifest.lora.targets)
     fields |= {"tokenizer": tokenizer_name, "files": dict(sorted(checksums.items()))}
     (folder / MANIFEST).write_bytes(json_bytes(fields | {"sha256": _digest(fields)}))
 
@@ -183,9 +216,14 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
         files, name = fields["files"], fields["tokenizer"]
         if fields["format_version"] == 1:
             fields = _from_format_1(fields)
+        fields = {"lora": None, "base": None} | fields
         stored = {each.name: fields[each.name] for each in dataclasses.fields(Manifest)}
         stored["data"] = DataState.of(fields["data"])
         stored["model"] = ModelConfig(**fields["model"])
+        if lora := fields["lora"]:
+            stored["lora"] = Lora(lora["rank"], lora["alpha"], frozenset(lora["targets"]))
+        if fields["base"]:
+            stored["base"] = Base(**fields["base"])
     except (KeyError, TypeError) as error:
         raise DamagedError(f"{folder / MANIFEST} is incomplete: {error!r}") from error
     tokenizer_files = [file for file in files if file in FILE_NAMES]
@@ -196,9 +234,15 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
         list(pool.map(lambda file: _check_file(folder / file, files[file]), wanted))
 
     tokenizer: tokenizers.Tokenizer
-    if tokenizer_files:  # read now, since a resumed run goes on to remove this folder
-        contents = {file: read_small(folder / file) for file in tokenizer_files}
+    # They are read now, since a resumed run goes on to remove this folder.
+    contents = {file: read_small(folder / file) for file in tokenizer_files}
+    if name == "byte":
+        tokenizer = tokenizers.ByteTokenizer().with_files(contents)
+    elif contents:
         tokenizer = tokenizers.FileTokenizer(hub.OPENAI_MODELS.get(name, folder), contents)
     else:
         tokenizer = tokenizers.open_tokenizer(name or str(folder))
-    return Checkpoint(folder, Manifest(**stored), tokenizer, wanted)
+    weights = {file: digest for file, digest in files.items() if file.startswith(f"{WEIGHTS}-")}
+    base_sha256 = stored["base"] and stored["base"].sha256
+    weights_sha256 = _digest(weights | {"base": base_sha256, "lora": fields["lora"]})
+    return Checkpoint(folder, Manifest(**stored), tokenizer, wanted, weights_sha256)

@@ -44,7 +44,7 @@ def read_config(source: Path | str) -> ModelConfig:
     return config
 
 
-def _weight_files(source: Path | str) -> list[Path]:
+def weight_files(source: Path | str) -> list[Path]:
     try:
         found = hub.fetch(source, _SINGLE, _INDEX)
     except hub.MissingFileError as error:
@@ -62,7 +62,7 @@ def _weight_files(source: Path | str) -> list[Path]:
 
 
 def _open_weights(source: Path | str, config: ModelConfig) -> TensorFiles:
-    return TensorFiles(_weight_files(source), family_of(config).plain_name)
+    return TensorFiles(weight_files(source), family_of(config).plain_name)
 
 
 def _embedding_name(config: ModelConfig) -> str:
@@ -130,23 +130,25 @@ def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype:
 def write(
     folder: Path, config: ModelConfig, read: WeightReader, dtype: str, tokenizer: Tokenizer | None
 ) -> None:
-    """Fill an empty folder with what transformers' `from_pretrained` reads."""
+    """Write the model for transformers' `from_pretrained`. The tokenizer only gives two ids."""
     stored = family_of(config).describe()
     stored |= {"dtype": dtype, "torch_dtype": dtype}  # its names in transformers 5 and 4
     stored |= {"bos_token_id": None, "eos_token_id": None}
-    files = {}
     if tokenizer is not None:
         end = tokenizer.end_of_text
         stored |= {"bos_token_id": (*tokenizer.start_ids, end)[0], "eos_token_id": end}
-        is_qwen2 = stored["model_type"] == "qwen2"
-        own = TokenizerFiles(tokenizer.description, tokenizer.files())
-        files = own.for_export(tokenizer.decode([end]), config.context, is_qwen2)
-        if is_qwen2 and _QWEN_SPLITS not in files.get(WHOLE, b""):
-            log.warning(
-                "In transformers 5, AutoTokenizer gives every Qwen2 model Qwen's way of splitting "
-                "text, which is not this tokenizer's. Load it with PreTrainedTokenizerFast."
-            )
-    files["config.json"] = json_bytes(stored)
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
+    (folder / "config.json").write_bytes(json_bytes(stored))
     _write_weights(folder, config, read, dtype)
+
+
+def tokenizer_files(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, bytes]:
+    """The files for transformers' AutoTokenizer, by name."""
+    is_qwen2 = family_of(config).model_type == "qwen2"
+    own = TokenizerFiles(tokenizer.description, tokenizer.files())
+    files = own.for_export(tokenizer.decode([tokenizer.end_of_text]), config.context, is_qwen2)
+    if is_qwen2 and _QWEN_SPLITS not in files.get(WHOLE, b""):
+        log.warning(
+            "In transformers 5, AutoTokenizer gives every Qwen2 model Qwen's way of splitting "
+            "text, which is not this tokenizer's. Load it with PreTrainedTokenizerFast."
+        )
+    return files

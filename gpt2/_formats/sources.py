@@ -1,24 +1,31 @@
 """What `--model` means. A known name wins over a path: `./gpt2` is a folder, `gpt2` OpenAI's."""
 
+import dataclasses
+import functools
+import hashlib
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from gpt2._data.tokenizer_files import VOCAB, WHOLE
 from gpt2._data.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer, open_tokenizer
-from gpt2._formats import huggingface, llmc_files
-from gpt2._formats.checkpoint import MANIFEST, Checkpoint, read_checkpoint
+from gpt2._formats import huggingface, llmc_files, peft
+from gpt2._formats.checkpoint import MANIFEST, Base, Checkpoint, read_checkpoint
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io import hub
-from gpt2._io.files import reading
+from gpt2._io.files import read_json, reading, sha256_of
 from gpt2._model.architecture import ModelConfig
+from gpt2._model.lora import Lora, is_adapter
 from gpt2._model.presets import FINE_TUNING, PRESETS, Recipe
 from gpt2._model.spec import WeightReader, random_weights
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -28,21 +35,45 @@ class ModelSource:
     config: ModelConfig
     tokenizer: Tokenizer
     recipe: Recipe = FINE_TUNING
-    weights: Callable[[], WeightReader] | None = None  # None for a preset, which starts at random
+    # With any adapters merged in. It is None for a preset, which starts at random.
+    weights: Callable[[], WeightReader] | None = None
     trained_length: int = 0  # how many positions have trained embeddings
     documents: bool = True  # whether it has learnt that a text starts after end-of-text
+    identity: Callable[[], Base] | None = None  # by which a checkpoint can name it as its base
+
+    # A model that was fine-tuned in part may have adapters, and has its other weights from a base.
+    lora: Lora | None = None
+    unmerged: Callable[[], WeightReader] | None = None  # reads the adapters' matrices too
+    base: Callable[[], "ModelSource"] | None = None
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "ModelSource":
-        saved = checkpoint.manifest
-        return ModelSource(
-            saved.model, checkpoint.tokenizer, FINE_TUNING, checkpoint.weights,
-            saved.trained_length, saved.documents,
+        saved, folder = checkpoint.manifest, checkpoint.folder
+        base = None if saved.base is None else _once(_find_base, saved.base, folder)
+
+        def unmerged() -> WeightReader:
+            return checkpoint.weights(base().reader(0) if base else None)
+
+        identity = Base(str(folder.absolute()), None, checkpoint.weights_sha256)
+        source = ModelSource(
+            saved.model, checkpoint.tokenizer, FINE_TUNING, unmerged, saved.trained_length,
+            saved.documents, lambda: identity, saved.lora, unmerged, base,
         )  # fmt: skip
+        return source._with_merged_weights()
+
+    def _with_merged_weights(self) -> "ModelSource":
+        lora, unmerged = self.lora, self.unmerged
+        if lora is None or unmerged is None:
+            return self
+        return dataclasses.replace(self, weights=lambda: lora.merged(unmerged(), self.config))
 
     def reader(self, seed: int) -> WeightReader:
         """Its weights, or for a preset random ones."""
         return self.weights() if self.weights else random_weights(seed)
+
+
+def _once(function: Callable[..., _T], *arguments: object) -> Callable[[], _T]:
+    return functools.cache(functools.partial(function, *arguments))
 
 
 def open_model(name: str) -> ModelSource:
@@ -57,8 +88,8 @@ def open_model(name: str) -> ModelSource:
         if path.is_file():
             inside_a_folder = path.suffix.lower() in (".json", ".safetensors")
             return _from_folder(path.parent) if inside_a_folder else _from_llmc(path)
-    looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix.lower() != ".bin"
-    if looks_like_id and not path.parent.exists():
+    looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?", name)
+    if looks_like_id and path.suffix.lower() != ".bin" and not path.parent.exists():
         return _from_huggingface(name)
     raise UserError(
         f"--model {name} is not a folder, a file, a Hugging Face id such as "
@@ -81,7 +112,21 @@ def _likely_tokenizer(config: ModelConfig) -> Tokenizer:
     return open_tokenizer("byte" if config.vocab_size == ByteTokenizer.vocab_size else "gpt2")
 
 
+def _identity(source: Path | str, checksums: Iterable[str], a_file: Path) -> Base:
+    sha256 = hashlib.sha256(" ".join(checksums).encode()).hexdigest()
+    if isinstance(source, Path):
+        return Base(str(source.absolute()), None, sha256)
+    return Base(source.partition("@")[0], hub.revision_of(a_file), sha256)
+
+
+def _identity_of_huggingface(source: Path | str) -> Base:
+    paths = huggingface.weight_files(source)
+    return _identity(source, map(sha256_of, paths), paths[0])
+
+
 def _from_huggingface(source: Path | str) -> ModelSource:
+    if hub.fetch(source, "config.json", peft.CONFIG).name == peft.CONFIG:
+        return _from_peft(source)
     config = huggingface.read_config(source)
     tokenizer: Tokenizer = FileTokenizer(source)
     if isinstance(source, Path) and not any((source / n).exists() for n in (WHOLE, VOCAB)):
@@ -92,13 +137,67 @@ def _from_huggingface(source: Path | str) -> ModelSource:
             log.info("%s has no tokenizer, so %s is assumed.", source, tokenizer.name)
     return ModelSource(
         config, tokenizer, weights=lambda: huggingface.read_weights(source, config),
-        trained_length=config.context,
+        trained_length=config.context, identity=_once(_identity_of_huggingface, source),
     )  # fmt: skip
+
+
+def _from_peft(source: Path | str) -> ModelSource:
+    stored = read_json(hub.fetch(source, peft.CONFIG))
+    name, revision = str(stored.get("base_model_name_or_path") or ""), stored.get("revision")
+    try:
+        if not name or name in PRESETS or Path(name, peft.CONFIG).exists():
+            raise UserError("it must name a whole, trained model")
+        is_on_hub = revision and not Path(name).exists()
+        base = open_model(f"{hub.OPENAI_MODELS.get(name, name)}@{revision}" if is_on_hub else name)
+    except UserError as error:
+        raise UserError(
+            f"cannot open the base_model_name_or_path in the {peft.CONFIG} of {source}: {error}"
+        ) from error
+    weights = hub.fetch(source, peft.WEIGHTS)
+    lora, read_adapter = peft.read(stored, weights, base.config, str(source))
+
+    def unmerged() -> WeightReader:
+        read_base = base.reader(0)
+        return lambda spec: read_adapter(spec) if is_adapter(spec) else read_base(spec)
+
+    def identity() -> Base:
+        assert base.identity is not None
+        parts = [sha256_of(weights), str(lora.scale), base.identity().sha256]
+        return _identity(source, parts, weights)
+
+    has_tokenizer = hub.fetch_optional(source, [WHOLE, VOCAB])
+    return dataclasses.replace(
+        base, tokenizer=FileTokenizer(source) if has_tokenizer else base.tokenizer,
+        identity=identity, lora=lora, unmerged=unmerged, base=lambda: base,
+    )._with_merged_weights()  # fmt: skip
 
 
 def _from_llmc(path: Path) -> ModelSource:
     file = llmc_files.open_model(path)
     config = file.config
     return ModelSource(
-        config, _likely_tokenizer(config), weights=file.weights, trained_length=config.context
+        config, _likely_tokenizer(config), weights=file.weights, trained_length=config.context,
+        identity=functools.cache(lambda: _identity(path, [sha256_of(path)], path)),
+    )  # fmt: skip
+
+
+def _find_base(base: Base, folder: Path) -> ModelSource:
+    """The model that the checkpoint in `folder` has its frozen weights from."""
+    if base.revision is not None:
+        openers = [_once(_from_huggingface, x) for x in (f"{base.name}@{base.revision}", base.name)]
+    else:  # it may have moved, together with the run
+        paths = [Path(base.name), (folder / (base.from_checkpoint or base.name)).resolve()]
+        openers = [_once(open_model, str(path)) for path in paths if path.exists()]
+    problem = "it is not there"
+    for opened in openers:
+        try:
+            source = opened()
+            if source.identity is not None and source.identity().sha256 == base.sha256:
+                return source
+            problem = "its weights have changed"
+        except UserError as error:
+            problem = str(error)
+    raise UserError(
+        f"{folder} holds only the weights that were trained, and needs the others from "
+        f"{base.name}, but {problem}. Put that model back as it was; a link to it will do"
     )

@@ -63,6 +63,9 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    def names(self) -> list[str]:
+        return list(self._places)
+
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         """Refuse the files unless they hold this tensor, as floats and in this shape."""
         if name not in self._places:

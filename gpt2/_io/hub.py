@@ -1,6 +1,7 @@
 """All that we ask of Hugging Face, through its own client: models' files, listings and the token.
 
 The functions for a model's files also take a folder, which is a Path where a model's id is a str.
+An id may end in @ and a revision.
 """
 
 import contextlib
@@ -59,9 +60,11 @@ def fetch(source: Path | str, *names: str) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     # The cache gives a path, a mark for a file that is known not to exist, or None.
-    cached = {}
+    cached, (model, _, revision) = {}, source.partition("@")
     with contextlib.suppress(ValueError):  # the download below reports a name that is no id
-        cached = {name: try_to_load_from_cache(source, name) for name in names}
+        cached = {
+            name: try_to_load_from_cache(model, name, revision=revision or None) for name in names
+        }
     for found in cached.values():
         if isinstance(found, str):
             return Path(found)
@@ -71,11 +74,17 @@ def fetch(source: Path | str, *names: str) -> Path:
     raise missing
 
 
+def revision_of(fetched: Path) -> str:
+    """The commit that a model's file is from. The cache has a folder for each."""
+    return fetched.parent.name
+
+
 def _download(model: str, name: str) -> Path | None:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(model, name))
+        repository, _, revision = model.partition("@")
+        return Path(hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # the hub's HTTP library has types of its own, which vary by version
         if _is_absent(error):
             return None

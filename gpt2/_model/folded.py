@@ -15,10 +15,10 @@ rows. `python -m gpt2.tune` times both arrangements, and a run uses this one onl
 
 from gpt2._backend.interface import Array
 from gpt2._model.architecture import ModelConfig
+from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.layers import (
     MLPS,
     Attention,
-    LayerSetup,
     Linear,
     Norm,
     Stream,
@@ -39,7 +39,8 @@ def can_fold(config: ModelConfig, mesh: Mesh, recompute: Recompute) -> bool:
 
 
 def is_worth_folding(model: Model, rows: int, recompute: Recompute) -> bool:
-    if not can_fold(model.config, model.mesh, recompute):
+    is_plain = model.parameters.trained == model.parameters.buckets and not model.additions.dropout
+    if not is_plain or not can_fold(model.config, model.mesh, recompute):
         return False
     return model.backend.folds_norms(rows, model.config.n_embd, model.backend.dtype)
 
@@ -74,6 +75,7 @@ class Folded(Linear):
 
     def __init__(self, plain: Linear, norm: Norm, setup: LayerSetup) -> None:
         self.kernels, self.plain, self.norm = plain.kernels, plain, norm
+        self.adapters = []
         buffers, spec = setup.buffers, plain.weight.spec
         self.weight = Parameter(
             spec,

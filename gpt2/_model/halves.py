@@ -51,6 +51,10 @@ class Halves:
         assert self._backend.side_by_side is not None
         return self._backend.side_by_side(work, [self._first, self._second])
 
+    @property
+    def head_rows(self) -> int:
+        return self._first.head_rows + self._second.head_rows
+
     def set_batch(self, batch: Batch) -> None:
         self._first.set_batch(batch[: self._cut])
         self._second.set_batch(batch[self._cut :])

@@ -16,53 +16,20 @@ Under tensor parallelism each rank has some of the heads, of the MLP's width and
 and `ranks.sum` adds up their results. On one device it does nothing.
 """
 
-import math
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array, Kernels
+from gpt2._model.adapter import adapters_of
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.buffers import Buffers
-from gpt2._model.parameters import Parameter, Parameters
+from gpt2._model.layer_setup import LayerSetup
+from gpt2._model.masks import Dropout
+from gpt2._model.parameters import Parameter
 from gpt2._model.spec import Spec, initial_std
 from gpt2._parallel.group import Group
-
-
-class Cache(Protocol):
-    """The keys and values of earlier tokens, while the model writes text. See `decoder.py`."""
-
-    @property
-    def window(self) -> int:
-        """How many positions it has room for."""
-
-    @property
-    def start_1(self) -> Array | None:
-        """The position of the batch's first token, on the device. None means 0."""
-
-    def attend(self, name: str, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array) -> None:
-        """Attend to the new tokens and the earlier ones, and store the new keys and values."""
-
-
-@dataclass(frozen=True)
-class LayerSetup:
-    """What every layer is built from."""
-
-    config: ModelConfig
-    backend: Backend
-    parameters: Parameters
-    buffers: Buffers
-    ranks: Group  # those that share each layer under tensor parallelism
-    B: int
-    T: int
-    cache: Cache | None = None
-
-    @property
-    def N(self) -> int:
-        return self.B * self.T
 
 
 class Linear:
@@ -97,23 +64,36 @@ class Linear:
         self.kernels = setup.backend.kernels
         self.weight = setup.parameters[f"{name}.weight"]
         self.bias = setup.parameters.get(f"{name}.bias")
+        self.adapters = adapters_of(name, setup)  # only with LoRA
 
     def forward(self, out: Array, x: Array, *, add_bias: bool = True) -> None:
         bias = self.bias.value if add_bias and self.bias is not None else None
         self.kernels.linear_forward(out, x, self.weight.value, bias)
+        for adapter in self.adapters:
+            adapter.forward(out, x)
+
+    def forward_without_output(self, x: Array) -> None:
+        """Compute only what backward reads."""
+        for adapter in self.adapters:
+            adapter.project_down(x)
 
     def backward_input(self, dx: Array, dout: Array) -> None:
         """dx = dout @ weight"""
         self.kernels.linear_backward_input(dx, dout, self.weight.value)
+        for adapter in self.adapters:
+            adapter.backward_input(dx, dout)
 
     def backward_weight(self, dout: Array, x: Array, accumulate: bool) -> None:
-        """dweight = dout.T @ x"""
-        self.kernels.linear_backward_weight(self.weight.grad, dout, x, accumulate=accumulate)
+        """dweight = dout.T @ x, unless the weight is frozen. This comes after `backward_input`."""
+        if self.weight.grad is not None:
+            self.kernels.linear_backward_weight(self.weight.grad, dout, x, accumulate=accumulate)
+        for adapter in self.adapters:
+            adapter.backward_weight(dout, x, accumulate)
 
     def backward_bias(self, dout: Array, accumulate: bool) -> None:
         """dbias = the sum of the rows of dout"""
-        if self.bias is not None:
-            self.kernels.bias_backward(self.bias.grad, dout, accumulate=accumulate)
+        if (dbias := grad_of(self.bias)) is not None:
+            self.kernels.bias_backward(dbias, dout, accumulate=accumulate)
 
 
 def value_of(parameter: Parameter | None) -> Array | None:
@@ -136,10 +116,44 @@ class Stream:
     residual_NC: Array
     branch_NC: Array | None = None  # None if there is nothing to add
     bias: Parameter | None = None
+    dropout: Dropout = field(default_factory=Dropout)  # of branch + bias
 
     def add_into(self, out_NC: Array, kernels: Kernels) -> None:
         """Make the addition now, where no norm follows to make it."""
-        kernels.add_branch(out_NC, self.residual_NC, self.branch_NC, value_of(self.bias))
+        kernels.add_branch(
+            out_NC, self.residual_NC, self.branch_NC, value_of(self.bias),
+            dropout=self.dropout.rate, seeds_B=self.dropout.seeds,
+        )  # fmt: skip
+
+
+class BranchEnd:
+    """How a branch joins the stream: with the bias of its last linear layer, and any dropout."""
+
+    def __init__(self, name: str, bias: Parameter | None, setup: LayerSetup) -> None:
+        self.kernels, self.bias = setup.backend.kernels, bias
+        self.dropout = setup.masks.dropout(name, setup.additions.dropout)
+        # The next norm computes this bias's gradient, unless dropout lies between the two.
+        self.bias_left_to_norm = None if self.dropout.rate else bias
+        if self.dropout.rate:
+            self.dbranch_NC = setup.buffers.scratch("dbranch", setup.N, setup.config.n_embd)
+
+    def forward(self, residual_NC: Array, branch_NC: Array) -> Stream:
+        return Stream(residual_NC, branch_NC, self.bias, self.dropout)
+
+    def backward(self, dstream_NC: Array, accumulate: bool) -> Array:
+        """The branch's gradient. Without dropout it is the stream's own."""
+        if not self.dropout.rate:
+            return dstream_NC
+        self.kernels.dropout_backward(
+            self.dbranch_NC, grad_of(self.bias), dstream_NC, self.dropout.seeds,
+            dropout=self.dropout.rate, accumulate=accumulate,
+        )  # fmt: skip
+        return self.dbranch_NC
+
+    def backward_bias(self, dstream_NC: Array, accumulate: bool) -> None:
+        """Do the norm's part, where no norm follows."""
+        if (dbias_C := grad_of(self.bias_left_to_norm)) is not None:
+            self.kernels.bias_backward(dbias_C, dstream_NC, accumulate=accumulate)
 
 
 class Embedding:
@@ -166,6 +180,7 @@ class Embedding:
         self.own_ids = own_token_ids(setup.config, setup.ranks)
         self.start_1 = None if setup.cache is None else setup.cache.start_1
         self.tokens_BT = setup.buffers.token_ids(setup.B, setup.T)
+        self.masks, self.end = setup.masks, BranchEnd("embedding", None, setup)
 
     def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
         """Upload the ids. Another rank's id becomes negative here, and so embeds as zeros."""
@@ -177,18 +192,31 @@ class Embedding:
         wpe_SC = value_of(self.wpe) if self.ranks.rank == 0 else None  # the sum must hold it once
         self.kernels.embedding_forward(
             out_NC, self.tokens_BT, self.wte.value, wpe_SC, self.start_1,
-            mean_row_C=self.wte.mean_row,
+            mean_row_C=self.wte.mean_row, positions_BT=self.masks.positions_BT,
+            dropout=self.end.dropout.rate, seeds_B=self.end.dropout.seeds,
         )  # fmt: skip
         self.ranks.sum(out_NC)
         return Stream(out_NC)
 
     def backward(self, dout_NC: Array, accumulate: bool, *, shared_with_head: bool) -> None:
         """The kernel always adds to wte's gradient, where a tied head has already put its part."""
-        if not accumulate and not shared_with_head:
-            self.kernels.clear(self.wte.grad)
-        self.kernels.embedding_backward(
-            self.wte.grad, grad_of(self.wpe), dout_NC, self.tokens_BT, accumulate=accumulate
-        )
+        kernels, dwte_VC, dwpe_SC = self.kernels, self.wte.grad, grad_of(self.wpe)
+        dout_NC, positions_BT = self.end.backward(dout_NC, accumulate), self.masks.positions_BT
+        if dwte_VC is not None and not accumulate and not shared_with_head:
+            kernels.clear(dwte_VC)
+        if dwte_VC is not None:
+            by_row = dwpe_SC if positions_BT is None else None
+            kernels.embedding_backward(
+                dwte_VC, by_row, dout_NC, self.tokens_BT, accumulate=accumulate
+            )
+        if dwpe_SC is not None and positions_BT is not None:  # these are looked up, as tokens are
+            if not accumulate:
+                kernels.clear(dwpe_SC)
+            kernels.embedding_backward(dwpe_SC, None, dout_NC, positions_BT, accumulate=True)
+        elif dwpe_SC is not None and dwte_VC is None:  # the sum over the rows is all that is left
+            B, T = self.tokens_BT.shape
+            dout_BX = dout_NC.reshape(B, -1)
+            kernels.bias_backward(dwpe_SC[:T].reshape(-1), dout_BX, accumulate=accumulate)
 
 
 class Norm:
@@ -208,6 +236,7 @@ class Norm:
         self.kernels, self.eps = setup.backend.kernels, setup.config.norm_eps
         self.weight = setup.parameters[f"{name}.weight"]
         self.bias = setup.parameters.get(f"{name}.bias")
+        self.dweight_C, self.dbias_C = map(setup.gradient_or_scratch, (self.weight, self.bias))
         buffers, role = setup.buffers, name.rpartition(".")[2]  # ln_1, ln_2 or ln_f
         self.stream_NC = stream_NC
         self.mean_N = None
@@ -224,6 +253,7 @@ class Norm:
             self.out_NC, self.mean_N, self.rstd_N,
             stream.residual_NC, self.weight.value, value_of(self.bias), eps=self.eps,
             stream_NC=sum_NC, branch_NC=stream.branch_NC, branch_bias_C=value_of(stream.bias),
+            dropout=stream.dropout.rate, seeds_B=stream.dropout.seeds,
         )  # fmt: skip
         return self.out_NC
 
@@ -236,7 +266,7 @@ class Norm:
         `added_bias` is the bias that forward added to the stream. It gets its gradient here.
         """
         self.kernels.layernorm_backward(
-            dstream_NC, self.weight.grad, grad_of(self.bias), grad_of(added_bias),
+            dstream_NC, self.dweight_C, self.dbias_C, grad_of(added_bias),
             dout_NC, self.stream_NC, self.mean_N, self.rstd_N, self.weight.value,
             add_to_stream=add_to_stream, accumulate=accumulate,
             out_NC=self.out_NC, bias_C=value_of(self.bias),
@@ -256,6 +286,8 @@ class QKNorm:
         self.eps = setup.config.norm_eps
         self.q_weight = setup.parameters[f"{name}.q_norm.weight"]
         self.k_weight = setup.parameters[f"{name}.k_norm.weight"]
+        self.dq_weight_D = setup.gradient_or_scratch(self.q_weight)
+        self.dk_weight_D = setup.gradient_or_scratch(self.k_weight)
 
     def forward(self, out_BT3HD: Array, qkv_BT3HD: Array) -> None:
         self.kernels.qk_norm_forward(
@@ -267,12 +299,12 @@ class QKNorm:
         # All heads share the weights, so the ranks add up their gradients. Each rank has that sum
         # for the earlier micro-batches, and only one may bring it into the next.
         self.kernels.qk_norm_backward(
-            dqkv_BT3HD, self.q_weight.grad, self.k_weight.grad,
+            dqkv_BT3HD, self.dq_weight_D, self.dk_weight_D,
             qkv_BT3HD, self.q_weight.value, self.k_weight.value,
             eps=self.eps, accumulate=accumulate and self.ranks.rank == 0,
         )  # fmt: skip
-        self.ranks.sum(self.q_weight.grad)
-        self.ranks.sum(self.k_weight.grad)
+        self.ranks.sum(self.dq_weight_D)
+        self.ranks.sum(self.dk_weight_D)
 
 
 class Attention:
@@ -303,6 +335,7 @@ class Attention:
         self.qkv = Linear(f"{name}.c_attn", setup)
         self.qk_norm = QKNorm(name, setup) if config.qk_norm else None
         self.projection = Linear(f"{name}.c_proj", setup)
+        self.end = BranchEnd(name, self.projection.bias, setup)
 
         B, T, N, C = setup.B, setup.T, setup.N, config.n_embd
         G, H, D = config.queries_per_key, config.kv_heads // self.ranks.size, config.head_dim
@@ -319,6 +352,9 @@ class Attention:
         self.dqkv_BT3HD = buffers.backward_scratch("dhidden", B, T, G + 2, H, D)
         self.dnormed_NC = buffers.backward_scratch("branch", N, C)
         self.cos_sin_2SR = rotary_table(setup) if config.rotary_pairs else None
+        self.masks, own_heads = setup.masks, range(config.n_head)[self.ranks.own(config.n_head)]
+        rate = setup.additions.attention_dropout
+        self.dropout = setup.masks.dropout(f"{name} scores", rate, own_heads)
 
     def forward(self, stream: Stream, *, need_output: bool = True) -> Stream:
         """Without `need_output`, it stops once it has computed all that backward reads."""
@@ -326,40 +362,51 @@ class Attention:
         self.qkv.forward(_by_token(self.raw_BT3HD), normed_NC)
         self._norm_and_rotate()
         if self.cache is None:
-            self.kernels.attention_forward(self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD)
+            self.kernels.attention_forward(
+                self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD,
+                positions_BT=self.masks.positions_BT,
+                dropout=self.dropout.rate, seeds_BH=self.dropout.seeds,
+            )  # fmt: skip
         else:
             self.cache.attend(self.name, self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD)
         if not need_output:
+            self.projection.forward_without_output(_by_token(self.attended_BTHD))
             return stream
         self.projection.forward(self.branch_NC, _by_token(self.attended_BTHD), add_bias=False)
         self.ranks.sum(self.branch_NC)
-        return Stream(self.norm.stream_NC, self.branch_NC, self.projection.bias)
+        return self.end.forward(self.norm.stream_NC, self.branch_NC)
 
     def _norm_and_rotate(self) -> None:
         if self.qk_norm is not None:
             self.qk_norm.forward(self.qkv_BT3HD, self.raw_BT3HD)
         if self.cos_sin_2SR is not None:
             start_1 = None if self.cache is None else self.cache.start_1
-            self.kernels.rotary(self.qkv_BT3HD, self.cos_sin_2SR, start_1)
+            self.kernels.rotary(
+                self.qkv_BT3HD, self.cos_sin_2SR, start_1, positions_BT=self.masks.positions_BT
+            )
 
     def backward(
         self, dstream_NC: Array, dbranch_NC: Array, added_bias: Parameter | None, accumulate: bool
     ) -> None:
         """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
-        dqkv_N3C = _by_token(self.dqkv_BT3HD)
-        self.projection.backward_weight(dbranch_NC, _by_token(self.attended_BTHD), accumulate)
+        dqkv_N3C, positions_BT = _by_token(self.dqkv_BT3HD), self.masks.positions_BT
+        dbranch_NC = self.end.backward(dbranch_NC, accumulate)
         self.projection.backward_input(_by_token(self.dattended_BTHD), dbranch_NC)
+        self.projection.backward_weight(dbranch_NC, _by_token(self.attended_BTHD), accumulate)
 
         # The attention kernel also sums up the QKV bias's gradient, if nothing lies between them.
-        dbias_3HD = None
-        if self.qkv.bias is not None and self.cos_sin_2SR is None and self.qk_norm is None:
-            dbias_3HD = self.qkv.bias.grad.reshape(self.qkv_BT3HD.shape[2:])
+        dbias_3C, dbias_3HD = grad_of(self.qkv.bias), None
+        if dbias_3C is not None and self.cos_sin_2SR is None and self.qk_norm is None:
+            dbias_3HD = dbias_3C.reshape(self.qkv_BT3HD.shape[2:])
         self.kernels.attention_backward(
             self.dqkv_BT3HD, dbias_3HD, self.dattended_BTHD,
             self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD, accumulate=accumulate,
+            positions_BT=positions_BT, dropout=self.dropout.rate, seeds_BH=self.dropout.seeds,
         )  # fmt: skip
         if self.cos_sin_2SR is not None:
-            self.kernels.rotary(self.dqkv_BT3HD, self.cos_sin_2SR, backward=True)
+            self.kernels.rotary(
+                self.dqkv_BT3HD, self.cos_sin_2SR, backward=True, positions_BT=positions_BT
+            )
         if self.qk_norm is not None:
             self.qk_norm.backward(self.dqkv_BT3HD, self.raw_BT3HD, accumulate)
         if dbias_3HD is None:
@@ -397,6 +444,7 @@ class MLP:
         self.norm = norm
         self.up = Linear(f"{name}.c_fc", setup)
         self.down = Linear(f"{name}.c_proj", setup)
+        self.end = BranchEnd(name, self.down.bias, setup)
 
         N, C, F = setup.N, config.n_embd, config.mlp_dim // self.ranks.size
         self.pre_NF = buffers.activation("pre", "costly", N, self.UP_PARTS * F)  # `up`'s output
@@ -409,13 +457,18 @@ class MLP:
         """Without `need_output`, it stops once it has computed all that backward reads."""
         self._up_and_activation(self.norm.forward(stream))
         if not need_output:
+            self.down.forward_without_output(self.hidden_NF)
             return stream
         self.down.forward(self.branch_NC, self.hidden_NF, add_bias=False)
         self.ranks.sum(self.branch_NC)
-        return Stream(self.norm.stream_NC, self.branch_NC, self.down.bias)
+        return self.end.forward(self.norm.stream_NC, self.branch_NC)
 
     def _up_and_activation(self, normed_NC: Array) -> None:
         """One kernel is `up`, its bias and GELU. It stores `pre_NF` without the bias."""
+        if self.up.adapters:  # which must add their part before GELU
+            self.up.forward(self.pre_NF, normed_NC, add_bias=False)
+            self.recompute_cheap()
+            return
         self.kernels.linear_gelu_forward(
             self.hidden_NF, self.pre_NF, normed_NC, self.up.weight.value, value_of(self.up.bias),
             erf=self.erf,
@@ -425,8 +478,9 @@ class MLP:
         self, dstream_NC: Array, dbranch_NC: Array, added_bias: Parameter | None, accumulate: bool
     ) -> None:
         """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
-        self.down.backward_weight(dbranch_NC, self.hidden_NF, accumulate)
+        dbranch_NC = self.end.backward(dbranch_NC, accumulate)
         self._backward_to_pre(dbranch_NC, accumulate)
+        self.down.backward_weight(dbranch_NC, self.hidden_NF, accumulate)
         self.up.backward_input(self.dnormed_NC, self.dpre_NF)
         self.ranks.sum(self.dnormed_NC)
         self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate)
@@ -434,6 +488,13 @@ class MLP:
 
     def _backward_to_pre(self, dbranch_NC: Array, accumulate: bool) -> None:
         """One kernel goes back through `down`, GELU and the bias of `up`."""
+        if self.down.adapters:
+            self.down.backward_input(self.dpre_NF, dbranch_NC)
+            self.kernels.gelu_backward(
+                self.dpre_NF, grad_of(self.up.bias), self.pre_NF, value_of(self.up.bias),
+                accumulate=accumulate, erf=self.erf,
+            )  # fmt: skip
+            return
         self.kernels.linear_gelu_backward(
             self.dpre_NF, grad_of(self.up.bias), dbranch_NC, self.down.weight.value,
             self.pre_NF, value_of(self.up.bias), accumulate=accumulate, erf=self.erf,
@@ -475,113 +536,6 @@ class SwiGLU(MLP):
 MLPS: dict[str, type[MLP]] = {"gelu": MLP, "swiglu": SwiGLU}
 
 
-# All logits at once would be the largest activation by far, so they exist for one chunk of rows at
-# a time. Each further chunk costs a pass over the head's fp32 gradient, so chunks are large: 8,192
-# rows of GPT-2's vocabulary in bf16 take 0.8 GB.
-_CHUNK_BYTES = 8192 * 50304 * 2
-
-
-class Head:
-    """The final norm, the linear layer that gives each token's logit, and the loss."""
-
-    def __init__(self, setup: LayerSetup) -> None:
-        config, buffers = setup.config, setup.buffers
-        self.kernels, self.ranks = setup.backend.kernels, setup.ranks
-        N, C = setup.N, config.n_embd
-        self.norm = Norm("ln_f", setup, buffers.activation("head input", "checkpoint", N, C))
-        self.linear = Linear("wte" if config.tied_head else "lm_head", setup)
-        self.own_ids = own_token_ids(config, self.ranks)
-
-        # Scores and samples come from fp32 logits. In training, logits become their own gradient,
-        # which products read, so they have the model's type.
-        is_exact = buffers.recompute is None
-        itemsize = max(setup.backend.itemsize, 4) if is_exact else setup.backend.itemsize
-        row_bytes = config.padded_vocab_size // self.ranks.size * itemsize
-        self.chunks = _even_chunks(N, most_rows=_CHUNK_BYTES // max(row_bytes, 1))
-        chunk_rows, V = self.chunks[0].stop, len(self.linear.weight.value)
-        self.targets_N = buffers.token_ids(N)
-        self.logits_NV = buffers.scratch("logits", chunk_rows, V, float32=is_exact)
-        self.losses_N = buffers.scratch("losses", N, float32=True)
-        self.statistics = buffers.scratch(
-            "statistics", self.ranks.size * chunk_rows * 3, float32=True
-        )
-        self.dnormed_NC = buffers.backward_scratch("branch", N, C)
-
-    def set_targets(self, targets_BT: NDArray[Any]) -> None:
-        """Upload the ids, counted from this rank's first. A negative one is not scored."""
-        targets_N = targets_BT.astype(np.int32).ravel()
-        self.kernels.upload(self.targets_N, targets_N - self.own_ids.start)
-
-    def forward(self, stream: Stream) -> None:
-        """Apply the final norm. The methods below go on from its output."""
-        self.norm.forward(stream)
-
-    def logits(self, rows: slice) -> Array:
-        """One chunk's logits, with the vocabulary's padding. The next call overwrites them.
-
-        In 16 bits each row is less its mean, which softmax ignores: see `centring.py`.
-        """
-        logits_NV = self.logits_NV[: rows.stop - rows.start]
-        self.linear.forward(logits_NV, self.norm.out_NC[rows])
-        return logits_NV
-
-    def losses(self) -> Array:
-        """Each token's cross-entropy loss."""
-        for rows in self.chunks:
-            self._cross_entropy(self.logits(rows), rows, dloss_1=None)
-        return self.losses_N
-
-    def losses_and_backward(
-        self, dstream_NC: Array, dloss_1: Array, added_bias: Parameter | None, accumulate: bool
-    ) -> Array:
-        """Each token's loss. Overwrites `dstream_NC` with the gradient of `dloss` times their sum.
-
-        The two go together because a chunk's logits are gone once the next chunk begins.
-        """
-        weight = self.linear.weight
-        for index, rows in enumerate(self.chunks):
-            normed_NC, dnormed_NC = self.norm.out_NC[rows], self.dnormed_NC[rows]
-            adds = accumulate or index > 0
-            if self.ranks.size == 1:  # one call does the four steps below, and may fuse some
-                self.kernels.linear_cross_entropy(
-                    self.losses_N[rows], dnormed_NC, weight.grad, self.logits_NV[: len(normed_NC)],
-                    normed_NC, weight.value, self.targets_N[rows], dloss_1,
-                    vocab_size=len(self.own_ids), accumulate=adds,
-                )  # fmt: skip
-            else:
-                logits_NV = self.logits(rows)
-                self._cross_entropy(logits_NV, rows, dloss_1)
-                dlogits_NV = logits_NV  # the kernel has replaced the logits with their gradient
-                self.linear.backward_input(dnormed_NC, dlogits_NV)
-                self.linear.backward_weight(dlogits_NV, normed_NC, adds)
-        self.ranks.sum(self.dnormed_NC)
-        self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate, add_to_stream=False)
-        return self.losses_N
-
-    def _cross_entropy(self, logits_NV: Array, rows: slice, dloss_1: Array | None) -> None:
-        losses_N, targets_N, V = self.losses_N[rows], self.targets_N[rows], len(self.own_ids)
-        if self.ranks.size == 1:
-            self.kernels.cross_entropy(
-                losses_N, logits_NV, targets_N, vocab_size=V, loss_scale_1=dloss_1
-            )
-        else:
-            statistics_PN3 = self.softmax_statistics(logits_NV, rows)
-            self.kernels.split_cross_entropy(
-                losses_N, logits_NV, targets_N, statistics_PN3, vocab_size=V, loss_scale_1=dloss_1
-            )
-
-    def softmax_statistics(self, logits_NV: Array, rows: slice) -> Array:
-        """From each of the P ranks: a row's largest logit, sum of exps, and target's logit."""
-        P, N = self.ranks.size, len(logits_NV)
-        statistics_PN3 = self.statistics[: P * N * 3].reshape(P, N, 3)
-        self.kernels.logit_statistics(
-            statistics_PN3[self.ranks.rank], logits_NV, self.targets_N[rows],
-            vocab_size=len(self.own_ids),
-        )  # fmt: skip
-        self.ranks.gather(statistics_PN3)
-        return statistics_PN3
-
-
 def own_token_ids(config: ModelConfig, ranks: Group) -> range:
     """The part of the vocabulary that this rank holds. On one device, that is all of it."""
     (tokens,) = Embedding.declare_tokens("wte", config)
@@ -603,10 +557,3 @@ def rotary_table(setup: LayerSetup) -> Array:
 def _by_token(x: Array) -> Array:
     """A view of a (B, T, ...) array as a matrix with one row for each token."""
     return x.reshape(x.shape[0] * x.shape[1], -1)
-
-
-def _even_chunks(rows: int, most_rows: int) -> list[slice]:
-    """The fewest chunks of at most about `most_rows`. All but the last are a multiple of 128."""
-    count = math.ceil(rows / max(most_rows // 128 * 128, 128))
-    size = math.ceil(rows / (count * 128)) * 128
-    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]

@@ -12,8 +12,10 @@ from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.buffers import Buffers
-from gpt2._model.layers import Cache, Head, LayerSetup
+from gpt2._model.head import Head
+from gpt2._model.layer_setup import Additions, Cache, LayerSetup
 from gpt2._model.parameters import FROZEN, ParameterGroup, Parameters
+from gpt2._model.spec import Layout
 from gpt2._model.transformer import Transformer
 from gpt2._parallel.mesh import Mesh
 from gpt2._settings import Recompute
@@ -58,13 +60,15 @@ class Model:
         backend: Backend,
         groups: Sequence[ParameterGroup] = (FROZEN,),
         mesh: Mesh | None = None,
+        additions: Additions | None = None,
     ) -> None:
         self.config, self.backend, self.kernels = config, backend, backend.kernels
-        self.mesh = mesh or Mesh()
+        self.mesh, self.additions = mesh or Mesh(), additions or Additions()
+        self.layout: Layout = Transformer.declare(config, self.additions.lora)
         self.parameters = self._allocate_parameters(groups)
 
     def _allocate_parameters(self, groups: Sequence[ParameterGroup]) -> Parameters:
-        return Parameters(Transformer.declare(self.config), groups, self.backend, self.mesh)
+        return Parameters(self.layout, groups, self.backend, self.mesh)
 
     def with_own_gradients(self) -> "Model":
         """A model that reads these same weights, and writes its gradients elsewhere."""
@@ -82,19 +86,23 @@ class Model:
     ) -> _Layers:
         """Layers for B rows of T tokens. With a `recompute` of None they cannot run backward."""
         buffers = Buffers(self.backend, recompute)
-        setup = LayerSetup(
-            self.config, self.backend, self.parameters, buffers, self.mesh.tensor, B, T, cache
-        )
-        return buffers.build(partial(make_layers, setup))
+        setup = partial(
+            LayerSetup, self.config, self.additions, self.backend, self.parameters, buffers,
+            self.mesh.tensor, B, T, cache,
+        )  # fmt: skip
+        return buffers.build(lambda: make_layers(setup()))
 
     def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Network:
         return self.build(Transformer, B, T, None, cache)
 
-    def captured(self, work: Callable[..., None]) -> Callable[..., None]:
+    def captured(
+        self, work: Callable[..., None], varies_with: Callable[[], int] = lambda: 0
+    ) -> Callable[..., None]:
         """`work`, made quicker on a GPU, which records its launches as a graph and replays that.
 
-        So `work` must make the same launches whenever it gets the same arguments. Several ranks use
-        no graphs, because a timeout cannot reach into one that waits for another rank.
+        So `work` must make the same launches whenever it gets the same arguments, and `varies_with`
+        gives the same. Several ranks use no graphs, because a timeout cannot reach into one that
+        waits for another rank.
         """
         if self.mesh.everyone.size > 1:
             return work
@@ -102,8 +110,9 @@ class Model:
         graphs: dict[tuple[Any, ...], Callable[[], None]] = {}
 
         def replay(*arguments: Any) -> None:
-            if arguments not in graphs:
-                graphs[arguments] = kernels.capture(partial(work, *arguments))
-            graphs[arguments]()
+            key = varies_with(), *arguments
+            if key not in graphs:
+                graphs[key] = kernels.capture(partial(work, *arguments))
+            graphs[key]()
 
         return replay

@@ -174,6 +174,10 @@ class Parameters:
                 master = zeros(rounded.shape, backend.full_dtype)
         return Bucket(module, group, wholes, specs, values, grads, owned, master, rounded, is_copy)
 
+    @property
+    def trained(self) -> list[Bucket]:
+        return [bucket for bucket in self.buckets if bucket.group.rule is not None]
+
     def with_own_gradients(self) -> "Parameters":
         """The same weights, with new arrays for their gradients."""
         other = copy.copy(self)
@@ -278,20 +282,21 @@ class Parameters:
             kernels.clear(bucket.grads)
         return tensors
 
-    def weights(self) -> dict[str, NDArray[Any]]:
+    def weights_of(self, bucket: Bucket, data_rank: int = 0) -> dict[str, NDArray[Any]]:
         """Host copies of the fp32 weights, unpadded, on the ranks that `assemble` gives them to."""
-        tensors: dict[str, NDArray[Any]] = {}
-        for bucket in self.buckets:
-            tensors |= self.assemble(bucket, bucket.master)
+        tensors = self.assemble(bucket, bucket.master, data_rank)
         for name, values in tensors.items():
             if self[name].mean_row is not None and self[name].grad is None:  # it has no master
                 values += self._backend.kernels.download(self[name].mean_row)
         return tensors
 
+    def weights(self) -> dict[str, NDArray[Any]]:
+        return {name: x for bucket in self.buckets for name, x in self.weights_of(bucket).items()}
+
     def gradients(self) -> dict[str, NDArray[Any]]:
         """Host copies of the gradients, likewise. In fp16 they are multiplied by the loss scale."""
         tensors: dict[str, NDArray[Any]] = {}
-        for bucket in self.buckets:
+        for bucket in self.trained:
             if bucket.group.is_sharded:  # each rank has the sum for its own slice only
                 self._mesh.data.gather(bucket.grads)
             tensors |= self.assemble(bucket, bucket.grads)

@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.layers import MLPS, Attention, Embedding, Head, LayerSetup, Norm, Stream
+from gpt2._model.head import Head
+from gpt2._model.layer_setup import LayerSetup
+from gpt2._model.layers import MLPS, Attention, Embedding, Norm, Stream
+from gpt2._model.lora import Lora
 from gpt2._model.parameters import Parameter
 from gpt2._model.spec import Layout, Spec
 
@@ -52,7 +55,7 @@ class Block:
         The gradient of a sum is that of each of its terms, so `dstream_NC` is also each branch's.
         The MLP's norm added attention's last bias, so that is where the bias gets its gradient.
         """
-        self.mlp.backward(dstream_NC, dstream_NC, self.attention.projection.bias, accumulate)
+        self.mlp.backward(dstream_NC, dstream_NC, self.attention.end.bias_left_to_norm, accumulate)
         self.attention.backward(dstream_NC, dstream_NC, added_bias, accumulate)
 
     def recompute(self) -> None:
@@ -77,12 +80,12 @@ class ParallelBlock(Block):
         # A norm can add only one branch, so attention's is added at once.
         self.attention.forward(stream).add_into(self.with_attention_NC, self.kernels)
         with_mlp = self.mlp.forward(Stream(self.input_NC))
-        return Stream(self.with_attention_NC, with_mlp.branch_NC, with_mlp.bias)
+        return self.mlp.end.forward(self.with_attention_NC, with_mlp.branch_NC)
 
     def backward(self, dstream_NC: Array, added_bias: Parameter | None, accumulate: bool) -> None:
         self.doutput_NC[...] = dstream_NC  # both branches start from it, while dstream_NC changes
         self.mlp.backward(dstream_NC, self.doutput_NC, None, accumulate)
-        self.attention.projection.backward_bias(self.doutput_NC, accumulate)
+        self.attention.end.backward_bias(self.doutput_NC, accumulate)
         self.attention.backward(dstream_NC, self.doutput_NC, added_bias, accumulate)
 
     def recompute(self) -> None:
@@ -99,7 +102,7 @@ class Blocks:
         self.blocks = [kind(f"h.{layer}", setup) for layer in layers]
         self.recompute = setup.buffers.recompute
         self.input_NC = self.blocks[0].input_NC
-        self.last_linear = self.blocks[-1].mlp.down  # its bias is still to be added to the output
+        self.end = self.blocks[-1].mlp.end  # its branch is still to be added to the output
 
     def forward(self, stream: Stream) -> Stream:
         for block in self.blocks:
@@ -108,14 +111,14 @@ class Blocks:
 
     def backward(
         self, dstream_NC: Array, accumulate: bool, on_gradients: OnGradients | None,
-        *, right_after_forward: bool = True,
+        *, right_after_forward: bool = True, down_to: int = 0,
     ) -> None:  # fmt: skip
         """Turn the gradient of the output into that of the input, in place.
 
         Under `--recompute` the blocks share buffers, so each must fill them again in its turn.
         Only the last block need not, if no other forward pass has run since its own.
         """
-        for index, block in reversed(list(enumerate(self.blocks))):
+        for index, block in reversed(list(enumerate(self.blocks))[down_to:]):
             was_overwritten = block is not self.blocks[-1] or not right_after_forward
             if was_overwritten and self.recompute == "cheap":
                 block.attention.recompute_cheap()
@@ -123,7 +126,7 @@ class Blocks:
             elif was_overwritten and self.recompute == "block":
                 block.recompute()
 
-            added_bias = self.blocks[index - 1].mlp.down.bias if index > 0 else None
+            added_bias = self.blocks[index - 1].mlp.end.bias_left_to_norm if index > 0 else None
             block.backward(dstream_NC, added_bias, accumulate)
             if on_gradients is not None:
                 on_gradients(block.name)
@@ -136,30 +139,44 @@ class Transformer:
     """
 
     @staticmethod
-    def declare(config: ModelConfig) -> Layout:
+    def declare(config: ModelConfig, lora: Lora | None = None) -> Layout:
         """Every parameter, by module. The names are those of Hugging Face's GPT-2."""
         layout = {"wte": Embedding.declare_tokens("wte", config)}
         if not config.rotary_pairs:
             layout["wpe"] = Embedding.declare_positions("wpe", config)
         for layer in range(config.n_layer):
             layout[f"h.{layer}"] = Block.declare(f"h.{layer}", config)
+            if lora is not None:
+                layout[f"h.{layer}"] += lora.specs(layout[f"h.{layer}"], config)
         layout["ln_f"] = Norm.declare("ln_f", config)
         if not config.tied_head:
             layout["lm_head"] = Embedding.declare_tokens("lm_head", config)
         return layout
 
     def __init__(self, setup: LayerSetup, block: type[Block] = Block) -> None:
-        self.config = setup.config
+        self.config, self.masks = setup.config, setup.masks
         self.embedding = Embedding(setup)
         self.blocks = Blocks(range(self.config.n_layer), setup, block)
         self.head = Head(setup)
         self.dstream_NC = setup.buffers.backward_scratch("dstream", setup.N, self.config.n_embd)
+
+        # Backward need not go below the first layer that is trained.
+        trained = {bucket.module for bucket in setup.parameters.trained}
+        self._trains_embedding = not trained.isdisjoint({"wte", "wpe"})
+        is_trained = [self._trains_embedding or x.name in trained for x in self.blocks.blocks]
+        self._first_trained = [*is_trained, True].index(True)
+
+    @property
+    def head_rows(self) -> int:
+        """The launches of the loss depend on it."""
+        return self.head.rows_computed
 
     def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
         """Upload inputs with no targets, for a pass that computes no loss."""
         self.embedding.set_tokens(tokens_BT)
 
     def set_batch(self, batch: Batch) -> None:
+        self.masks.set_batch(batch)
         self.embedding.set_tokens(batch.inputs_BT)
         self.head.set_targets(batch.targets_BT)
 
@@ -175,7 +192,7 @@ class Transformer:
 
     def loss_and_head_backward(self, dloss_1: Array, accumulate: bool) -> Array:
         """Return each token's loss, and begin the backward pass by going back through the head."""
-        added_bias = self.blocks.last_linear.bias
+        added_bias = self.blocks.end.bias_left_to_norm
         return self.head.losses_and_backward(self.dstream_NC, dloss_1, added_bias, accumulate)
 
     def backward(self, accumulate: bool, on_gradients: OnGradients | None = None) -> None:
@@ -183,5 +200,7 @@ class Transformer:
         if on_gradients is not None:
             on_gradients("ln_f")
             on_gradients("lm_head")
-        self.blocks.backward(self.dstream_NC, accumulate, on_gradients)
-        self.embedding.backward(self.dstream_NC, accumulate, shared_with_head=self.config.tied_head)
+        self.blocks.backward(self.dstream_NC, accumulate, on_gradients, down_to=self._first_trained)
+        if self._trains_embedding:
+            is_tied = self.config.tied_head
+            self.embedding.backward(self.dstream_NC, accumulate, shared_with_head=is_tied)

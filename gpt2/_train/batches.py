@@ -1,9 +1,8 @@
-"""The batches that a planned run trains and validates on."""
+"""The batches that a planned run on text trains and validates on."""
 
 import dataclasses
 import functools
 import hashlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +18,7 @@ from gpt2._data.feed import Feed, FeedState
 from gpt2._data.loader import Loader, OtherDataError
 from gpt2._data.opener import Opener
 from gpt2._formats.checkpoint import DataState, Manifest
+from gpt2._train.example_batches import ExampleBatches
 from gpt2._train.plan import RunPlan
 from gpt2.errors import UserError
 
@@ -53,7 +53,7 @@ class BatchSource:
         self.plan, self._mesh, self._opener, self._saved = plan, plan.mesh, opener, saved
         self.is_of_format_1 = opener.how.as_in_format_1
         settings = plan.settings
-        if saved is not None and not saved.data.feeds:
+        if saved is not None and not saved.data.is_known:
             raise UserError(
                 "this run was trained by a loop of your own, so it does not know its data. Go on "
                 "with Trainer, or start a new run from its weights with --model and another --out"
@@ -77,7 +77,7 @@ class BatchSource:
         ]
         self._start_fetching()
         if settings.epochs is not None:
-            self.plan = plan.with_steps(self._steps_in(settings.epochs))
+            self.plan = plan.with_epochs(self._rows_of_an_epoch(), saved.step if saved else 0)
 
         # Whether the model meets end-of-text tokens, in earlier training or in its first step.
         self.has_documents = plan.source.weights is not None and plan.source.documents
@@ -116,23 +116,16 @@ class BatchSource:
             for feed in self.feeds:
                 feed.whole.expect([0])
 
-    def _steps_in(self, epochs: float) -> int:
-        seq_len = self.plan.settings.seq_len
+    def _rows_of_an_epoch(self) -> int:
         counts = [count for feed in self.feeds for count in feed.training.counts()]
-        rows = sum(max(count - 1, 0) // seq_len for count in counts)
-        steps = max(math.ceil(round(epochs * rows / self.plan.rows_per_step, 6)), 1)
-        if self._saved is not None and steps < self._saved.step:
-            raise UserError(
-                f"--epochs {epochs:g} is {steps} steps, and {self._saved.step} are already done"
-            )
-        return steps
+        return sum(max(count - 1, 0) // self.plan.settings.seq_len for count in counts)
 
     def rows_needed(self) -> list[int]:
         """How many rows the whole run takes from each feed."""
         return mixing.rows_of_each(self.plan.settings.steps * self.plan.rows_per_step, self.shares)
 
     @functools.cached_property
-    def _training(self) -> mixing.Mix:
+    def _training(self) -> mixing.Mix[Loader]:
         settings = self.plan.settings
         loaders = [
             Loader(
@@ -264,3 +257,12 @@ class BatchSource:
                 f"{name} is too short: --overfit-single-batch needs "
                 f"{settings.batch_size * settings.seq_len + 1:,} tokens"
             )
+
+
+Batches = BatchSource | ExampleBatches
+
+
+def open_batches(plan: RunPlan, opener: Opener, saved: Manifest | None) -> Batches:
+    if plan.examples is not None:
+        return ExampleBatches(plan, plan.examples, saved)
+    return BatchSource(plan, opener, saved)

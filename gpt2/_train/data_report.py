@@ -5,7 +5,8 @@ import logging
 from gpt2._data.feed import Feed
 from gpt2._data.locations import describe
 from gpt2._data.summary import describe_inputs
-from gpt2._train.batches import BatchSource
+from gpt2._train.batches import Batches
+from gpt2._train.example_batches import ExampleBatches
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +19,10 @@ def _epochs(feed: Feed, tokens: int) -> float | None:
     return tokens / total if total else None
 
 
-def describe_data(batches: BatchSource) -> str:
+def describe_data(batches: Batches) -> str:
     """A line for each input, one for the number of passes, and lines for the validation data."""
+    if isinstance(batches, ExampleBatches):
+        return batches.describe()
     settings, lines = batches.plan.settings, []
     for feed, share, rows in zip(batches.feeds, batches.shares, batches.rows_needed(), strict=True):
         lines += describe_inputs(feed.whole, feed.pieces)
@@ -38,10 +41,10 @@ def describe_data(batches: BatchSource) -> str:
     return "\n".join(lines)
 
 
-def warn_of_unbalanced_data(batches: BatchSource) -> None:
+def warn_of_unbalanced_data(batches: Batches) -> None:
     """Say so if the run would repeat its data many times, or would never reach some input."""
     settings = batches.plan.settings
-    if settings.overfit_single_batch:
+    if settings.overfit_single_batch or isinstance(batches, ExampleBatches):
         return
     for feed, rows in zip(batches.feeds, batches.rows_needed(), strict=True):
         tokens = rows * settings.seq_len

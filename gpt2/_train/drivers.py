@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gpt2._backend.choice import Backend
 from gpt2._model.architecture import ModelConfig
+from gpt2._model.layer_setup import Additions
 from gpt2._model.model import Model
 from gpt2._model.parameters import ParameterGroup
 from gpt2._parallel.mesh import Mesh
@@ -13,12 +14,13 @@ from gpt2._train.step import Step, StepShape
 
 
 def model_for(
-    config: ModelConfig, backend: Backend, groups: Sequence[ParameterGroup], mesh: Mesh
-) -> Model:
+    config: ModelConfig, backend: Backend, groups: Sequence[ParameterGroup], mesh: Mesh,
+    additions: Additions | None = None,
+) -> Model:  # fmt: skip
     """This rank's part of a model, with weights that are still zero."""
     if mesh.pipeline.size > 1:
-        return PipelinedModel(config, backend, groups, mesh)
-    return Model(config, backend, groups, mesh)
+        return PipelinedModel(config, backend, groups, mesh, additions)
+    return Model(config, backend, groups, mesh, additions)
 
 
 def step_for(model: Model, optimizer: Optimizer, shape: StepShape) -> Step | PipelineStep:

@@ -34,6 +34,13 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
         reasons["val_data"] = reasons["hellaswag"] = "--val-every is 0"
     if not settings.hellaswag:
         reasons["hellaswag_data"] = "--hellaswag is not given"
+    if not settings.lora_rank:
+        reasons["lora_alpha"] = reasons["lora_targets"] = "--lora-rank is not given"
+    else:
+        reasons["embedding_lr_factor"] = "LoRA freezes the embedding"
+    if plan.examples is not None:
+        for name in ("text_field", "document_separator", "token_dtype", "split", "cache_limit"):
+            reasons[name] = "the data is questions and answers"
     if given.muon_lr is not None:
         reasons["muon_lr_factor"] = "--muon-lr is given too"
     if settings.optimizer != "muon":

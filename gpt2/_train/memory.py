@@ -14,6 +14,7 @@ from gpt2._backend.choice import never
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
+from gpt2._model.layer_setup import Additions
 from gpt2._parallel.mesh import Mesh, divisors
 from gpt2._settings import Recompute
 from gpt2._train.drivers import model_for, step_for
@@ -66,6 +67,7 @@ class MemoryPlanner:
     library_attention: bool = False
     is_on_host: bool = False  # whether the model is in main memory, where the data is
     folds_norms: Callable[[int, int, str], bool] = never
+    additions: Additions = field(default_factory=Additions)
 
     def plan(self, batch_size: int, recompute: Recompute) -> MemoryPlan:
         micro_batches = self.rows // batch_size if self.rows else self.config.micro_batches or 1
@@ -81,7 +83,7 @@ class MemoryPlanner:
         groups = parameter_groups(self.config)
         backend = ledger.backend(self.dtype, is_on_host=self.is_on_host)
         backend = dataclasses.replace(backend, folds_norms=self.folds_norms)
-        model = model_for(self.model, backend, groups, mesh)
+        model = model_for(self.model, backend, groups, mesh, self.additions)
         for_parameters = ledger.take()
 
         optimizer = Optimizer(model, self.config, tokens)

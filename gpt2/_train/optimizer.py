@@ -10,6 +10,7 @@ It works on buckets (`_model/parameters.py`). A bucket is one module's parameter
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ from gpt2._backend.interface import Array
 from gpt2._model.model import Model
 from gpt2._model.parameters import Bucket, ParameterGroup
 from gpt2._model.spec import Spec
+from gpt2._train.freezing import is_frozen
 from gpt2._train.muon import Muon, is_block_matrix
 from gpt2.config import TrainConfig
 
@@ -31,6 +33,8 @@ def parameter_groups(config: TrainConfig) -> list[ParameterGroup]:
     """Which rule updates which parameters, and at what rate."""
     is_sharded, groups = bool(config.zero), []
     usual_rule = "adamw" if config.optimizer == "muon" else config.optimizer
+    if config.lora_rank or config.freeze:
+        groups.append(ParameterGroup(None, partial(is_frozen, config)))
     if config.optimizer == "muon":
         groups.append(ParameterGroup("muon", is_block_matrix, muon_factor(config), is_sharded))
     if config.embedding_lr_factor != 1:
@@ -176,7 +180,7 @@ class Optimizer:
         backend = model.backend
         self.kernels, self.mesh, self.config = model.kernels, model.mesh, config
         self._parameters = model.parameters
-        self.buckets, self._dtype = model.parameters.buckets, backend.full_dtype
+        self.buckets, self._dtype = model.parameters.trained, backend.full_dtype
 
         self.groups: list[ParameterGroup] = []
         self.rules: list[Rule] = []

@@ -5,6 +5,7 @@ the next, and their gradients pass back. This file drives the same layers as `tr
 `step.py` do, and nothing in it is used on one device.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -13,10 +14,12 @@ from numpy.typing import NDArray
 
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
-from gpt2._model.layers import Cache, Embedding, Head, LayerSetup, Stream
+from gpt2._model.head import Head
+from gpt2._model.layer_setup import Cache, LayerSetup
+from gpt2._model.layers import Embedding, Stream
 from gpt2._model.model import Model, Network
 from gpt2._model.parameters import ParameterGroup, Parameters
-from gpt2._model.transformer import Blocks, OnGradients, Transformer
+from gpt2._model.transformer import Blocks, OnGradients
 from gpt2._parallel.mesh import Mesh
 from gpt2._train.optimizer import Optimizer
 from gpt2._train.step import StepShape, count_scored_tokens, gradient_reducer, mean_loss
@@ -54,7 +57,7 @@ class Stage:
     """This rank's part of a Transformer, with the activations of one micro-batch."""
 
     def __init__(self, mesh: Mesh, setup: LayerSetup) -> None:
-        self.mesh, self.kernels = mesh, setup.backend.kernels
+        self.mesh, self.kernels, self.masks = mesh, setup.backend.kernels, setup.masks
         self.embedding = Embedding(setup) if mesh.is_first else None
         self.blocks = Blocks(mesh.layers(setup.config.n_layer), setup)
         self.head = Head(setup) if mesh.is_last else None
@@ -78,6 +81,7 @@ class Stage:
             self.embedding.set_tokens(tokens_BT)
 
     def set_batch(self, batch: Batch) -> None:
+        self.masks.set_batch(batch)
         self.set_tokens(batch.inputs_BT)
         if self.head is not None:
             self.head.set_targets(batch.targets_BT)
@@ -103,13 +107,13 @@ class Stage:
     def loss_and_head_backward(self, dloss_1: Array, accumulate: bool) -> Array:
         """As `Transformer.loss_and_head_backward`, on the last stage."""
         assert self.head is not None
-        added_bias = self.blocks.last_linear.bias
+        added_bias = self.blocks.end.bias_left_to_norm
         return self.head.losses_and_backward(self.dstream_NC, dloss_1, added_bias, accumulate)
 
     def backward(self, accumulate: bool, on_gradients: OnGradients | None) -> None:
         """Turn `dstream_NC` from the gradient of this stage's output into that of its input."""
         if self.head is None:  # no norm has added the last bias, so none computes its gradient
-            self.blocks.last_linear.backward_bias(self.dstream_NC, accumulate)
+            self.blocks.end.backward_bias(self.dstream_NC, accumulate)
         elif on_gradients is not None:
             on_gradients("ln_f")
             on_gradients("lm_head")
@@ -130,7 +134,7 @@ class PipelinedModel(Model):
             held |= {"wte", "wpe"}
         if mesh.is_last:
             held |= {"ln_f", "wte" if config.tied_head else "lm_head"}
-        layout = {name: x for name, x in Transformer.declare(config).items() if name in held}
+        layout = {name: x for name, x in self.layout.items() if name in held}
         return Parameters(layout, groups, self.backend, mesh, [] if mesh.is_first else ["wte"])
 
     def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Network:
@@ -147,8 +151,8 @@ class PipelineStep:
         count = in_flight(pipeline.rank, pipeline.size, shape.micro_batches)
 
         def make_slots(setup: LayerSetup) -> list[Stage]:
-            """Each micro-batch in flight has a slot. They share what backward does not keep."""
-            return [Stage(model.mesh, setup) for _ in range(count)]
+            """Each micro-batch in flight has a slot, and masks. They share the scratch."""
+            return [Stage(model.mesh, dataclasses.replace(setup)) for _ in range(count)]
 
         self.slots = model.build(make_slots, shape.batch_size, shape.seq_len, shape.recompute)
         self.network = self.slots[0]
@@ -192,6 +196,6 @@ class PipelineStep:
 
     def _sum_tied_gradients(self) -> None:
         """This comes after the other sums, so that both copies get the very same bits."""
-        for bucket in self.model.parameters.buckets:
+        for bucket in self.model.parameters.trained:
             if bucket.module == "wte":
                 self.model.mesh.ends.sum(bucket.grads[bucket.owned])

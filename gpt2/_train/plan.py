@@ -13,16 +13,24 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend, select_backend
 from gpt2._backend.ledger import gigabytes
+from gpt2._data.background import Watcher
+from gpt2._data.batch import Batch
+from gpt2._data.example_files import are_examples
 from gpt2._data.opener import anchored
 from gpt2._data.tokenizers import Tokenizer, open_tokenizer
 from gpt2._evals.scorer import SCORED_TOKENS
-from gpt2._formats.checkpoint import Checkpoint
+from gpt2._formats.checkpoint import Base, Checkpoint
 from gpt2._formats.sources import ModelSource, open_model
 from gpt2._model.architecture import ARCHITECTURES, INITIALISATION, ModelConfig
+from gpt2._model.layer_setup import Additions
+from gpt2._model.lora import is_adapter
 from gpt2._model.presets import Recipe
+from gpt2._model.spec import WeightReader, random_weights
 from gpt2._parallel.mesh import Mesh, divisors
 from gpt2._parallel.world import World
 from gpt2._settings import flag, given_in, values_of
+from gpt2._train.examples import Examples, read_examples
+from gpt2._train.freezing import check_freezing, lora_for
 from gpt2._train.memory import MemoryPlan, MemoryPlanner
 from gpt2._train.schedules import learning_rate
 from gpt2._train.step import StepShape
@@ -34,6 +42,7 @@ log = logging.getLogger(__name__)
 MAX_STEP_TOKENS = 2**30  # the kernels count a batch's rows in 32 bits
 BYTES_IN_A_SAMPLE = 256  # by default; a sample of larger tokens has fewer
 _WHOLE_VAL_TOKENS = 131_072  # enough for a tenth of Tiny Shakespeare in bytes
+_LORA_LR_FACTOR = 10  # adapters learn best at about this many times the whole model's rate
 _MOST_AUTO_ROWS = 64  # for `--batch-size auto` with no total: more rows would be no faster
 
 
@@ -61,6 +70,9 @@ class RunPlan:
     config: TrainConfig  # what the user asked for, with choices still open
     source: ModelSource  # where the starting weights come from
     architecture: ModelConfig
+    additions: Additions
+    goes_on: bool  # whether the source's own adapters and base are kept, as in a resumed run
+    examples: Examples | None  # if the data is questions or chats
     tokenizer: Tokenizer
     backend: Backend
     mesh: Mesh  # in a dry run, it is not connected to other ranks
@@ -90,10 +102,40 @@ class RunPlan:
 
     @property
     def sample_window(self) -> int:
-        return _sample_window(self.settings, self.trained_length)
+        return _sample_window(self.settings, self.trained_length, self.examples)
 
-    def with_steps(self, steps: int) -> "RunPlan":
-        """The same plan for a run of this length, which some defaults depend on."""
+    @property
+    def has_base(self) -> bool:
+        """Whether checkpoints leave out the frozen weights, and name the model that has them."""
+        if self.goes_on:
+            return self.source.base is not None
+        is_partial = self.settings.lora_rank or self.settings.freeze
+        return bool(is_partial) and self.source.identity is not None
+
+    def base(self) -> Base | None:
+        source = self.source.base() if self.goes_on and self.source.base else self.source
+        return source.identity() if self.has_base and source.identity else None
+
+    def starting_weights(self) -> WeightReader:
+        if self.goes_on and self.source.unmerged is not None:
+            return self.source.unmerged()
+        read, fresh = self.source.reader(self.settings.seed), random_weights(self.settings.seed)
+        return lambda spec: fresh(spec) if is_adapter(spec) else read(spec)
+
+    def with_dropout(self, batch: Batch, step: int) -> Batch:
+        """This data-parallel rank's rows of a step, with the seeds for any dropout."""
+        if not self.additions.has_dropout:
+            return batch
+        return batch.with_dropout(self.settings.seed, step, self.mesh.data.rank * len(batch))
+
+    def with_epochs(self, rows: int, steps_done: int) -> "RunPlan":
+        """The plan once an epoch is known to have so many rows. Some defaults follow the steps."""
+        epochs = self.settings.epochs or 0
+        steps = max(math.ceil(round(epochs * rows / self.rows_per_step, 6)), 1)
+        if steps < steps_done:
+            raise UserError(
+                f"--epochs {epochs:g} is {steps} steps, and {steps_done} are already done"
+            )
         config, settled = dataclasses.replace(self.config, steps=steps, epochs=None), self.settings
         sizes = settled.seq_len, settled.batch_size, settled.total_batch_size
         return dataclasses.replace(self, settings=_settled(config, self.source.recipe, *sizes))
@@ -138,10 +180,13 @@ def plan_run(
     *,
     world: World | None = None,
     dry: bool = False,
+    opens_data: bool = True,
+    watcher: Watcher | None = None,
 ) -> RunPlan:
     """Decide everything. A `checkpoint` takes the place of the config's model and tokenizer.
 
     A `dry` plan may be for more ranks than there are, and keeps a 16-bit dtype with no GPU.
+    Text is opened later. Questions and chats are read now, in a run that `opens_data`.
     """
     world = world or World()
     source = ModelSource.of(checkpoint) if checkpoint else open_model(config.model)
@@ -153,7 +198,16 @@ def plan_run(
         )
     tokenizer = source.tokenizer if checkpoint else _tokenizer(config, source, dry)
     architecture = _architecture(source, config, tokenizer)
+    check_freezing(config, architecture)
+    additions = _additions(config, architecture, source, checkpoint)
     seq_len = _seq_len(config, source, architecture)
+
+    examples, saved = None, checkpoint.manifest if checkpoint else None
+    if opens_data and (saved.data.examples_sha256 if saved else are_examples(config.data, config)):
+        examples = read_examples(config, architecture, tokenizer, saved, watcher)
+        config, recipe = examples.with_defaults(config, source.recipe)
+        source = dataclasses.replace(source, recipe=recipe)
+        tokenizer, seq_len = examples.tokenizer, examples.seq_len
 
     mesh = _mesh(config, architecture, world, dry)
     backend = _backend(config, world, dry)
@@ -164,10 +218,10 @@ def plan_run(
     planner = MemoryPlanner(
         architecture, backend.dtype, seq_len, config, mesh,
         rows=_rows_of_a_rank(config, seq_len, mesh.data.size),
-        sample_window=_sample_window(config, max(source.trained_length, seq_len)),
+        sample_window=_sample_window(config, max(source.trained_length, seq_len), examples),
         scored_tokens=SCORED_TOKENS if config.hellaswag else 0,
         library_attention=backend.library_attention, folds_norms=backend.folds_norms,
-        is_on_host=backend.gpu is None and backend.dtype == "float32",
+        is_on_host=backend.gpu is None and backend.dtype == "float32", additions=additions,
     )  # fmt: skip
     budget = _memory_budget(config, backend, world, dry)
     batch_size = _batch_size(config, source.recipe.batch_size, planner, budget)
@@ -180,10 +234,13 @@ def plan_run(
             f"is available. {planner.remedy(rows, config.recompute, budget)}"
         )
 
+    has_these_adapters = source.lora is not None and source.lora == additions.lora
     total_batch_size = rows * seq_len * mesh.data.size
     return RunPlan(
         settings=_settled(config, source.recipe, seq_len, batch_size, total_batch_size),
         config=config, source=source, architecture=architecture, tokenizer=tokenizer,
+        additions=additions, examples=examples,
+        goes_on=checkpoint is not None or has_these_adapters,
         backend=backend, mesh=mesh, memory=memory, memory_budget=budget, shortfall=shortfall,
     )  # fmt: skip
 
@@ -193,12 +250,14 @@ def _settled(
 ) -> Settings:
     """The settings, with the recipe's value for each that the user has left open.
 
-    With `epochs`, the steps stay open until the data has been counted: see `RunPlan.with_steps`.
+    With `epochs`, the steps stay open until the data has been counted: see `RunPlan.with_epochs`.
     """
     steps = config.steps or recipe.steps
     lr = recipe.lr
     if config.optimizer == "muon" and recipe.lr_with_muon is not None:
         lr = recipe.lr_with_muon
+    if config.lora_rank:
+        lr *= _LORA_LR_FACTOR
     validates = bool(config.val_data) or not config.overfit_single_batch
     defaults = {
         "steps": None if config.epochs else steps,
@@ -222,11 +281,20 @@ def _settled(
     return Settings(**values, stated=config.stated)
 
 
-def _sample_window(config: TrainConfig, trained_length: int) -> int:
+def _additions(
+    config: TrainConfig, model: ModelConfig, source: ModelSource, checkpoint: Checkpoint | None
+) -> Additions:
+    in_attention = config.dropout if config.attention_dropout is None else config.attention_dropout
+    lora = checkpoint.manifest.lora if checkpoint else lora_for(config, model, source)
+    return Additions(config.dropout, in_attention, lora)
+
+
+def _sample_window(config: TrainConfig, trained_length: int, examples: Examples | None) -> int:
     """The positions that the samples' cache holds. A whole long context would take gigabytes."""
     if config.sample_every == 0:
         return 0
-    return min(1 + (config.sample_tokens or BYTES_IN_A_SAMPLE), trained_length)
+    prompt = examples.shown.answer_start if examples else 1
+    return min(prompt + (config.sample_tokens or BYTES_IN_A_SAMPLE), trained_length)
 
 
 def _tokenizer(config: TrainConfig, source: ModelSource, dry: bool) -> Tokenizer:

@@ -5,7 +5,9 @@ import math
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.summary import counted
 from gpt2._model.sizes import flops_per_token, parameter_count
+from gpt2._model.transformer import Transformer
 from gpt2._train.drivers import model_for
+from gpt2._train.freezing import is_frozen
 from gpt2._train.optimizer import muon_factor, parameter_groups
 from gpt2._train.plan import RunPlan
 from gpt2._train.traffic import traffic
@@ -47,6 +49,7 @@ def describe_plan(plan: RunPlan) -> list[str]:
         lines.append(line("ranks", f"{mesh.everyone.size}: {data}, {others}"))
     return [
         *lines,
+        *_describe_tuning(plan),
         *_describe_steps(plan),
         *_describe_optimizer(plan),
         line("loss", "the model's surprise at each next token, in nats; lower is better"),
@@ -77,6 +80,25 @@ def _describe_model(plan: RunPlan) -> list[str]:
     }
     if unlike_gpt2 := [feature for feature, is_there in features.items() if is_there]:
         lines.append(line("", "with " + ", ".join(unlike_gpt2)))
+    return lines
+
+
+def _describe_tuning(plan: RunPlan) -> list[str]:
+    additions, settings, lines = plan.additions, plan.settings, []
+    lora = additions.lora
+    if lora is not None or settings.freeze:
+        modules = Transformer.declare(plan.architecture, lora).values()
+        trained = [x for module in modules for x in module if not is_frozen(settings, x)]
+        text = f"{_rounded(sum(math.prod(spec.shape) for spec in trained))} parameters"
+        if lora is not None:
+            adapters = counted(len(lora.targets), "LoRA adapter")
+            text += f", in {adapters} of rank {lora.rank} and alpha {lora.alpha:g}"
+        lines.append(line("trained", f"{text}; the others are frozen"))
+    if additions.has_dropout:
+        text = f"{additions.dropout:g}"
+        if additions.attention_dropout != additions.dropout:
+            text += f", and {additions.attention_dropout:g} in attention"
+        lines.append(line("dropout", text))
     return lines
 
 
@@ -152,7 +174,7 @@ def _itemised(sizes: dict[str, int]) -> list[str]:
 def _describe_traffic(plan: RunPlan) -> list[str]:
     backend, groups = Ledger().backend(plan.backend.dtype), parameter_groups(plan.settings)
     by_stage = [
-        traffic(model_for(plan.architecture, backend, groups, mesh), plan.shape)
+        traffic(model_for(plan.architecture, backend, groups, mesh, plan.additions), plan.shape)
         for mesh in plan.mesh.stages()
     ]
     names = {"muon": "Muon's matrices"}

@@ -1,9 +1,12 @@
 """A model in training, with its optimizer and its folder. `train()` and `Trainer` both drive it."""
 
 import contextlib
+import dataclasses
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpt2._data.background import Watcher
 from gpt2._formats.checkpoint import Checkpoint, DataState, Manifest
 from gpt2._parallel.world import join
 from gpt2._train.drivers import model_for, step_for
@@ -26,7 +29,10 @@ class StartingPoint:
     output: Output
 
 
-def find_start(config: TrainConfig, stack: contextlib.ExitStack) -> StartingPoint:
+def find_start(
+    config: TrainConfig, stack: contextlib.ExitStack, *, opens_data: bool = True,
+    watcher: Watcher | None = None,
+) -> StartingPoint:  # fmt: skip
     """Join the other ranks, look for a checkpoint to resume, and plan the run.
 
     For as long as `stack` is open, an error on one rank is also raised on the others.
@@ -37,7 +43,7 @@ def find_start(config: TrainConfig, stack: contextlib.ExitStack) -> StartingPoin
     if output.is_resumed and output.folder is not None:
         config, checkpoint = resumed(config, output.folder, world.size)
     config, checkpoint = world.broadcast(config), spread(world, checkpoint, stack)
-    plan = plan_run(config, checkpoint, world=world)
+    plan = plan_run(config, checkpoint, world=world, opens_data=opens_data, watcher=watcher)
     if plan.shortfall:
         raise UserError(plan.shortfall)
     return StartingPoint(plan, checkpoint, output)
@@ -51,9 +57,10 @@ class Run:
         self.plan, self.settings, self.world = plan, settings, plan.mesh.world
         self.output = start.output
 
-        read_weights = plan.source.reader(settings.seed)
+        read_weights = plan.starting_weights()
+        self._base = plan.base()  # as it is now, and not at the first checkpoint
         groups = parameter_groups(settings)
-        self.model = model_for(plan.architecture, plan.backend, groups, plan.mesh)
+        self.model = model_for(plan.architecture, plan.backend, groups, plan.mesh, plan.additions)
         self.model.parameters.load(read_weights)
         self.optimizer = Optimizer(self.model, settings, settings.total_batch_size)
         self.step = step_for(self.model, self.optimizer, plan.shape)
@@ -68,6 +75,12 @@ class Run:
     def save(self, data: DataState, has_documents: bool) -> Path:
         """Write a checkpoint, and return its folder. All steps' results must have been read."""
         assert self.output.folder is not None
+        base = self._base
+        if base is not None and base.revision is None:
+            folder = self.output.folder.checkpoint_path(self.log.steps_done)
+            with contextlib.suppress(ValueError):  # on Windows, it may be on another drive
+                relative = os.path.relpath(Path(base.name).resolve(), folder.resolve())
+                base = dataclasses.replace(base, from_checkpoint=Path(relative).as_posix())
         manifest = Manifest(
             step=self.log.steps_done,
             model=self.plan.architecture,
@@ -77,5 +90,7 @@ class Run:
             optimizer=self.optimizer.counters(),
             data=data,
             bad_steps=self.log.bad_steps,
+            lora=self.plan.additions.lora,
+            base=base,
         )
         return self.saver.save(self.output.folder, manifest)

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from gpt2._data.tokenizers import ByteTokenizer
 from gpt2._formats import checkpoint
 from gpt2._formats.checkpoint import Checkpoint, Manifest, Tensors
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io import files
 from gpt2._model.model import Model
-from gpt2._model.transformer import Transformer
 from gpt2._parallel.world import World
 from gpt2._train.optimizer import Optimizer
 from gpt2._train.plan import RunPlan
@@ -94,15 +94,19 @@ class Saver:
         are in host memory at a time.
         """
         parameters = self._model.parameters
-        weights = {bucket: bucket.master for bucket in parameters.buckets}
+        stored = parameters.trained if self._plan.has_base else parameters.buckets
+        weights = {bucket: bucket.master for bucket in stored}
         writers = itertools.cycle(range(self._model.mesh.data.size))
-        modules = list(Transformer.declare(self._model.config))
+        modules = list(self._model.layout)
         for kind, arrays in {checkpoint.WEIGHTS: weights, **self._optimizer.state()}.items():
             originals = [b for b in parameters.buckets if b in arrays and not b.is_copy]
             for module, buckets in itertools.groupby(originals, lambda bucket: bucket.module):
                 writer, tensors = next(writers), {}
                 for bucket in buckets:
-                    tensors.update(parameters.assemble(bucket, arrays[bucket], writer))
+                    if kind == checkpoint.WEIGHTS:
+                        tensors.update(parameters.weights_of(bucket, writer))
+                    else:
+                        tensors.update(parameters.assemble(bucket, arrays[bucket], writer))
                 if tensors:
                     yield kind, modules.index(module) + 1, tensors
 
@@ -125,8 +129,8 @@ class Saver:
 
     @functools.cached_property
     def _tokenizer_files(self) -> Mapping[str, bytes]:
-        if self._plan.tokenizer.name == "byte":
-            return {}
+        if isinstance(self._plan.tokenizer, ByteTokenizer):
+            return self._plan.tokenizer.side_files
         with contextlib.suppress(UserError):
             return self._plan.tokenizer.files()
         log.warning("The tokenizer's files cannot be fetched, so the checkpoints go without them.")

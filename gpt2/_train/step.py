@@ -48,7 +48,8 @@ class Step:
 
         # Calling one of these calls the function that it is made from, or replays its graph.
         self._forward = model.captured(self.network.forward)
-        self._loss = model.captured(partial(mean_loss, model, self.network, optimizer.status))
+        loss = partial(mean_loss, model, self.network, optimizer.status)
+        self._loss = model.captured(loss, varies_with=lambda: self.network.head_rows)
         self._backward = model.captured(self.network.backward)
         self._update = model.captured(optimizer.update)
 
@@ -95,6 +96,6 @@ def count_scored_tokens(model: Model, status: Status, batch: Batch) -> None:
 def gradient_reducer(model: Model) -> GradientReducer:
     gradients = [
         Gradients(bucket.module, bucket.grads, bucket.group.is_sharded)
-        for bucket in model.parameters.buckets
+        for bucket in model.parameters.trained
     ]
     return GradientReducer(model.mesh.data, gradients)

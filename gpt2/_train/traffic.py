@@ -19,7 +19,7 @@ def traffic(model: Model, shape: StepShape) -> dict[str, int]:
 
     # Gradients are scattered in fp32. Then their sums are gathered, or under ZeRO the new weights.
     data_bytes = 2 * 4  # the count of scored tokens
-    for bucket in model.parameters.buckets:
+    for bucket in model.parameters.trained:
         data_bytes += len(bucket.values) * (4 + (itemsize if bucket.group.is_sharded else 4))
 
     # Attention and the MLP each sum the stream once in forward and once in backward.
@@ -40,7 +40,7 @@ def traffic(model: Model, shape: StepShape) -> dict[str, int]:
     if not mesh.is_last:
         pipeline_bytes += stream_bytes
     if config.tied_head and mesh.pipeline.size > 1:
-        tied = [bucket for bucket in model.parameters.buckets if bucket.module == "wte"]
+        tied = [bucket for bucket in model.parameters.trained if bucket.module == "wte"]
         pipeline_bytes += sum(4 * len(bucket.master) for bucket in tied)
 
     tensor_bytes = 2 * sums * stream_bytes + statistics_bytes

@@ -16,7 +16,7 @@ from gpt2._inference.generation import first_token, generate
 from gpt2._model.decoder import Decoder
 from gpt2._model.predictions import evaluate_loss
 from gpt2._parallel.world import StoppedError
-from gpt2._train.batches import BatchSource
+from gpt2._train.batches import Batches
 from gpt2._train.plan import BYTES_IN_A_SAMPLE, RunPlan
 from gpt2._train.run import Run
 from gpt2.config import SampleConfig
@@ -127,7 +127,7 @@ class Evaluator:
     """Validates a model in training and draws samples from it, without disturbing its training."""
 
     def __init__(
-        self, run: Run, batches: BatchSource, examples: list[hellaswag.Example], monitor: Monitor
+        self, run: Run, batches: Batches, examples: list[hellaswag.Example], monitor: Monitor
     ) -> None:
         self._run, self._batches, self._examples, self._monitor = run, batches, examples, monitor
         self._decoder = None
@@ -183,10 +183,17 @@ class Evaluator:
         )
         config = SampleConfig(max_tokens=length, top_k=40, seed=settings.seed + step)
         prompt = [first_token(tokenizer, plan.architecture.vocab_size, self._batches.has_documents)]
+        shown, ends = 0, set[int]()
+        if plan.examples is not None:  # the model answers a question, of which the end is shown
+            example, ends = plan.examples.shown, plan.examples.end_ids
+            prompt, shown = example.ids[: example.answer_start].tolist(), length
         drawn = generate(self._decoder, prompt, config, vocab_size=tokenizer.vocab_size)
         try:
-            until_interrupted = itertools.takewhile(lambda _: not self._is_interrupted(), drawn)
-            text = tokenizer.decode([token for _, token in until_interrupted])
+            tokens = (token for _, token in drawn)
+            written = itertools.takewhile(
+                lambda x: not (self._is_interrupted() or x in ends), tokens
+            )
+            text = tokenizer.decode([*prompt[max(len(prompt) - shown, 0) :], *written])
         except DivergedError:
             if step == settings.steps:
                 raise

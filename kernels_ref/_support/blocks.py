@@ -47,11 +47,23 @@ def over_rows(work: Callable[[slice], _Result], like: Array) -> list[_Result]:
     return _run(work, spans(len(like), -(-len(like) // count)), threads)
 
 
-def over_heads(work: Callable[[slice, slice], None], B: int, H: int, T: int, band: int) -> None:
-    """Call `work(batch_rows, heads)`, on as many as fill a block with two bands of scores."""
-    count = max(1, BLOCK_ELEMENTS // 2 // (min(T, band) * T))
-    tasks = [(rows, heads) for rows in spans(B, max(1, count // H)) for heads in spans(H, count)]
-    if _SCORE_COST * B * H * T * T >= THREADED_ELEMENTS:
+def over_heads(
+    work: Callable[[slice, slice, slice], None], stretches: Sequence[tuple[slice, slice]], H: int,
+    band: int,
+) -> None:  # fmt: skip
+    """Call `work(batch_rows, times, heads)`, on as many as fill a block with two bands of scores.
+
+    Each of the `stretches` is some rows of the batch, and the times within them that go together.
+    """
+    tasks, scores = [], 0
+    for rows, times in stretches:
+        B, T = rows.stop - rows.start, times.stop - times.start
+        count = max(1, BLOCK_ELEMENTS // 2 // (min(T, band) * T))
+        for some in spans(B, max(1, count // H)):
+            some_rows = slice(rows.start + some.start, rows.start + some.stop)
+            tasks += [(some_rows, times, heads) for heads in spans(H, count)]
+        scores += B * H * T * T
+    if _SCORE_COST * scores >= THREADED_ELEMENTS:
         side_by_side(lambda task: work(*task), tasks)
     else:
         _run(lambda task: work(*task), tasks, threads=1)

@@ -6,6 +6,9 @@ past T load as zeros; the causal mask hides them as keys, and as queries they ha
 `H` counts the heads of keys and values, and `G` heads of queries share each. A token's row of QKV
 is G + 2 sets of H heads, and its row of the output is H groups of G heads.
 
+In a packed row, a query's position says how far back its document starts. The loops leave out the
+tiles that lie wholly in other documents. `seeds` has dropout's seed for each head of each row.
+
 A head is held as one tile or as two: `heads.py` has the few operations on it.
 
 Pass a loaded tile to `tl.dot` as it is. Computing on it first, to keep it in registers, gave wrong
@@ -15,6 +18,7 @@ results on Hopper with Triton 3.6 when the tile came from the copy engine.
 import triton
 import triton.language as tl
 
+from kernels_triton._support.dropout import is_kept
 from kernels_triton._support.heads import (
     add_weighted,
     dot_heads,
@@ -67,9 +71,45 @@ def _columns(
     return (g * H + h) * D, (G * H + h) * D, ((G + 1) * H + h) * D
 
 
+@triton.jit
+def _first_keys(positions: tl.tensor, batch: tl.tensor, rows: tl.tensor, T: tl.tensor) -> tl.tensor:
+    """Where each query's document starts. Rows past T count as the last."""
+    rows = tl.minimum(rows, T - 1)
+    return tl.maximum(rows - tl.load(positions + batch.to(tl.int64) * T + rows), 0)
+
+
+@triton.jit
+def _end_of_queries(
+    positions: tl.tensor, batch: tl.tensor, last_key: tl.tensor, T: tl.tensor,
+    QUERIES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The end of the last tile of queries that has one in the document of `last_key`."""
+    end = (last_key // QUERIES + 1) * QUERIES
+    for first_tile in range(end, T, 64 * QUERIES):
+        tops = first_tile + tl.arange(0, 64) * QUERIES
+        reaches = (tops < T) & (_first_keys(positions, batch, tops, T) <= last_key)
+        end = tl.maximum(end, tl.max(tl.where(reaches, tops + QUERIES, 0)))
+    return tl.minimum(end, T)
+
+
+@triton.jit
+def _visible(
+    scores: tl.tensor, rows: tl.tensor, firsts: tl.tensor, key: tl.tensor, start: tl.tensor
+) -> tl.tensor:
+    """A tile of scores, queries by keys, with -inf for the future and for earlier documents."""
+    KEYS: tl.constexpr = scores.shape[1]
+    columns = tl.arange(0, KEYS)[None, :]
+    if key + KEYS > start:  # only tiles on the diagonal hold any of the future
+        scores = tl.where((rows - key)[:, None] >= columns, scores, -float("inf"))
+    if firsts is not None:
+        scores = tl.where((firsts - key)[:, None] <= columns, scores, -float("inf"))
+    return scores
+
+
 @kernel
 def attention_forward(
-    out: tl.tensor, lse: tl.tensor, queries: tl.tensor, keys: tl.tensor, T: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    positions: tl.tensor, seeds: tl.tensor, T: tl.tensor, DROPOUT: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
     WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
@@ -87,35 +127,43 @@ def attention_forward(
     peak = tl.full([QUERIES], -float("inf"), tl.float32)
     normaliser = tl.zeros([QUERIES], tl.float32)
     mixed = zero_head(QUERIES, HEAD)
-    for key in range(0, tl.minimum(start + QUERIES, T), KEYS):
+    firsts, first_key = None, 0
+    if positions is not None:
+        firsts = _first_keys(positions, batch, rows, T)
+        first_key = tl.min(firsts) // KEYS * KEYS
+        peak = tl.full([QUERIES], -1e30, tl.float32)  # a query may see none of the first tile
+    if seeds is not None:
+        seed = tl.load(seeds + batch * (H * G) + head)
+    for key in range(first_key, tl.minimum(start + QUERIES, T), KEYS):
         k = load_head(keys, batch, key, k_column, T, W, KEYS, HEAD)
         v = load_head(keys, batch, key, v_column, T, W, KEYS, HEAD)
-        scores = dot_heads(q, k, PRECISION)
-        if key + KEYS > start:  # only tiles on the diagonal hold any of the future
-            seen = (rows - key)[:, None] >= tl.arange(0, KEYS)[None, :]
-            scores = tl.where(seen, scores, -float("inf"))
+        scores = _visible(dot_heads(q, k, PRECISION), rows, firsts, key, start)
         higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         p = tl.exp2(scores * SCALE - higher[:, None])
         shrink = tl.exp2(peak - higher)
         normaliser = normaliser * shrink + tl.sum(p, 1)
+        if seeds is not None:
+            kept = is_kept(seed, rows[:, None], (key + tl.arange(0, KEYS))[None, :], DROPOUT)
+            p = tl.where(kept, p, 0.0)
         mixed = add_weighted(scaled(mixed, shrink[:, None]), p, v, PRECISION)
         peak = higher
 
-    mixed = scaled(mixed, (1.0 / normaliser)[:, None])
+    mixed = scaled(mixed, (1 / (1 - DROPOUT) / normaliser)[:, None])
     store_head(out, mixed, q[0].dtype, batch, start, column, T, C, HEAD)
     lse += (batch.to(tl.int64) * (H * G) + head) * T
     tl.store(lse + rows, peak + tl.log2(normaliser), rows < T)
 
 
 # Backward, from section 3.1 of FlashAttention-2 (Dao, 2023), with p recomputed from lse:
-#   dv = p.T @ dout       ds = p * (dout @ v.T - delta),  delta = sum(dout * out) over each row
-#   dq = ds @ k / sqrt(D)     dk = ds.T @ q / sqrt(D)
+#   dv = dropout(p).T @ dout    ds = p * (dropout(dout @ v.T) - delta), delta = sum(dout * out)
+#   dq = ds @ k / sqrt(D)       dk = ds.T @ q / sqrt(D)
 
 
 @kernel
 def attention_backward_queries(
     dqkv: tl.tensor, deltas: tl.tensor, partials: tl.tensor, dout: tl.tensor, out: tl.tensor,
-    lse: tl.tensor, queries: tl.tensor, keys: tl.tensor, T: tl.tensor,
+    lse: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    positions: tl.tensor, seeds: tl.tensor, T: tl.tensor, DROPOUT: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
     WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
@@ -139,15 +187,22 @@ def attention_backward_queries(
     tl.store(deltas + statistics, delta, rows < T)
 
     dq = zero_head(QUERIES, HEAD)
-    for key in range(0, tl.minimum(start + QUERIES, T), KEYS):
+    firsts, first_key = None, 0
+    if positions is not None:
+        firsts = _first_keys(positions, batch, rows, T)
+        first_key = tl.min(firsts) // KEYS * KEYS
+    if seeds is not None:
+        seed = tl.load(seeds + batch * (H * G) + head)
+    for key in range(first_key, tl.minimum(start + QUERIES, T), KEYS):
         k = load_head(keys, batch, key, k_column, T, W, KEYS, HEAD)
         v = load_head(keys, batch, key, v_column, T, W, KEYS, HEAD)
-        scores = dot_heads(q, k, PRECISION)
-        if key + KEYS > start:
-            seen = (rows - key)[:, None] >= tl.arange(0, KEYS)[None, :]
-            scores = tl.where(seen, scores, -float("inf"))
+        scores = _visible(dot_heads(q, k, PRECISION), rows, firsts, key, start)
         p = tl.exp2(scores * SCALE - log_sum[:, None])
-        ds = p * (dot_heads(do, v, PRECISION) - delta[:, None])
+        dp = dot_heads(do, v, PRECISION)
+        if seeds is not None:
+            kept = is_kept(seed, rows[:, None], (key + tl.arange(0, KEYS))[None, :], DROPOUT)
+            dp = tl.where(kept, dp * (1 / (1 - DROPOUT)), 0.0)
+        ds = p * (dp - delta[:, None])
         dq = add_weighted(dq, ds, k, PRECISION)
 
     dq = scaled(dq, SCALE * _LN_2)
@@ -158,7 +213,8 @@ def attention_backward_queries(
 @kernel
 def attention_backward_keys(
     dqkv: tl.tensor, partials: tl.tensor, dout: tl.tensor, deltas: tl.tensor,
-    lse: tl.tensor, queries: tl.tensor, keys: tl.tensor, T: tl.tensor,
+    lse: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    positions: tl.tensor, seeds: tl.tensor, T: tl.tensor, DROPOUT: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
     WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
@@ -176,10 +232,15 @@ def attention_backward_keys(
     # Tiles here are transposed, keys by queries, so that p and ds feed products from registers.
     dk = zero_head(KEYS, HEAD)
     dv = zero_head(KEYS, HEAD)
+    end = T
+    if positions is not None:
+        end = _end_of_queries(positions, batch, start + KEYS - 1, T, QUERIES)
     for g in range(G):  # a key's gradient comes from every query that shares it
         q_column, head = _columns(h, g, H, G, D)[0], h * G + g
         statistics = (batch.to(tl.int64) * (H * G) + head) * T
-        for query in range(start // QUERIES * QUERIES, T, QUERIES):
+        if seeds is not None:
+            seed = tl.load(seeds + batch * (H * G) + head)
+        for query in range(start // QUERIES * QUERIES, end, QUERIES):
             q = load_head(queries, batch, query, q_column, T, W, QUERIES, HEAD)
             do = load_head(dout, batch, query, head * D, T, C, QUERIES, HEAD)
             at = query + tl.arange(0, QUERIES)
@@ -189,9 +250,19 @@ def attention_backward_keys(
             if query < start + KEYS:
                 seen = (rows - query)[:, None] <= tl.arange(0, QUERIES)[None, :]
                 scores = tl.where(seen, scores, -float("inf"))
+            if positions is not None:
+                firsts = _first_keys(positions, batch, at, T)
+                scores = tl.where(rows[:, None] >= firsts[None, :], scores, -float("inf"))
             p = tl.exp2(scores * SCALE - log_sum[None, :])
-            dv = add_weighted(dv, p, do, PRECISION)
-            ds = p * (dot_heads(v, do, PRECISION) - delta[None, :])
+            if seeds is None:
+                dv = add_weighted(dv, p, do, PRECISION)
+                dp = dot_heads(v, do, PRECISION)
+            else:
+                kept = is_kept(seed, at[None, :], rows[:, None], DROPOUT)
+                factors = tl.where(kept, 1 / (1 - DROPOUT), 0.0)
+                dv = add_weighted(dv, p * factors, do, PRECISION)
+                dp = dot_heads(v, do, PRECISION) * factors
+            ds = p * (dp - delta[None, :])
             dk = add_weighted(dk, ds, q, PRECISION)
 
     store_head(dqkv, scaled(dk, SCALE * _LN_2), k[0].dtype, batch, start, k_column, T, W, HEAD)

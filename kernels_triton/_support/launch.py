@@ -31,6 +31,9 @@ class Sizes(dict[str, int]):
     suffix is that very size. A kernel trusts its pointers, so nothing is launched unchecked.
     """
 
+    def __init__(self, *, allows_strides: bool = False) -> None:
+        self._allows_strides = allows_strides
+
     def check(self, dtype: torch.dtype, **tensors: Tensor | None) -> "Sizes":
         if dtype not in (*FLOATS, torch.int32):
             raise TypeError(f"the kernels compute in bf16, fp16 or fp32, not in {dtype}")
@@ -42,7 +45,7 @@ class Sizes(dict[str, int]):
                 raise TypeError(f"{name} must be {dtype}, but is {tensor.dtype}")
             if tensor.device != expected_device:
                 raise ValueError(f"{name} must be on {expected_device}, but is on {tensor.device}")
-            if not tensor.is_contiguous():
+            if not tensor.is_contiguous() and not self._allows_strides:
                 raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")
             self._match(name, tuple(tensor.shape))
         return self

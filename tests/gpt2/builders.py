@@ -14,6 +14,7 @@ from gpt2._backend.choice import numpy_backend, select_backend
 from gpt2._data.batch import Batch
 from gpt2._formats.sources import open_model
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
+from gpt2._model.layer_setup import Additions
 from gpt2._model.model import Model
 from gpt2._model.sizes import specs
 from gpt2._model.transformer import Transformer
@@ -71,22 +72,24 @@ def lively_weights(spec):
     )
 
 
-def model_on(kind, config=SMALL, weights=lively_weights, groups=None):
-    model = Model(config, backend_for(kind), groups or parameter_groups(TrainConfig()))
+def model_on(kind, config=SMALL, weights=lively_weights, groups=None, **additions):
+    groups = groups or parameter_groups(TrainConfig())
+    model = Model(config, backend_for(kind), groups, additions=Additions(**additions))
     model.parameters.load(weights)
     return model
 
 
 def gradients_of(model, rows, recompute="none", passes=1, arrangement=Transformer):
-    """The losses, and the gradients of their sum."""
+    """The losses, and the gradients of their sum. `rows` may be a Batch."""
+    batch = rows if isinstance(rows, Batch) else Batch.of_rows(rows)
     kernels, size = model.kernels, len(rows) // passes
-    network = model.build(arrangement, size, rows.shape[1] - 1, recompute)
+    network = model.build(arrangement, size, batch.inputs_BT.shape[1], recompute)
     one = kernels.zeros((1,), model.backend.full_dtype)
     kernels.upload(one, np.ones(1, np.float32))
-    for bucket in (bucket for bucket in model.parameters.buckets if bucket.module != "wpe"):
+    for bucket in (bucket for bucket in model.parameters.trained if bucket.module != "wpe"):
         kernels.upload(bucket.grads, np.full(len(bucket.grads), np.nan, np.float32))
     losses = []
-    for index, part in enumerate(Batch.of_rows(rows).split(size)):
+    for index, part in enumerate(batch.split(size)):
         network.set_batch(part)
         network.forward()
         losses.append(kernels.download(network.loss_and_head_backward(one, accumulate=index > 0)))

@@ -20,15 +20,35 @@ def saved_lively(config, folder="theirs"):
     return model
 
 
-def their_results(model, config, rows):
-    """Logits, and the gradients of the summed loss."""
-    rows, family = torch.tensor(rows).long(), family_of(config)
-    logits = model(rows[:, :-1]).logits
-    torch.nn.functional.cross_entropy(logits.mT, rows[:, 1:], reduction="sum").backward()
+def small_model(model_type, **settings):
+    """One of each family, saved in the folder "theirs"."""
+    from transformers import AutoConfig
+
+    sizes = dict(num_hidden_layers=2, num_attention_heads=2, hidden_size=48, vocab_size=67)
+    sizes |= dict(max_position_embeddings=40, attn_implementation="eager")
+    if model_type == "gpt2":
+        sizes |= dict(bos_token_id=0, eos_token_id=0, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    else:
+        sizes |= dict(intermediate_size=28)
+    if model_type == "qwen3":
+        sizes |= dict(num_attention_heads=6, num_key_value_heads=2, head_dim=16)
+    return saved_lively(AutoConfig.for_model(model_type, **sizes | settings))
+
+
+def their_gradients(model, config):
+    family = family_of(config)
     by_name = {family.plain_name(name): x.grad.numpy() for name, x in model.named_parameters()}
-    return logits.detach().numpy(), {
+    return {
         spec.name: family.to_ours(
             spec, [by_name[family.plain_name(n)] for n in family.tensors(spec)]
         )
         for spec in specs(config)
     }
+
+
+def their_results(model, config, rows):
+    """Logits, and the gradients of the summed loss."""
+    rows = torch.tensor(rows).long()
+    logits = model(rows[:, :-1]).logits
+    torch.nn.functional.cross_entropy(logits.mT, rows[:, 1:], reduction="sum").backward()
+    return logits.detach().numpy(), their_gradients(model, config)

@@ -58,6 +58,8 @@ def _saved(options, tokenizer="byte"):
 
     Path("model").mkdir()
     huggingface.write(Path("model"), stored, read, "float32", open_tokenizer(tokenizer))
+    for name, content in huggingface.tokenizer_files(stored, open_tokenizer(tokenizer)).items():
+        Path("model", name).write_bytes(content)
     return model_on(("numpy", "float32"), config)
 
 

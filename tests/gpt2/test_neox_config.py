@@ -113,8 +113,7 @@ def test_the_schedule_and_the_padded_vocabulary_are_neoxs():
         ("use_qk_layernorm: true", "use_qk_layernorm is True"),
         ("use_bias_in_norms: false", "use_bias_in_norms is false"),
         ("use_bias_in_mlp: false\nuse_bias_in_attn_linear: false", "only supported with rmsnorm"),
-        ("hidden-dropout: 0.1", "hidden_dropout is 0.1"),
-        ("attention-dropout: null", "attention_dropout is 0.1 by NeoX's default"),
+        ("hidden-dropout: 1.5", "dropout must be at least 0 and below 1"),
         ("pos-emb: alibi", "pos_emb is alibi"),
         ("attention_config: [[[gmlp], all]]", "more than global attention"),
         ("zero_optimization: {stage: 3}", "zero_optimization.stage is 3"),
@@ -154,8 +153,9 @@ def test_a_later_neox_has_its_own_cosine_and_defaults():
         rates = [plan.lr_at(step + 1) / 20 for step in (0, 1600, 256_000, 320_000)]
         assert rates == pytest.approx([0, 3e-4, 1.126e-4, 6e-5], rel=1e-3)
         assert plan.settings.weight_decay == 0.1
-    with pytest.raises(UserError, match=r"hidden_dropout is 0\.1 by NeoX's default"):
-        _config("--neox-era", "2022", extra=later + "rope_fusion: false")
+        assert plan.additions.dropout == 0
+    earlier = _config("--neox-era", "2022", extra=later + "rope_fusion: false")
+    assert (earlier.dropout, earlier.attention_dropout) == (0.1, 0)
 
 
 def test_weighted_paths_become_a_mix():

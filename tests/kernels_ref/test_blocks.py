@@ -24,7 +24,7 @@ def test_holding_blas_to_one_thread_does_not_shrink_the_pool():
     blocks._threads.cache_clear()
     expected = blocks._threads()
     blocks._threads.cache_clear()
-    blocks.over_heads(lambda row, heads: None, B=2, H=2, T=1024, band=128)
+    blocks.over_heads(lambda *_: None, [(slice(0, 2), slice(0, 1024))], H=2, band=128)
     assert blocks._threads() == expected
 
 

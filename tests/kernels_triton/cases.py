@@ -23,6 +23,15 @@ class Draw:
     def ids(self, low, high, *shape):
         return self.rng.integers(low, high, shape, np.int32)
 
+    def positions(self, B, T, longest):
+        """Rows that are packed with documents of 1 to `longest` tokens."""
+        rows = [np.concatenate(list(map(np.arange, self.ids(1, longest + 1, T)))) for _ in range(B)]
+        return np.array([row[:T] for row in rows], np.int32)
+
+    def dropout(self, rate, *shape):
+        name = "seeds_B" if len(shape) == 1 else "seeds_BH"
+        return {"dropout": rate, name: self.ids(-(2**31), 2**31, *shape)} if rate else {}
+
     def sums(self, accumulate, *shape):
         return self.wide(*shape) if accumulate else blank(*shape, dtype=np.float32)
 
@@ -35,16 +44,17 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
-def attention_forward(draw, B, T, H, D, scale=1.5, G=1):
-    return dict(
+def attention_forward(draw, B, T, H, D, scale=1.5, G=1, longest=None, dropout=0):
+    return draw.dropout(dropout, B, H * G) | dict(
+        positions_BT=draw.positions(B, T, longest) if longest else None,
         out_BTHD=blank(B, T, H * G, D),
         lse_BHT=blank(B, H * G, T, dtype=np.float32),
         qkv_BT3HD=draw.narrow(B, T, G + 2, H, D, scale=scale),
     )
 
 
-def attention_backward(draw, B, T, H, D, accumulate=False, bias=True, G=1):
-    saved = attention_forward(draw, B, T, H, D, scale=1.0, G=G)
+def attention_backward(draw, B, T, H, D, accumulate=False, bias=True, G=1, **masks):
+    saved = attention_forward(draw, B, T, H, D, scale=1.0, G=G, **masks)
     kernels_ref.attention_forward(**saved)
     return saved | dict(
         out_BTHD=draw.round(saved["out_BTHD"]),
@@ -66,9 +76,12 @@ def attention_decode(draw, B, S, H, D, position, G=1):
     )
 
 
-def layernorm_forward(draw, N, C, branch=True, mean=0.5, rms=False, bias=True, branch_bias=True):
+def layernorm_forward(
+    draw, N, C, branch=True, mean=0.5, rms=False, bias=True, branch_bias=True, B=0
+):
     added = dict(stream_NC=blank(N, C), branch_NC=draw.narrow(N, C))
     added["branch_bias_C"] = draw.narrow(C) if branch_bias else None
+    added |= draw.dropout(0.3 if B else 0, B)
     return (added if branch else {}) | dict(
         out_NC=blank(N, C),
         mean_N=None if rms else blank(N, dtype=np.float32),
@@ -155,8 +168,18 @@ def subtract_row(draw, N, C):
     return dict(out_NC=blank(N, C), x_NC=draw.wide(N, C) + row, row_C=row)
 
 
-def add_branch(draw, N, C, bias=True):
+def dropout_backward(draw, B, T, C, bias=True, accumulate=False):
+    return draw.dropout(0.3, B) | dict(
+        dbranch_NC=blank(B * T, C),
+        dbias_C=draw.sums(accumulate, C) if bias else None,
+        dstream_NC=draw.narrow(B * T, C),
+        accumulate=accumulate,
+    )
+
+
+def add_branch(draw, N, C, bias=True, B=0):
     inputs = dict(residual_NC=draw.narrow(N, C), branch_NC=draw.narrow(N, C))
+    inputs |= draw.dropout(0.3 if B else 0, B)
     return inputs | dict(stream_NC=blank(N, C), bias_C=draw.narrow(C) if bias else None)
 
 
@@ -164,13 +187,14 @@ def bias_backward(draw, N, C, accumulate=False):
     return dict(dbias_C=draw.sums(accumulate, C), dout_NC=draw.narrow(N, C), accumulate=accumulate)
 
 
-def rotary(draw, B, T, H, D, R=None, start=None, backward=False, G=1):
+def rotary(draw, B, T, H, D, R=None, start=None, backward=False, G=1, longest=None):
     angles_SR = 3 * draw.wide(T + 5, R or D // 2)
     return dict(
         qkv_BT3HD=draw.narrow(B, T, G + 2, H, D),
         turns_2SR=np.stack([np.cos(angles_SR), np.sin(angles_SR)]),
         start_1=None if start is None else np.array([start], np.int32),
         backward=backward,
+        positions_BT=draw.positions(B, T, longest) if longest else None,
     )
 
 
@@ -340,8 +364,11 @@ def draw_tokens(draw, N, V, padding=0, mean=0.0, temperature=3.0, top_k=0, top_p
     return likeliest_tokens(draw, N, V, padding, mean) | inputs
 
 
-def embedding_forward(draw, B, T, C, V, start=None, positions=True, centred=False):
-    return dict(
+def embedding_forward(
+    draw, B, T, C, V, start=None, positions=True, centred=False, longest=None, dropout=0
+):
+    return draw.dropout(dropout, B) | dict(
+        positions_BT=draw.positions(B, T, longest) if longest else None,
         mean_row_C=draw.wide(C) if centred else None,
         out_NC=blank(B * T, C),
         tokens_BT=draw.ids(-1, V + 1, B, T),

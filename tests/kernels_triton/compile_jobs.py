@@ -56,7 +56,16 @@ def _kernels_of(launches):
 
 
 def training(
-    target, preset, batch, seq_len, dtype, recompute="none", changes=None, tuned=None, **settings
+    target,
+    preset,
+    batch,
+    seq_len,
+    dtype,
+    recompute="none",
+    changes=None,
+    tuned=None,
+    additions=None,
+    **settings,
 ):
     """The kernels of training, validating and sampling; and each step's captured calls."""
     steps = []
@@ -78,12 +87,21 @@ def training(
         backend = Backend(recording, "triton", target, dtype, folds_norms=tiles.folds_norms)
         config = TrainConfig(**{**PRESETS[preset].recipe.others, **settings})
         architecture = dataclasses.replace(PRESETS[preset].config, **changes or {})
-        model = Model(architecture, backend, parameter_groups(config))
+        model = Model(architecture, backend, parameter_groups(config), additions=additions)
         shape = StepShape(batch_size=batch, seq_len=seq_len, micro_batches=2, recompute=recompute)
         step = Step(model, Optimizer(model, config, 2 * batch * seq_len), shape)
         for number in range(4):  # the first also allocates scratch, and is never captured
             steps.append([])
-            step.run(Batch.of_rows(np.full((2 * batch, seq_len + 1), number)), lr=0.1 * number)
+            rows = Batch.of_rows(np.full((2 * batch, seq_len + 1), number))
+            if additions is not None:  # packed rows, of which about half is scored
+                positions = np.broadcast_to(
+                    np.arange(seq_len) % (100 + number), (2 * batch, seq_len)
+                )
+                targets = np.where(np.arange(seq_len) < seq_len // 2 - number, positions, -1)
+                rows = Batch(rows.inputs_BT, targets, positions)
+            if additions is not None and additions.has_dropout:
+                rows = rows.with_dropout(0, number, 0)
+            step.run(rows, lr=0.1 * number)
         steps.append([])
         step.network.head.losses()
         decoder = Decoder(model, 1, seq_len)

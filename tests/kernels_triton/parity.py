@@ -15,6 +15,7 @@ _EXACT = {"layernorm_backward", "cross_entropy", "embedding_backward", "adamw_up
 _EXACT |= {"sum_squares", "total", "plan_update", "adjust_loss_scale", "skip_outliers"}
 _EXACT |= {
     "bias_backward",
+    "dropout_backward",
     "logit_statistics",
     "split_cross_entropy",
     "lamb_moments",

@@ -13,6 +13,11 @@ _HEADS = [
     dict(B=2, T=37, H=2, D=24, G=3),
     dict(B=1, T=128, H=1, D=64, G=2),
 ]
+_MASKED_HEADS = [
+    dict(B=2, T=37, H=2, D=24, G=3, longest=9, dropout=0.3),
+    dict(B=1, T=301, H=1, D=16, longest=140),
+    dict(B=1, T=128, H=1, D=64, dropout=0.1),
+]
 _ROWS = [(1, 5), (37, 96), (19, 1023), (3, 2064)]
 _GATED = [*(dict(N=N, F=F) for N, F in _ROWS), dict(N=5, F=64, scale=40.0)]
 _PRODUCTS = [dict(N=1, C=5, F=3), dict(N=131, C=40, F=264)]
@@ -24,9 +29,10 @@ _FOLDED = [
 ]
 
 SHAPES = {
-    cases.attention_forward: [*_HEADS, dict(B=1, T=70, H=1, D=16, scale=4.0)],
+    cases.attention_forward: [*_HEADS, *_MASKED_HEADS, dict(B=1, T=70, H=1, D=16, scale=4.0)],
     cases.attention_backward: [
         *_HEADS,
+        *_MASKED_HEADS,
         dict(B=2, T=37, H=3, D=24, accumulate=True),
         dict(B=1, T=33, H=2, D=1, bias=False),
     ],
@@ -39,6 +45,7 @@ SHAPES = {
     cases.layernorm_forward: [
         *(dict(N=N, C=C) for N, C in _ROWS),
         dict(N=9, C=768, branch=False, mean=30.0),
+        dict(N=21, C=100, B=3),
         dict(N=19, C=577, rms=True, bias=False, branch_bias=False),
         dict(N=5, C=96, rms=True, bias=False),
         dict(N=5, C=96, bias=False, branch_bias=False),
@@ -64,7 +71,15 @@ SHAPES = {
     cases.fold_forward: _FOLDED,
     cases.fold_backward: [*_FOLDED, dict(F=67, C=130, accumulate=True)],
     cases.subtract_row: [dict(N=N, C=C) for N, C in _ROWS],
-    cases.add_branch: [*(dict(N=N, C=C) for N, C in _ROWS), dict(N=9, C=40, bias=False)],
+    cases.add_branch: [
+        *(dict(N=N, C=C) for N, C in _ROWS),
+        dict(N=9, C=40, bias=False),
+        dict(N=21, C=300, B=3),
+    ],
+    cases.dropout_backward: [
+        dict(B=1, T=1, C=5, bias=False),
+        dict(B=3, T=37, C=300, accumulate=True),
+    ],
     cases.bias_backward: [*(dict(N=N, C=C) for N, C in _ROWS), dict(N=601, C=40, accumulate=True)],
     cases.rotary: [
         dict(B=3, T=1, H=1, D=2, start=4),
@@ -72,6 +87,7 @@ SHAPES = {
         dict(B=2, T=5, H=3, D=32, R=4, start=2, backward=True),
         dict(B=1, T=3, H=5, D=128, backward=True),
         dict(B=2, T=3, H=2, D=24, G=3),
+        dict(B=2, T=9, H=2, D=24, longest=4),
     ],
     cases.qk_norm_forward: _HEADS,
     cases.qk_norm_backward: [*_HEADS, dict(B=3, T=5, H=2, D=1, accumulate=True)],
@@ -142,6 +158,7 @@ SHAPES = {
         dict(B=2, T=5, C=40, V=11, positions=False),
         dict(B=1, T=1, C=5, V=300, start=3),
         dict(B=3, T=13, C=257, V=11),
+        dict(B=3, T=13, C=257, V=11, longest=5, dropout=0.3),
     ],
     cases.embedding_backward: [
         dict(B=2, T=5, C=40, V=11, positions=False),

@@ -14,6 +14,8 @@ from unittest import mock
 import pytest
 
 from gpt2._model.architecture import ARCHITECTURES
+from gpt2._model.layer_setup import Additions
+from gpt2._model.lora import Lora
 from kernels_triton._support import tile_table
 from kernels_triton._tuning.stand_in import TARGETS
 from tests import machine
@@ -135,6 +137,24 @@ def test_a_step_with_folded_norms_and_the_fused_head_compiles_and_can_be_capture
     new = _FUSED_HEAD | _FOR_FOLDING | {"layernorm_forward", "layernorm_backward"}
     if target in _TUNED:
         assert [name for name, used in kernels if name in new and used.spilled_bytes] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", _exhaustive_but(["sm_75", "sm_90", "gfx90a"], TARGETS))
+@pytest.mark.parametrize("head_size", _exhaustive_but([64], [64, 128]))
+def test_a_packed_step_with_dropout_and_lora_compiles_and_can_be_captured(apart, target, head_size):
+    dtype = "float16" if target == "sm_75" else "bfloat16"
+    lora = Lora(8, 16, frozenset({"h.0.attn.c_attn", "h.1.mlp.c_fc", "h.1.mlp.c_proj"}))
+    options = dict(
+        changes=dict(n_layer=2, head_size=head_size), additions=Additions(0.1, 0.1, lora)
+    )
+    kernels, steps = apart(
+        compile_jobs.training, target, "d12", 8, 1024, dtype, lora_rank=8, **options
+    )
+    assert dict(kernels).keys() >= _ATTENTION
+    _assert_capturable(steps)
+    if target in _TUNED:
+        assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
 
 
 @pytest.mark.slow

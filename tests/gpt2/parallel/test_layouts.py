@@ -1,6 +1,7 @@
 """However ranks divide a run, it is the run of one process."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ from safetensors.numpy import load_file
 
 from gpt2 import export, sample
 from tests import machine
-from tests.gpt2.builders import history, run
+from tests.gpt2.builders import history, run, write_tokenizer
 from tests.gpt2.parallel.jobs import run_all
 
 # Five layers divide unevenly, and so do 257 tokens. The clip is active from the first step.
@@ -26,6 +27,10 @@ MODELS = {
     "muon": f"{_RUN} --optimizer muon",
     "qwen": f"{_RUN} --architecture qwen3 --n-head 12 --n-kv-head 6 --head-size 4 --mlp-width 30"
     " --biases attention --optimizer muon",
+    "chat": f"{_RUN} --data chats.jsonl --dropout 0.2 --freeze h.1.attn --parallel-residual"
+    " --tokenizer ./terse",
+    "lora": f"{_RUN} --architecture llama --n-kv-head 6 --mlp-width 30 --lora-rank 2"
+    " --lora-targets all --dropout 0.1 --lr 0.03 --grad-clip 1e-3 --eps 1e-7",
 }
 LAYOUTS = {
     "data": (2, ""),
@@ -46,6 +51,10 @@ _BY_SIZE = [
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("layouts")):
+        template = "{% for m in messages %}{{ m.content }}:{% endfor %}"
+        (write_tokenizer(Path("terse")) / "chat_template.jinja").write_text(template)
+        pairs = [{"prompt": str(n), "completion": str(n**2 % 997)} for n in range(300)]
+        Path("chats.jsonl").write_text("\n".join(map(json.dumps, pairs)))
         yield folder
 
 
@@ -93,7 +102,8 @@ def assert_same_checkpoint(first, second):
 @pytest.mark.parametrize("model", MODELS)
 def test_losses_norms_and_checkpoints_are_those_of_one_process(printed, model, layout):
     printed(LAYOUTS[layout][0])
-    assert min(record.get("grad_norm", 1) for record in history(f"{model}-alone")[:3]) > 0.5
+    clip = json.loads(Path(f"{model}-alone/settings.json").read_text())["grad_clip"]
+    assert min(record.get("grad_norm", 1) for record in history(f"{model}-alone")[:3]) > clip
     assert_same_history(f"{model}-{layout}", f"{model}-alone")
     assert_same_checkpoint(f"{model}-{layout}", f"{model}-alone")
 

@@ -1,0 +1,202 @@
+"""Reading files of questions and chats as examples: token ids, some of which are scored."""
+
+import contextlib
+import datetime
+import functools
+import io
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._data import conversations, datasets, documents, locations, sorting_files
+from gpt2._data.background import Progress
+from gpt2._data.chat_format import ChatFormat
+from gpt2._data.documents import Reading
+from gpt2._data.locations import Location, describe, name_of
+from gpt2._data.opener import Opener
+from gpt2._data.records import Record
+from gpt2._io import files, http
+from gpt2.config import DataConfig
+from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# Examples are held in memory, and are tokenised at each start.
+_MOST_BYTES, _MOST_TOKENS = 10**9, 2 * 10**8
+_SUFFIXES = (".parquet", *documents.JSON_SUFFIXES, *documents.TABLE_SUFFIXES)
+# A template that writes the date gets this one, so that a run resumes on the same tokens.
+_DATE = datetime.datetime(2024, 7, 26)
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    ids: NDArray[Any]
+    is_scored: NDArray[Any]  # for each id
+    answer_start: int
+    where: str
+
+    @property
+    def length(self) -> int:
+        """The positions that it takes in a row. Its last token is only a target."""
+        return len(self.ids) - 1
+
+
+@dataclass
+class Input:
+    """The examples of one input, and those that come with it for validation."""
+
+    name: str
+    training: list[Example] = field(default_factory=list)
+    validation: list[Example] = field(default_factory=list)
+    forms: dict[conversations.Form, None] = field(default_factory=dict)  # in the order met
+
+
+def _expand(pattern: str, config: DataConfig) -> tuple[list[Location], list[Location]]:
+    """The files to read, and the others of a folder that hold text."""
+    expand = locations.expand_remote if locations.is_remote(pattern) else locations.expand_local
+    found = expand(pattern)
+    if not found.in_folder:
+        return list(found.locations), []
+    how, tables, others = Reading.of(config), list[Location](), list[Location]()
+    for location in found.locations:
+        if sorting_files.is_text_to_train_on(location, None, how):
+            (tables if _holds_records(location) else others).append(location)
+    return tables, others
+
+
+def _holds_records(location: Location) -> bool:
+    return documents.suffix_of(locations.base_name(location)) in _SUFFIXES
+
+
+def _records(file: IO[bytes], name: str, config: DataConfig) -> Iterator[Record]:
+    columns = [form.fields[0] for form in conversations.forms_for(config)]
+    return documents.open_records(file, name, config.encoding, columns)
+
+
+def _give_up(seconds: float) -> None:
+    if seconds:
+        raise UserError("the server does not answer")
+
+
+def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:
+    """Whether the data is questions or chats, as the flags or else its first record say.
+
+    A record that also has the text field is text, unless `--loss-on` is given.
+    """
+    if config.prompt_field or config.completion_field or config.loss_on == "answers":
+        return True
+    if not patterns or patterns[0] in datasets.NAMES or Reading.of(config).is_field_named:
+        return False
+    with contextlib.suppress(UserError, OSError):  # the reader of text reports what is wrong
+        for location in _expand(patterns[0], config)[0][:1]:
+            if not _holds_records(location):
+                return False
+            if isinstance(location, Path):
+                file: IO[bytes] = location.open("rb")
+            else:
+                file = io.BufferedReader(http.RemoteFile(location, _give_up))
+            with file:
+                for _, record in _records(file, name_of(location), config):
+                    is_text = conversations.has_field(record, "text") and not config.loss_on
+                    has_form = conversations.form_of(record, conversations.forms_for(config))
+                    if has_form and is_text:
+                        log.info(
+                            'The "text" of %s is read as it stands. With --loss-on answers, its '
+                            "other fields are read as %s.", name_of(location), has_form,
+                        )  # fmt: skip
+                    return has_form is not None and not is_text
+    return False
+
+
+class ExampleReader:
+    def __init__(self, opener: Opener) -> None:
+        self._opener, self._config = opener, opener.config
+        self._tokens = self._bytes = 0
+        self.chat = ChatFormat(opener.tokenizer, _DATE)
+
+    def read(self, patterns: Sequence[str]) -> Input:
+        if not patterns or any(pattern in datasets.NAMES for pattern in patterns):
+            raise UserError(
+                "--prompt-field, --completion-field and --loss-on are for files of questions or "
+                "chats: name one with --data"
+            )
+        found = Input(describe([locations.name_of_pattern(pattern) for pattern in patterns]))
+        planned = [each for pattern in patterns for each in self._files_of(pattern)]
+        background = self._opener.background
+        for path, name, split in planned:
+            job = background.submit(functools.partial(self._read, path, name, found))
+            examples = background.result(job)
+            (found.validation if split == "validation" else found.training).extend(examples)
+        if not found.training:
+            raise UserError(f"{found.name} holds no questions or chats")
+        return found
+
+    def _files_of(self, pattern: str) -> Iterator[tuple[Path, str, str]]:
+        """Each file on the disk, with its name and its split."""
+        found, others = _expand(pattern, self._config)
+        if others:
+            log.warning(
+                "Leaving out what holds no records: %s.", describe(list(map(name_of, others)))
+            )
+        splits = sorting_files.splits_of(found, False, self._opener.how) if found else []
+        for location, split in zip(found, splits, strict=True):
+            if split == "test":
+                log.warning("Leaving out the test split: %s.", name_of(location))
+                continue
+            path = location if isinstance(location, Path) else self._opener.download(location)
+            self._bytes += path.stat().st_size
+            if self._bytes > _MOST_BYTES:
+                raise UserError("files of questions and chats may have at most 1 GB in all")
+            yield path, name_of(location), split
+
+    def _read(self, path: Path, name: str, found: Input) -> list[Example]:
+        """For the background thread."""
+        background, forms = self._opener.background, conversations.forms_for(self._config)
+        examples = []
+        with files.reading(path), path.open("rb") as file:
+            size = path.stat().st_size
+            for where, record in _records(file, name, self._config):
+                background.pause(0)
+                background.progress = Progress(f"tokenising {name}", file.tell(), size)
+                form = conversations.form_of(record, forms)
+                if form is None:
+                    wanted = " or ".join(map(str, forms))
+                    fields = ", ".join(key[:40] for key in list(record)[:12]) or "none"
+                    raise UserError(
+                        f"{where} has no {wanted}. Its fields are {fields}: name two with "
+                        "--prompt-field and --completion-field"
+                    )
+                found.forms[form] = None
+                try:
+                    examples.append(
+                        self._example(conversations.conversation_in(record, form), where)
+                    )
+                except UserError as error:
+                    raise UserError(f"in {where}, {error}") from error
+        return examples
+
+    def _example(self, conversation: conversations.Conversation, where: str) -> Example:
+        listed, is_answer = self.chat.encode_with_answers(
+            conversation.messages, conversation.answers
+        )
+        ids = np.array(listed, np.int32)
+        is_answer[0] = False  # nothing comes before it to predict it from
+        if not is_answer.any():
+            raise UserError("the chat template leaves no answer to learn")
+        if ids.max() >= self._opener.vocab_size:
+            raise UserError(
+                f"token id {ids.max()} is beyond the model's vocabulary of "
+                f"{self._opener.vocab_size}: pass the --tokenizer that it was trained with"
+            )
+        self._tokens += len(ids)
+        if self._tokens > _MOST_TOKENS:
+            raise UserError(f"the examples pass the limit of {_MOST_TOKENS:,} tokens")
+        first, last = np.flatnonzero(is_answer)[[0, -1]].tolist()
+        if self._config.loss_on == "all":
+            return Example(ids, np.arange(len(ids)) > 0, first, where)
+        return Example(ids[: last + 1], is_answer[: last + 1], first, where)

@@ -1,0 +1,85 @@
+"""Packing examples into rows, so that little of a batch is padding."""
+
+import bisect
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._data.batch import IGNORED, Batch
+from gpt2._data.example_files import Example
+from gpt2._data.shuffle import shuffled
+from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_ROW = 64
+
+
+def row_length_for(examples: Sequence[Example], most: int) -> int:
+    """A length that holds the longest example, if `most` allows it."""
+    longest = max(example.length for example in examples)
+    return min(longest + -longest % _SHORTEST_ROW, most)
+
+
+def those_that_fit(examples: Sequence[Example], seq_len: int, name: str) -> list[Example]:
+    """An example is never cut, since the model would learn to stop in the middle of an answer."""
+    fitting = [example for example in examples if example.length <= seq_len]
+    if len(fitting) < len(examples):
+        longest = max(examples, key=lambda example: example.length)
+        problem = (
+            f"{len(examples) - len(fitting):,} of the {len(examples):,} examples of {name} are "
+            f"longer than a row of {seq_len:,} tokens"
+        )
+        remedy = f"The longest, at {longest.where}, needs --seq-len {longest.length}"
+        if not fitting:
+            raise UserError(f"{problem}. {remedy}")
+        log.warning("%s, and are left out. %s.", problem, remedy)
+    return fitting
+
+
+class PackedRows:
+    """An endless list of rows, in which each example comes once an epoch.
+
+    The longest example is placed first, and each goes to the fullest row that has room for it (best
+    fit decreasing). The rows are then shuffled anew for each epoch.
+    """
+
+    def __init__(self, examples: Sequence[Example], seq_len: int, seed: int) -> None:
+        self.examples, self._seq_len, self._seed = examples, seq_len, seed
+        self._packed: list[list[Example]] = []
+        room: list[tuple[int, int]] = []  # what each row has left and its number, in rising order
+        mixed_up = [examples[index] for index in shuffled(0, len(examples), len(examples), seed)]
+        for example in sorted(mixed_up, key=lambda example: -example.length):
+            place = bisect.bisect_left(room, (example.length, 0))
+            if place < len(room):
+                left, row = room.pop(place)
+            else:
+                left, row = seq_len, len(self._packed)
+                self._packed.append([])
+            self._packed[row].append(example)
+            bisect.insort(room, (left - example.length, row))
+
+    def __len__(self) -> int:
+        """The rows of an epoch."""
+        return len(self._packed)
+
+    def rows(self, start: int, count: int) -> NDArray[Any]:
+        """Rows `start` to `start + count`, each as its inputs, its targets and its positions."""
+        rows_B3T = np.zeros((count, 3, self._seq_len), np.int32)
+        for number, (inputs_T, targets_T, positions_T) in enumerate(rows_B3T, start):
+            epoch, turn = divmod(number, len(self))
+            (row,), at = shuffled(turn, turn + 1, len(self), self._seed, epoch), 0
+            for example in self._packed[row]:
+                place, at = slice(at, at + example.length), at + example.length
+                inputs_T[place], positions_T[place] = example.ids[:-1], np.arange(example.length)
+                targets_T[place] = np.where(example.is_scored, example.ids, IGNORED)[1:]
+            # The padding is one more document, which is not scored.
+            targets_T[at:], positions_T[at:] = IGNORED, np.arange(self._seq_len - at)
+        return rows_B3T
+
+
+def batch_of(rows_B3T: NDArray[Any]) -> Batch:
+    return Batch(rows_B3T[:, 0], rows_B3T[:, 1], rows_B3T[:, 2])

@@ -1,0 +1,75 @@
+"""What every layer is built from."""
+
+import functools
+from dataclasses import dataclass
+from typing import Protocol
+
+from gpt2._backend.choice import Backend
+from gpt2._backend.interface import Array
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.buffers import Buffers
+from gpt2._model.lora import Lora
+from gpt2._model.masks import Masks
+from gpt2._model.parameters import Parameter, Parameters
+from gpt2._parallel.group import Group
+
+
+class Cache(Protocol):
+    """The keys and values of earlier tokens, while the model writes text. See `decoder.py`."""
+
+    @property
+    def window(self) -> int:
+        """How many positions it has room for."""
+
+    @property
+    def start_1(self) -> Array | None:
+        """The position of the batch's first token, on the device. None means 0."""
+
+    def attend(self, name: str, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array) -> None:
+        """Attend to the new tokens and the earlier ones, and store the new keys and values."""
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What a run adds to an architecture while it trains. An exported model has none of it."""
+
+    dropout: float = 0.0  # on the embedding and on each branch
+    attention_dropout: float = 0.0
+    lora: Lora | None = None
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.dropout > 0 or self.attention_dropout > 0
+
+
+@dataclass(frozen=True)
+class LayerSetup:
+    config: ModelConfig
+    additions: Additions
+    backend: Backend
+    parameters: Parameters
+    buffers: Buffers
+    ranks: Group  # those that share each layer under tensor parallelism
+    B: int
+    T: int
+    cache: Cache | None = None
+
+    @property
+    def N(self) -> int:
+        return self.B * self.T
+
+    @functools.cached_property
+    def masks(self) -> Masks:
+        """All layers of this setup share them."""
+        drops = self.additions.has_dropout and self.buffers.recompute is not None
+        sites = 3 * self.config.n_layer + 1 if drops else 0
+        return Masks(self.backend.kernels, self.buffers, self.B, self.T, sites, self.config.n_head)
+
+    def gradient_or_scratch(self, parameter: Parameter | None) -> Array:
+        """For a kernel that always writes a small gradient. That of a frozen vector is dropped."""
+        if parameter is None or self.buffers.recompute is None:
+            return None
+        if parameter.grad is not None:
+            return parameter.grad
+        role = ".".join(parameter.spec.name.split(".")[-2:])
+        return self.buffers.scratch(f"unused d{role}", *parameter.spec.shape, float32=True)

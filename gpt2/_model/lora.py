@@ -1,0 +1,90 @@
+"""LoRA: which linear layers get an adapter, and the adapter's two small matrices.
+
+A frozen layer with an adapter computes x @ weight.T + (alpha / rank) * x @ A.T @ B.T. Only A and B
+are trained. B starts at zero, so at first the model is as it was. `adapter.py` does the arithmetic.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.spec import Spec, WeightReader
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows of a weight that one adapter changes."""
+
+    name: str  # such as h.0.attn.c_attn, or h.0.attn.c_attn.q
+    rows: slice
+    stacked: int  # how many of the weight's stacked tensors that is
+
+
+def parts_of(weight: Spec, config: ModelConfig) -> list[Part]:
+    """Where we join several of transformers' layers into one, each of those is a part."""
+    if not weight.name.startswith("h.") or len(weight.shape) != 2 or is_adapter(weight):
+        return []
+    layer, counts = weight.name.removesuffix(".weight"), {"": weight.stacked}
+    if config.mlp == "swiglu" and layer.endswith("c_attn"):
+        counts = {".q": config.queries_per_key, ".k": 1, ".v": 1}
+    elif config.mlp == "swiglu" and layer.endswith("c_fc"):
+        counts = {".gate": 1, ".up": 1}
+    parts, start = [], 0
+    for suffix, count in counts.items():
+        stop = start + count * weight.shape[0] // weight.stacked
+        parts.append(Part(layer + suffix, slice(start, stop), count))
+        start = stop
+    return parts
+
+
+def is_adapter(spec: Spec) -> bool:
+    return spec.name.endswith((".lora_A", ".lora_B"))
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    targets: frozenset[str]  # the names of the parts that have an adapter
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def adapted_parts(self, weight: Spec, config: ModelConfig) -> list[Part]:
+        return [part for part in parts_of(weight, config) if part.name in self.targets]
+
+    def declare(self, weight: Spec, part: Part) -> tuple[Spec, Spec]:
+        """A and B. Tensor-parallel ranks divide the one that has the weight's divided axis."""
+        inputs, outputs = weight.shape[1], part.rows.stop - part.rows.start
+        std = (3 * inputs) ** -0.5  # that of PEFT's uniform values
+        divides_inputs = weight.axis == 1
+        a = Spec(
+            f"{part.name}.lora_A", (self.rank, inputs), std=std, axis=1 if divides_inputs else None
+        )
+        b = Spec(
+            f"{part.name}.lora_B", (outputs, self.rank), axis=None if divides_inputs else 0,
+            stacked=part.stacked,
+        )  # fmt: skip
+        return a, b
+
+    def specs(self, weights: list[Spec], config: ModelConfig) -> list[Spec]:
+        """The matrices of the adapters on these weights."""
+        pairs = [self.declare(x, part) for x in weights for part in self.adapted_parts(x, config)]
+        return [spec for pair in pairs for spec in pair]
+
+    def merged(self, read: WeightReader, config: ModelConfig) -> WeightReader:
+        """The weights of a plain model that computes what the one with adapters does."""
+
+        def read_merged(weight: Spec) -> NDArray[Any]:
+            parts = self.adapted_parts(weight, config)
+            values = np.array(read(weight)) if parts else read(weight)
+            for part in parts:
+                a, b = self.declare(weight, part)
+                values[part.rows] += self.scale * read(b) @ read(a)
+            return values
+
+        return read_merged

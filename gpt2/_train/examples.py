@@ -1,0 +1,102 @@
+"""A run's questions and chats: read before it is planned, since its defaults follow from them."""
+
+import dataclasses
+import zlib
+from dataclasses import dataclass
+
+from gpt2._data import packing
+from gpt2._data.background import Watcher
+from gpt2._data.example_files import Example, ExampleReader, Input
+from gpt2._data.opener import Opener
+from gpt2._data.tokenizer_files import TEMPLATE
+from gpt2._data.tokenizers import Tokenizer
+from gpt2._formats.checkpoint import Manifest
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.presets import Recipe
+from gpt2.config import TrainConfig
+from gpt2.errors import UserError
+
+_EPOCHS = 3
+_MOST_HELD_OUT = 200  # examples of each input
+_STEP_TOKENS = 2048  # by default, the most in a row and in a batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples:
+    inputs: list[Input]  # one, unless --data-weights mixes several
+    validation: list[Example]
+    are_held_out: bool  # whether the validation examples were taken from the inputs
+    seq_len: int
+    tokenizer: Tokenizer  # with the plain chat template, if it had none
+    has_plain_template: bool
+    end_ids: set[int]  # the tokens that end an answer
+
+    @property
+    def shown(self) -> Example:
+        """The example whose question the samples answer."""
+        return (self.validation or self.inputs[0].training)[0]
+
+    def with_defaults(self, config: TrainConfig, recipe: Recipe) -> tuple[TrainConfig, Recipe]:
+        config = dataclasses.replace(
+            config, loss_on=config.loss_on or "answers", seq_len=self.seq_len,
+            epochs=config.epochs or (None if config.steps else _EPOCHS),
+        )  # fmt: skip
+        if not self.validation:
+            if config.val_every or config.keep_best or config.patience:
+                raise UserError(
+                    "no examples are held out for validation, which takes at least ten from the "
+                    "run's start: pass --val-data, or do without --val-every, --keep-best and "
+                    "--patience"
+                )
+            config = dataclasses.replace(config, val_every=0)
+        rows = max(min(recipe.batch_size, _STEP_TOKENS // self.seq_len), 1)
+        return config, dataclasses.replace(recipe, batch_size=rows)
+
+
+def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
+    """Up to a tenth are held out. The question decides, so its copies all fall on one side."""
+    marks = [zlib.crc32(x.ids[: x.answer_start].astype("<i4").data) for x in examples]
+    limit = sorted(marks)[min(len(marks) // 10, _MOST_HELD_OUT)]
+    pairs = list(zip(examples, marks, strict=True))
+    return [x for x, mark in pairs if mark >= limit], [x for x, mark in pairs if mark < limit]
+
+
+def read_examples(
+    config: TrainConfig, model: ModelConfig, tokenizer: Tokenizer, saved: Manifest | None,
+    watcher: Watcher | None,
+) -> Examples:  # fmt: skip
+    with Opener(tokenizer, model.vocab_size, config, watcher) as opener:
+        reader = ExampleReader(opener)
+        patterns = [[each] for each in config.data] if config.data_weights else [config.data]
+        inputs = [reader.read(each) for each in patterns]
+        validation = [example for each in inputs for example in each.validation]
+        if config.val_data:
+            separate = reader.read(config.val_data)
+            validation = separate.validation or separate.training
+
+    everything = [*validation, *(example for each in inputs for example in each.training)]
+    seq_len = packing.row_length_for(everything, _STEP_TOKENS)
+    if config.total_batch_size:  # which is likely to be a power of two
+        seq_len = 1 << (seq_len - 1).bit_length()
+    seq_len = config.seq_len or min(seq_len, model.context)
+    for each in inputs:
+        each.training = packing.those_that_fit(each.training, seq_len, each.name)
+    if validation:
+        validation = packing.those_that_fit(validation, seq_len, "the validation data")
+
+    holds_out = not validation and config.val_every != 0 and not config.overfit_single_batch
+    if saved is not None:
+        holds_out = saved.data.holds_out_examples
+    held_out: list[Example] = []
+    if holds_out:
+        for each in inputs:
+            each.training, own = _split(each.training)
+            held_out += own
+
+    chat = reader.chat
+    if chat.is_plain:
+        tokenizer = tokenizer.with_files({TEMPLATE: chat.template.encode()})
+    return Examples(
+        inputs=inputs, validation=validation or held_out, are_held_out=holds_out, seq_len=seq_len,
+        tokenizer=tokenizer, has_plain_template=chat.is_plain, end_ids=chat.end_ids,
+    )  # fmt: skip

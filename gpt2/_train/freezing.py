@@ -1,0 +1,58 @@
+"""Which weights a run trains: `--freeze`, and LoRA's flags."""
+
+import fnmatch
+
+from gpt2._formats import peft
+from gpt2._formats.sources import ModelSource
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.lora import Lora, is_adapter
+from gpt2._model.sizes import specs
+from gpt2._model.spec import Spec
+from gpt2.config import TrainConfig
+from gpt2.errors import UserError
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern names a weight, or a module with all that is in it."""
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+
+
+def is_frozen(config: TrainConfig, spec: Spec) -> bool:
+    if config.lora_rank:
+        return not is_adapter(spec)
+    return any(_matches(spec.name, pattern) for pattern in config.freeze)
+
+
+def check_freezing(config: TrainConfig, model: ModelConfig) -> None:
+    weights = specs(model)
+    for pattern in config.freeze:
+        if not any(_matches(spec.name, pattern) for spec in weights):
+            last = model.n_layer - 1
+            raise UserError(
+                f"--freeze {pattern} matches no weight. They have names such as wte.weight, "
+                f"h.0.attn.c_attn.weight, h.{last}.mlp.c_proj.weight and ln_f.weight, and a "
+                "pattern may be such as wte, 'h.[0-5]' or '*.mlp'"
+            )
+    if not config.lora_rank and all(is_frozen(config, spec) for spec in weights):
+        raise UserError("--freeze matches every weight, so there is nothing to train")
+
+
+def lora_for(config: TrainConfig, model: ModelConfig, source: ModelSource) -> Lora | None:
+    """The adapters that the flags ask for. Any of this rank that the source has are the default."""
+    if not config.lora_rank:
+        return None
+    if config.lora_rank > model.n_embd:
+        raise UserError(f"--lora-rank must be at most the model's width of {model.n_embd}")
+    earlier = source.lora if source.lora and source.lora.rank == config.lora_rank else None
+    if earlier is not None and not config.lora_targets:
+        targets = earlier.targets
+    else:
+        targets = peft.parts_named(config.lora_targets, model)
+    for pattern in config.freeze:
+        targets = frozenset(x for x in targets if not _matches(f"{x}.weight", pattern))
+    if not targets:
+        raise UserError(
+            "--freeze matches every layer of --lora-targets, so nothing would be trained"
+        )
+    alpha = config.lora_alpha or (earlier.alpha if earlier else config.lora_rank)
+    return Lora(config.lora_rank, alpha, targets)

@@ -1,0 +1,104 @@
+"""A packed batch gives what its examples give one by one."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpt2._data.batch import IGNORED
+from gpt2._data.example_files import Example
+from gpt2._data.packing import PackedRows, batch_of
+from gpt2._formats.sources import open_model
+from gpt2._model.folded import folded_transformer
+from gpt2._model.transformer import Transformer
+from tests import machine
+from tests.compare import assert_close
+from tests.gpt2.builders import ON_NUMPY, ON_TRITON, SMALL, gradients_of, model_on
+from tests.gpt2.peers import small_model, their_gradients
+
+pytestmark = [
+    pytest.mark.usefixtures("in_an_empty_folder"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),
+]
+_DEEP = 4  # a gradient has passed through tens of kernels, each of which rounds
+
+
+def _examples(lengths):
+    """About the second half of each is scored."""
+    rng = np.random.default_rng(0)
+    return [
+        Example(rng.integers(0, 67, n + 1, np.int32), np.arange(n + 1) > n // 2, n // 2 + 1, "")
+        for n in lengths
+    ]
+
+
+@pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_TRITON[0]])
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "qwen3"])
+def test_the_loss_and_gradients_are_transformers_on_each_example(family, kind):
+    theirs, examples = small_model(family), _examples([20, 1, 13, 9, 17, 4])
+    total = 0.0
+    for example in examples:
+        ids = torch.tensor(example.ids).long()[None]
+        labels = ids.masked_fill(~torch.tensor(example.is_scored), -100)
+        loss = theirs(ids, labels=labels).loss * example.is_scored.sum()
+        loss.backward()
+        total += loss.item()
+
+    source, packed = open_model("./theirs"), PackedRows(examples, 35, seed=0)
+    batch = batch_of(packed.rows(0, len(packed)))
+    losses, gradients = gradients_of(
+        model_on(kind, source.config, source.weights()), batch, passes=2
+    )
+    assert len(packed) == 2 and losses.sum() == pytest.approx(total, rel=1e-5)
+    np.testing.assert_array_equal(losses > 0, batch.targets_BT.ravel() != IGNORED)
+    for name, expected in their_gradients(theirs, source.config).items():
+        assert_close(gradients[name], expected, "float32", name, slack=_DEEP)
+
+
+def test_folded_norms_and_recomputation_take_packed_rows():
+    batch = batch_of(PackedRows(_examples([9, 7, 3, 12]), 19, seed=0).rows(0, 2))
+    model = model_on(("numpy", "float64"))
+    _, expected = gradients_of(model, batch)
+    for options in (dict(arrangement=folded_transformer), dict(recompute="block")):
+        for name, gradient in gradients_of(model, batch, **options)[1].items():
+            assert_close(gradient, expected[name], "float64", name)
+
+
+def test_the_head_skips_the_tokens_that_are_not_scored():
+    network = model_on(("numpy", "float32")).build(Transformer, 2, 16, "none")
+    batch = batch_of(PackedRows(_examples([16, 16]), 16, seed=0).rows(0, 2))
+    network.set_batch(batch)
+    assert network.head_rows == batch.scored_tokens == 16
+    batch.targets_BT[:, 1:] = SMALL.vocab_size - 1
+    network.set_batch(batch)
+    assert network.head_rows == 32
+
+
+@given(st.lists(st.integers(1, 24), min_size=1, max_size=60), st.integers(0, 9))
+def test_each_example_comes_once_an_epoch_and_rows_are_mostly_full(lengths, seed):
+    examples = _examples(lengths)
+    packed = PackedRows(examples, 24, seed)
+    rows_B3T = packed.rows(len(packed), len(packed))
+    found = []
+    for inputs, targets, positions in rows_B3T:
+        starts = np.flatnonzero(positions == 0)[1:]
+        pairs = zip(np.split(inputs, starts), np.split(targets, starts), strict=True)
+        found += [[*x.tolist(), y[-1]] for x, y in pairs if y[-1] != IGNORED]
+    assert sorted(found) == sorted(example.ids.tolist() for example in examples)
+    assert len(packed) <= 2 * sum(lengths) / 24 + 1
+
+
+@machine.needs_triton
+@pytest.mark.skipif(machine.ON_GPU, reason="the interpreter counts the bytes")
+def test_the_flash_kernels_skip_the_tiles_of_other_examples():
+    from tests.kernels_triton import cases, parity, strict_interpreter
+
+    for builder in (cases.attention_forward, cases.attention_backward):
+        arguments, moved = parity.arguments_for(builder, "float32", dict(B=1, T=256, H=1, D=16)), []
+        for length in (256, 32):
+            arguments["positions_BT"] = np.arange(256, dtype=np.int32)[None] % length
+            with strict_interpreter.counting_traffic() as count:
+                parity.launch(builder, "float32", arguments)
+            moved.append(count.bytes)
+        assert moved[1] < moved[0] / 2
