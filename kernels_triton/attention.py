@@ -59,7 +59,9 @@ class _Launch:
         B, T, H, G, D = (sizes[axis] for axis in "BTHGD")
         dtype, block = tensors[0].dtype, head_block(D)
         width = "d64" if D <= 64 else "d128" if D == 128 else "padded"
-        facts = [f"{8 * dtype.itemsize}bit", width]
+        # With no matrix instructions, 16 bits are multiplied as fp32 is, and need its small tiles.
+        bits = 8 * dtype.itemsize if device.current().has_matrix_instructions else 32
+        facts = [f"{bits}bit", width]
         if not _is_only_causal(masks):
             facts.append("masked")
         if G > 1:

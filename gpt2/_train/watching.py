@@ -183,17 +183,17 @@ class Evaluator:
         )
         config = SampleConfig(max_tokens=length, top_k=40, seed=settings.seed + step)
         prompt = [first_token(tokenizer, plan.architecture.vocab_size, self._batches.has_documents)]
-        shown, ends = 0, set[int]()
-        if plan.examples is not None:  # the model answers a question, of which the end is shown
+        shown, ends = list[int](), set[int]()
+        if plan.examples is not None:  # the model answers a question
             example, ends = plan.examples.shown, plan.examples.end_ids
-            prompt, shown = example.ids[: example.answer_start].tolist(), length
+            prompt = shown = example.ids[: example.answer_start].tolist()
         drawn = generate(self._decoder, prompt, config, vocab_size=tokenizer.vocab_size)
         try:
             tokens = (token for _, token in drawn)
             written = itertools.takewhile(
                 lambda x: not (self._is_interrupted() or x in ends), tokens
             )
-            text = tokenizer.decode([*prompt[max(len(prompt) - shown, 0) :], *written])
+            text = tokenizer.decode([*shown, *written])
         except DivergedError:
             if step == settings.steps:
                 raise

@@ -79,17 +79,18 @@ def _first_keys(positions: tl.tensor, batch: tl.tensor, rows: tl.tensor, T: tl.t
 
 
 @triton.jit
-def _end_of_queries(
-    positions: tl.tensor, batch: tl.tensor, last_key: tl.tensor, T: tl.tensor,
-    QUERIES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The end of the last tile of queries that has one in the document of `last_key`."""
-    end = (last_key // QUERIES + 1) * QUERIES
-    for first_tile in range(end, T, 64 * QUERIES):
-        tops = first_tile + tl.arange(0, 64) * QUERIES
-        reaches = (tops < T) & (_first_keys(positions, batch, tops, T) <= last_key)
-        end = tl.maximum(end, tl.max(tl.where(reaches, tops + QUERIES, 0)))
-    return tl.minimum(end, T)
+def _document_ends(
+    positions: tl.tensor, batch: tl.tensor, start: tl.tensor, T: tl.tensor, KEYS: tl.constexpr
+) -> tl.tensor:
+    """For each key of a tile, the first later token that starts a document; or else T."""
+    rows, ends = start + tl.arange(0, KEYS), tl.zeros([KEYS], tl.int32) + T
+    ahead = start
+    while (ahead < T) & (tl.max(ends) == T):
+        later = (ahead + tl.arange(0, 64))[None, :]
+        starts_one = tl.load(positions + batch.to(tl.int64) * T + later, later < T, other=1) == 0
+        ends = tl.minimum(ends, tl.min(tl.where(starts_one & (later > rows[:, None]), later, T), 1))
+        ahead += 64
+    return ends
 
 
 @triton.jit
@@ -234,7 +235,8 @@ def attention_backward_keys(
     dv = zero_head(KEYS, HEAD)
     end = T
     if positions is not None:
-        end = _end_of_queries(positions, batch, start + KEYS - 1, T, QUERIES)
+        ends = _document_ends(positions, batch, start, T, KEYS)
+        end = tl.max(ends)
     for g in range(G):  # a key's gradient comes from every query that shares it
         q_column, head = _columns(h, g, H, G, D)[0], h * G + g
         statistics = (batch.to(tl.int64) * (H * G) + head) * T
@@ -251,8 +253,8 @@ def attention_backward_keys(
                 seen = (rows - query)[:, None] <= tl.arange(0, QUERIES)[None, :]
                 scores = tl.where(seen, scores, -float("inf"))
             if positions is not None:
-                firsts = _first_keys(positions, batch, at, T)
-                scores = tl.where(rows[:, None] >= firsts[None, :], scores, -float("inf"))
+                is_own = (ends - query)[:, None] > tl.arange(0, QUERIES)[None, :]
+                scores = tl.where(is_own, scores, -float("inf"))
             p = tl.exp2(scores * SCALE - log_sum[None, :])
             if seeds is None:
                 dv = add_weighted(dv, p, do, PRECISION)

@@ -56,6 +56,8 @@ PORTABLE: Table = {
     "attention_backward_queries/32bit": attention(16, 16, 4, 1),
     "attention_backward_queries/32bit/d64": attention(32, 32, 4, 1),
     "attention_backward_keys/16bit": attention(32, 64, 4, 2),
+    "attention_backward_keys/16bit/d64/masked": attention(16, 64, 4, 2),
+    "attention_backward_keys/16bit/d128/masked": attention(16, 64, 4, 2),
     "attention_backward_keys/32bit": attention(16, 16, 4, 1),
     "attention_backward_keys/32bit/d64": attention(32, 32, 4, 1),
     "attention_decode": {"KEYS": 128, "num_warps": 8},
@@ -126,7 +128,9 @@ HOPPER: Table = {
     "attention_backward_queries/16bit/padded": attention(128, 32, 8, 3),
     "attention_backward_keys/16bit/d64": attention(64, 64, 4, 3, TMA=1, **_KEYS_CAP),
     "attention_backward_keys/16bit/d64/grouped": attention(64, 64, 4, 3, TMA=1),  # not timed
+    "attention_backward_keys/16bit/d64/masked": attention(64, 64, 4, 3, TMA=1),  # not timed
     "attention_backward_keys/16bit/d128": attention(64, 64, 4, 2, TMA=1),
+    "attention_backward_keys/16bit/d128/masked": attention(32, 64, 4, 2, TMA=1),  # not timed
     "attention_backward_keys/16bit/padded": attention(32, 128, 8, 3),
     "layernorm_forward/c4096": norm(1, 4),
     "layernorm_backward/c1024": norm_backward(2, 4, 3, stages=3),
@@ -150,6 +154,7 @@ CDNA: Table = {
     "attention_backward_queries/16bit/d64": attention(128, 32, 4, 2, matrix_instr_nonkdim=16),
     "attention_backward_keys/16bit": attention(32, 128, 8, 1, matrix_instr_nonkdim=16),
     "attention_backward_keys/16bit/d64": attention(32, 64, 4, 2, matrix_instr_nonkdim=16),
+    "attention_backward_keys/16bit/d128/masked": attention(16, 128, 8, 1, matrix_instr_nonkdim=16),
 }
 
 # Radeon cards, whose waves of 32 run out of registers early.

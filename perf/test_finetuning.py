@@ -1,0 +1,102 @@
+"""Fine-tuning SmolLM2-135M-Instruct on GSM8K, beside transformers and PEFT.
+
+Both sides learn from the same examples in the same number of steps. The peer gets the best case of
+grouping by length: each of its batches is eight neighbours among all examples sorted by length.
+"""
+
+import math
+import time
+
+import numpy as np
+import pytest
+import torch
+
+from gpt2._data.packing import PackedRows, batch_of
+from gpt2._model.model import Model
+from gpt2._train.optimizer import UpdateReport, parameter_groups
+from gpt2._train.plan import plan_run
+from gpt2.config import TrainConfig
+from perf.measure import OURS, Result, backend, on_gpu, settle, torch_device
+from tests import machine
+from tests.gpt2.builders import step_of
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _our_epoch(plan, examples, steps):
+    model = Model(
+        plan.architecture, backend(), parameter_groups(plan.settings), additions=plan.additions
+    )
+    model.parameters.load(plan.starting_weights())
+    packed = PackedRows(examples, plan.settings.seq_len, seed=0)
+    size = math.ceil(len(packed) / steps)
+    batches = list(batch_of(packed.rows(0, len(packed))).split(size))
+    step = step_of(model, plan.settings, batch_size=size, seq_len=plan.settings.seq_len)
+
+    def epoch():
+        for batch in batches:
+            step.run(batch, lr=0.0)
+            report = UpdateReport.of(model.kernels.download(step.optimizer.status.array))
+            yield report.loss * batch.scored_tokens
+
+    return epoch
+
+
+def _their_epoch(groups, lora_rank):
+    transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
+    if lora_rank:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=lora_rank))
+    trained = [x for x in model.to(torch_device()).train().parameters() if x.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
+
+    def padded(arrays, value):
+        tensors = [torch.tensor(x, dtype=torch.int64, device=torch_device()) for x in arrays]
+        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value)
+
+    def epoch():
+        for group in groups:
+            labels = padded([np.where(x.is_scored, x.ids, -100) for x in group], -100)
+            with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu()):
+                # Padding comes last, so causal attention needs no mask.
+                loss = model(padded([x.ids for x in group], 0), labels=labels, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item() * (labels >= 0).sum().item()
+
+    return epoch
+
+
+@pytest.mark.parametrize("lora_rank", [0, 8])
+def test_scored_tokens_a_second(lora_rank, race, rehearsal):
+    if rehearsal:
+        pytest.skip("has no toy size")
+    config = TrainConfig(
+        model=_MODEL, data=machine.real_file("gsm8k/train.jsonl.gz"), lora_rank=lora_rank,
+        prompt_field="question", completion_field="answer", sample_every=0,
+    )  # fmt: skip
+    plan = plan_run(config)
+    by_length = sorted(plan.examples.inputs[0].training, key=lambda example: example.length)
+    groups = [by_length[len(by_length) * quarters // 4 :][:8] for quarters in (1, 3)]
+    examples = [example for group in groups for example in group]
+    losses = []
+
+    def timed(epoch):
+        def one_round():
+            settle()
+            start = time.perf_counter()
+            losses.append(sum(epoch()))
+            assert losses[-1] == pytest.approx(losses[0], rel=2e-2 if on_gpu() else 1e-4)
+            return time.perf_counter() - start
+
+        next(epoch())
+        return one_round
+
+    contenders = {
+        OURS: timed(_our_epoch(plan, examples, len(groups))),
+        "PEFT" if lora_rank else "transformers": timed(_their_epoch(groups, lora_rank)),
+    }
+    scored = sum(int(example.is_scored.sum()) for example in examples)
+    race(Result(f"GSM8K, {'LoRA' if lora_rank else 'in full'}", tokens=scored), contenders, 3)
