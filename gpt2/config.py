@@ -631,6 +631,35 @@ class TrainConfig(DataConfig):
     pipeline_parallel: int = _ranks(
         1, "divide the layers into this many pipeline stages", _RANKS, on_resume=_ANNOUNCE
     )
+    reduce_dtype: Literal["float32", "bfloat16"] = _ranks(
+        "float32",
+        "the number type in which the ranks sum their gradients; bfloat16 sends half the bytes",
+        on_resume=_ANNOUNCE,
+    )
+    local_steps: int = _ranks(
+        0,
+        "for a slow network: let each rank take this many steps alone, such as 50, and only then "
+        "average the changes (DiLoCo); 0 sums the gradients of every step",
+        between(0, 10_000),
+        on_resume=_ANNOUNCE,
+        metavar="H",
+    )
+    outer_lr: float = _ranks(
+        0.7,
+        "with --local-steps, the rate at which the averaged change moves the shared weights",
+        POSITIVE,
+        on_resume=_ANNOUNCE,
+    )
+    outer_momentum: float = _ranks(
+        0.9, "with --local-steps, that change's Nesterov momentum", _BETA, on_resume=_ANNOUNCE
+    )
+    link_speed: float | None = _ranks(
+        None,
+        "with --dry-run, the Mbit/s between the machines, to estimate the time spent sending",
+        above_and_below(0.001, 10**9),
+        on_resume=_FORGET,
+        metavar="MBITS",
+    )
     world_size: int | None = _ranks(
         None, "with --dry-run, how many ranks to plan for", _RANKS, on_resume=_FORGET
     )

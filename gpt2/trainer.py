@@ -24,6 +24,7 @@ from gpt2._train.batches import Batches, open_batches, opener_for
 from gpt2._train.best import BestSoFar
 from gpt2._train.data_report import describe_data, warn_of_unbalanced_data
 from gpt2._train.idle_flags import warn_of_idle_flags
+from gpt2._train.network_watch import NetworkWatch
 from gpt2._train.other_logs import TensorBoardLog
 from gpt2._train.run import Run, StartingPoint, find_start
 from gpt2._train.watching import (
@@ -63,9 +64,11 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
         is_validated = _begin(run, batches, monitor)
         with _saving_at_the_end(run, batches, monitor):
             best = BestSoFar(run, lambda: _save(run, batches))
-            if _is_due(run, run.settings.val_every) and not is_validated:
+            last_round = run.log.steps_done - (run.settings.local_steps or 1)
+            if _is_due(run, run.settings.val_every, after=last_round) and not is_validated:
                 best.consider(evaluator.validate())
             _training_loop(run, batches, evaluator, best, monitor)
+        run.update_copies()
     recorder.result.finished = recorder.result.step == run.settings.steps or best.is_out_of_patience
     if recorder.result.finished and run.world.leads:
         best.report()
@@ -75,24 +78,36 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
 def _training_loop(
     run: Run, batches: Batches, evaluator: Evaluator, best: BestSoFar, monitor: Monitor
 ) -> None:
-    settings = run.settings
+    """The ranks meet before each round. A round is one step, except under `--local-steps`."""
+    settings, length = run.settings, run.settings.local_steps or 1
+    network = NetworkWatch(run)
     run.log.restart_clock()
-    for step in range(run.log.steps_done + 1, settings.steps + 1):
-        if best.is_out_of_patience:
-            return
-        batch = None if monitor.should_stop() else batches.training_batch(step)
+    while run.log.steps_done < settings.steps and not best.is_out_of_patience:
+        done = run.log.steps_done
+        steps = range(done + 1, min((done // length + 1) * length, settings.steps) + 1)
+        taken = [] if monitor.should_stop() else [batches.training_batch(step) for step in steps]
         # If one rank wants to stop or to save, all of them do.
-        stops, saves = run.world.any_of_each(batch is None, run.saver.is_due(step))
-        if batch is None or stops:
+        stops, saves = run.world.any_of_each(not taken, run.saver.is_due(steps[-1]))
+        if stops:
             return
 
-        lr = run.plan.lr_at(step)
-        batch = run.plan.with_dropout(batch, step)
-        run.step.run(batch, lr)  # forward, backward, reduce, update: see _train/step.py
-        run.log.add(lr, settings.total_batch_size)
+        if run.outer is not None:
+            run.outer.begin_round()
+        for step, batch in zip(steps, taken, strict=True):
+            lr = run.plan.lr_at(step)
+            with run.world.failing_alone():
+                # Forward, backward, reduce, update: see _train/step.py.
+                run.step.run(run.plan.ready(batch, step, run.plan.rows_per_step), lr)
+            run.log.add(lr, settings.total_batch_size)
+        if run.outer is not None:
+            run.outer.end_round()
+            network.after_round(run.log.read_round(own_rows=len(taken[0])))
+        else:
+            network.after_step()
 
-        is_last = step == settings.steps
-        validates, samples = _is_due(run, settings.val_every), _is_due(run, settings.sample_every)
+        is_last = steps[-1] == settings.steps
+        validates = _is_due(run, settings.val_every, after=done)
+        samples = _is_due(run, settings.sample_every, after=done)
         if is_last or saves or validates or samples:
             run.log.read()  # waits for the device
             # Checkpoints of a run that may be diverging would push out those that could rescue it.
@@ -105,10 +120,10 @@ def _training_loop(
             run.log.restart_clock()
 
 
-def _is_due(run: Run, every: int) -> bool:
-    """Whether something that happens every so many steps, and after the last, happens now."""
+def _is_due(run: Run, every: int, after: int) -> bool:
+    """Whether something that happens every so many steps, and after the last, has come due."""
     step = run.log.steps_done
-    return every > 0 and (step % every == 0 or step == run.settings.steps)
+    return every > 0 and (step // every > after // every or step == run.settings.steps)
 
 
 def _load(
@@ -158,6 +173,8 @@ def _begin(run: Run, batches: Batches, monitor: Monitor) -> bool:
 
 
 def _save(run: Run, batches: Batches) -> None:
+    if run.outer is not None and run.outer.is_in_round:  # only an error leads here
+        return
     run.log.read()
     run.world.meet()
     if run.log.steps_done > run.saver.saved_step:
@@ -216,6 +233,10 @@ class Trainer:
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self._stack)
             start = find_start(config, self._stack, opens_data=False)
+            if start.plan.settings.local_steps:
+                raise UserError(
+                    "a Trainer gives all ranks one result for each step: set local_steps=0"
+                )
             run = Run(start)
             if config.out is not None:
                 run.output.begin(run.plan.stored_settings(), run.log.steps_done)
@@ -280,7 +301,8 @@ class Trainer:
         run.world.meet()
         run.log.restart_clock()
         own = own_rows.own_share(batch, run.plan)
-        run.step.run(run.plan.with_dropout(own, self.steps_done + 1), float(lr))
+        with run.world.failing_alone():
+            run.step.run(run.plan.ready(own, self.steps_done + 1, len(batch)), float(lr))
         self._steps_done += 1
         run.log.add(float(lr), batch.inputs_BT.size)
         run.log.read()

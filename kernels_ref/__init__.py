@@ -35,7 +35,16 @@ from kernels_ref.linear import (
 )
 from kernels_ref.linear_classifier import linear_cross_entropy
 from kernels_ref.linear_gelu import linear_gelu_backward, linear_gelu_forward
-from kernels_ref.memory import capture, clear, download, free_bytes, snapshot, upload, zeros
+from kernels_ref.memory import (
+    between_graphs,
+    capture,
+    clear,
+    download,
+    free_bytes,
+    snapshot,
+    upload,
+    zeros,
+)
 from kernels_ref.muon import muon_direction, muon_update, newton_schulz_step, normalize_matrices
 from kernels_ref.outliers import skip_outliers
 from kernels_ref.qk_norm import qk_norm_backward, qk_norm_forward
@@ -50,6 +59,7 @@ __all__ = [
     "attention_backward",
     "attention_decode",
     "attention_forward",
+    "between_graphs",
     "bias_backward",
     "capture",
     "clear",

@@ -8,7 +8,17 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array
 
-__all__ = ["Snapshot", "capture", "clear", "download", "free_bytes", "snapshot", "upload", "zeros"]
+__all__ = [
+    "Snapshot",
+    "between_graphs",
+    "capture",
+    "clear",
+    "download",
+    "free_bytes",
+    "snapshot",
+    "upload",
+    "zeros",
+]
 
 _CACHE_LINE = 64  # NumPy aligns to 16 bytes, so that each AVX-512 access would touch two lines
 
@@ -61,6 +71,11 @@ def snapshot(array: Array) -> Snapshot:
 def capture(work: Callable[[], None]) -> Callable[[], None]:
     """`work` itself: a CPU has no launches to save."""
     return work
+
+
+def between_graphs(call: Callable[[], None]) -> None:
+    """A CPU has no graphs, so the call is simply made."""
+    call()
 
 
 def free_bytes() -> int | None:

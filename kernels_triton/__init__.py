@@ -45,7 +45,16 @@ if _HAS_TRITON:
     )
     from kernels_triton.linear_classifier import linear_cross_entropy
     from kernels_triton.linear_gelu import linear_gelu_backward, linear_gelu_forward
-    from kernels_triton.memory import capture, clear, download, free_bytes, snapshot, upload, zeros
+    from kernels_triton.memory import (
+        between_graphs,
+        capture,
+        clear,
+        download,
+        free_bytes,
+        snapshot,
+        upload,
+        zeros,
+    )
     from kernels_triton.muon import (
         muon_direction,
         muon_update,
@@ -65,6 +74,7 @@ __all__ = [
     "attention_backward",
     "attention_decode",
     "attention_forward",
+    "between_graphs",
     "bias_backward",
     "capture",
     "clear",

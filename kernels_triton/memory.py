@@ -1,6 +1,5 @@
 """Device memory, transfers that do not stall the GPU, and graph capture."""
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +9,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kernels_triton._support import device
+from kernels_triton._support import device, graphs
 
-__all__ = ["Snapshot", "capture", "clear", "download", "free_bytes", "snapshot", "upload", "zeros"]
+__all__ = [
+    "Snapshot",
+    "between_graphs",
+    "capture",
+    "clear",
+    "download",
+    "free_bytes",
+    "snapshot",
+    "upload",
+    "zeros",
+]
 
 # torch keeps pinned memory for reuse, so only batch-sized uploads go through it, not weights.
 _MAX_PINNED_BYTES = 1 << 21
@@ -79,57 +88,28 @@ def snapshot(array: Tensor) -> Snapshot:
     return Snapshot(array)
 
 
-class _Recorder:
-    """One device's graphs.
-
-    They share a stream, because BLAS allocates a workspace for each stream that it meets, and a
-    pool for temporaries, because they run one at a time. None is ever destroyed: torch would then
-    free that workspace, which the others still write to.
-    """
-
-    def __init__(self, index: int) -> None:
-        self._stream = torch.cuda.Stream(index)
-        self._pool = torch.cuda.graph_pool_handle()
-        self._graphs: list[torch.cuda.CUDAGraph] = []
-
-    def run_and_record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
-        caller = torch.cuda.current_stream()
-        self._stream.wait_stream(caller)
-        with torch.cuda.stream(self._stream):
-            try:
-                work()  # on this very stream: libraries cannot set one up while it is recorded
-            finally:
-                caller.wait_stream(self._stream)
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
-                graph.capture_end()
-        return graph
-
-
-_recorder = functools.cache(_Recorder)
-
-
 def capture(work: Callable[[], None]) -> Callable[[], None]:
     """A quicker `work`, which must always make the same launches on the same buffers.
 
-    The first call runs `work`, which compiles its kernels, then records it as a CUDA or HIP graph
-    while the GPU is still busy. Later calls replay the graph.
+    The first call runs `work`, which compiles its kernels, then records it as CUDA or HIP graphs
+    while the GPU is still busy. Later calls replay them.
     """
     if device.current().torch_device.type != "cuda":
         return work
-    graph: torch.cuda.CUDAGraph | None = None
+    pieces: list[graphs.Call] = []
 
     def run() -> None:
-        nonlocal graph
-        if graph is None:
-            graph = _recorder(torch.cuda.current_device()).run_and_record(work)
-        else:
-            graph.replay()
+        for piece in pieces:
+            piece()
+        if not pieces:
+            pieces.extend(graphs.recorder(torch.cuda.current_device()).run_and_record(work))
 
     return run
+
+
+def between_graphs(call: Callable[[], None]) -> None:
+    """For work under `capture`: make this call on the host, at this point of every replay."""
+    graphs.call_between(call)
 
 
 def free_bytes() -> int | None:

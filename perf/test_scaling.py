@@ -1,14 +1,18 @@
 """The same steps on several ranks, beside one. CPU ranks have one thread each."""
 
 import itertools
+import multiprocessing
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 from perf.measure import OURS, Result, on_gpu
+from tests import machine
 from tests.gpt2.builders import read_metrics, write_shard
+from tests.gpt2.parallel.hosts import Hosts
 from tests.gpt2.parallel.jobs import run_all
 
 
@@ -36,3 +40,37 @@ def test_data_parallelism(zero, race, rehearsal, tmp_path):
 
     result = Result(f"step {model} on {ranks} ranks{', ZeRO-1' * zero}", tokens=tokens)
     race(result, {OURS: lambda: on(ranks), "one rank": lambda: on(1)}, 2)
+
+
+def test_local_steps_on_a_slow_network(results, rehearsal, request, tmp_path):
+    """Two one-core hosts at 100 Mbit/s, beside one host with the same tokens in each step."""
+    if rehearsal or not request.config.getoption("benchmark"):
+        pytest.skip("needs --benchmark, and has no toy size")
+    flags = "--kernels numpy --n-layer 4 --n-head 4 --n-embd 256 --context 64 --seq-len 64"
+    flags += f" --data {machine.real_file('tinyshakespeare.txt')} --total-batch-size 768"
+    flags += " --steps 600 --lr 2e-3 --val-every 600 --val-tokens 32768 --sample-every 0"
+    result = Result("3M parameters on two hosts, 100 Mbit/s", tokens=768)
+    with Hosts(tmp_path, 2) as hosts:
+        for name, used, more in ((OURS, [1, 2], "--local-steps 30"), ("one host", [1], "")):
+            hosts.train(used, f"{flags} {more} --out run{len(used)}")
+            folder = hosts.folder(1) / f"run{len(used)}"
+            result.rounds[name] = [statistics.mean(read_metrics(folder, "seconds").values())]
+            result.losses[name] = [read_metrics(folder, "val_loss")[600]]
+    results.append(result)
+
+
+def test_pythons_time_for_a_data_parallel_step(results, request):
+    """On the stand-in driver, where launches, replays and messages take no time of their own."""
+    if not request.config.getoption("benchmark"):
+        pytest.skip("needs --benchmark")
+    if request.config.getoption("rehearse") or not machine.HAS_TRITON:
+        pytest.skip("compiles a whole step with Triton")
+    from tests.kernels_triton.rank_jobs import python_seconds
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for zero in (0, 1):
+            result = Result(f"Python in a d12 step on 8 ranks{', ZeRO-1' * zero}")
+            for name, captures in ((OURS, True), ("uncaptured", False)):
+                seconds = pool.submit(python_seconds, captures, ranks=8, zero=zero).result()
+                result.rounds[name] = [seconds]
+            results.append(result)

@@ -6,6 +6,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from gpt2._backend.interface import Kernels
+
 # Vendors' dense 16-bit matrix peaks in TFLOP/s, with fp32 accumulation. The first match counts.
 # An MI250X shows as two GPUs, so its figure is for one die.
 _PEAK_TFLOPS = {
@@ -51,3 +53,15 @@ def free_host_bytes() -> int:
     import psutil
 
     return int(psutil.virtual_memory().available + psutil.swap_memory().free)
+
+
+def product_flops(kernels: Kernels, dtype: str) -> float:
+    """The FLOP/s of a matrix product on this device, timed for a moment."""
+    size = 1024
+    out, x, weight = (kernels.zeros((size, size), dtype) for _ in range(3))
+    marker, seconds = kernels.zeros((1,), "int32"), []
+    for _ in range(4):
+        before = kernels.snapshot(marker)
+        kernels.linear_forward(out, x, weight)
+        seconds.append(kernels.snapshot(marker).seconds_since(before))
+    return 2 * size**3 / min(seconds)

@@ -55,8 +55,9 @@ class Batch:
     def padded(self, multiple: int) -> "Batch":
         """This batch with rows that are not scored added, up to a multiple of `multiple` rows."""
         missing = -len(self) % multiple
-        if not missing:
-            return self
+        return self.with_blank_rows(missing) if missing else self
+
+    def with_blank_rows(self, missing: int) -> "Batch":
         more_rows, T = ((0, missing), (0, 0)), self.inputs_BT.shape[1]
         positions_BT, seeds_B = self.positions_BT, self.seeds_B
         if positions_BT is not None:

@@ -92,6 +92,8 @@ class Manifest:
     bad_steps: int  # the latest steps in a row that were not finite
     lora: Lora | None = None
     base: Base | None = None  # None if the checkpoint holds every weight
+    # Under local steps: `optimizer` for each replica after the first.
+    replicas: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ class Checkpoint:
     tokenizer: tokenizers.Tokenizer
     files: list[str]
     weights_sha256: str
+    sha256: str  # of everything in it
 
     def weights(self, read_base: WeightReader | None = None) -> WeightReader:
         """Its weights and any adapters' matrices. `read_base` gives those that it does not hold."""
@@ -111,6 +114,9 @@ class Checkpoint:
         held = set(self._files_of(WEIGHTS).names())
         read = self.tensors(WEIGHTS, [spec for spec in wanted if spec.name in held])
         return lambda spec: read(spec) if spec.name in held else read_base(spec)
+
+    def holds(self, kind: str) -> bool:
+        return any(name.startswith(f"{kind}-") for name in self.files)
 
     def _files_of(self, kind: str) -> TensorFiles:
         return TensorFiles(self.folder / name for name in self.files if name.startswith(f"{kind}-"))
@@ -216,7 +222,7 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
         files, name = fields["files"], fields["tokenizer"]
         if fields["format_version"] == 1:
             fields = _from_format_1(fields)
-        fields = {"lora": None, "base": None} | fields
+        fields = {"lora": None, "base": None, "replicas": []} | fields
         stored = {each.name: fields[each.name] for each in dataclasses.fields(Manifest)}
         stored["data"] = DataState.of(fields["data"])
         stored["model"] = ModelConfig(**fields["model"])
@@ -245,4 +251,6 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
     weights = {file: digest for file, digest in files.items() if file.startswith(f"{WEIGHTS}-")}
     base_sha256 = stored["base"] and stored["base"].sha256
     weights_sha256 = _digest(weights | {"base": base_sha256, "lora": fields["lora"]})
-    return Checkpoint(folder, Manifest(**stored), tokenizer, wanted, weights_sha256)
+    return Checkpoint(
+        folder, Manifest(**stored), tokenizer, wanted, weights_sha256, _digest(fields)
+    )

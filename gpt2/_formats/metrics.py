@@ -46,6 +46,12 @@ class Metrics:
                 file.truncate(size)
                 raise
 
+    def write_from(self, offset: int, lines: bytes) -> None:
+        """Make this file the same as another, which it equals up to `offset`."""
+        with writing(self.path), self.path.open("ab") as file:
+            file.truncate(offset)
+            file.write(lines)
+
     def _lines(self) -> Iterator[bytes]:
         if self.path.exists():
             with reading(self.path), self.path.open("rb") as file:

@@ -49,6 +49,14 @@ class RunFolder:
             return any((self.path / name).exists() for name in (_SETTINGS, _METRICS, _CHECKPOINTS))
 
     @property
+    def has_checkpoints(self) -> bool:
+        return bool(self._checkpoints())
+
+    @property
+    def settings_path(self) -> Path:
+        return self.path / _SETTINGS
+
+    @property
     def metrics(self) -> Metrics:
         return Metrics(self.path / _METRICS)
 
@@ -159,6 +167,11 @@ class RunFolder:
             keeps_best = self.read_settings().get("keep_best", False)
         best = self._best() if keeps_best else None
         return best or self.latest(with_optimizer=False)
+
+    def checkpoints_to_go_on(self) -> list[Path]:
+        """What a copy of the run needs: the newest whole checkpoint, and any best one."""
+        found = self.latest(with_optimizer=True), self.for_use()
+        return sorted({each.folder for each in found if each is not None})
 
     def _best(self) -> checkpoint.Checkpoint | None:
         saved = dict(self._checkpoints())

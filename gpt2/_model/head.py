@@ -22,6 +22,7 @@ class Head:
     def __init__(self, setup: LayerSetup) -> None:
         config, buffers = setup.config, setup.buffers
         self.kernels, self.ranks = setup.backend.kernels, setup.ranks
+        self.parameters = setup.parameters
         N, C = setup.N, config.n_embd
         self.norm = Norm("ln_f", setup, buffers.activation("head input", "checkpoint", N, C))
         self.linear = Linear("wte" if config.tied_head else "lm_head", setup)
@@ -57,6 +58,7 @@ class Head:
 
     def forward(self, stream: Stream) -> None:
         """Apply the final norm. The methods below go on from its output."""
+        self.parameters.wait_for("wte", "ln_f", "lm_head")
         self.norm.forward(stream)
 
     def logits(self, rows: slice) -> Array:

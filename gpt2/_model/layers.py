@@ -16,6 +16,7 @@ Under tensor parallelism each rank has some of the heads, of the MLP's width and
 and `ranks.sum` adds up their results. On one device it does nothing.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -180,6 +181,7 @@ class Embedding:
         self.own_ids = own_token_ids(setup.config, setup.ranks)
         self.start_1 = None if setup.cache is None else setup.cache.start_1
         self.tokens_BT = setup.buffers.token_ids(setup.B, setup.T)
+        self.parameters = setup.parameters
         self.masks, self.end = setup.masks, BranchEnd("embedding", None, setup)
 
     def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
@@ -189,6 +191,7 @@ class Embedding:
         self.kernels.upload(self.tokens_BT, own_BT.astype(np.int32))
 
     def forward(self, out_NC: Array) -> Stream:
+        self.parameters.wait_for("wte", "wpe")
         wpe_SC = value_of(self.wpe) if self.ranks.rank == 0 else None  # the sum must hold it once
         self.kernels.embedding_forward(
             out_NC, self.tokens_BT, self.wte.value, wpe_SC, self.start_1,
@@ -198,10 +201,19 @@ class Embedding:
         self.ranks.sum(out_NC)
         return Stream(out_NC)
 
-    def backward(self, dout_NC: Array, accumulate: bool, *, shared_with_head: bool) -> None:
-        """The kernel always adds to wte's gradient, where a tied head has already put its part."""
+    def backward(
+        self, dout_NC: Array, accumulate: bool, *, shared_with_head: bool,
+        hand_over: Callable[[Array, Array], None] | None = None,
+    ) -> None:  # fmt: skip
+        """The kernel always adds to wte's gradient, where a tied head has already put its part.
+
+        With `hand_over`, the caller gets `dout_NC` and the tokens, and will do that addition later.
+        """
         kernels, dwte_VC, dwpe_SC = self.kernels, self.wte.grad, grad_of(self.wpe)
         dout_NC, positions_BT = self.end.backward(dout_NC, accumulate), self.masks.positions_BT
+        if hand_over is not None:
+            hand_over(dout_NC, self.tokens_BT)
+            dwte_VC = None
         if dwte_VC is not None and not accumulate and not shared_with_head:
             kernels.clear(dwte_VC)
         if dwte_VC is not None:
@@ -392,7 +404,6 @@ class Attention:
         dqkv_N3C, positions_BT = _by_token(self.dqkv_BT3HD), self.masks.positions_BT
         dbranch_NC = self.end.backward(dbranch_NC, accumulate)
         self.projection.backward_input(_by_token(self.dattended_BTHD), dbranch_NC)
-        self.projection.backward_weight(dbranch_NC, _by_token(self.attended_BTHD), accumulate)
 
         # The attention kernel also sums up the QKV bias's gradient, if nothing lies between them.
         dbias_3C, dbias_3HD = grad_of(self.qkv.bias), None
@@ -413,7 +424,8 @@ class Attention:
             self.qkv.backward_bias(dqkv_N3C, accumulate)
 
         self.qkv.backward_input(self.dnormed_NC, dqkv_N3C)
-        self.ranks.sum(self.dnormed_NC)
+        with self.ranks.summing(self.dnormed_NC):
+            self.projection.backward_weight(dbranch_NC, _by_token(self.attended_BTHD), accumulate)
         self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate)
         # This comes last, because it reads the norm's output, which has only now been rewritten.
         self.qkv.backward_weight(dqkv_N3C, self.norm.out_NC, accumulate)
@@ -480,9 +492,9 @@ class MLP:
         """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
         dbranch_NC = self.end.backward(dbranch_NC, accumulate)
         self._backward_to_pre(dbranch_NC, accumulate)
-        self.down.backward_weight(dbranch_NC, self.hidden_NF, accumulate)
         self.up.backward_input(self.dnormed_NC, self.dpre_NF)
-        self.ranks.sum(self.dnormed_NC)
+        with self.ranks.summing(self.dnormed_NC):
+            self.down.backward_weight(dbranch_NC, self.hidden_NF, accumulate)
         self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate)
         self.up.backward_weight(self.dpre_NF, self.norm.out_NC, accumulate)
 

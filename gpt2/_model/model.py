@@ -101,11 +101,8 @@ class Model:
         """`work`, made quicker on a GPU, which records its launches as a graph and replays that.
 
         So `work` must make the same launches whenever it gets the same arguments, and `varies_with`
-        gives the same. Several ranks use no graphs, because a timeout cannot reach into one that
-        waits for another rank.
+        gives the same. Its messages to other ranks are sent between the graphs.
         """
-        if self.mesh.everyone.size > 1:
-            return work
         kernels = self.kernels
         graphs: dict[tuple[Any, ...], Callable[[], None]] = {}
 

@@ -21,6 +21,7 @@ from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
 from gpt2._model.centring import Centring
 from gpt2._model.spec import ALIGNMENT, Layout, Spec, WeightReader
+from gpt2._parallel.group import Wait
 from gpt2._parallel.mesh import Mesh
 
 _READ_AHEAD_ELEMENTS = 1 << 27  # how much of the weights may wait in host memory while loading
@@ -138,6 +139,11 @@ class Parameters:
                 raise ValueError(f"no parameter group takes {remaining[0].name}")
 
         self._by_name = _views_by_name(self.buckets)
+        self._arriving: dict[Bucket, Wait] = {}
+        self._sharded: dict[str, list[Bucket]] = {}  # by module
+        for bucket in self.buckets:
+            if bucket.group.is_sharded and mesh.data.size > 1:
+                self._sharded.setdefault(bucket.module, []).append(bucket)
 
         self._centred: tuple[Bucket, Centring] | None = None
         for bucket in self.buckets:
@@ -214,16 +220,30 @@ class Parameters:
         if self._backend.dtype != self._backend.full_dtype:
             self._mesh.world.meet()
             self.finish_update()
+            self._wait_now(self.buckets)
 
     def finish_update(self) -> None:
         """Bring all that the model computes with into line with the masters, which have changed."""
         if self._centred is not None and self._centred[0].group.rule is not None:
             self._centred[1].round_again()
-        # Under ZeRO each rank has updated only its own slice, and now fetches the others'.
-        sharded = [bucket for bucket in self.buckets if bucket.group.is_sharded]
-        waits = [self._mesh.data.start_gather(bucket.values) for bucket in sharded]
-        for wait in waits:
-            wait()
+        if self._sharded:
+            self._mesh.data.between_graphs(self._start_fetching)
+
+    def _start_fetching(self) -> None:
+        """Under ZeRO each rank has updated only its own slice, and now fetches the others'."""
+        for bucket in self.buckets:
+            if bucket.group.is_sharded:
+                self._arriving[bucket] = self._mesh.data.start_gather(bucket.values)
+
+    def wait_for(self, *modules: str) -> None:
+        """Call it before using these modules' weights. Later ones go on arriving meanwhile."""
+        if sharded := [x for module in modules for x in self._sharded.get(module, ())]:
+            self._mesh.data.between_graphs(functools.partial(self._wait_now, sharded))
+
+    def _wait_now(self, buckets: list[Bucket]) -> None:
+        for bucket in buckets:
+            if bucket in self._arriving:
+                self._arriving.pop(bucket)()
 
     def fill(self, arrays: dict[Bucket, list[Array]], read: WeightReader) -> None:
         """Overwrite flat arrays that are laid out like their bucket, or like its owned slice.
@@ -267,6 +287,7 @@ class Parameters:
         which are zero afterwards.
         """
         mesh, kernels = self._mesh, self._backend.kernels
+        self._wait_now([bucket])
         is_slice = len(flat) < len(bucket.values)
         if is_slice:
             bucket.grads[bucket.owned] = flat

@@ -1,7 +1,7 @@
 """The whole model: an embedding, a stack of blocks, and a head. The layers are in `layers.py`."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
@@ -15,9 +15,20 @@ from gpt2._model.lora import Lora
 from gpt2._model.parameters import Parameter
 from gpt2._model.spec import Layout, Spec
 
-# Backward calls this with a module's name as soon as that module's gradients are complete, so that
-# they can be on their way to other ranks while it works on the next.
-OnGradients = Callable[[str], None]
+
+class TokenGradients(Protocol):
+    def put(self, dout_NC: Array, tokens_BT: Array) -> None: ...
+
+
+class Reducer(Protocol):
+    """Sends gradients to other ranks while backward goes on. See `_train/reducing.py`."""
+
+    def start(self, *modules: str) -> None:
+        """Backward calls it as soon as these modules' gradients are complete."""
+
+    @property
+    def tokens(self) -> TokenGradients | None:
+        """If there is one, it adds the tokens' part to the embedding's gradient, after the sum."""
 
 
 class Block:
@@ -100,17 +111,18 @@ class Blocks:
         if setup.config.parallel_residual:
             kind = ParallelBlock
         self.blocks = [kind(f"h.{layer}", setup) for layer in layers]
-        self.recompute = setup.buffers.recompute
+        self.recompute, self.parameters = setup.buffers.recompute, setup.parameters
         self.input_NC = self.blocks[0].input_NC
         self.end = self.blocks[-1].mlp.end  # its branch is still to be added to the output
 
     def forward(self, stream: Stream) -> Stream:
         for block in self.blocks:
+            self.parameters.wait_for(block.name)
             stream = block.forward(stream)
         return stream
 
     def backward(
-        self, dstream_NC: Array, accumulate: bool, on_gradients: OnGradients | None,
+        self, dstream_NC: Array, accumulate: bool, reducer: Reducer | None,
         *, right_after_forward: bool = True, down_to: int = 0,
     ) -> None:  # fmt: skip
         """Turn the gradient of the output into that of the input, in place.
@@ -128,8 +140,8 @@ class Blocks:
 
             added_bias = self.blocks[index - 1].mlp.end.bias_left_to_norm if index > 0 else None
             block.backward(dstream_NC, added_bias, accumulate)
-            if on_gradients is not None:
-                on_gradients(block.name)
+            if reducer is not None:
+                reducer.start(block.name)
 
 
 class Transformer:
@@ -195,12 +207,17 @@ class Transformer:
         added_bias = self.blocks.end.bias_left_to_norm
         return self.head.losses_and_backward(self.dstream_NC, dloss_1, added_bias, accumulate)
 
-    def backward(self, accumulate: bool, on_gradients: OnGradients | None = None) -> None:
+    def backward(self, accumulate: bool, reducer: Reducer | None = None) -> None:
         """Go on from the head, back through the blocks and the embedding."""
-        if on_gradients is not None:
-            on_gradients("ln_f")
-            on_gradients("lm_head")
-        self.blocks.backward(self.dstream_NC, accumulate, on_gradients, down_to=self._first_trained)
+        hand_over = None
+        if reducer is not None and reducer.tokens is not None:
+            hand_over = reducer.tokens.put
+            reducer.start("ln_f", "wte")
+        elif reducer is not None:
+            reducer.start("ln_f", "lm_head")
+        self.blocks.backward(self.dstream_NC, accumulate, reducer, down_to=self._first_trained)
         if self._trains_embedding:
-            is_tied = self.config.tied_head
-            self.embedding.backward(self.dstream_NC, accumulate, shared_with_head=is_tied)
+            self.embedding.backward(
+                self.dstream_NC, accumulate,
+                shared_with_head=self.config.tied_head, hand_over=hand_over,
+            )  # fmt: skip

@@ -25,6 +25,10 @@ def talking() -> Iterator[Any]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
+        _, found, last_error = str(error).partition("Last error:")
+        if found and last_error.strip():  # NCCL's own account, as of a /dev/shm that is too small
+            cause = " ".join(last_error.split())[:400]
+            raise LostRankError(f"NCCL failed on rank {detect().rank}: {cause}") from error
         cause = str(error).strip().partition("\n")[0].rpartition("] ")[2][:160]
         raise LostRankError(
             f"rank {detect().rank} lost contact with another, which has died or gave no answer "
@@ -48,61 +52,101 @@ def _waiting_for(*works: Any) -> Wait:
     return wait
 
 
+def _at_once(call: Callable[[], None]) -> None:
+    call()
+
+
 @dataclass(frozen=True)
 class Group:
-    """Some ranks, in order. With no handle it is alone, or only planned, and passes nothing."""
+    """Some ranks, in order. With no handle it is alone, or only planned, and passes nothing.
+
+    Work that a GPU records as graphs may use every method but the two that only `start` a message.
+    Those it must wrap in `between_graphs`, and their waits too.
+    """
 
     size: int = 1
     rank: int = 0  # within the group
     handle: Any = None
     hosts: Any = None  # the same ranks over gloo, where `collect` is needed
+    between_graphs: Callable[[Callable[[], None]], None] = _at_once  # the kernels' own
+
+    @property
+    def _is_alone(self) -> bool:
+        return self.size == 1 and self.handle is None
 
     def own(self, count: int) -> slice:
-        """This rank's equal share of `count` elements."""
+        """This rank's share of `count` elements. The shares differ by at most one."""
         return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
-    def start_sum(self, array: Any, *, scatter: bool = False) -> Wait:
+    def start_sum(self, array: Any, *, scatter: bool = False, in_16_bits: bool = False) -> Wait:
         """Sum in place. With `scatter`, only each rank's `own` share is sure to get its sum."""
         if self.handle is None:
             return _waiting_for()
         flat, options = _tensor(array), {"group": self.handle, "async_op": True}
+        sent = flat.bfloat16() if in_16_bits else flat
+        kept = self.own(len(flat)) if scatter else slice(None)
         with talking() as dist:
-            if not scatter:
-                return _waiting_for(dist.all_reduce(flat, **options))
-            call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-            return _waiting_for(call(flat[self.own(len(flat))], flat, **options))
+            if scatter and not flat.is_cpu:  # gloo's takes three times as long as its all-reduce
+                call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+                wait = _waiting_for(call(sent[kept], sent, **options))
+            else:
+                wait = _waiting_for(dist.all_reduce(sent, **options))
 
-    def sum(self, array: Any) -> None:
-        self.start_sum(array)()
+        def wait_and_widen() -> None:
+            wait()
+            flat[kept] = sent[kept]
+
+        return wait_and_widen if in_16_bits else wait
 
     def start_gather(self, array: Any) -> Wait:
         """Fill the array in place, from each rank's `own` share of it."""
         if self.handle is None:
             return _waiting_for()
-        flat = _tensor(array)
+        flat, options = _tensor(array), {"group": self.handle, "async_op": True}
         with talking() as dist:
+            if flat.is_cpu:  # gloo's all-gather copies, and takes four times as long as these
+                shares = enumerate(flat.view(self.size, -1))
+                return _waiting_for(*(dist.broadcast(x, group_src=n, **options) for n, x in shares))
             call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            return _waiting_for(call(flat, flat[self.own(len(flat))], self.handle, async_op=True))
+            return _waiting_for(call(flat, flat[self.own(len(flat))], **options))
+
+    def sum(self, array: Any) -> None:
+        if not self._is_alone:
+            self.between_graphs(lambda: self.start_sum(array)())
 
     def gather(self, array: Any) -> None:
-        self.start_gather(array)()
+        if not self._is_alone:
+            self.between_graphs(lambda: self.start_gather(array)())
+
+    @contextlib.contextmanager
+    def summing(self, array: Any) -> Iterator[None]:
+        """Sum the array while the block does other work."""
+        waits: list[Wait] = []
+        if not self._is_alone:
+            self.between_graphs(lambda: waits.append(self.start_sum(array)))
+        yield
+        if not self._is_alone:
+            self.between_graphs(lambda: waits.pop()())
 
     def exchange(self, sends: Sequence[tuple[Any, int]], takes: Sequence[tuple[Any, int]]) -> None:
         """Send and receive arrays, each paired with the other rank.
 
         All the messages start together, so no order among them can block.
         """
-        if self.handle is None or not (sends or takes):
-            return
-        with talking() as dist:
-            operations = [
-                dist.P2POp(
-                    call, _tensor(array), dist.get_global_rank(self.handle, peer), self.handle
-                )
-                for call, pairs in ((dist.isend, sends), (dist.irecv, takes))
-                for array, peer in pairs
-            ]
-            _waiting_for(*dist.batch_isend_irecv(operations))()
+
+        def send_and_take() -> None:
+            with talking() as dist:
+                operations = [
+                    dist.P2POp(
+                        call, _tensor(x), dist.get_global_rank(self.handle, peer), self.handle
+                    )
+                    for call, pairs in ((dist.isend, sends), (dist.irecv, takes))
+                    for x, peer in pairs
+                ]
+                _waiting_for(*dist.batch_isend_irecv(operations))()
+
+        if self.handle is not None and (sends or takes):
+            self.between_graphs(send_and_take)
 
     def summed(self, values: NDArray[Any]) -> NDArray[Any]:
         """The sum over the ranks of an array that is on the host."""

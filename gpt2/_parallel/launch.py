@@ -31,6 +31,11 @@ _MPI_VARIABLES = (  # Open MPI's, and those of MPICH and Intel MPI
 )
 
 
+def may_be_restarted(environment: Mapping[str, str] = os.environ) -> bool:
+    """Whether torchrun has started this process, and so may start the job again on other nodes."""
+    return "TORCHELASTIC_RUN_ID" in environment
+
+
 def first_host(hosts: str) -> str:
     """The first name of a list in Slurm's short form, such as "node[07-09,12],login1"."""
     return re.sub(r"\[([^\],-]+)[^\]]*\]", r"\1", hosts).partition(",")[0]

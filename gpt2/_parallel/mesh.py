@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -41,7 +42,9 @@ class Mesh:
         planned = Mesh.planned(self.everyone.size, self.tensor.size, size)
         return [dataclasses.replace(planned, pipeline=Group(size, stage)) for stage in range(size)]
 
-    def connected(self, world: World, on_gpu: bool) -> "Mesh":
+    def connected(
+        self, world: World, on_gpu: bool, between_graphs: Callable[[Callable[[], None]], None]
+    ) -> "Mesh":
         """This rank's mesh, connected to the others.
 
         Tensor-parallel ranks are neighbours, since they talk most and so should share a machine.
@@ -51,7 +54,8 @@ class Mesh:
         def along(ranks: np.ndarray, *axes: int, on_gpu: bool = on_gpu) -> Group:
             last = np.moveaxis(ranks, axes, range(-len(axes), 0))
             size = math.prod(ranks.shape[axis] for axis in axes)
-            return world.divide(last.reshape(-1, size).tolist(), on_gpu)
+            group = world.divide(last.reshape(-1, size).tolist(), on_gpu)
+            return dataclasses.replace(group, between_graphs=between_graphs)
 
         tensor = dataclasses.replace(along(grid, 2), hosts=along(grid, 2, on_gpu=False).handle)
         pipeline = along(grid, 0)
@@ -61,6 +65,10 @@ class Mesh:
             along(grid, 1), tensor, pipeline, along(ends, 0), along(grid, 0, 2),
             along(grid, 0, 1, 2), world,
         )  # fmt: skip
+
+    def of_one_replica(self) -> "Mesh":
+        """The mesh of a copy of the model that trains as if there were no other."""
+        return dataclasses.replace(self, data=Group(), everyone=self.replica)
 
     def rank_in_stage(self, data_rank: int, tensor_rank: int) -> int:
         """The number among `everyone` of another rank of this pipeline stage."""

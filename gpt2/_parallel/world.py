@@ -3,9 +3,11 @@
 import atexit
 import contextlib
 import datetime
+import logging
 import os
 import socket
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +20,10 @@ from gpt2._parallel.group import Group, talking
 from gpt2._parallel.launch import Launch, detect
 from gpt2.errors import DivergedError, LostRankError, UserError
 
+log = logging.getLogger(__name__)
+
 _T = TypeVar("_T")
+_SECONDS_UNTIL_NOTICE = 20  # of waiting for the other ranks to start
 
 
 class StoppedError(Exception):
@@ -38,7 +43,11 @@ class World:
         self._groups: dict[tuple[tuple[int, ...], bool], Any] = {}
         self._known: BaseException | None = None
         self._broken = False
-        self._hosts = _connect(launch, self._timeout, self._leave) if self.size > 1 else None
+        self._hosts = None
+        if self.size > 1:
+            require_library("a job of several processes", "torch")
+            with talking(), _announcing_a_long_wait(launch):
+                self._hosts = _connect(launch, self._timeout, self._leave)
         machine = socket.gethostname()
         self.local_size = self.gather(machine).count(machine)  # the ranks on this machine
 
@@ -113,6 +122,22 @@ class World:
                 self._broken = True
             raise
 
+    @contextlib.contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """For work on the devices, from inside which the other ranks cannot be told of an error.
+
+        This rank then exits at once, and the others notice that, instead of waiting for it.
+        """
+        try:
+            yield
+        except (UserError, OSError) as error:
+            if self.size == 1:
+                raise
+            raise LostRankError(
+                f"rank {self.rank} failed inside a step: {error}. --resume goes on from the last "
+                "checkpoint"
+            ) from error
+
     def _leave(self) -> None:
         """Runs at exit. After a failure NCCL's shutdown would wait for ever, so it is skipped."""
         with talking() as dist:
@@ -137,6 +162,22 @@ class World:
         return own
 
 
+@contextlib.contextmanager
+def _announcing_a_long_wait(launch: Launch) -> Iterator[None]:
+    """The notice has the level of an error, since ranks after the first print nothing less."""
+    notice = (
+        f"This is rank {launch.rank} of {launch.size}, and it is still waiting for the others to "
+        f"meet at {launch.address}:{launch.port}."
+    )
+    timer = threading.Timer(_SECONDS_UNTIL_NOTICE, log.error, ["%s", notice])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def _fresh_prefix(store: Any, launch: Launch, seconds: float) -> str:
     """A prefix for this job's keys that all its ranks agree on, and no earlier job has used.
 
@@ -159,7 +200,6 @@ def _fresh_prefix(store: Any, launch: Launch, seconds: float) -> str:
 
 
 def _connect(launch: Launch, timeout: datetime.timedelta, leave: Callable[[], None]) -> Any:
-    require_library("a job of several processes", "torch")
     with talking() as dist:
         if dist.is_initialized():  # by the program that called us
             return dist.new_group(timeout=timeout, backend="gloo")

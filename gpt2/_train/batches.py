@@ -158,7 +158,9 @@ class BatchSource:
         """This data-parallel rank's rows of a step, which counts from 1."""
         plan = self.plan
         # The run may yet stop before this step, and then it saves the state after the one before.
-        self._recent_rows = {n: x for n, x in self._recent_rows.items() if n == step - 1}
+        # Under local steps, that is the one before the round.
+        earliest = step - (plan.settings.local_steps or 1)
+        self._recent_rows = {n: x for n, x in self._recent_rows.items() if earliest <= n < step}
         if plan.settings.overfit_single_batch:
             first_rows = self._training.rows(0, plan.settings.batch_size)
             rows = np.tile(first_rows, (plan.shape.micro_batches, 1))

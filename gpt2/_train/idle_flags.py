@@ -38,6 +38,12 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
         reasons["lora_alpha"] = reasons["lora_targets"] = "--lora-rank is not given"
     else:
         reasons["embedding_lr_factor"] = "LoRA freezes the embedding"
+    if settings.local_steps:
+        reasons["reduce_dtype"] = "with --local-steps no gradients are sent"
+        if "zero" not in plan.source.recipe.others:
+            reasons["zero"] = "with --local-steps each rank has an optimizer of its own"
+    else:
+        reasons["outer_lr"] = reasons["outer_momentum"] = "--local-steps is not given"
     if plan.examples is not None:
         for name in ("text_field", "document_separator", "token_dtype", "split", "cache_limit"):
             reasons[name] = "the data is questions and answers"

@@ -18,6 +18,7 @@ from gpt2._model.layer_setup import Additions
 from gpt2._parallel.mesh import Mesh, divisors
 from gpt2._settings import Recompute
 from gpt2._train.drivers import model_for, step_for
+from gpt2._train.local_steps import OuterOptimizer
 from gpt2._train.optimizer import Optimizer, parameter_groups
 from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
@@ -70,7 +71,7 @@ class MemoryPlanner:
     additions: Additions = field(default_factory=Additions)
 
     def plan(self, batch_size: int, recompute: Recompute) -> MemoryPlan:
-        micro_batches = self.rows // batch_size if self.rows else self.config.micro_batches or 1
+        micro_batches = -(-self.rows // batch_size) if self.rows else self.config.micro_batches or 1
         shape = StepShape(
             batch_size=batch_size, seq_len=self.seq_len, micro_batches=micro_batches,
             recompute=recompute,
@@ -83,10 +84,17 @@ class MemoryPlanner:
         groups = parameter_groups(self.config)
         backend = ledger.backend(self.dtype, is_on_host=self.is_on_host)
         backend = dataclasses.replace(backend, folds_norms=self.folds_norms)
-        model = model_for(self.model, backend, groups, mesh, self.additions)
+        own = mesh.of_one_replica() if self.config.local_steps else mesh
+        model = model_for(self.model, backend, groups, own, self.additions)
         for_parameters = ledger.take()
 
         optimizer = Optimizer(model, self.config, tokens)
+        if self.config.local_steps:
+            OuterOptimizer(model, mesh.data, self.config)
+        if mesh.data.size > 1 and (
+            self.config.local_steps or self.config.reduce_dtype != "float32"
+        ):
+            ledger.zeros((sum(len(x.grads) for x in model.parameters.trained),), "bfloat16")
         for_optimizer = ledger.take()
 
         step_for(model, optimizer, shape)
@@ -101,7 +109,9 @@ class MemoryPlanner:
             model.for_inference(self.scored_tokens, 1)
 
         # The ids of two steps are held at once, with a mask of one, and a checksum of each row.
-        row_bytes = 2 * 4 * (shape.seq_len + 1) + shape.seq_len + 128
+        # With local steps, those of two rounds are.
+        steps = 2 * (self.config.local_steps or 1)
+        row_bytes = steps * 4 * (shape.seq_len + 1) + shape.seq_len + 128
         for_rows = shape.micro_batches * shape.batch_size * row_bytes if self.is_on_host else 0
         return MemoryPlan(for_parameters, for_optimizer, for_activations, ledger.take(), for_rows)
 

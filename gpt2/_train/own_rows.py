@@ -56,7 +56,5 @@ def checked_batch(rows: ArrayLike, scored: ArrayLike | None, plan: RunPlan) -> B
 
 
 def own_share(batch: Batch, plan: RunPlan) -> Batch:
-    """This data-parallel rank's rows. All ranks get equally many, some of which may be padding."""
-    ranks = plan.mesh.data
-    padded = batch.padded(ranks.size)
-    return padded[ranks.own(len(padded))]
+    """This data-parallel rank's rows."""
+    return batch[plan.mesh.data.own(len(batch))]

@@ -19,10 +19,11 @@ from gpt2._model.layer_setup import Cache, LayerSetup
 from gpt2._model.layers import Embedding, Stream
 from gpt2._model.model import Model, Network
 from gpt2._model.parameters import ParameterGroup, Parameters
-from gpt2._model.transformer import Blocks, OnGradients
+from gpt2._model.transformer import Blocks, Reducer
 from gpt2._parallel.mesh import Mesh
 from gpt2._train.optimizer import Optimizer
-from gpt2._train.step import StepShape, count_scored_tokens, gradient_reducer, mean_loss
+from gpt2._train.reducing import GradientReducer
+from gpt2._train.step import StepShape, count_scored_tokens, mean_loss
 from gpt2.errors import UserError
 
 # An array, and the stage that it is sent to or received from.
@@ -110,15 +111,14 @@ class Stage:
         added_bias = self.blocks.end.bias_left_to_norm
         return self.head.losses_and_backward(self.dstream_NC, dloss_1, added_bias, accumulate)
 
-    def backward(self, accumulate: bool, on_gradients: OnGradients | None) -> None:
+    def backward(self, accumulate: bool, reducer: Reducer | None) -> None:
         """Turn `dstream_NC` from the gradient of this stage's output into that of its input."""
         if self.head is None:  # no norm has added the last bias, so none computes its gradient
             self.blocks.end.backward_bias(self.dstream_NC, accumulate)
-        elif on_gradients is not None:
-            on_gradients("ln_f")
-            on_gradients("lm_head")
+        elif reducer is not None:
+            reducer.start("ln_f", "lm_head")
         self.blocks.backward(
-            self.dstream_NC, accumulate, on_gradients, right_after_forward=self.mesh.is_last
+            self.dstream_NC, accumulate, reducer, right_after_forward=self.mesh.is_last
         )
         if self.embedding is not None:
             self.embedding.backward(self.dstream_NC, accumulate, shared_with_head=False)
@@ -146,16 +146,23 @@ class PipelineStep:
 
     def __init__(self, model: Model, optimizer: Optimizer, shape: StepShape) -> None:
         self.model, self.optimizer, self.shape = model, optimizer, shape
-        self.reducer = gradient_reducer(model)
-        pipeline = model.mesh.pipeline
+        B, T, pipeline = shape.batch_size, shape.seq_len, model.mesh.pipeline
+        self.reducer = GradientReducer(model, B, T, in_16_bits=shape.reduces_in_16_bits)
         count = in_flight(pipeline.rank, pipeline.size, shape.micro_batches)
 
         def make_slots(setup: LayerSetup) -> list[Stage]:
             """Each micro-batch in flight has a slot, and masks. They share the scratch."""
             return [Stage(model.mesh, dataclasses.replace(setup)) for _ in range(count)]
 
-        self.slots = model.build(make_slots, shape.batch_size, shape.seq_len, shape.recompute)
-        self.network = self.slots[0]
+        self.slots = model.build(make_slots, B, T, shape.recompute)
+        self.network = first = self.slots[0]
+
+        # As in `Step`, these replay graphs. The last stage has only one slot.
+        self._forward = model.captured(Stage.forward_own_layers)
+        loss = partial(mean_loss, model, first, optimizer.status)
+        self._loss = model.captured(loss, lambda: first.head.rows_computed if first.head else 0)
+        self._backward = model.captured(Stage.backward)
+        self._update = model.captured(optimizer.update)
 
     def run(self, batch: Batch, lr: float) -> None:
         """Update the weights once, by the gradient of the batch's mean loss."""
@@ -167,7 +174,7 @@ class PipelineStep:
         if self.model.config.tied_head:
             self._sum_tied_gradients()
         self.optimizer.set_lr(lr)
-        self.optimizer.update()
+        self._update()
 
     def _forward_and_backward(self, batch: Batch) -> None:
         """Between two moves, the result of the first leaves as the input of the second arrives."""
@@ -180,15 +187,15 @@ class PipelineStep:
             if kind == "forward":
                 pipeline.exchange(outgoing, stage.with_earlier(stage.blocks.input_NC))
                 stage.set_batch(batch.micro_batch(index, size))
-                stage.forward_own_layers()
+                self._forward(stage)
                 outgoing = stage.with_later(stage.output_NC)
             else:
                 accumulate = index > 0
                 is_last = index == count - 1
                 pipeline.exchange(outgoing, stage.with_later(stage.dstream_NC))
                 if stage.head is not None:
-                    mean_loss(self.model, stage, status, accumulate)
-                stage.backward(accumulate, self.reducer.start if is_last else None)
+                    self._loss(accumulate)
+                self._backward(stage, accumulate, self.reducer if is_last else None)
                 if stage.head is None:  # the update sums the loss over all ranks
                     self.model.kernels.clear(status.loss_1)
                 outgoing = stage.with_earlier(stage.dstream_NC)

@@ -86,13 +86,21 @@ class RunPlan:
         return self.settings.total_batch_size // self.settings.seq_len
 
     @property
+    def model_mesh(self) -> Mesh:
+        """The ranks as a step sees them. Under local steps, it does not see the other replicas."""
+        return self.mesh.of_one_replica() if self.settings.local_steps else self.mesh
+
+    @property
     def shape(self) -> StepShape:
         settings = self.settings
         return StepShape(
             batch_size=settings.batch_size,
             seq_len=settings.seq_len,
-            micro_batches=self.rows_per_step // (settings.batch_size * self.mesh.data.size),
+            micro_batches=math.ceil(
+                self.rows_per_step / (settings.batch_size * self.mesh.data.size)
+            ),
             recompute=settings.recompute,
+            reduces_in_16_bits=settings.reduce_dtype != "float32",
         )
 
     @property
@@ -122,11 +130,14 @@ class RunPlan:
         read, fresh = self.source.reader(self.settings.seed), random_weights(self.settings.seed)
         return lambda spec: fresh(spec) if is_adapter(spec) else read(spec)
 
-    def with_dropout(self, batch: Batch, step: int) -> Batch:
-        """This data-parallel rank's rows of a step, with the seeds for any dropout."""
-        if not self.additions.has_dropout:
-            return batch
-        return batch.with_dropout(self.settings.seed, step, self.mesh.data.rank * len(batch))
+    def ready(self, own: Batch, step: int, rows_of_all: int) -> Batch:
+        """This data-parallel rank's rows of a step, with the seeds for any dropout.
+
+        A rank that has no rows gets one of padding, since it must still take part in the sums.
+        """
+        if self.additions.has_dropout:
+            own = own.with_dropout(self.settings.seed, step, self.mesh.data.own(rows_of_all).start)
+        return own if len(own) else own.with_blank_rows(1)
 
     def with_epochs(self, rows: int, steps_done: int) -> "RunPlan":
         """The plan once an epoch is known to have so many rows. Some defaults follow the steps."""
@@ -213,7 +224,7 @@ def plan_run(
     backend = _backend(config, world, dry)
     backend.check_sizes(architecture.head_dim, architecture.n_embd)
     if not dry:  # before the free memory is measured, since NCCL takes some
-        mesh = mesh.connected(world, on_gpu=backend.gpu is not None)
+        mesh = mesh.connected(world, backend.gpu is not None, backend.kernels.between_graphs)
 
     planner = MemoryPlanner(
         architecture, backend.dtype, seq_len, config, mesh,
@@ -235,7 +246,7 @@ def plan_run(
         )
 
     has_these_adapters = source.lora is not None and source.lora == additions.lora
-    total_batch_size = rows * seq_len * mesh.data.size
+    total_batch_size = config.total_batch_size or rows * seq_len * mesh.data.size
     return RunPlan(
         settings=_settled(config, source.recipe, seq_len, batch_size, total_batch_size),
         config=config, source=source, architecture=architecture, tokenizer=tokenizer,
@@ -423,33 +434,34 @@ def _memory_budget(config: TrainConfig, backend: Backend, world: World, dry: boo
 
 
 def _rows_of_a_rank(config: TrainConfig, seq_len: int, data_ranks: int) -> int | None:
-    """Each data-parallel rank's rows in a step, or None if --total-batch-size is not given."""
-    total = config.total_batch_size
-    unit, factors = seq_len * data_ranks, ["--seq-len"]
-    if isinstance(config.batch_size, int):
-        unit *= config.batch_size
-        factors.insert(0, "--batch-size")
-    if data_ranks > 1:
-        factors.append(f"{data_ranks} data ranks")
+    """The most rows that a data-parallel rank has in a step, if --total-batch-size is given.
 
-    if (total or unit * (config.micro_batches or 1)) > MAX_STEP_TOKENS:
+    The number of ranks may change while a run goes on, so it need not divide anything.
+    """
+    total, size = config.total_batch_size, config.batch_size
+    rows = size if isinstance(size, int) else 1
+    if (total or seq_len * data_ranks * rows * (config.micro_batches or 1)) > MAX_STEP_TOKENS:
         raise UserError(
             f"a step takes at most {MAX_STEP_TOKENS:,} tokens: lower --batch-size or "
             "--total-batch-size"
         )
     if total is None:
         return None
+    unit, factors = seq_len, "--seq-len"
+    if isinstance(size, int) and data_ranks == 1 and not config.resume:
+        unit, factors = size * seq_len, "--batch-size times --seq-len"
     if total % unit:
         raise UserError(
-            f"--total-batch-size counts tokens, and {total} is not a multiple of "
-            f"{' times '.join(factors)}, which is {unit}: try {max(round(total / unit), 1) * unit}"
+            f"--total-batch-size counts tokens, and {total} is not a multiple of {factors}, which "
+            f"is {unit}: try {max(round(total / unit), 1) * unit}"
         )
-    return total // (seq_len * data_ranks)
+    return math.ceil(total // seq_len / data_ranks)
 
 
 def _batch_size(config: TrainConfig, default: int, planner: MemoryPlanner, budget: int) -> int:
-    if isinstance(config.batch_size, int):
-        return config.batch_size
+    if isinstance(config.batch_size, int):  # it shrinks if the micro-batches are then more even
+        rows = planner.rows or config.batch_size
+        return math.ceil(rows / math.ceil(rows / config.batch_size))
     if planner.rows is None and config.batch_size is None:
         return default
     choices = divisors(planner.rows) if planner.rows else list(range(1, _MOST_AUTO_ROWS + 1))

@@ -2,6 +2,7 @@
 
 import math
 
+from gpt2._backend import hardware
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.summary import counted
 from gpt2._model.sizes import flops_per_token, parameter_count
@@ -10,7 +11,7 @@ from gpt2._train.drivers import model_for
 from gpt2._train.freezing import is_frozen
 from gpt2._train.optimizer import muon_factor, parameter_groups
 from gpt2._train.plan import RunPlan
-from gpt2._train.traffic import traffic
+from gpt2._train.traffic import outer_traffic, traffic
 
 _RULE_NAMES = {"adamw": "AdamW", "lamb": "LAMB", "muon": "Muon and AdamW"}
 _SCHEDULE_NAMES = {
@@ -44,7 +45,8 @@ def describe_plan(plan: RunPlan) -> list[str]:
         hint = "not tuned for this card: `gpt2 tune`, given this model and batch, may speed them up"
         lines.append(line("", hint))
     if mesh.everyone.size > 1:
-        data = f"data {mesh.data.size}" + (" with ZeRO-1" if plan.settings.zero else "")
+        is_sharded = plan.settings.zero and not plan.settings.local_steps
+        data = f"data {mesh.data.size}" + (" with ZeRO-1" if is_sharded else "")
         others = f"tensor {mesh.tensor.size}, pipeline {mesh.pipeline.size}"
         lines.append(line("ranks", f"{mesh.everyone.size}: {data}, {others}"))
     return [
@@ -113,6 +115,9 @@ def _describe_steps(plan: RunPlan) -> list[str]:
         pieces = counted(shape.micro_batches, "micro-batch", "micro-batches")
         text = f"taken as {pieces} of {counted(shape.batch_size, 'row')}"
         lines.append(line("", text if data_ranks == 1 else f"{text} on each of {data_ranks} ranks"))
+    if settings.local_steps:
+        steps = counted(settings.local_steps, "step")
+        lines.append(line("", f"each rank takes {steps} alone, and then all average their changes"))
     if shape.recompute != "none":
         what = "each block" if shape.recompute == "block" else "the MLP's activation"
         lines.append(line("", f"to save memory, the backward pass computes {what} again"))
@@ -173,13 +178,42 @@ def _itemised(sizes: dict[str, int]) -> list[str]:
 
 def _describe_traffic(plan: RunPlan) -> list[str]:
     backend, groups = Ledger().backend(plan.backend.dtype), parameter_groups(plan.settings)
-    by_stage = [
-        traffic(model_for(plan.architecture, backend, groups, mesh, plan.additions), plan.shape)
-        for mesh in plan.mesh.stages()
-    ]
+    round_steps, by_stage = plan.settings.local_steps, []
+    for mesh in plan.mesh.stages():
+        own = mesh.of_one_replica() if round_steps else mesh
+        model = model_for(plan.architecture, backend, groups, own, plan.additions)
+        by_stage.append(traffic(model, plan.shape))
+        if round_steps:
+            by_stage[-1]["data"] = outer_traffic(model, mesh.data.size) // round_steps
     names = {"muon": "Muon's matrices"}
     sent = max(by_stage, key=lambda sizes: sum(sizes.values()))
     return [
         line("sent", f"{gigabytes(sum(sent.values()))} a step, by the rank that sends most"),
         *_itemised({names.get(kind, f"{kind} parallelism"): size for kind, size in sent.items()}),
+        *_describe_link(plan, sum(sent.values())),
     ]
+
+
+def _describe_link(plan: RunPlan, sent_bytes: int) -> list[str]:
+    settings = plan.settings
+    if settings.link_speed is None:
+        return []
+    sending = 8 * sent_bytes / (settings.link_speed * 1e6)
+    flops = flops_per_token(plan.architecture, settings.seq_len) * settings.total_batch_size
+    # Training reaches about half of a device's best rate.
+    best = plan.backend.peak_flops or hardware.product_flops(
+        plan.backend.kernels, plan.backend.dtype
+    )
+    computing = flops / plan.mesh.everyone.size / (best / 2)
+    share = sending / (sending + computing)
+    lines = [
+        line(
+            "link",
+            f"at {settings.link_speed:,g} Mbit/s, sending takes about {share:.0%} of the time:",
+        ),
+        line("", f"{sending:.3g} s a step, beside an estimated {computing:.3g} s of computing"),
+    ]
+    if share > 0.2 and plan.mesh.data.size > 1:
+        flag = "a larger --local-steps" if settings.local_steps else "--local-steps"
+        lines.append(line("", f"{flag} would send less"))
+    return lines

@@ -7,10 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from gpt2._formats.checkpoint import Checkpoint
+from gpt2._formats.checkpoint import Checkpoint, read_checkpoint
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io import files
-from gpt2._parallel.mesh import divisors
 from gpt2._parallel.world import World
 from gpt2._settings import OnResume, flag, given_in, settings_of, values_of
 from gpt2._train.saver import sees_folder
@@ -38,8 +37,6 @@ def resumed(
     settings = saved | changes
     if settings["epochs"] is not None:  # the data will show how many steps that is
         settings["steps"] = None
-    if "batch_size" not in given:
-        settings["batch_size"] = _dividing_batch_size(settings, ranks)
     stated = settings.keys() - {"text_field"} | given.keys()  # stating that one has a meaning
     return TrainConfig(**settings, stated=frozenset(stated)), checkpoint
 
@@ -115,18 +112,12 @@ def _announce(changes: dict[str, Any], saved: dict[str, Any]) -> None:
         log.info("%s changes from %s to %s%s.", flag(name), saved[name], value, effect)
 
 
-def _dividing_batch_size(settings: dict[str, Any], ranks: int) -> int | None:
-    """The saved micro-batch; or if other ranks now share the rows, the next smaller that fits."""
-    total, seq_len, saved = (
-        settings["total_batch_size"],
-        settings["seq_len"],
-        settings["batch_size"],
-    )
-    if not all(isinstance(size, int) for size in (total, seq_len, saved)):
-        return None
-    data_ranks = max(ranks // (settings["tensor_parallel"] * settings["pipeline_parallel"]), 1)
-    rows = max(total // (seq_len * data_ranks), 1)
-    return max(size for size in divisors(rows) if size <= saved)
+def _has_a_copy(checkpoint: Checkpoint) -> bool:
+    """Whether this node has the same checkpoint at the same path, as `copies.py` arranges."""
+    with contextlib.suppress(UserError):
+        own = read_checkpoint(checkpoint.folder, with_optimizer=True)
+        return own.sha256 == checkpoint.sha256
+    return False
 
 
 def spread(
@@ -136,7 +127,7 @@ def spread(
     checkpoint = world.broadcast(checkpoint)
     if checkpoint is None:
         return None
-    is_shared = sees_folder(world, checkpoint.folder.parent)
+    is_shared = sees_folder(world, checkpoint.folder.parent) or _has_a_copy(checkpoint)
     if all(world.gather(is_shared)):
         return checkpoint
     folder = checkpoint.folder if is_shared else Path(stack.enter_context(TemporaryDirectory()))

@@ -8,8 +8,12 @@ from pathlib import Path
 
 from gpt2._data.background import Watcher
 from gpt2._formats.checkpoint import Checkpoint, DataState, Manifest
+from gpt2._formats.run_folder import RunFolder
+from gpt2._parallel.launch import may_be_restarted
 from gpt2._parallel.world import join
+from gpt2._train.copies import Copies
 from gpt2._train.drivers import model_for, step_for
+from gpt2._train.local_steps import OuterOptimizer
 from gpt2._train.optimizer import Optimizer, parameter_groups
 from gpt2._train.output import Output
 from gpt2._train.plan import RunPlan, plan_run
@@ -27,6 +31,7 @@ class StartingPoint:
     plan: RunPlan
     checkpoint: Checkpoint | None  # that it resumes
     output: Output
+    copies: Copies | None
 
 
 def find_start(
@@ -39,6 +44,9 @@ def find_start(
     """
     world = join(config.timeout)
     stack.enter_context(world.sharing_errors())
+    copies = None
+    if config.resume and config.out is not None and may_be_restarted():
+        copies = Copies(world, RunFolder(Path(config.out).expanduser()), stack)
     output, checkpoint = Output(config, world, stack), None
     if output.is_resumed and output.folder is not None:
         config, checkpoint = resumed(config, output.folder, world.size)
@@ -46,7 +54,7 @@ def find_start(
     plan = plan_run(config, checkpoint, world=world, opens_data=opens_data, watcher=watcher)
     if plan.shortfall:
         raise UserError(plan.shortfall)
-    return StartingPoint(plan, checkpoint, output)
+    return StartingPoint(plan, checkpoint, output, copies)
 
 
 class Run:
@@ -55,17 +63,25 @@ class Run:
     def __init__(self, start: StartingPoint) -> None:
         plan, settings = start.plan, start.plan.settings
         self.plan, self.settings, self.world = plan, settings, plan.mesh.world
-        self.output = start.output
+        self.output, self._copies = start.output, start.copies
 
         read_weights = plan.starting_weights()
         self._base = plan.base()  # as it is now, and not at the first checkpoint
         groups = parameter_groups(settings)
-        self.model = model_for(plan.architecture, plan.backend, groups, plan.mesh, plan.additions)
+        self.model = model_for(
+            plan.architecture, plan.backend, groups, plan.model_mesh, plan.additions
+        )
         self.model.parameters.load(read_weights)
-        self.optimizer = Optimizer(self.model, settings, settings.total_batch_size)
+        replicas = plan.mesh.data.size if settings.local_steps else 1
+        self.optimizer = Optimizer(self.model, settings, settings.total_batch_size // replicas)
+        self.outer = None
+        if settings.local_steps:
+            self.outer = OuterOptimizer(self.model, plan.mesh.data, settings)
         self.step = step_for(self.model, self.optimizer, plan.shape)
-        self.log = StepLog(self.model, self.optimizer.status, self.output.write)
-        self.saver = Saver(plan, self.model, self.optimizer)
+        self.log = StepLog(
+            self.model, self.optimizer.status, self.output.write, in_rounds=self.outer is not None
+        )
+        self.saver = Saver(plan, self.model, self.optimizer, self.outer)
 
         if start.checkpoint is not None:
             self.saver.restore(start.checkpoint)
@@ -81,16 +97,25 @@ class Run:
             with contextlib.suppress(ValueError):  # on Windows, it may be on another drive
                 relative = os.path.relpath(Path(base.name).resolve(), folder.resolve())
                 base = dataclasses.replace(base, from_checkpoint=Path(relative).as_posix())
+        counters, *of_other_replicas = self.saver.counters()
         manifest = Manifest(
             step=self.log.steps_done,
             model=self.plan.architecture,
             trained_length=self.plan.trained_length,
             documents=has_documents,
             settings=self.plan.stored_settings(),
-            optimizer=self.optimizer.counters(),
+            optimizer=counters,
+            replicas=of_other_replicas,
             data=data,
             bad_steps=self.log.bad_steps,
             lora=self.plan.additions.lora,
             base=base,
         )
-        return self.saver.save(self.output.folder, manifest)
+        path = self.saver.save(self.output.folder, manifest)
+        self.update_copies(path)
+        return path
+
+    def update_copies(self, checkpoint: Path | None = None) -> None:
+        if self._copies is not None:
+            kept = self.settings.keep_checkpoints, self.settings.keep_every, self.saver.best_step
+            self._copies.after_saving(checkpoint, *kept)

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from gpt2._data.tokenizers import ByteTokenizer
 from gpt2._formats import checkpoint
@@ -18,6 +19,7 @@ from gpt2._formats.run_folder import RunFolder
 from gpt2._io import files
 from gpt2._model.model import Model
 from gpt2._parallel.world import World
+from gpt2._train.local_steps import OuterOptimizer
 from gpt2._train.optimizer import Optimizer
 from gpt2._train.plan import RunPlan
 from gpt2.errors import UserError
@@ -42,11 +44,19 @@ def sees_folder(world: World, folder: Path) -> bool:
     return is_seen
 
 
+def _of_replica(kind: str, replica: int) -> str:
+    return f"{kind}.{replica}" if replica else kind
+
+
 class Saver:
     """Writes and restores checkpoints. All ranks call `save` and `restore` together."""
 
-    def __init__(self, plan: RunPlan, model: Model, optimizer: Optimizer) -> None:
-        self._plan, self._model, self._optimizer = plan, model, optimizer
+    def __init__(
+        self, plan: RunPlan, model: Model, optimizer: Optimizer, outer: OuterOptimizer | None
+    ) -> None:
+        self._plan, self._model, self._optimizer, self._outer = plan, model, optimizer, outer
+        # Under local steps each replica has an optimizer of its own, and they are numbered.
+        self._replica = plan.mesh.data.rank if outer else 0
         self._world = model.mesh.world
         self.saved_step, self._saved_at = 0, time.monotonic()
         self.best_step = 0  # the checkpoint that --keep-best keeps
@@ -98,7 +108,16 @@ class Saver:
         weights = {bucket: bucket.master for bucket in stored}
         writers = itertools.cycle(range(self._model.mesh.data.size))
         modules = list(self._model.layout)
-        for kind, arrays in {checkpoint.WEIGHTS: weights, **self._optimizer.state()}.items():
+        kinds = {
+            _of_replica(x, self._replica): arrays for x, arrays in self._optimizer.state().items()
+        }
+        if self._replica == 0:
+            kinds = {
+                checkpoint.WEIGHTS: weights,
+                **kinds,
+                **(self._outer.state if self._outer else {}),
+            }
+        for kind, arrays in kinds.items():
             originals = [b for b in parameters.buckets if b in arrays and not b.is_copy]
             for module, buckets in itertools.groupby(originals, lambda bucket: bucket.module):
                 writer, tensors = next(writers), {}
@@ -136,10 +155,26 @@ class Saver:
         log.warning("The tokenizer's files cannot be fetched, so the checkpoints go without them.")
         return {}
 
+    def counters(self) -> list[dict[str, Any]]:
+        """Each replica's `Optimizer.counters`. Without local steps, all have the same one."""
+        own = self._optimizer.counters()
+        if self._outer is None:
+            return [own]
+        is_first = self._plan.mesh.replica.rank == 0
+        return [each for each in self._world.gather(own if is_first else None) if each is not None]
+
     def restore(self, saved: Checkpoint) -> None:
-        """Load the optimizer's state. The weights come from the plan's source, as for any model."""
-        for kind, arrays in self._optimizer.state().items():
+        """Load the optimizer's state. The weights come from the plan's source, as for any model.
+
+        If there are now more replicas than were saved, some start from the same state.
+        """
+        counters = [saved.manifest.optimizer, *saved.manifest.replicas]
+        replica = self._replica % len(counters)
+        kinds = {_of_replica(x, replica): arrays for x, arrays in self._optimizer.state().items()}
+        if self._outer is not None:  # a run may take up local steps when it resumes
+            kinds |= {x: arrays for x, arrays in self._outer.state.items() if saved.holds(x)}
+        for kind, arrays in kinds.items():
             read = saved.tensors(kind, [spec for bucket in arrays for spec in bucket.wholes])
             self._model.parameters.fill({bucket: [x] for bucket, x in arrays.items()}, read)
-        self._optimizer.set_counters(saved.manifest.optimizer)
+        self._optimizer.set_counters(counters[replica])
         self.saved_step = saved.manifest.step

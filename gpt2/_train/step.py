@@ -16,9 +16,9 @@ from gpt2._model.folded import folded_transformer, is_worth_folding
 from gpt2._model.halves import Halves, is_worth_halving
 from gpt2._model.model import Model
 from gpt2._model.transformer import Transformer
-from gpt2._parallel.gradients import GradientReducer, Gradients
 from gpt2._settings import Recompute
 from gpt2._train.optimizer import Optimizer, Status
+from gpt2._train.reducing import GradientReducer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,7 @@ class StepShape:
     seq_len: int
     micro_batches: int = 1  # in a usual step
     recompute: Recompute = "none"
+    reduces_in_16_bits: bool = False
 
 
 class Step:
@@ -44,7 +45,7 @@ class Step:
             self.network = model.build(folded_transformer, B, T, shape.recompute)
         else:
             self.network = model.build(Transformer, B, T, shape.recompute)
-        self.reducer = gradient_reducer(model)
+        self.reducer = GradientReducer(model, B, T, in_16_bits=shape.reduces_in_16_bits)
 
         # Calling one of these calls the function that it is made from, or replays its graph.
         self._forward = model.captured(self.network.forward)
@@ -65,7 +66,7 @@ class Step:
             self.network.set_batch(micro_batch)
             self._forward()
             self._loss(accumulate)  # this also goes back through the head
-            self._backward(accumulate, self.reducer.start if is_last else None)
+            self._backward(accumulate, self.reducer if is_last else None)
 
         self.reducer.finish()  # now the gradients are summed over all ranks
         self.optimizer.set_lr(lr)
@@ -91,11 +92,3 @@ def count_scored_tokens(model: Model, status: Status, batch: Batch) -> None:
     """Put on the device how many tokens the step's loss is the mean of, over all ranks."""
     model.kernels.upload(status.scored_tokens_1, np.array([batch.scored_tokens], np.int32))
     model.mesh.data.sum(status.scored_tokens_1)
-
-
-def gradient_reducer(model: Model) -> GradientReducer:
-    gradients = [
-        Gradients(bucket.module, bucket.grads, bucket.group.is_sharded)
-        for bucket in model.parameters.trained
-    ]
-    return GradientReducer(model.mesh.data, gradients)

@@ -1,15 +1,17 @@
 """Reading each step's results from the device, and judging whether training has diverged."""
 
+import dataclasses
 import logging
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gpt2._backend.interface import Snapshot
 from gpt2._formats.metrics import Record
 from gpt2._model.model import Model
 from gpt2._train.optimizer import Status, UpdateReport
+from gpt2._train.reducing import WATCHED_STEPS
 from gpt2.errors import DivergedError
 
 log = logging.getLogger(__name__)
@@ -26,14 +28,34 @@ class _QueuedStep:
     after: Snapshot
 
 
+def _mean_of(reports: Sequence[UpdateReport], weights: Sequence[int]) -> UpdateReport:
+    """One step of all the replicas. If one of them has skipped it, the rest is that one's."""
+    pairs = list(zip(reports, weights, strict=True))
+    return dataclasses.replace(
+        min(reports, key=lambda report: report.applied),
+        loss=sum(report.loss * weight for report, weight in pairs) / sum(weights),
+        grad_norm=sum(report.grad_norm * weight for report, weight in pairs) / sum(weights),
+    )
+
+
 class StepLog:
     """Counts the steps, and turns each into a record for metrics.jsonl.
 
     A GPU works behind the host. To keep it busy, the host queues the next step before it waits for
-    the results of the last, so a record may come one step late.
+    the results of the last, so a record may come one step late. If the steps are `in_rounds`, their
+    records wait for the round's end, and hold the means over the replicas.
     """
 
-    def __init__(self, model: Model, status: Status, write: Callable[[Record], None]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        status: Status,
+        write: Callable[[Record], None],
+        *,
+        in_rounds: bool = False,
+    ) -> None:
+        self._in_rounds = in_rounds
+        self.latest_seconds: deque[float] = deque(maxlen=WATCHED_STEPS)
         self._model, self._status, self._write = model, status, write
         self.steps_done = 0  # including those that the device has yet to finish
         self.bad_steps = 0  # the latest steps in a row whose loss or gradient was not finite
@@ -51,6 +73,8 @@ class StepLog:
         before, self._latest = self._latest, self._model.kernels.snapshot(self._status.array)
         self.steps_done += 1
         self._unread.append(_QueuedStep(self.steps_done, lr, tokens, before, self._latest))
+        if self._in_rounds:
+            return
         if self._model.mesh.everyone.size == 1:
             is_finished = self._latest.ready()
         else:  # all ranks must judge a step at the same point, so none may go by its own device
@@ -62,20 +86,35 @@ class StepLog:
         while len(self._unread) > leave:
             step = self._unread[0]
             report = UpdateReport.of(step.after.values())
-            seconds = step.after.seconds_since(step.before)
-            record = {
-                "step": step.number,
-                "loss": report.loss,
-                "grad_norm": report.grad_norm,
-                "lr": step.lr,
-                "seconds": seconds,
-                "tokens_per_second": step.tokens / seconds,
-            }
-            self._write(record)
-            self._unread.popleft()
-            self._has_read_one = True
-            self._judge(step.number, report)
-            self.on_step(record)
+            self._record(step, report, step.after.seconds_since(step.before))
+
+    def read_round(self, own_rows: int) -> float:
+        """After the outer step. Returns the share of the round's time that went to it."""
+        steps, mesh = list(self._unread), self._model.mesh
+        self.restart_clock()
+        own = [UpdateReport.of(step.after.values()) for step in steps]
+        seconds = self._latest.seconds_since(steps[0].before)
+        everyone = mesh.world.gather((own_rows if mesh.replica.rank == 0 else 0, own))
+        weights, by_rank = zip(*(each for each in everyone if each[0]), strict=True)
+        for step, reports in zip(steps, zip(*by_rank, strict=True), strict=True):
+            self._record(step, _mean_of(reports, weights), seconds / len(steps))
+        return self._latest.seconds_since(steps[-1].after) / seconds
+
+    def _record(self, step: _QueuedStep, report: UpdateReport, seconds: float) -> None:
+        record = {
+            "step": step.number,
+            "loss": report.loss,
+            "grad_norm": report.grad_norm,
+            "lr": step.lr,
+            "seconds": seconds,
+            "tokens_per_second": step.tokens / seconds,
+        }
+        self._write(record)
+        self._unread.popleft()
+        self._has_read_one = True
+        self.latest_seconds.append(seconds)
+        self._judge(step.number, report)
+        self.on_step(record)
 
     def _judge(self, step: int, report: UpdateReport) -> None:
         if math.isfinite(report.loss) and math.isfinite(report.grad_norm):

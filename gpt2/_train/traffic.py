@@ -4,6 +4,7 @@ from gpt2._backend.choice import ITEMSIZES
 from gpt2._model.model import Model
 from gpt2._train.matrix_batches import batches_of
 from gpt2._train.muon import direction_dtype
+from gpt2._train.reducing import shares_token_gradients
 from gpt2._train.step import StepShape
 
 
@@ -17,10 +18,15 @@ def traffic(model: Model, shape: StepShape) -> dict[str, int]:
     tokens = shape.micro_batches * shape.batch_size * shape.seq_len
     stream_bytes = tokens * config.n_embd * itemsize
 
-    # Gradients are scattered in fp32. Then their sums are gathered, or under ZeRO the new weights.
+    # Gradients are scattered. Then their sums are gathered, or under ZeRO the new weights.
+    sent_size = 2 if shape.reduces_in_16_bits else 4
     data_bytes = 2 * 4  # the count of scored tokens
     for bucket in model.parameters.trained:
-        data_bytes += len(bucket.values) * (4 + (itemsize if bucket.group.is_sharded else 4))
+        data_bytes += len(bucket.values) * (
+            sent_size + (itemsize if bucket.group.is_sharded else sent_size)
+        )
+    if shares_token_gradients(model, N := shape.batch_size * shape.seq_len):
+        data_bytes += mesh.data.size * N * (config.n_embd * itemsize + 4)
 
     # Attention and the MLP each sum the stream once in forward and once in backward.
     layers = len(mesh.layers(config.n_layer))
@@ -50,6 +56,12 @@ def traffic(model: Model, shape: StepShape) -> dict[str, int]:
         "pipeline": pipeline_bytes,
         "muon": _muon_bytes(model),
     }
+
+
+def outer_traffic(model: Model, replicas: int) -> int:
+    """The bytes that a rank sends at the end of a round of local steps: an all-reduce in bf16."""
+    elements = sum(len(bucket.values) for bucket in model.parameters.trained)
+    return round(2 * 2 * elements * (replicas - 1) / replicas)
 
 
 def _muon_bytes(model: Model) -> int:

@@ -143,6 +143,7 @@ HOPPER: Table = {
 
 # The B200 and the RTX 50. Their compiler spills under the portable tile.
 BLACKWELL: Table = {
+    "attention_backward_keys/16bit/d128/masked": attention(32, 64, 8, 2),
     "qk_norm_backward": strip(4096, 8, programs_per_processor=4),
 }
 

@@ -29,7 +29,7 @@ from tests.kernels_triton.shapes import SHAPES
 _alive = []  # so that no two storages ever share an address
 
 
-def _identity(value):
+def identity(value):
     """A tensor by device and place in its storage; anything else as it is."""
     tensor = getattr(value, "base", value)  # a tensor descriptor has a base
     if not torch.is_tensor(tensor):
@@ -46,7 +46,7 @@ class _TorchCalls(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         touched = tree_leaves([args, kwargs, result])
-        self.calls.append((str(function), (), tuple(map(_identity, touched))))
+        self.calls.append((str(function), (), tuple(map(identity, touched))))
         return result
 
 
@@ -77,7 +77,7 @@ def training(
                 with _TorchCalls() as mode:
                     work()
                 steps[-1] += mode.calls + [
-                    (launch.kernel.hash, launch.grid, tuple(map(_identity, launch.arguments)))
+                    (launch.kernel.hash, launch.grid, tuple(map(identity, launch.arguments)))
                     for launch in launches[start:]
                 ]
 

@@ -19,7 +19,7 @@ from gpt2._model.lora import Lora
 from kernels_triton._support import tile_table
 from kernels_triton._tuning.stand_in import TARGETS
 from tests import machine
-from tests.kernels_triton import compile_jobs
+from tests.kernels_triton import compile_jobs, rank_jobs
 from tests.kernels_triton.shapes import SHAPES
 
 _MATRIX = {"sm_80": "mma.sync", "sm_89": "mma.sync", "sm_90": "wgmma"}
@@ -178,6 +178,27 @@ def test_the_pytorch_library_compiles(apart, target):
     others = {"layernorm_backward", "cross_entropy_backward", "adamw_update", "lamb_update"}
     assert {name for name, _ in kernels} >= _ATTENTION | others
     assert all(used.shared_bytes <= TARGETS[target].shared_bytes for _, used in kernels)
+
+
+_LAYOUTS = {
+    "data": dict(ranks=4),
+    "zero": dict(ranks=4, zero=1, optimizer="muon", reduce_dtype="bfloat16"),
+    "tensor": dict(ranks=2, tensor=2, optimizer="lamb"),
+    "first stage": dict(ranks=8, tensor=2, pipeline=2, zero=1),
+    "last stage": dict(ranks=4, pipeline=2, rank=3),
+}
+
+
+@pytest.mark.parametrize("layout", _slow_but(["data"], _LAYOUTS))
+def test_on_several_ranks_all_between_the_messages_is_captured(apart, layout):
+    steps, uncaptured = apart(rank_jobs.recorded_and_uncaptured, **_LAYOUTS[layout])
+    _assert_capturable([step.in_graphs for step in steps])
+    for step in steps:
+        assert not any(name.startswith("c10d") for name, _, _ in step.in_graphs)
+        assert step.replayed == uncaptured  # the same launches and messages, in the same order
+        assert {name for name in step.on_the_host if not name.startswith(("c10d", "aten"))} == set()
+        assert len(step.on_the_host) < len(step.in_graphs) / 2
+    assert sum(name.startswith("c10d") for name in uncaptured) > 5
 
 
 def test_tf32_appears_when_asked_for(apart):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.gpt2.builders import SMALL_RUN, history, write_shard
-from tests.gpt2.parallel.jobs import Job, on_loopback, run_all
+from tests.gpt2.parallel.jobs import Job, as_torchrun, on_loopback, run_all
 
 pytestmark = [
     pytest.mark.slow,
@@ -101,7 +101,7 @@ def test_errors_reach_every_rank_and_are_printed_once():
     write_shard(Path("ids.bin"), ids)
     commands = [
         f"{FLAGS} --tensor-parallel 4",
-        f"{FLAGS} --total-batch-size 96",
+        f"{FLAGS} --total-batch-size 90",
         f"{FLAGS} --lr 1e30 --steps 20 --out diverges",
         f"{FLAGS} --steps 1 --out diverges",
         f"{FLAGS} --data ids.bin --steps 99 --out late",
@@ -110,7 +110,9 @@ def test_errors_reach_every_rank_and_are_printed_once():
     first, second = run_all(2, *commands, prelude=code)
     for output in (first, second):
         assert re.findall(r"status (\d)", output) == ["2", "2", "1", "2", "2"]
-    messages = "Try --tensor-parallel 2.*2 data ranks.*diverged.*already holds.*token id 999"
+    messages = (
+        "Try --tensor-parallel 2.*multiple of --seq-len.*diverged.*already holds.*token id 999"
+    )
     assert re.search(f"(?s){messages}", first) and "error" not in second
     assert 0 < _saved_step("late") == history("late")[-1]["step"]
 
@@ -131,6 +133,28 @@ Loader.batches = failing
     flags = f"{FLAGS} --tensor-parallel 2 --steps 9 --val-every 2 --timeout 60 --out a"
     assert "error: on rank 1, the disk is gone" in run_all(2, flags, prelude=fault)[0]
     assert _saved_step("a") == 2
+
+
+def test_an_error_inside_one_ranks_step_stops_all_at_once():
+    fault = """
+import os, sys, kernels_ref
+from gpt2 import train
+def fail(*args, **kwargs):
+    raise OSError(28, "No space left on device")
+if os.environ["RANK"] == "1":
+    kernels_ref.attention_backward = fail
+sys.exit(train.main(sys.argv[1:]))
+"""
+    with Job(2, ["-c", fault, *f"{FLAGS} --out a".split()]) as job:
+        assert job.statuses() == [1, 1]  # which waits far less than --timeout
+        assert "rank 1 failed inside a step: [Errno 28] No space" in job.printed(1)
+        assert "lost contact" in job.printed(0)
+
+
+def test_a_long_wait_for_the_other_ranks_is_announced():
+    code = "import gpt2._parallel.world as w; w._SECONDS_UNTIL_NOTICE = 0.1; w.join(2)"
+    with Job(1, ["-c", code], variables=lambda rank, _, port: as_torchrun(rank, 2, port)) as job:
+        assert job.statuses() == [1] and "still waiting for the others" in job.printed()
 
 
 def test_all_ranks_skip_a_gradient_that_is_bad_on_one():

@@ -142,6 +142,28 @@ def test_a_run_resumes_under_any_other_layout(printed):
         assert_same_checkpoint(name, f"{name[:4]}-alone")
 
 
+@pytest.mark.parametrize("model", ["gpt2", "chat"])
+def test_ranks_need_not_divide_the_rows(printed, model):
+    """With one row in a step, one of the ranks has none."""
+    commands = [
+        f"{MODELS[model]} --batch-size 1 --total-batch-size {12 * rows} --out {model}-{rows}-rows"
+        for rows in (1, 5)
+    ]
+    run_all(2, *commands)
+    for command, rows in zip(commands, (1, 5), strict=True):
+        assert run(f"{command}-alone", base="") == 0
+        assert_same_history(f"{model}-{rows}-rows", f"{model}-{rows}-rows-alone")
+
+
+def test_gradients_may_be_summed_in_16_bits(printed):
+    run_all(2, *(f"{_RUN} --reduce-dtype bfloat16 --zero {n} --out narrow{n}" for n in (0, 1)))
+    for name in ("narrow0", "narrow1"):
+        assert history(name) != history("gpt2-alone")
+        assert_same_history(
+            name, "gpt2-alone", tolerance=0.01
+        )  # bf16 rounds to 0.4% of a norm of 2
+
+
 @pytest.mark.slow
 def test_the_same_layout_resumes_bit_for_bit(printed):
     printed(3)

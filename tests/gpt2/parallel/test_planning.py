@@ -7,9 +7,10 @@ from collections import Counter
 import pytest
 
 from gpt2 import train
+from gpt2._backend import hardware
 from gpt2._backend.choice import numpy_backend
 from gpt2._model.presets import PRESETS
-from gpt2._parallel.group import Group
+from gpt2._parallel.group import Group, talking
 from gpt2._parallel.launch import Launch, detect
 from gpt2._parallel.mesh import Mesh
 from gpt2._train.drivers import model_for
@@ -18,7 +19,7 @@ from gpt2._train.optimizer import parameter_groups
 from gpt2._train.pipeline import in_flight, one_forward_one_backward
 from gpt2._train.traffic import traffic
 from gpt2.config import TrainConfig
-from gpt2.errors import UserError
+from gpt2.errors import LostRankError, UserError
 from tests.gpt2.builders import SMALL, lively_weights, random_rows, step_of, take_step
 
 
@@ -110,8 +111,8 @@ class _Recording(Group):
             self.events.append((self.name, array.nbytes * times * (self.size - 1) / self.size))
         return lambda: None
 
-    def start_sum(self, array, *, scatter=False):
-        return self._note(array, 1 if scatter else 2)
+    def start_sum(self, array, *, scatter=False, in_16_bits=False):
+        return self._note(array, (1 if scatter else 2) / (2 if in_16_bits else 1))
 
     def start_gather(self, array):
         return self._note(array, 1)
@@ -157,8 +158,30 @@ def test_reductions_start_during_the_last_backward_pass_and_no_earlier(monkeypat
         kernels_ref, "attention_backward", lambda *a, **k: events.append("B") or backward(*a, **k)
     )
     _recorded_step(Mesh.planned(2, 1, 1), events=events)
-    # The first message is the count of scored tokens.
-    assert "".join(event[0][0] for event in events) == "d" + "BBB" * 2 + "d" + "Bd" * 3 + "dd"
+    # The first message is the count of scored tokens. The final norm's and the tied embedding's
+    # follow the head. Only the positions' gradient, and the tokens' rows and ids, come last.
+    assert "".join(event[0][0] for event in events) == "d" + "BBB" * 2 + "dd" + "Bd" * 3 + "ddd"
+
+
+def test_a_plan_says_what_share_of_the_time_a_link_would_take(capsys, monkeypatch):
+    monkeypatch.setattr(hardware, "product_flops", lambda *_: 1e11)
+    flags = "--model d6 --kernels numpy --dry-run --world-size 2 --link-speed 100".split()
+    shares = []
+    for more in ([], ["--reduce-dtype", "bfloat16"], ["--local-steps", "50"]):
+        assert train.main([*flags, "--seq-len", "256", *more]) == 0
+        printed = capsys.readouterr().out
+        sending, computing = map(float, re.search(r"(\S+) s a step.* (\S+) s of", printed).groups())
+        assert f"about {sending / (sending + computing):.0%} of the time" in printed
+        assert ("--local-steps would send less" in printed) == ("--local-steps" not in more)
+        shares.append(sending)
+    # 30.4M parameters in fp32, and the last rows of the embedding's gradient.
+    assert shares == pytest.approx([9.85, 4.99, 0.0972], rel=0.01)
+
+
+def test_nccls_own_account_of_an_error_is_shown():
+    message = "NCCL error in: x.cpp:1\nncclSystemError\nLast error:\nNo space left in /dev/shm"
+    with pytest.raises(LostRankError, match="No space left in /dev/shm"), talking():
+        raise RuntimeError(message)
 
 
 def test_a_job_of_256_gpus_is_planned_on_one_cpu(capsys):
@@ -185,7 +208,7 @@ def test_a_job_of_256_gpus_is_planned_on_one_cpu(capsys):
             "6 ranks. Try --tensor-parallel 1 --pipeline-parallel 3",
         ),
         ("--world-size 16 --pipeline-parallel 16", "12 layers. Try .* --pipeline-parallel 8"),
-        ("--world-size 3 --total-batch-size 8192", "3 data ranks, which is 3072: try 9216"),
+        ("--world-size 3 --total-batch-size 8000", "--seq-len, which is 1024: try 8192"),
     ],
 )
 def test_what_does_not_divide_is_refused_with_the_nearest_that_does(capsys, flags, message):

@@ -1,0 +1,87 @@
+"""Recording work as CUDA or HIP graphs, which replay its launches without Python.
+
+A message to another rank stays out of the graphs, because a timeout cannot reach into one. So work
+is recorded in pieces: a graph up to the first message, that message, the next graph, and so on.
+"""
+
+import contextvars
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+Call = Callable[[], None]
+
+# While work is being recorded: what ends the present graph, notes a call, and begins the next.
+_interrupt: contextvars.ContextVar[Callable[[Call], None] | None]
+_interrupt = contextvars.ContextVar("interrupt the graph", default=None)
+
+
+class Graph(Protocol):
+    def capture_end(self) -> None: ...
+
+    def replay(self) -> None: ...
+
+
+def call_between(call: Call) -> None:
+    (_interrupt.get() or (lambda call: call()))(call)
+
+
+def record(work: Call, begin_graph: Callable[[], Graph]) -> list[Call]:
+    """The calls that repeat `work`. None of it is done now."""
+    pieces: list[Call] = []
+    graph = begin_graph()
+
+    def end_graph() -> None:
+        with warnings.catch_warnings():  # between two messages there may be nothing to launch
+            warnings.filterwarnings("ignore", ".*Graph is empty")
+            graph.capture_end()
+        pieces.append(graph.replay)
+
+    def interrupt(call: Call) -> None:
+        nonlocal graph
+        end_graph()
+        pieces.append(call)
+        graph = begin_graph()
+
+    before = _interrupt.set(interrupt)
+    try:
+        work()
+    finally:
+        _interrupt.reset(before)
+        end_graph()
+    return pieces
+
+
+class _Recorder:
+    """One device's graphs.
+
+    They share a stream, because BLAS allocates a workspace for each stream that it meets, and a
+    pool for temporaries, because they run one at a time. None is ever destroyed: torch would then
+    free that workspace, which the others still write to.
+    """
+
+    def __init__(self, index: int) -> None:
+        self._stream = torch.cuda.Stream(index)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def _begin_graph(self) -> Graph:
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        return graph
+
+    def run_and_record(self, work: Call) -> list[Call]:
+        caller = torch.cuda.current_stream()
+        self._stream.wait_stream(caller)
+        with torch.cuda.stream(self._stream):
+            try:
+                work()  # on this very stream: libraries cannot set one up while it is recorded
+            finally:
+                caller.wait_stream(self._stream)
+            return record(work, self._begin_graph)
+
+
+recorder = functools.cache(_Recorder)
