@@ -46,12 +46,13 @@ def test_local_steps_on_a_slow_network(results, rehearsal, request, tmp_path):
     """Two one-core hosts at 100 Mbit/s, beside one host with the same tokens in each step."""
     if rehearsal or not request.config.getoption("benchmark"):
         pytest.skip("needs --benchmark, and has no toy size")
-    flags = "--kernels numpy --n-layer 4 --n-head 4 --n-embd 256 --context 64 --seq-len 64"
+    flags = "--kernels numpy --architecture llama --n-layer 4 --n-head 4 --n-embd 256 --context 64 --seq-len 64"
     flags += f" --data {machine.real_file('tinyshakespeare.txt')} --total-batch-size 768"
     flags += " --steps 600 --lr 2e-3 --val-every 600 --val-tokens 32768 --sample-every 0"
+    local = "--local-steps 30 --outer-lr 1 --outer-momentum 0.5"  # these suit so short a run
     result = Result("3M parameters on two hosts, 100 Mbit/s", tokens=768)
     with Hosts(tmp_path, 2) as hosts:
-        for name, used, more in ((OURS, [1, 2], "--local-steps 30"), ("one host", [1], "")):
+        for name, used, more in ((OURS, [1, 2], local), ("one host", [1], "")):
             hosts.train(used, f"{flags} {more} --out run{len(used)}")
             folder = hosts.folder(1) / f"run{len(used)}"
             result.rounds[name] = [statistics.mean(read_metrics(folder, "seconds").values())]
