@@ -111,6 +111,15 @@ def use_a_vocabulary_with_merges():
     assert gpt2("chat --model bytes --max-tokens 9", input="Hello\nAgain\n").count("\n") >= 2
 
 
+def use_a_spreadsheet_with_lora():
+    rows = "".join(f"{n};{n * n}\r\n" for n in range(30))
+    Path("pairs.csv").write_bytes(f"Prompt;Completion\r\n{rows}".encode("utf-8-sig"))
+    gpt2("train --model bytes --data pairs.csv --lora-rank 2 --dropout 0.1 --keep-best --out tuned")
+    gpt2("export --model tuned --format peft --out adapters")
+    scores = [gpt2(f"evaluate --model {name} --data pairs.csv") for name in ("tuned", "adapters")]
+    assert scores[0] == scores[1] != gpt2("evaluate --model bytes --data pairs.csv")
+
+
 def use_yaml_and_a_terminal():
     Path("neox.yml").write_text(NEOX_YAML)
     assert "16" in gpt2("train --config neox.yml --dry-run")
@@ -150,6 +159,7 @@ def main():
         use_a_tokenizer_json_on_a_compressed_download(url)
         use_a_model_on_the_hub(url)
         use_a_vocabulary_with_merges()
+        use_a_spreadsheet_with_lora()
         use_yaml_and_a_terminal()
         server.shutdown()
     check_that_every_dependency_was_used()

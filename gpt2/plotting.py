@@ -1,10 +1,11 @@
 """Curves of one or several runs."""
 
 import array
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,17 +20,29 @@ from gpt2.errors import UserError
 __all__ = ["figure_of", "plot"]
 
 _PANELS = {"loss": "training loss", "val_loss": "validation loss", "tokens_per_second": "tokens/s"}
+_AXES = {"step": "step", "tokens": "tokens", "seconds": "seconds of training"}
 _MOST_POINTS = 200  # a longer curve is drawn faintly, under the medians of its stretches
 
+_Axis = Literal["step", "tokens", "seconds"]
 
-def _curves(run: str) -> dict[str, NDArray[Any]]:
-    """Each panel's points, as rows of a step and a finite value."""
-    path = Path(run).expanduser()
-    numbers = {key: array.array("d") for key in _PANELS}
+
+def _curves(run: str, keys: Sequence[str], axis: _Axis) -> dict[str, NDArray[Any]]:
+    """Each panel's points, as rows of a place on the axis and a finite value."""
+    path, place = Path(run).expanduser(), 0.0
+    numbers = {key: array.array("d") for key in keys}
     for record in Metrics(path) if path.is_file() else RunFolder(path).metrics:
-        for key in _PANELS:
+        if axis == "step":
+            place = record["step"]
+        elif "loss" in record:  # a validation lies where its step ended
+            amount = record.get("seconds", math.nan)
+            place += (
+                amount * record.get("tokens_per_second", math.nan) if axis == "tokens" else amount
+            )
+        if not math.isfinite(place):
+            raise UserError(f"step {record['step']} of {run} has no timing: use --x step")
+        for key in keys:
             if key in record:
-                numbers[key].extend((record["step"], record[key]))
+                numbers[key].extend((place, record[key]))
     if not any(numbers.values()):
         raise UserError(f"{run} is not a run folder or a metrics.jsonl, or has logged no step yet")
     points = {key: np.array(values).reshape(-1, 2) for key, values in numbers.items()}
@@ -44,38 +57,57 @@ def _outline(points_N2: NDArray[Any]) -> NDArray[Any]:
     return np.concatenate([x[sorted([x[:, 1].argmin(), x[:, 1].argmax()])] for x in stretches])
 
 
-def _smoothed(points_N2: NDArray[Any]) -> NDArray[Any]:
-    return np.array([np.median(part, 0) for part in np.array_split(points_N2, _MOST_POINTS // 2)])
+def _smoothed(points_N2: NDArray[Any], window: int | None) -> NDArray[Any]:
+    """The mean of each point and those before it in the window. With none, medians of stretches."""
+    if window is None:
+        return np.array([np.median(x, 0) for x in np.array_split(points_N2, _MOST_POINTS // 2)])
+    sums, stops = np.cumsum([0, *points_N2[:, 1]]), np.arange(len(points_N2)) + 1
+    starts = np.maximum(stops - min(window, len(points_N2)), 0)
+    means = (sums[stops] - sums[starts]) / (stops - starts)
+    return np.column_stack([points_N2[:, 0], means])
 
 
-def figure_of(runs: Name | Sequence[Name]) -> Any:
-    """A matplotlib Figure with a panel each for loss, validation loss and throughput."""
-    curves = {run: _curves(run) for run in as_texts(runs)}
+def figure_of(
+    runs: Name | Sequence[Name], *, x: _Axis = "step", smooth: int | None = None, lr: bool = False
+) -> Any:
+    """A matplotlib Figure of loss, validation loss and throughput. It takes `gpt2 plot`'s flags."""
+    if x not in _AXES:
+        raise UserError(f"--x must be one of {', '.join(_AXES)}, not {x!r}")
+    if smooth is not None and smooth < 1:
+        raise UserError(f"--smooth must be at least 1, not {smooth}")
+    titles = _PANELS | ({"lr": "learning rate"} if lr else {})
+    curves = {run: _curves(run, list(titles), x) for run in as_texts(runs)}
     require_library("a plot", "matplotlib")
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    panels = figure.subplots(1, len(_PANELS), sharex=True)
-    for axes, (key, title) in zip(panels, _PANELS.items(), strict=True):
-        axes.set(title=title, xlabel="step")
+    figure = Figure(figsize=(4 * len(titles), 3.8), layout="constrained")
+    panels = figure.subplots(1, len(titles), sharex=True)
+    for axes, (key, title) in zip(panels, titles.items(), strict=True):
+        axes.set(title=title, xlabel=_AXES[x])
         axes.grid(alpha=0.3)
         for index, run in enumerate(curves):
             points_N2, colour = curves[run][key], f"C{index}"
-            if len(points_N2) > _MOST_POINTS:
+            window = smooth if key in ("loss", "tokens_per_second") else None
+            is_smoothed = len(points_N2) > _MOST_POINTS if window is None else window > 1
+            if is_smoothed and key != "lr":
                 axes.plot(*_outline(points_N2).T, color=colour, alpha=0.2, linewidth=0.6)
-                points_N2 = _smoothed(points_N2)
+                points_N2 = _smoothed(points_N2, window)
             marker = "o" if len(points_N2) < 30 else ""
-            axes.plot(*points_N2.T, color=colour, marker=marker, label=run)
-    panels[-1].set_ylim(bottom=0)
+            axes.plot(*_outline(points_N2).T, color=colour, marker=marker, label=run)
+        if key in ("tokens_per_second", "lr"):
+            axes.set_ylim(bottom=0)
     lines = [line for line in panels[0].lines if line.get_alpha() is None]
     names = [run.replace("$", r"\$") for run in curves]
     figure.legend(lines, names, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
-def plot(runs: Name | Sequence[Name], out: str | os.PathLike[str]) -> None:
+def plot(
+    runs: Name | Sequence[Name], out: str | os.PathLike[str],
+    *, x: _Axis = "step", smooth: int | None = None, lr: bool = False,
+) -> None:  # fmt: skip
     """Save `figure_of(runs)`, in the format that the name of `out` ends in."""
-    figure, path = figure_of(runs), Path(out).expanduser()
+    figure, path = figure_of(runs, x=x, smooth=smooth, lr=lr), Path(out).expanduser()
     kind = path.suffix.lower()[1:]
     if kind not in figure.canvas.get_supported_filetypes():
         raise UserError(f"--out {out} should end in .png, .svg or .pdf")

@@ -49,8 +49,13 @@ from kernels_ref.muon import muon_direction, muon_update, newton_schulz_step, no
 from kernels_ref.outliers import skip_outliers
 from kernels_ref.qk_norm import qk_norm_backward, qk_norm_forward
 from kernels_ref.reduce import sum_squares, total
-from kernels_ref.rotary import rotary
-from kernels_ref.swiglu import swiglu_backward, swiglu_forward
+from kernels_ref.rotary import rotary, rotate_heads
+from kernels_ref.swiglu import (
+    silu_times_backward,
+    silu_times_forward,
+    swiglu_backward,
+    swiglu_forward,
+)
 
 __all__ = [
     "adamw_update",
@@ -98,6 +103,9 @@ __all__ = [
     "qk_norm_backward",
     "qk_norm_forward",
     "rotary",
+    "rotate_heads",
+    "silu_times_backward",
+    "silu_times_forward",
     "skip_outliers",
     "snapshot",
     "split_cross_entropy",

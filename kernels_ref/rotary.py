@@ -7,7 +7,7 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, over_rows
 
-__all__ = ["rotary"]
+__all__ = ["rotary", "rotate_heads"]
 
 
 def rotary(
@@ -20,18 +20,31 @@ def rotary(
     the other way, which takes gradients back through the rotation. Any `positions_BT` take the
     place of 0, 1, 2...
     """
-    T = qkv_BT3HD.shape[1]
-    start, R = 0 if start_1 is None else start_1.item(), turns_2SR.shape[2]
-    if qkv_BT3HD.shape[-1] < 2 * R:
-        raise ValueError(f"{R} pairs do not fit a head of {qkv_BT3HD.shape[-1]}")
     if positions_BT is None:
-        positions_BT = np.arange(T)[None]
-    cos_BT11R, sin_BT11R = turns_2SR[:, start + positions_BT, None, None]
+        positions_BT = np.arange(qkv_BT3HD.shape[1])[None]
+    start = 0 if start_1 is None else start_1.item()
+    _turn(qkv_BT3HD[:, :, :-1], turns_2SR, start + positions_BT, backward)
+
+
+def rotate_heads(
+    x_BTHD: Array, turns_2SR: Array, *, backward: bool = False, positions_BT: Array | None = None
+) -> None:
+    """`rotary`, on heads that are all to be turned."""
+    if positions_BT is None:
+        positions_BT = np.arange(x_BTHD.shape[1])[None]
+    _turn(x_BTHD[:, :, None], turns_2SR, positions_BT, backward)
+
+
+def _turn(x_BTGHD: Array, turns_2SR: Array, positions_BT: Array, backward: bool) -> None:
+    R = turns_2SR.shape[2]
+    if x_BTGHD.shape[-1] < 2 * R:
+        raise ValueError(f"{R} pairs do not fit a head of {x_BTGHD.shape[-1]}")
+    cos_BT11R, sin_BT11R = turns_2SR[:, positions_BT, None, None]
     sin_BT11R = -sin_BT11R if backward else sin_BT11R
 
     def block(times: slice) -> None:
         cos, sin = cos_BT11R[:, times], sin_BT11R[:, times]
-        a, b = qkv_BT3HD[:, times, :-1, :, :R], qkv_BT3HD[:, times, :-1, :, R : 2 * R]
+        a, b = x_BTGHD[:, times, ..., :R], x_BTGHD[:, times, ..., R : 2 * R]
         a[...], b[...] = a * cos - b * sin, b * cos + a * sin
 
-    over_rows(block, qkv_BT3HD.swapaxes(0, 1))
+    over_rows(block, x_BTGHD.swapaxes(0, 1))

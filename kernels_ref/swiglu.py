@@ -1,13 +1,15 @@
 """SwiGLU, the activation of Llama's MLP. Each row of x is a gate, and the values that it scales.
 
 out = silu(gate) * up,  silu(gate) = gate * sigmoid(gate) = gate / (1 + exp(-gate))
+
+`silu_times` is the same for a gate and values that lie in two arrays, as in most PyTorch models.
 """
 
 import numpy as np
 
 from kernels_ref._support.blocks import Array, over_rows
 
-__all__ = ["swiglu_backward", "swiglu_forward"]
+__all__ = ["silu_times_backward", "silu_times_forward", "swiglu_backward", "swiglu_forward"]
 
 
 def _divisor(gate: Array) -> Array:
@@ -18,30 +20,40 @@ def _divisor(gate: Array) -> Array:
     return divisor
 
 
-def swiglu_forward(out_NF: Array, x_N2F: Array) -> None:
-    """Overwrite `out_NF` with silu(x[:, 0]) * x[:, 1]."""
+def silu_times_forward(out_NF: Array, gate_NF: Array, up_NF: Array) -> None:
+    """Overwrite `out_NF` with silu(gate) * up."""
 
     def block(rows: slice) -> None:
-        gate, up = x_N2F[rows, 0], x_N2F[rows, 1]
-        out = np.divide(gate, _divisor(gate), out=out_NF[rows])
-        out *= up
+        out = np.divide(gate_NF[rows], _divisor(gate_NF[rows]), out=out_NF[rows])
+        out *= up_NF[rows]
 
-    over_rows(block, x_N2F)
+    over_rows(block, out_NF)
+
+
+def silu_times_backward(
+    dgate_NF: Array, dup_NF: Array, dout_NF: Array, gate_NF: Array, up_NF: Array
+) -> None:
+    """Overwrite `dgate_NF` and `dup_NF`."""
+
+    # dup = dout * silu       dgate = dout * up * sigmoid * (1 + gate - silu)
+    def block(rows: slice) -> None:
+        gate, divisor = gate_NF[rows], _divisor(gate_NF[rows])
+        slope = gate / divisor  # silu, so far
+        np.multiply(dout_NF[rows], slope, out=dup_NF[rows])
+        np.subtract(gate, slope, out=slope)
+        slope += 1
+        slope /= divisor
+        slope *= up_NF[rows]
+        np.multiply(dout_NF[rows], slope, out=dgate_NF[rows])
+
+    over_rows(block, dout_NF)
+
+
+def swiglu_forward(out_NF: Array, x_N2F: Array) -> None:
+    """Overwrite `out_NF` with silu(x[:, 0]) * x[:, 1]."""
+    silu_times_forward(out_NF, x_N2F[:, 0], x_N2F[:, 1])
 
 
 def swiglu_backward(dx_N2F: Array, dout_NF: Array, x_N2F: Array) -> None:
     """Overwrite `dx_N2F` with the gradients of the gate and of the values."""
-
-    # dup = dout * silu       dgate = dout * up * sigmoid * (1 + gate - silu)
-    def block(rows: slice) -> None:
-        gate, up = x_N2F[rows, 0], x_N2F[rows, 1]
-        divisor = _divisor(gate)
-        slope = gate / divisor  # silu, so far
-        np.multiply(dout_NF[rows], slope, out=dx_N2F[rows, 1])
-        np.subtract(gate, slope, out=slope)
-        slope += 1
-        slope /= divisor
-        slope *= up
-        np.multiply(dout_NF[rows], slope, out=dx_N2F[rows, 0])
-
-    over_rows(block, x_N2F)
+    silu_times_backward(dx_N2F[:, 0], dx_N2F[:, 1], dout_NF, x_N2F[:, 0], x_N2F[:, 1])

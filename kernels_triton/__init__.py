@@ -1,6 +1,7 @@
 """Fused Triton kernels for training GPT-2, from one source for NVIDIA and AMD GPUs.
 
-`ops`, `nn` and `optim` offer them to any PyTorch model, and also work without Triton.
+`ops`, `nn` and `optim` offer them to any PyTorch model, and `hf` to those of transformers. These
+also work without Triton.
 
 The functions here are the bare launchers. Each has a NumPy twin of the same name in `kernels_ref`.
 Outputs come first, belong to the caller and are contiguous. No launcher reads a value back to the
@@ -64,8 +65,13 @@ if _HAS_TRITON:
     from kernels_triton.outliers import skip_outliers
     from kernels_triton.qk_norm import qk_norm_backward, qk_norm_forward
     from kernels_triton.reduce import sum_squares, total
-    from kernels_triton.rotary import rotary
-    from kernels_triton.swiglu import swiglu_backward, swiglu_forward
+    from kernels_triton.rotary import rotary, rotate_heads
+    from kernels_triton.swiglu import (
+        silu_times_backward,
+        silu_times_forward,
+        swiglu_backward,
+        swiglu_forward,
+    )
 
 __all__ = [
     "adamw_update",
@@ -113,6 +119,9 @@ __all__ = [
     "qk_norm_backward",
     "qk_norm_forward",
     "rotary",
+    "rotate_heads",
+    "silu_times_backward",
+    "silu_times_forward",
     "skip_outliers",
     "snapshot",
     "split_cross_entropy",
@@ -129,7 +138,7 @@ __all__ = [
 if not TYPE_CHECKING:  # or a type checker would take any name
 
     def __getattr__(name: str) -> object:
-        if name in ("nn", "ops", "optim"):
+        if name in ("hf", "nn", "ops", "optim"):
             return import_module(f"{__name__}.{name}")
         if name in __all__:
             raise ImportError(

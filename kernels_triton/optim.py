@@ -5,16 +5,16 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from kernels_triton._torch.optimizer import FusedOptimizer, Update
-from kernels_triton._torch.serving import Server
+from kernels_triton._torch.adam import AdamLike
+from kernels_triton._torch.muon import MuonLike
 
-__all__ = ["AdamW", "Lamb"]
+__all__ = ["AdamW", "Lamb", "Muon"]
 
 
-class AdamW(FusedOptimizer):
+class AdamW(AdamLike):
     """`torch.optim.AdamW`. Each loads the other's `state_dict`.
 
-    `foreach` and `fused` have no effect. `amsgrad`, `capturable` and `differentiable` are refused.
+    `foreach`, `fused` and `capturable` have no effect. `amsgrad` and `differentiable` are refused.
     """
 
     def __init__(
@@ -38,12 +38,11 @@ class AdamW(FusedOptimizer):
         )  # fmt: skip
         super().__init__(params, defaults)
 
-    def _apply(self, kernels: Server, update: Update, **settings: float) -> None:
-        kernels.adamw_update(*update, decayed=len(update.master_N), **settings)
 
-
-class Lamb(FusedOptimizer):
+class Lamb(AdamLike):
     """LAMB, with the arithmetic and defaults of DeepSpeed's FusedLamb: a ratio for each tensor."""
+
+    _IS_LAMB = True
 
     def __init__(
         self,
@@ -63,12 +62,24 @@ class Lamb(FusedOptimizer):
         if not group["eps"]:  # one element with no gradient would make the whole tensor's norm NaN
             raise ValueError("eps must be above 0")
 
-    def _apply(self, kernels: Server, update: Update, **settings: float) -> None:
-        master_N, rounded_N, m_N, v_N, grads_N, lr_1, plan_3 = update
-        # Each number of programs compiles a kernel, so there are only two.
-        squares_2P = kernels.empty(2, 512 if len(master_N) > 1 << 16 else 4, wide=True)
-        kernels.lamb_moments(squares_2P, m_N, v_N, grads_N, master_N, plan_3, **settings)
-        kernels.lamb_update(
-            master_N, rounded_N, m_N, v_N, squares_2P, lr_1, plan_3,
-            eps=settings["eps"], weight_decay=settings["weight_decay"],
+
+class Muon(MuonLike):
+    """`torch.optim.Muon`, for matrices only. Each loads the other's `state_dict`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+    ) -> None:
+        defaults = dict(
+            lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov,
+            ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn,
         )  # fmt: skip
+        super().__init__(params, defaults)

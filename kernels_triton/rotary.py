@@ -12,15 +12,15 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["rotary"]
+__all__ = ["rotary", "rotate_heads"]
 
 
 @kernel
 def _rotary(
     qkv: tl.tensor, turns: tl.tensor, start: tl.tensor, positions: tl.tensor,
     T: tl.tensor, S: tl.tensor,
-    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BACKWARD: tl.constexpr,
-    HEADS: tl.constexpr, BLOCK_R: tl.constexpr,
+    H: tl.constexpr, TURNED: tl.constexpr, D: tl.constexpr, R: tl.constexpr,
+    BACKWARD: tl.constexpr, HEADS: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     position = token % T
@@ -35,15 +35,32 @@ def _rotary(
     if BACKWARD:
         sin = -sin
 
-    # The heads of keys follow the G sets of queries.
+    # Of a token's H heads, the first are turned: in packed QKV, all but the values.
     heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
-    mask = (heads < (G + 1) * H) & (pairs < R)
-    first = qkv + token.to(tl.int64) * ((G + 2) * H * D) + heads * D + pairs
+    mask = (heads < TURNED) & (pairs < R)
+    first = qkv + token.to(tl.int64) * (H * D) + heads * D + pairs
     a = tl.load(first, mask).to(tl.float32)
     b = tl.load(first + R, mask).to(tl.float32)
     tl.debug_barrier()  # in a small tile several warps hold a pair, and all must read it first
     tl.store(first, a * cos - b * sin, mask)
     tl.store(first + R, b * cos + a * sin, mask)
+
+
+def _launch(
+    x_BTHD: Tensor, turned: int, turns_2SR: Tensor, start_1: Tensor | None,
+    positions_BT: Tensor | None, backward: bool,
+) -> None:  # fmt: skip
+    sizes = Sizes().check(x_BTHD.dtype, x_BTHD=x_BTHD).check(torch.float32, turns_2SR=turns_2SR)
+    sizes.check(torch.int32, start_1=start_1, positions_BT=positions_BT)
+    B, T, H, D, S, R = (sizes[axis] for axis in "BTHDSR")
+    if 2 * R > D:
+        raise ValueError(f"{R} pairs do not fit a head of {D}")
+    tile, block = tiles.choose("rotary"), triton.next_power_of_2(R)
+    heads = min(max(tile.pop("BLOCK") // block, 1), triton.next_power_of_2(turned))
+    _rotary[B * T, triton.cdiv(turned, heads)](
+        x_BTHD, turns_2SR, start_1, positions_BT, T, S, H, turned, D, R, backward, heads, block,
+        **tile,
+    )  # fmt: skip
 
 
 def rotary(
@@ -57,26 +74,12 @@ def rotary(
     place of 0, 1, 2...
     """
     sizes = Sizes().with_packed(qkv_BT3HD).check(qkv_BT3HD.dtype, qkv_BT3HD=qkv_BT3HD)
-    sizes.check(torch.float32, turns_2SR=turns_2SR)
-    sizes.check(torch.int32, start_1=start_1, positions_BT=positions_BT)
-    B, T, H, G, D, S, R = (sizes[axis] for axis in "BTHGDSR")
-    if 2 * R > D:
-        raise ValueError(f"{R} pairs do not fit a head of {D}")
-    tile, block = tiles.choose("rotary"), triton.next_power_of_2(R)
-    heads = min(max(tile.pop("BLOCK") // block, 1), triton.next_power_of_2((G + 1) * H))
-    _rotary[B * T, triton.cdiv((G + 1) * H, heads)](
-        qkv_BT3HD,
-        turns_2SR,
-        start_1,
-        positions_BT,
-        T,
-        S,
-        H,
-        G,
-        D,
-        R,
-        backward,
-        heads,
-        block,
-        **tile,
-    )
+    turned = (sizes["G"] + 1) * sizes["H"]
+    _launch(qkv_BT3HD.flatten(2, 3), turned, turns_2SR, start_1, positions_BT, backward)
+
+
+def rotate_heads(
+    x_BTHD: Tensor, turns_2SR: Tensor, *, backward: bool = False, positions_BT: Tensor | None = None
+) -> None:
+    """`rotary`, on heads that are all to be turned."""
+    _launch(x_BTHD, x_BTHD.shape[-2], turns_2SR, None, positions_BT, backward)

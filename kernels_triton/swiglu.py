@@ -3,6 +3,8 @@
     out = silu(gate) * up,  silu(gate) = gate * sigmoid(gate)
 
 Backward needs only `x`, and writes the gradients of both its halves. Memory limits both.
+
+`silu_times` is the same for a gate and values that lie in two arrays, as in most PyTorch models.
 """
 
 import triton
@@ -12,43 +14,46 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["swiglu_backward", "swiglu_forward"]
+__all__ = ["silu_times_backward", "silu_times_forward", "swiglu_backward", "swiglu_forward"]
 
 
 @triton.jit
-def _patch(N: tl.tensor, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def _patch(
+    N: tl.tensor, F: tl.constexpr, GAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
     """Where this program's patch lies in the output and in the gates, and its mask."""
+    """Places in the output and the gates. `GAP` is F if the values follow each gate, else 0."""
     ACROSS: tl.constexpr = (F + COLUMNS - 1) // COLUMNS
     rows = ((tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    return rows * F + columns, rows * (2 * F) + columns, (rows < N) & (columns < F)
+    return rows * F + columns, rows * (F + GAP) + columns, (rows < N) & (columns < F)
 
 
 @kernel
 def _swiglu_forward(
-    out: tl.tensor, x: tl.tensor, N: tl.tensor,
-    F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out: tl.tensor, gates: tl.tensor, ups: tl.tensor, N: tl.tensor,
+    F: tl.constexpr, GAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    at, at_gate, mask = _patch(N, F, ROWS, COLUMNS)
-    gate = tl.load(x + at_gate, mask).to(tl.float32)
-    up = tl.load(x + at_gate + F, mask).to(tl.float32)
+    at, at_gate, mask = _patch(N, F, GAP, ROWS, COLUMNS)
+    gate = tl.load(gates + at_gate, mask).to(tl.float32)
+    up = tl.load(ups + at_gate + GAP, mask).to(tl.float32)
     tl.store(out + at, gate * tl.sigmoid(gate) * up, mask)
 
 
 @kernel
 def _swiglu_backward(
-    dx: tl.tensor, dout: tl.tensor, x: tl.tensor, N: tl.tensor,
-    F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    dgates: tl.tensor, dups: tl.tensor, dout: tl.tensor, gates: tl.tensor, ups: tl.tensor,
+    N: tl.tensor, F: tl.constexpr, GAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    at, at_gate, mask = _patch(N, F, ROWS, COLUMNS)
-    gate = tl.load(x + at_gate, mask).to(tl.float32)
-    up = tl.load(x + at_gate + F, mask).to(tl.float32)
+    at, at_gate, mask = _patch(N, F, GAP, ROWS, COLUMNS)
+    gate = tl.load(gates + at_gate, mask).to(tl.float32)
+    up = tl.load(ups + at_gate + GAP, mask).to(tl.float32)
     dy = tl.load(dout + at, mask).to(tl.float32)
 
     # dgate = dout * up * sigmoid * (1 + gate * (1 - sigmoid))       dup = dout * silu
     sigmoid = tl.sigmoid(gate)
-    tl.store(dx + at_gate, dy * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
-    tl.store(dx + at_gate + F, dy * gate * sigmoid, mask)
+    tl.store(dgates + at_gate, dy * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
+    tl.store(dups + at_gate + GAP, dy * gate * sigmoid, mask)
 
 
 def _grid(sizes: Sizes, tile: tiles.Tile) -> tuple[int]:
@@ -59,11 +64,31 @@ def swiglu_forward(out_NF: Tensor, x_N2F: Tensor) -> None:
     """Overwrite `out_NF` with silu(x[:, 0]) * x[:, 1]."""
     sizes = Sizes().check(x_N2F.dtype, out_NF=out_NF, x_N2F=x_N2F)
     tile = tiles.choose("swiglu_forward")
-    _swiglu_forward[_grid(sizes, tile)](out_NF, x_N2F, sizes["N"], sizes["F"], **tile)
+    _swiglu_forward[_grid(sizes, tile)](
+        out_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], **tile
+    )
 
 
 def swiglu_backward(dx_N2F: Tensor, dout_NF: Tensor, x_N2F: Tensor) -> None:
     """Overwrite `dx_N2F` with the gradients of the gate and of the values."""
     sizes = Sizes().check(x_N2F.dtype, dx_N2F=dx_N2F, dout_NF=dout_NF, x_N2F=x_N2F)
     tile = tiles.choose("swiglu_backward")
-    _swiglu_backward[_grid(sizes, tile)](dx_N2F, dout_NF, x_N2F, sizes["N"], sizes["F"], **tile)
+    _swiglu_backward[_grid(sizes, tile)](
+        dx_N2F, dx_N2F, dout_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], **tile
+    )
+
+
+def silu_times_forward(out_NF: Tensor, gate_NF: Tensor, up_NF: Tensor) -> None:
+    """Overwrite `out_NF` with silu(gate) * up."""
+    sizes = Sizes().check(gate_NF.dtype, out_NF=out_NF, gate_NF=gate_NF, up_NF=up_NF)
+    tile = tiles.choose("swiglu_forward")
+    _swiglu_forward[_grid(sizes, tile)](out_NF, gate_NF, up_NF, *out_NF.shape, 0, **tile)
+
+
+def silu_times_backward(
+    dgate_NF: Tensor, dup_NF: Tensor, dout_NF: Tensor, gate_NF: Tensor, up_NF: Tensor
+) -> None:
+    """Overwrite `dgate_NF` and `dup_NF`."""
+    tensors = dict(dgate_NF=dgate_NF, dup_NF=dup_NF, dout_NF=dout_NF, gate_NF=gate_NF, up_NF=up_NF)
+    sizes, tile = Sizes().check(gate_NF.dtype, **tensors), tiles.choose("swiglu_backward")
+    _swiglu_backward[_grid(sizes, tile)](*tensors.values(), *up_NF.shape, 0, **tile)

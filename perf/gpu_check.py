@@ -115,6 +115,14 @@ def _test_lanes(rehearse: bool) -> Lanes:
         _tests("operators", "tests/library/test_ops.py", "-k", "on_triton"),
         _tests("compiled operators", "tests/library/test_registration.py", "-k", "on_triton"),
         _tests("optimizers", "tests/library/test_optim.py", "-k", "on_triton"),
+        _tests("patched models", "tests/library/test_hf.py", "-k", "on_triton"),
+        _tests("captured optimizers", "tests/library/test_optim.py", "-k", "captured"),
+        _tests(
+            "fine-tuning",
+            *(f"tests/gpt2/test_{x}.py" for x in ("packing", "dropout")),
+            "-k",
+            "triton",
+        ),
         _tests("alternatives", f"{_TESTS}/test_alternatives.py"),
         ranks,
         training,
@@ -184,7 +192,9 @@ def phases(folder: Path, rehearse: bool) -> dict[str, Lanes]:
             "tuning": [[_tests("tuner", f"{_TESTS}/test_tuner.py", "-k", "scripted")]],
             "benchmarks": [[_benchmark("benchmarks", folder, "perf", "--rehearse")]],
         }
-    files = [f"perf/test_{name}.py" for name in ("step", "startup", "sampling", "kernels")]
+    files = [
+        f"perf/test_{name}.py" for name in ("step", "startup", "sampling", "library", "kernels")
+    ]
     files += ["perf/test_learning.py::test_muons_update_beside_a_step"]
     usual = [*files, "-k", "not first_shard", "--peers=compile,reduce-overhead"]
     # It times its own kernels as it compiles, so it cannot warm up beside the tests.

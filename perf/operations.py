@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from kernels_triton._tuning import workloads
 from perf.baseline import HAS_LIGER
 from perf.measure import backend, on_gpu, torch_device
 
@@ -29,39 +31,35 @@ class Operation:
     other_formulas: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
 
-class Maker:
-    """Operations at one model's shapes."""
+def call(kernel: str, *args: Any, **kwargs: Any) -> Callable[[], None]:
+    """One of our kernels on these tensors. NumPy gets views of the same memory."""
 
-    def __init__(self, batch: int, time: int, heads: int, head_size: int, vocab_size: int) -> None:
-        self.B, self.T, self.H, self.D, self.vocab_size = batch, time, heads, head_size, vocab_size
-        self.N, self.C, self.F = batch * time, heads * head_size, 4 * heads * head_size
-        self.V = -(-vocab_size // 128) * 128
-        self.dtype = getattr(torch, backend().dtype)
+    def native(value: Any) -> Any:
+        return value.numpy() if torch.is_tensor(value) and not on_gpu() else value
+
+    function, positional = getattr(backend().kernels, kernel), list(map(native, args))
+    named = {name: native(value) for name, value in kwargs.items()}
+    return lambda: function(*positional, **named)
+
+
+class Maker:
+    """Operations at one model's shapes, on the arguments that the tuner uses."""
+
+    def __init__(self, *sizes: int) -> None:
+        self.shape = workloads.Shape(*sizes, dtype=backend().dtype)
         torch.manual_seed(0)
 
-    def narrow(self, *shape: int, scale: float = 1.0) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=torch_device()).normal_(0, scale)
-
-    def wide(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, device=torch_device())
-
-    def tokens(self, *shape: int) -> Tensor:
-        return (self.vocab_size ** torch.rand(shape, device=torch_device()) - 1).int()
-
-    def call(self, kernel: str, *args: Any, **kwargs: Any) -> Callable[[], None]:
-        """One of our kernels on these tensors. NumPy gets views of the same memory."""
-
-        def native(value: Any) -> Any:
-            return value.numpy() if torch.is_tensor(value) and not on_gpu() else value
-
-        function, positional = getattr(backend().kernels, kernel), list(map(native, args))
-        named = {name: native(value) for name, value in kwargs.items()}
-        return lambda: function(*positional, **named)
+    def kernel(self, name: str, **changes: Any) -> tuple[Any, Callable[[], None]]:
+        """A kernel's arguments as attributes, and its call on them."""
+        where = torch.device(torch_device())
+        built = workloads.build(name, self.shape, where, lambda f, given: call(f, **given)())
+        arguments = built.arguments | changes
+        return SimpleNamespace(**arguments), call(name, **arguments)
 
     def attention(self) -> Operation:
-        B, T, H, D = self.B, self.T, self.H, self.D
-        qkv, dqkv = self.narrow(2, B, T, 3, H, D)
-        (out, dout), lse = self.narrow(2, B, T, H, D), self.wide(B, H, T)
+        # The peers are spared the packing of dq, dk and dv, and we the bias gradient.
+        b, backward = self.kernel("attention_backward", dbias_3HD=None)
+        products = b.out_BTHD.numel() * self.shape.time
 
         def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -70,21 +68,18 @@ class Maker:
         if on_gpu() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0):
             kinds = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
             others = {name: sdpa_kernel(kind)(sdpa) for name, kind in kinds.items()}
-        # The peers are spared the packing of dq, dk and dv, and we the bias gradient.
         return Operation(
-            list(qkv.permute(2, 0, 3, 1, 4)), sdpa,
-            self.call("attention_forward", out, lse, qkv), [out.transpose(1, 2)],
-            self.call("attention_backward", dqkv, None, dout, out, lse, qkv, accumulate=False),
-            [dout.transpose(1, 2)], list(dqkv.permute(2, 0, 3, 1, 4)),
-            flops=(2 * self.N * T * self.C, 5 * self.N * T * self.C), other_formulas=others,
+            list(b.qkv_BT3HD.permute(2, 0, 3, 1, 4)), sdpa,
+            call("attention_forward", b.out_BTHD, b.lse_BHT, b.qkv_BT3HD),
+            [b.out_BTHD.transpose(1, 2)], backward, [b.dout_BTHD.transpose(1, 2)],
+            list(b.dqkv_BT3HD.permute(2, 0, 3, 1, 4)),
+            flops=(2 * products, 5 * products), other_formulas=others,
         )  # fmt: skip
 
     def layernorm(self) -> Operation:
-        N, C = self.N, self.C
-        residual, branch, stream, out, dout, dstream = (self.narrow(N, C) for _ in range(6))
-        branch_bias, weight, bias = (self.narrow(C) for _ in range(3))
-        mean, rstd = self.wide(N), self.wide(N)
-        dbranch_bias, dweight, dbias = (self.wide(C) for _ in range(3))
+        f, forward = self.kernel("layernorm_forward")
+        shared = "stream_NC", "mean_N", "rstd_N", "weight_C", "bias_C", "out_NC"
+        b, backward = self.kernel("layernorm_backward", **{x: getattr(f, x) for x in shared})
 
         def with_norm(norm: Callable[..., Tensor]) -> Callable[..., Any]:
             def formula(x: Tensor, y: Tensor, y_bias: Tensor, gain: Tensor, shift: Tensor) -> Any:
@@ -99,75 +94,55 @@ class Maker:
 
             others["liger"] = with_norm(liger_layer_norm)
         return Operation(
-            [residual, branch, branch_bias, weight, bias],
-            with_norm(lambda x, *rest: functional.layer_norm(x, (C,), *rest)),
-            self.call(
-                "layernorm_forward", out, mean, rstd, residual, weight, bias, eps=1e-5,
-                stream_NC=stream, branch_NC=branch, branch_bias_C=branch_bias,
-            ),
-            [stream, out],
-            self.call(
-                "layernorm_backward", dstream, dweight, dbias, dbranch_bias, dout, stream, mean,
-                rstd, weight, add_to_stream=True, accumulate=False, out_NC=out, bias_C=bias,
-            ),
-            [dstream.clone(), dout], [dstream, dstream, dbranch_bias, dweight, dbias],
-            moved_bytes=(4 * out.nbytes, 5 * out.nbytes), other_formulas=others,
+            [f.residual_NC, f.branch_NC, f.branch_bias_C, f.weight_C, f.bias_C],
+            with_norm(lambda x, *rest: functional.layer_norm(x, x.shape[1:], *rest)),
+            forward, [f.stream_NC, f.out_NC], backward, [b.dstream_NC.clone(), b.dout_NC],
+            [b.dstream_NC, b.dstream_NC, b.dbranch_bias_C, b.dweight_C, b.dbias_C],
+            moved_bytes=(4 * f.out_NC.nbytes, 5 * f.out_NC.nbytes), other_formulas=others,
         )  # fmt: skip
 
     def gelu(self) -> Operation:
-        x, out, grad = (self.narrow(self.N, self.F) for _ in range(3))
-        bias, dbias = self.narrow(self.F), self.wide(self.F)
+        f, forward = self.kernel("gelu_forward")
+        b, backward = self.kernel("gelu_backward", x_NF=f.x_NF, bias_F=f.bias_F)
         return Operation(
-            [x, bias], lambda x, bias: functional.gelu(x + bias, approximate="tanh"),
-            self.call("gelu_forward", out, x, bias), [out],
-            self.call("gelu_backward", grad, dbias, x, bias, accumulate=False),
-            [grad.clone()], [grad, dbias], moved_bytes=(2 * x.nbytes, 3 * x.nbytes),
+            [f.x_NF, f.bias_F], lambda x, bias: functional.gelu(x + bias, approximate="tanh"),
+            forward, [f.out_NF], backward, [b.grad_NF.clone()], [b.grad_NF, b.dbias_F],
+            moved_bytes=(2 * f.x_NF.nbytes, 3 * f.x_NF.nbytes),
         )  # fmt: skip
 
     def mlp(self) -> Operation:
-        N, C, F = self.N, self.C, self.F
-        x, out, dout, dx = (self.narrow(N, C) for _ in range(4))
-        pre, hidden, dpre = (self.narrow(N, F) for _ in range(3))
-        up, down, bias = (
-            self.narrow(F, C, scale=0.03),
-            self.narrow(C, F, scale=0.03),
-            self.narrow(F),
-        )
-        dup, ddown, dbias = self.wide(F, C), self.wide(C, F), self.wide(F)
+        f, up_and_gelu = self.kernel("linear_gelu_forward")
+        b, back_to_pre = self.kernel("linear_gelu_backward", pre_NF=f.pre_NF, bias_F=f.bias_F)
+        x, up, hidden, down, dout = f.x_NC, f.weight_FC, f.out_NF, b.next_weight_CF, b.dnext_NC
+        out, dx = torch.empty_like(x), torch.empty_like(x)
+        dup, ddown = (torch.empty_like(weight, dtype=torch.float32) for weight in (up, down))
 
         def formula(x: Tensor, up: Tensor, bias: Tensor, down: Tensor) -> Tensor:
             return functional.gelu(functional.linear(x, up, bias), approximate="tanh") @ down.T
 
-        forward = _in_turn(
-            self.call("linear_gelu_forward", hidden, pre, x, up, bias),
-            self.call("linear_forward", out, hidden, down),
-        )
+        forward = _in_turn(up_and_gelu, call("linear_forward", out, hidden, down))
         backward = _in_turn(
-            self.call("linear_backward_weight", ddown, dout, hidden, accumulate=False),
-            self.call("linear_gelu_backward", dpre, dbias, dout, down, pre, bias, accumulate=False),
-            self.call("linear_backward_weight", dup, dpre, x, accumulate=False),
-            self.call("linear_backward_input", dx, dpre, up),
+            call("linear_backward_weight", ddown, dout, hidden, accumulate=False),
+            back_to_pre,
+            call("linear_backward_weight", dup, b.dpre_NF, x, accumulate=False),
+            call("linear_backward_input", dx, b.dpre_NF, up),
         )
+        products = len(x) * up.numel()
         return Operation(
-            [x, up, bias, down], formula, forward, [out], backward, [dout], [dx, dup, dbias, ddown],
-            flops=(4 * N * C * F, 8 * N * C * F),
+            [x, up, f.bias_F, down], formula, forward, [out], backward, [dout],
+            [dx, dup, b.dbias_F, ddown], flops=(4 * products, 8 * products),
         )  # fmt: skip
 
     def embedding(self) -> Operation:
-        N, T, C = self.N, self.T, self.C
-        tokens, wte, wpe = self.tokens(self.B, T), self.narrow(self.V, C), self.narrow(T, C)
-        out, dout, dwte, dwpe = (
-            self.narrow(N, C),
-            self.narrow(N, C),
-            self.wide(self.V, C),
-            self.wide(T, C),
-        )
-        ids = tokens.long()
+        f, forward = self.kernel("embedding_forward")
+        b, backward = self.kernel("embedding_backward", tokens_BT=f.tokens_BT)
+        b.dwte_VC.zero_()  # the kernel adds to it
+        ids = f.tokens_BT.long()
         return Operation(
-            [wte, wpe], lambda wte, wpe: (functional.embedding(ids, wte) + wpe).flatten(0, 1),
-            self.call("embedding_forward", out, tokens, wte, wpe), [out],
-            self.call("embedding_backward", dwte, dwpe, dout, tokens, accumulate=False),
-            [dout], [dwte, dwpe], moved_bytes=(out.nbytes, out.nbytes),
+            [f.wte_VC, f.wpe_SC],
+            lambda wte, wpe: (functional.embedding(ids, wte) + wpe).flatten(0, 1),
+            forward, [f.out_NC], backward, [b.dout_NC], [b.dwte_VC, b.dwpe_SC],
+            moved_bytes=(f.out_NC.nbytes, f.out_NC.nbytes),
         )  # fmt: skip
 
 

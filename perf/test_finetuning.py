@@ -28,10 +28,14 @@ def _our_epoch(plan, examples, steps):
         plan.architecture, backend(), parameter_groups(plan.settings), additions=plan.additions
     )
     model.parameters.load(plan.starting_weights())
-    packed = PackedRows(examples, plan.settings.seq_len, seed=0)
-    size = math.ceil(len(packed) / steps)
+    # So few examples would leave rows half empty. These rows are as full as those of the whole set.
+    everything, T = plan.examples.inputs[0].training, plan.settings.seq_len
+    fill = sum(x.length for x in everything) / (T * len(PackedRows(everything, T, seed=0)))
+    T = math.ceil(sum(x.length for x in examples) / (4 * steps) / fill)
+    packed, size = PackedRows(examples, T, seed=0), 4
+    assert len(packed) == size * steps
     batches = list(batch_of(packed.rows(0, len(packed))).split(size))
-    step = step_of(model, plan.settings, batch_size=size, seq_len=plan.settings.seq_len)
+    step = step_of(model, plan.settings, batch_size=size, seq_len=T)
 
     def epoch():
         for batch in batches:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from perf.baseline import HAS_LIGER
 from perf.measure import OURS, Result, on_gpu, rounds_of
-from perf.operations import Maker
+from perf.operations import Maker, call
 
 _ROUNDS = 7
 
@@ -65,14 +65,10 @@ def test_operation(name, direction, maker, race, rehearsal):
 
 def test_classifier(maker, race, rehearsal):
     """The loss and the logits' gradient, for one chunk of rows."""
-    N, V = min(maker.N, 8192), maker.V
-    logits, targets, losses = maker.narrow(N, V, scale=2.0), maker.tokens(N), maker.wide(N)
-    logits[:, maker.vocab_size :] = -1e4  # so that the peers need no mask
-    theirs, ids = logits.clone(), targets.long()
-    ours = maker.call(
-        "cross_entropy", losses, logits, targets,
-        vocab_size=maker.vocab_size, loss_scale_1=maker.wide(1) + 1,
-    )  # fmt: skip
+    arguments, ours = maker.kernel("cross_entropy")
+    logits, losses = arguments.logits_NV.mul_(2), arguments.losses_N
+    logits[:, arguments.vocab_size :] = -1e4  # so that the peers need no mask
+    theirs, ids = logits.clone(), arguments.targets_N.long()
     ours()
     formulas = _peers(
         lambda x: functional.cross_entropy(x.float(), ids, reduction="sum"), rehearsal
@@ -94,21 +90,20 @@ def test_classifier(maker, race, rehearsal):
 
 def test_adamw(maker, race):
     """Norm, clip and update of one large tensor. Only ours also writes the 16-bit weights."""
-    count = maker.V * maker.C
-    master, grads = (maker.wide(count).normal_() for _ in range(2))
-    m, v, partials = maker.wide(count), maker.wide(count), maker.wide(1024)
-    rounded = maker.narrow(count) if on_gpu() else None
-    squares, norm, loss, plan, one = *(maker.wide(n) for n in (1, 1, 1, 3)), maker.wide(1) + 1
-    betas = {"beta1": 0.9, "beta2": 0.95}
+    arguments, _ = maker.kernel("adamw_update")
+    master, grads, plan = arguments.master_N, arguments.grads_N, arguments.plan_3
+    rounded, partials = arguments.rounded_N if on_gpu() else None, master.new_zeros(1024)
+    for first_step in (arguments.m_N, arguments.v_N):
+        first_step.zero_()
+    arguments.lr_1.fill_(0.5)
+    squares, norm, loss, one = *(master.new_zeros(1) for _ in range(3)), master.new_ones(1)
+    betas = {"beta1": arguments.beta1, "beta2": arguments.beta2}
     calls = [
-        maker.call("sum_squares", partials, grads),
-        maker.call("total", squares, partials),
-        maker.call("plan_update", plan, norm, loss.int(), squares, loss, one, max_norm=1, **betas),
-        maker.call(
-            "adamw_update", master, rounded, m, v, grads, one / 2, plan,
-            decayed=count, eps=1e-8, weight_decay=0.1, **betas,
-        ),
-    ]  # fmt: skip
+        call("sum_squares", partials, grads),
+        call("total", squares, partials),
+        call("plan_update", plan, norm, loss.int(), squares, loss, one, max_norm=1, **betas),
+        call("adamw_update", **vars(arguments) | {"rounded_N": rounded}),
+    ]
     parameter = master.clone().requires_grad_()
     parameter.grad = grads.clone()
     optimizer = torch.optim.AdamW([parameter], 0.5, (0.9, 0.95), weight_decay=0.1, fused=True)
@@ -117,7 +112,7 @@ def test_adamw(maker, race):
         torch.nn.utils.clip_grad_norm_([parameter], 1.0, foreach=True)
         optimizer.step()
 
-    contenders = {OURS: lambda: [call() for call in calls], "fused": fused}
+    contenders = {OURS: lambda: [each() for each in calls], "fused": fused}
     for work in contenders.values():
         work()
     _assert_agree([master], [parameter.detach()], "fused")

@@ -46,7 +46,8 @@ def test_local_steps_on_a_slow_network(results, rehearsal, request, tmp_path):
     """Two one-core hosts at 100 Mbit/s, beside one host with the same tokens in each step."""
     if rehearsal or not request.config.getoption("benchmark"):
         pytest.skip("needs --benchmark, and has no toy size")
-    flags = "--kernels numpy --architecture llama --n-layer 4 --n-head 4 --n-embd 256 --context 64 --seq-len 64"
+    flags = "--kernels numpy --architecture llama"
+    flags += " --n-layer 4 --n-head 4 --n-embd 256 --context 64 --seq-len 64"
     flags += f" --data {machine.real_file('tinyshakespeare.txt')} --total-batch-size 768"
     flags += " --steps 600 --lr 2e-3 --val-every 600 --val-tokens 32768 --sample-every 0"
     local = "--local-steps 30 --outer-lr 1 --outer-momentum 0.5"  # these suit so short a run

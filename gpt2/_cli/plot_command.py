@@ -2,7 +2,7 @@
 
 examples:
   python -m gpt2.plot runs/book
-  python -m gpt2.plot runs/small runs/large --out compared.svg
+  python -m gpt2.plot runs/small runs/large --x seconds --smooth 20 --out compared.svg
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from gpt2.plotting import plot
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = Parser("plot", __doc__, "RUN... [--out FILE]")
+    parser = Parser("plot", __doc__, "RUN... [options]")
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a metrics.jsonl")
     parser.add_argument(
         "--out",
@@ -21,9 +21,24 @@ def run(argv: Sequence[str]) -> int:
         help="the .png, .svg or .pdf to write (default: plot.png, in the run's folder if there is "
         "only one run)",
     )
+    parser.add_argument(
+        "--x",
+        choices=("step", "tokens", "seconds"),
+        default="step",
+        help="the horizontal axis; seconds count the steps alone, without validating and saving "
+        "(default: step)",
+    )
+    parser.add_argument(
+        "--smooth",
+        type=int,
+        metavar="N",
+        help="draw the training loss and throughput as means of the last N steps; 1 draws them as "
+        "they are (default: smooth only a long run)",
+    )
+    parser.add_argument("--lr", action="store_true", help="also draw the learning rate")
     args = parser.parse_args(argv)
     first = Path(args.runs[0]).expanduser()
     out = args.out or (first if len(args.runs) == 1 and first.is_dir() else Path()) / "plot.png"
-    plot(args.runs, out)
+    plot(args.runs, out, x=args.x, smooth=args.smooth, lr=args.lr)
     print(f"Wrote {out}")
     return 0

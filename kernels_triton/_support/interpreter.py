@@ -9,6 +9,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import triton
 import triton.language as tl
 
 
@@ -42,3 +43,25 @@ def repair() -> None:
     builder.cast_impl, builder.create_dot = cast, dot
     builder.binary_op = np.errstate(over="ignore")(builder.binary_op)  # as quiet as a GPU
     interpreter._patch_lang_tensor = patch_tensor
+    if triton.__version__.startswith("3.6."):
+        _patch_once_in_each_launch(interpreter)
+
+
+def _patch_once_in_each_launch(interpreter: Any) -> None:
+    """Triton 3.6 patches its whole language anew at each call of a helper, which takes most of the
+    interpreter's time. Only the launch undoes that, so once for each module is enough.
+    """
+    plain_patch, plain_launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    modules: set[str] = set()
+
+    def patch(function: Any) -> Any:
+        if function.__module__ in modules:
+            return None
+        modules.add(function.__module__)
+        return plain_patch(function)
+
+    def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        modules.clear()
+        return plain_launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch

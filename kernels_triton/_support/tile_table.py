@@ -76,6 +76,7 @@ PORTABLE: Table = {
     "gelu_backward": patch(8, 512, 4, programs_per_processor=4),
     "lamb_moments": strip(2048, 8),
     "lamb_update": strip(4096, 8),
+    "many_tensors": strip(4096, 8),
     "matrix_squares": strip(4096, 8),
     "muon_direction": strip(4096, 8),
     "muon_update": strip(4096, 8),

@@ -10,7 +10,13 @@ from kernels_triton._torch.serving import Server, wide_type
 
 
 def _packed(*parts_BHTD: Tensor) -> Tensor:
-    """As (B, T, 3, H, D). Views of one projection's output already lie so, and need no copy."""
+    """As (B, T, G + 2, H, D). Views of one projection's output already lie so, and need no copy."""
+    q_BHTD, k_BHTD, v_BHTD = parts_BHTD
+    if q_BHTD.shape != k_BHTD.shape:  # G heads of queries share each of the H keys
+        q_BHGTD = q_BHTD.unflatten(1, (k_BHTD.shape[1], -1))
+        sets = q_BHGTD, k_BHTD[:, :, None], v_BHTD[:, :, None]
+        return torch.cat([x.permute(0, 3, 2, 1, 4) for x in sets], 2)
+
     first = parts_BHTD[0]
     B, H, T, D = first.shape
     C = H * D
@@ -29,52 +35,68 @@ def _packed(*parts_BHTD: Tensor) -> Tensor:
 
 
 @inner
-def attention(q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor) -> tuple[Tensor, Tensor]:
+def attention(
+    q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor,
+    positions_BT: Tensor | None = None, seeds_BH: Tensor | None = None, dropout: float = 0.0,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output as (B, T, H, D), and what backward needs."""
     (B, H, T, D), kernels = q_BHTD.shape, Server(q_BHTD)
-    out_BTHD = kernels.empty(B, T, H, D)
-    lse_BHT = kernels.empty(B, H, T, wide=True).zero_()  # a T4 leaves it unwritten
+    out_BTHD, lse_BHT = kernels.empty(B, T, H, D), kernels.empty(B, H, T, wide=True)
     if out_BTHD.numel():
-        kernels.attention_forward(out_BTHD, lse_BHT, kernels.take(_packed(q_BHTD, k_BHTD, v_BHTD)))
+        kernels.attention_forward(
+            out_BTHD, lse_BHT, kernels.take(_packed(q_BHTD, k_BHTD, v_BHTD)),
+            positions_BT=positions_BT, seeds_BH=seeds_BH, dropout=dropout,
+        )  # fmt: skip
     return out_BTHD.to(q_BHTD.dtype), lse_BHT
 
 
 @attention.register_fake
-def _(q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor) -> tuple[Tensor, Tensor]:
+def _(q_BHTD: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     B, H, T, D = q_BHTD.shape
     return q_BHTD.new_empty(B, T, H, D), q_BHTD.new_empty(B, H, T, dtype=wide_type(q_BHTD.dtype))
+
+
+def _packed_shape(q_BHTD: Tensor, k_BHTD: Tensor) -> tuple[int, ...]:
+    B, H, T, D = k_BHTD.shape
+    return B, T, 3 if q_BHTD.shape[1] == H else q_BHTD.shape[1] // H + 2, H, D
 
 
 @inner
 def attention_backward(
     dout_BTHD: Tensor, out_BTHD: Tensor, lse_BHT: Tensor,
     q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor,
+    positions_BT: Tensor | None = None, seeds_BH: Tensor | None = None, dropout: float = 0.0,
 ) -> Tensor:  # fmt: skip
-    """All three gradients, as (B, T, 3, H, D)."""
-    (B, H, T, D), kernels = q_BHTD.shape, Server(q_BHTD)
-    dqkv_BT3HD = kernels.empty(B, T, 3, H, D)
+    """All three gradients, packed."""
+    kernels = Server(q_BHTD)
+    dqkv_BT3HD = kernels.empty(*_packed_shape(q_BHTD, k_BHTD))
     if dqkv_BT3HD.numel():
         kernels.attention_backward(
             dqkv_BT3HD, None, kernels.take(dout_BTHD), kernels.take(out_BTHD),
             kernels.take(lse_BHT, wide=True), kernels.take(_packed(q_BHTD, k_BHTD, v_BHTD)),
-            accumulate=False,
+            accumulate=False, positions_BT=positions_BT, seeds_BH=seeds_BH, dropout=dropout,
         )  # fmt: skip
     return dqkv_BT3HD.to(q_BHTD.dtype)
 
 
 @attention_backward.register_fake
-def _(dout_BTHD: Tensor, out_BTHD: Tensor, *_: Tensor) -> Tensor:
-    B, T, H, D = out_BTHD.shape
-    return out_BTHD.new_empty(B, T, 3, H, D)
+def _(
+    dout_BTHD: Tensor, out_BTHD: Tensor, lse_BHT: Tensor, q_BHTD: Tensor, k_BHTD: Tensor, *_: Any
+) -> Tensor:
+    return out_BTHD.new_empty(_packed_shape(q_BHTD, k_BHTD))
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.dropout = inputs
+    ctx.save_for_backward(*output, *tensors)
     ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Any, dout_BTHD: Tensor, _: Tensor) -> tuple[Tensor, ...]:
-    return tuple(attention_backward(dout_BTHD, *ctx.saved_tensors).permute(2, 0, 3, 1, 4).unbind())
+def _backward(ctx: Any, dout_BTHD: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    dqkv_BT3HD = attention_backward(dout_BTHD, *ctx.saved_tensors, ctx.dropout)
+    dqkv_BH3TD = dqkv_BT3HD.permute(0, 3, 2, 1, 4)
+    dq_BHTD = dqkv_BH3TD[:, :, :-2].flatten(1, 2)
+    return dq_BHTD, dqkv_BH3TD[:, :, -2], dqkv_BH3TD[:, :, -1], None, None, None
 
 
 attention.register_autograd(_backward, setup_context=_save)

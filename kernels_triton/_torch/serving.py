@@ -88,15 +88,19 @@ class Server:
         """Filled on the device, since a copy from the host would wait for it."""
         return self.empty(1, wide=True).fill_(value)
 
+    def on_its_device(self) -> contextlib.AbstractContextManager[Any]:
+        """Triton launches on the current GPU."""
+        if self.device.type == "cuda":
+            return torch.cuda.device(self.device)
+        return contextlib.nullcontext()
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         if self.on_triton:
             return functools.partial(self._launch, getattr(kernels_triton, name))
         return functools.partial(self._call_twin, getattr(kernels_ref, name))
 
     def _launch(self, launcher: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        on_gpu = self.device.type == "cuda"
-        current = torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
-        with current, launch.fresh_scratch():
+        with self.on_its_device(), launch.fresh_scratch():
             launcher(*args, **kwargs)
 
     def _call_twin(self, twin: Callable[..., None], *args: Any, **kwargs: Any) -> None:

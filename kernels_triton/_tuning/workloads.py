@@ -1,4 +1,4 @@
-"""Each kernel's arguments at a model's shapes, for the compile report and the tuner."""
+"""Each kernel's arguments at a model's shapes, for the compile report, the tuner and the benchmarks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 import kernels_triton
-from kernels_triton._support import device
+
+# Makes a kernel's call, given its name and its arguments.
+Call = Callable[[str, dict[str, Any]], None]
+
+
+def _launch(function: str, arguments: dict[str, Any]) -> None:
+    getattr(kernels_triton, function)(**arguments)
 
 
 @dataclass(frozen=True)
@@ -38,17 +44,16 @@ class Workload:
     arguments: dict[str, Any]
 
     def run(self) -> None:
-        getattr(kernels_triton, self.function)(**self.arguments)
+        _launch(self.function, self.arguments)
 
 
 class _Builder:
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
+    def __init__(self, shape: Shape, device: torch.device, call: Call) -> None:
+        self.shape, self.device, self.call = shape, device, call
         self.B, self.T, self.H, self.D = shape.batch, shape.time, shape.heads, shape.head_size
         self.N, self.C = self.B * self.T, shape.stream_width
         self.F, self.V = shape.mlp_width or 4 * self.C, -(-shape.vocab_size // 128) * 128
         self.dtype = getattr(torch, shape.dtype)
-        self.device = device.current().torch_device
 
     def _named(self, names: str, dtype: torch.dtype, scale: float) -> dict[str, Any]:
         """Random tensors, shaped by the suffixes of their names."""
@@ -86,7 +91,7 @@ def _attention_forward(b: _Builder) -> Workload:
 
 def _attention_backward(b: _Builder) -> Workload:
     forward = _attention_forward(b)
-    forward.run()
+    b.call(forward.function, forward.arguments)
     arguments = forward.arguments | b.narrow("dqkv_BT3HD dout_BTHD") | b.wide("dbias_3HD")
     return Workload("attention_backward", arguments | {"accumulate": False})
 
@@ -106,7 +111,7 @@ def _layernorm_forward(b: _Builder) -> Workload:
 
 def _layernorm_backward(b: _Builder) -> Workload:
     forward = _layernorm_forward(b)
-    forward.run()
+    b.call(forward.function, forward.arguments)
     saved = "stream_NC", "mean_N", "rstd_N", "weight_C", "bias_C"
     arguments = {name: forward.arguments[name] for name in saved}
     arguments |= b.narrow("dstream_NC dout_NC out_NC") | b.wide("dweight_C dbias_C dbranch_bias_C")
@@ -287,6 +292,15 @@ _RECIPES: dict[str, Callable[[_Builder], Workload]] = {
 NAMES = tuple(_RECIPES)
 
 
-def build(function: str, shape: Shape) -> Workload:
-    """Fresh random arguments for one of `NAMES`, on the current device."""
-    return _RECIPES[function](_Builder(shape))
+def build(
+    function: str, shape: Shape, where: torch.device | None = None, call: Call = _launch
+) -> Workload:
+    """Fresh random arguments for one of `NAMES`, by default on Triton's current device.
+
+    Those of a backward kernel hold what its forward has left, for which that is run by `call`.
+    """
+    if where is None:
+        from kernels_triton._support import device  # only this needs Triton
+
+        where = device.current().torch_device
+    return _RECIPES[function](_Builder(shape, where, call))

@@ -26,6 +26,22 @@ def test_each_run_has_its_curve_in_each_panel():
     assert [text.get_text() for text in figure.legends[0].texts] == ["a", "_b"]
 
 
+def test_another_axis_smoothing_and_the_learning_rate():
+    run("--steps 4 --batch-size 2 --out a")
+    losses, rates, seconds = (
+        list(read_metrics(Path("a"), x).values()) for x in ("loss", "lr", "seconds")
+    )
+    loss, validation, _, lr = figure_of("a", x="tokens", smooth=2, lr=True).axes
+    means = [np.mean(losses[max(n - 1, 0) : n + 1]) for n in range(4)]
+    np.testing.assert_allclose(loss.lines[1].get_xydata().T, [[32, 64, 96, 128], means])
+    np.testing.assert_allclose(validation.lines[0].get_xdata(), [0, 128])
+    assert list(lr.lines[0].get_ydata()) == rates
+    timed = figure_of("a", x="seconds").axes[0].lines[0].get_xdata()
+    np.testing.assert_allclose(timed, np.cumsum(seconds))
+    assert plot.main("a --x seconds --lr --smooth 3".split()) == 0
+    assert plot.main("a --smooth 0".split()) == 2
+
+
 def test_the_command_writes_a_picture(capsys):
     Path("a").mkdir()
     Path("a/metrics.jsonl").write_text("".join(f'{{"step": {n}, "loss": 1}}\n' for n in range(999)))

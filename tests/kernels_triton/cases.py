@@ -198,6 +198,21 @@ def rotary(draw, B, T, H, D, R=None, start=None, backward=False, G=1, longest=No
     )
 
 
+def rotate_heads(draw, **shape):
+    packed = rotary(draw, **shape)
+    del packed["start_1"]
+    return dict(x_BTHD=packed.pop("qkv_BT3HD")[:, :, 0].copy(), **packed)
+
+
+def silu_times_forward(draw, N, F):
+    return dict(out_NF=blank(N, F), gate_NF=draw.narrow(N, F, scale=2), up_NF=draw.narrow(N, F))
+
+
+def silu_times_backward(draw, N, F):
+    inputs = {name: draw.narrow(N, F, scale=2) for name in ("dout_NF", "gate_NF", "up_NF")}
+    return inputs | dict(dgate_NF=blank(N, F), dup_NF=blank(N, F))
+
+
 def gelu_forward(draw, N, F, scale=2.0, erf=False, bias=True):
     return dict(
         out_NF=blank(N, F),

@@ -39,6 +39,13 @@ def install():
     def checked_launch(self, *args, **kwargs):
         tensors = _tensors([*args, *kwargs.values()])
         _extents[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
+        if self.fn.__name__ == "_update_many":  # it reaches its tensors through their addresses
+            size = args[14].primitive_bitwidth // 8
+            for row, gradient in zip(args[0].tolist(), args[1].tolist(), strict=True):
+                for address, itemsize in zip(
+                    [*row[:4], gradient], (size, 4, 4, 4, size), strict=True
+                ):
+                    _extents.append((address, address + row[4] * itemsize))
         return launch(self, *args, **kwargs)
 
     def checked_load(self, pointers, mask, *args, **kwargs):

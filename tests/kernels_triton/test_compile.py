@@ -175,9 +175,11 @@ def test_the_tuner_has_a_tile_for_each_alternative(apart, target, kernel, mark, 
 @pytest.mark.parametrize("target", _slow_but(["sm_90"], ["sm_90", "sm_89", "gfx90a", "gfx1100"]))
 def test_the_pytorch_library_compiles(apart, target):
     kernels = apart(compile_jobs.library, target, "bfloat16")
-    others = {"layernorm_backward", "cross_entropy_backward", "adamw_update", "lamb_update"}
+    others = {"layernorm_backward", "cross_entropy_backward", "update_many", "sum_by_tensor"}
     assert {name for name, _ in kernels} >= _ATTENTION | others
     assert all(used.shared_bytes <= TARGETS[target].shared_bytes for _, used in kernels)
+    updates = [used for name, used in kernels if name == "update_many"]
+    assert [(used.load_bits, used.spilled_bytes) for used in updates] == [(128, 0)] * 3
 
 
 _LAYOUTS = {

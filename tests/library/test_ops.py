@@ -29,7 +29,8 @@ def assert_matches_pytorch(name, *arguments, **options):
     before, first = list(map(exact, arguments)), arguments[0]
     found = results(partial(getattr(ops, name), **options), arguments)
     assert (found[0].dtype, found[0].device) == (first.dtype, first.device)
-    assert_all_close(found, results(partial(getattr(peers, name), **options), before), first.dtype)
+    peer = partial(getattr(peers, name), **{key: exact(x) for key, x in options.items()})
+    assert_all_close(found, results(peer, before), first.dtype)
     for now, then in zip(map(exact, arguments), before, strict=True):
         assert not torch.is_tensor(now) or torch.equal(now, then)
 
@@ -76,6 +77,13 @@ def test_backward_can_run_twice_but_not_be_differentiated(name, device):
     first, second = (torch.autograd.grad(loss, arguments[0], retain_graph=True)[0] for _ in "12")
     assert torch.equal(first, second)
     (gradient,) = torch.autograd.grad(loss, arguments[0], create_graph=True)
+    if name == "rotary":  # its backward is a rotation too, so this one can be
+        (plain,) = torch.autograd.grad(
+            peers.rotary(*arguments).square().sum(), arguments[0], create_graph=True
+        )
+        found, expected = (torch.autograd.grad(x.sum(), arguments[0]) for x in (gradient, plain))
+        assert_all_close(found, expected, torch.float32)
+        return
     with pytest.raises(RuntimeError, match="no autograd formula"):
         gradient.sum().backward()
 
@@ -108,6 +116,7 @@ def test_tensors_can_still_be_resized_as_fsdp_does(name, device):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:there are more keys")
 def test_attention_takes_sdpas_shapes(shapes, device):
     assert_matches_pytorch("flash_attention", *(leaf(device, *shape) for shape in shapes))
 
@@ -119,6 +128,65 @@ def test_a_batch_is_not_taken_for_heads(leading, heads, monkeypatch):
     monkeypatch.setattr(attention, "attention", lambda *qkv: seen.append(qkv[0]) or plain(*qkv))
     x = torch.empty(*leading, 64, 64, device="meta")
     assert ops.flash_attention(x, x, x).shape == x.shape and seen[0].shape[1] == heads
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        ((2, 5), dict(enable_gqa=True, is_causal=True, dropout_p=0.0)),
+        ((6, 5), dict(scale=0.1)),
+        ((3, 5), dict(enable_gqa=True, documents=[[7, 7, 1, 7, 7], [0, 0, 0, 0, 2]])),
+        ((2, 9), dict(enable_gqa=True, from_cache=True)),
+        ((6, 9), dict(from_cache=False)),
+        ((6, 3), dict(is_causal=False)),
+        ((6, 3), dict(attn_mask=[[True, False, True]])),
+    ],
+)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_attention_takes_sdpas_keywords_documents_and_a_cache(keys, options, device):
+    options = {
+        k: torch.tensor(x, device=device) if type(x) is list else x for k, x in options.items()
+    }
+    tensors = leaf(device, 2, 6, 5, 4), leaf(device, 2, *keys, 4), leaf(device, 2, *keys, 4)
+    assert_matches_pytorch("flash_attention", *tensors, **options)
+
+
+def test_more_keys_than_queries_warn_of_the_released_meaning():
+    q, k = torch.randn(1, 1, 1, 4), torch.randn(1, 1, 3, 4)
+    with pytest.warns(UserWarning, match="from_cache=True"):
+        assert torch.allclose(ops.flash_attention(q, k, k), k[:, :, :1])
+
+
+def test_attentions_dropout_drops_its_share_and_backward_meets_the_same_mask(device):
+    """With the identity as values, the output is the weights themselves."""
+    q, k, v = leaf(device, 1, 2, 32, 32), leaf(device, 1, 1, 32, 32), torch.eye(32, device=device)
+    v = v.expand(1, 1, 32, 32).clone().requires_grad_()
+    found = results(lambda *x: ops.flash_attention(*x, dropout_p=0.25, enable_gqa=True), [q, k, v])
+    is_kept = found[0] != 0
+    assert is_kept.sum().item() / (32 * 33) == pytest.approx(0.75, abs=0.05)
+
+    def plainly(q, k, v):
+        return (peers.flash_attention(q, k, v.detach(), enable_gqa=True) * is_kept / 0.75) @ v
+
+    assert_all_close(found, results(plainly, [q, k, v]), torch.float32)
+
+
+def test_the_modern_blocks_modules(device):
+    x, positions = leaf(device, 2, 3, 5, 8), torch.tensor([[0, 1, 0, 1, 2]] * 2, device=device)
+    norm, theirs = nn.RMSNorm(8, device=device), torch.nn.RMSNorm(8, device=device)
+    norm.load_state_dict(theirs.state_dict())
+    angles = positions[..., None] * torch.tensor([1, 0.1], device=device)
+    found = [
+        norm(x),
+        nn.SwiGLU()(x, x),
+        nn.Rotary(4, 100)(x, positions),
+        nn.Rotary(4, 100)(x)[..., :2, :],
+    ]
+    rotated = peers.rotary(x, angles.cos(), angles.sin())
+    assert_all_close(
+        found, [theirs(x), peers.swiglu(x, x), rotated, rotated[..., :2, :]], torch.float32
+    )
+    assert_matches_pytorch("gelu", x, "tanh")
 
 
 def test_a_nan_in_a_later_key_does_not_reach_back(device):

@@ -9,6 +9,7 @@ import torch
 
 from kernels_triton import optim
 from tests import machine
+from tests.gpt2.parallel.jobs import Job
 from tests.library.peers import assert_all_close
 
 both = pytest.mark.parametrize("kind", [optim.AdamW, optim.Lamb])
@@ -77,6 +78,105 @@ def test_steps_with_groups(kind, peer, dtype, device):
     expected = take_steps(optimizer_for(peer, parameters_on("cpu", torch.float64)), range(4))
     assert_all_close(masters, expected, torch.float32)
     assert all(p.equal(master.to(p.dtype)) for p, master in zip(found, masters, strict=True))
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.Lamb])
+def test_one_launch_takes_whole_blocks_odd_ends_and_any_alignment(kind, device):
+    peer = torch.optim.AdamW if kind is optim.AdamW else PlainLamb
+    flat, sizes = torch.randn(20_000, device=device), [8192, 0, 4099, 4100, 3609]
+    ours = [torch.nn.Parameter(x) for x in flat.clone().split(sizes)]
+    theirs = [torch.nn.Parameter(x.cpu().double()) for x in flat.split(sizes)]
+    found, expected = (
+        take_steps(optimizer_for(*x), range(3)) for x in ((kind, ours), (peer, theirs))
+    )
+    assert_all_close(found, expected, torch.float32)
+
+
+def test_state_that_the_caller_replaces_is_used(device):
+    optimizer = optim.AdamW(parameters_on(device), betas=(0.5, 0.9))
+    weight = take_steps(optimizer, range(1))[0]
+    optimizer.state[weight] |= {"exp_avg": torch.full_like(weight, 8), "step": 6}
+    optimizer.step()
+    assert optimizer.state[weight]["step"] == 7
+    assert torch.allclose(optimizer.state[weight]["exp_avg"], 4 + weight.grad / 2)
+    copy.deepcopy(optimizer).step()
+    assert optimizer.state[weight]["step"] == 7
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("options", [{}, dict(nesterov=False, adjust_lr_fn="match_rms_adamw")])
+def test_muon_is_pytorchs(options, dtype, device):
+    def changes(kind, dtype):
+        generator = torch.Generator().manual_seed(0)
+        start = [
+            torch.randint(64, x, generator=generator) / 64 for x in [(24, 9), (9, 16), (24, 9)]
+        ]
+        weights = [torch.nn.Parameter(x.to(device, dtype, copy=True)) for x in start]
+        take_steps(first := kind(weights, lr=0.1, **options), range(2))
+        (second := optim.Muon(weights)).load_state_dict(through_a_file(first.state_dict()))
+        take_steps(second, range(2, 3))
+        return [x.detach().cpu() - before for x, before in zip(weights, start, strict=True)]
+
+    for ours, theirs in zip(
+        changes(optim.Muon, dtype), changes(torch.optim.Muon, torch.float32), strict=True
+    ):
+        assert (ours - theirs).norm() < 0.03 * theirs.norm()  # theirs iterates 5 times in bf16
+    with pytest.raises(ValueError, match="only matrices"):
+        optim.Muon(parameters_on(device))
+
+
+@machine.needs_gpu
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.Lamb, optim.Muon])
+def test_a_captured_step_is_the_plain_one(kind):
+    first, second = ([parameters_on("cuda")[0]] for _ in range(2))
+    plain, captured = kind(first), kind(second)
+    for optimizer in (plain, captured):
+        take_steps(optimizer, range(1))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured.step()
+    for _ in range(3):
+        plain.step()
+        graph.replay()
+    assert first[0].equal(second[0])
+
+
+_WRAPPED = """
+import copy, torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from kernels_triton import optim
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(6, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1))
+x = torch.randn(4, 6)
+mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+wrappers = [lambda x: fully_shard(x, mesh=mesh), torch.nn.parallel.DistributedDataParallel]
+
+def trained(model, kind, rows):
+    taken = [x for x in model.parameters() if x.ndim == 2 or kind is not optim.Muon]
+    optimizer = kind(taken, lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(rows).square().mean().backward()
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    return [x.full_tensor() if hasattr(x, "full_tensor") else x for x in model.parameters()]
+
+for kind in (optim.AdamW, optim.Lamb, optim.Muon):
+    for wrap in wrappers:
+        found = trained(wrap(copy.deepcopy(model)), kind, x[dist.get_rank() :: 2])
+        torch.testing.assert_close(found, trained(copy.deepcopy(model), kind, x), rtol=0, atol=1e-5)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("interprets", ["0", pytest.param("1", marks=machine.needs_triton)])
+def test_ddp_and_fsdp2_give_the_weights_of_one_process(interprets, monkeypatch):
+    """Of the last layer, one rank has no rows."""
+    monkeypatch.setenv("TRITON_INTERPRET", interprets)
+    with Job(2, ["-c", _WRAPPED]) as job:
+        assert job.statuses() == [0, 0], job.printed(0) + job.printed(1)
 
 
 def through_a_file(state):

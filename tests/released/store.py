@@ -10,13 +10,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+from gpt2._cli.train_flags import as_flags
+from gpt2._data.tokenizers import ByteTokenizer
 from gpt2._formats.checkpoint import FORMAT_VERSION
+from gpt2._formats.run_folder import RunFolder
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.monitor import Monitor
 from gpt2.preparing import prepare
 from gpt2.sampling import Sampler
 from gpt2.trainer import train
 from tests.gpt2.builders import history, write_tokenizer
+from tests.gpt2.parallel.jobs import run_all
 
 _TEXT = "".join(f"the {n}th step is not the {n * n}th.\n" for n in range(60))
 _BOTH = dict(
@@ -30,6 +34,8 @@ RUNS = {
         parallel_residual=True, gelu="erf", skip_loss_z=5.0,
     ),
     "mix": dict(data=["text.txt", "table.csv"], data_weights=[1, 3], text_field="line"),
+    "muon": dict(data="text.txt", optimizer="muon", architecture="qwen3", n_kv_head=1),
+    "lora": dict(model="./muon", data="pairs.jsonl", lora_rank=2, dropout=0.1, tokenizer="./terse"),
 }  # fmt: skip
 
 
@@ -47,20 +53,46 @@ class _StopHalfWay(Monitor):
         return self.step >= _BOTH["steps"] // 2
 
 
+def _write_local_steps():
+    """Two replicas take the first half, and what is expected is that one takes the rest."""
+    settings = _BOTH | dict(data="text.txt", local_steps=4, checkpoint_every=20, out="local")
+    relative = "import gpt2._train.plan, pathlib\ngpt2._train.plan.anchored = str\n"
+    run_all(
+        2, " ".join(as_flags(settings)), prelude=relative + "pathlib.Path.absolute = lambda x: x"
+    )
+    shutil.rmtree("local/checkpoints/step_00000040")
+    RunFolder(Path("local")).metrics.keep_until(20)
+    with TemporaryDirectory() as folder:
+        train(TrainConfig(out=shutil.copytree("local", f"{folder}/run"), resume=True))
+        _write_expected("local", f"{folder}/run")
+
+
+def _write_expected(name, whole):
+    Path(name, ".lock").unlink(missing_ok=True)
+    expected = {"sample": sample_of(Path(name)), "metrics": history(whole)}
+    Path("expected", f"{name}.json").write_text(json.dumps(expected) + "\n")
+
+
 def _write():
     Path("text.txt").write_bytes(_TEXT.encode())
     rows = "".join(f'{n};"{line}"\n' for n, line in enumerate(_TEXT.upper().splitlines()))
     Path("table.csv").write_bytes(f"id;line\n{rows}".encode())
     prepare("text.txt", "shards", tokenizer=write_tokenizer(Path("words")))
+    pairs = (json.dumps({"prompt": str(n), "completion": str(n * n)}) for n in range(60))
+    Path("pairs.jsonl").write_bytes("\n".join(pairs).encode())
+    Path("terse").mkdir()
+    template = {"chat_template.jinja": b"{% for m in messages %}{{ m.content }}:{% endfor %}"}
+    for name, content in (ByteTokenizer().files() | template).items():
+        Path("terse", name).write_bytes(content)
     Path("expected").mkdir()
     for name, settings in RUNS.items():
         train(TrainConfig(**_BOTH, **settings, out=name), _StopHalfWay())
-        Path(name, ".lock").unlink(missing_ok=True)
         with TemporaryDirectory() as whole:
             train(TrainConfig(**_BOTH, **settings, out=whole))
-            expected = {"sample": sample_of(Path(name)), "metrics": history(whole)}
-        Path("expected", f"{name}.json").write_text(json.dumps(expected) + "\n")
+            _write_expected(name, whole)
+    _write_local_steps()
     shutil.rmtree("words")  # a checkpoint has its own copy
+    shutil.rmtree("terse")
 
 
 if __name__ == "__main__":

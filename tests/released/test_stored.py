@@ -46,7 +46,7 @@ def test_a_run_goes_on_as_it_would_have(name, expected):
 
 @every_run
 def test_a_run_can_stop_again_on_its_way(name, expected):
-    for steps in (30, 40):
+    for steps in (32, 40):
         train(TrainConfig(out=name, resume=True, kernels="numpy", steps=steps, decay_steps=40))
     losses = [record for record in expected["metrics"] if "loss" in record]
     assert [r for r in history(name) if "loss" in r] == [pytest.approx(r, rel=1e-3) for r in losses]
