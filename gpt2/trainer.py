@@ -161,7 +161,7 @@ def _load(
 def _begin(run: Run, batches: Batches, monitor: Monitor) -> bool:
     """Open the folder and tell the monitors. Returns whether the latest step is validated."""
     step, settings = run.log.steps_done, run.plan.stored_settings()
-    folder = run.output.begin(settings, step)
+    folder = run.begin()
     start = StartOfLongRun(
         folder=folder.path, settings=settings, data=describe_data(batches), step=step,
         records=run.output.records(), _plan=run.plan,  # type: ignore[arg-type]
@@ -239,7 +239,7 @@ class Trainer:
                 )
             run = Run(start)
             if config.out is not None:
-                run.output.begin(run.plan.stored_settings(), run.log.steps_done)
+                run.begin()
             on_failure.pop_all()
         self._run: Run | None = run
         self._steps_done, self._settings = run.log.steps_done, run.plan.stored_settings()
@@ -351,7 +351,7 @@ class Trainer:
             raise UserError("there is nothing to save before the first step")
         with run.world.sharing_errors():  # the caller may catch an error, and go on
             if not run.output.has_begun:
-                run.output.begin(run.plan.stored_settings(), 0)
+                run.begin(at_step=0)
             if self.steps_done > run.saver.saved_step:
                 self._before_gathering_weights(run)
                 run.save(DataState(), self._has_documents)

@@ -94,7 +94,7 @@ def capture(work: Callable[[], None]) -> Callable[[], None]:
     The first call runs `work`, which compiles its kernels, then records it as CUDA or HIP graphs
     while the GPU is still busy. Later calls replay them.
     """
-    if device.current().torch_device.type != "cuda":
+    if device.current().torch_device.type != "cuda" or not graphs.can_be_recorded():
         return work
     pieces: list[graphs.Call] = []
 

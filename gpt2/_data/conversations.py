@@ -112,10 +112,21 @@ def _turns(value: Any, name: str) -> list[tuple[Message, bool]]:
     return turns
 
 
+def _spells_messages(value: Any) -> bool:
+    """Whether a text is a whole list of messages, as a table's cell holds one."""
+    with contextlib.suppress(UserError):
+        if isinstance(value, str) and value.lstrip().startswith("["):
+            keys = [x.keys() if isinstance(x, dict) else set() for x in _as_list(value, "")]
+            return bool(keys) and all(
+                x >= {"role", "content"} or x >= {"from", "value"} for x in keys
+            )
+    return False
+
+
 def _side(record: Mapping[str, Any], name: str, role: str) -> list[tuple[Message, bool]]:
     """A prompt or a completion, which is a text or a list of messages."""
     value = _field(record, name)
-    if isinstance(value, list):
+    if isinstance(value, list) or _spells_messages(value):
         return _turns(value, name)
     return [({"role": role, "content": _as_text(value, name)}, role == "assistant")]
 

@@ -1,6 +1,5 @@
 """Reading files of questions and chats as examples: token ids, some of which are scored."""
 
-import contextlib
 import datetime
 import functools
 import io
@@ -19,7 +18,7 @@ from gpt2._data.chat_format import ChatFormat
 from gpt2._data.documents import Reading
 from gpt2._data.locations import Location, describe, name_of
 from gpt2._data.opener import Opener
-from gpt2._data.records import Record
+from gpt2._data.records import BadRowError, Record
 from gpt2._io import files, http
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
@@ -92,25 +91,34 @@ def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:
         return True
     if not patterns or patterns[0] in datasets.NAMES or Reading.of(config).is_field_named:
         return False
-    with contextlib.suppress(UserError, OSError):  # the reader of text reports what is wrong
-        for location in _expand(patterns[0], config)[0][:1]:
-            if not _holds_records(location):
-                return False
-            if isinstance(location, Path):
-                file: IO[bytes] = location.open("rb")
-            else:
-                file = io.BufferedReader(http.RemoteFile(location, _give_up))
-            with file:
-                for _, record in _records(file, name_of(location), config):
-                    is_text = conversations.has_field(record, "text") and not config.loss_on
-                    has_form = conversations.form_of(record, conversations.forms_for(config))
-                    if has_form and is_text:
-                        log.info(
-                            'The "text" of %s is read as it stands. With --loss-on answers, its '
-                            "other fields are read as %s.", name_of(location), has_form,
-                        )  # fmt: skip
-                    return has_form is not None and not is_text
-    return False
+    try:
+        name, record = _first_record(patterns[0], config)
+    except BadRowError:  # the reader of text might take the whole table for plain text
+        raise
+    except (UserError, OSError):  # that reader will say what is wrong
+        return False
+    form = conversations.form_of(record, conversations.forms_for(config))
+    if form is not None and conversations.has_field(record, "text") and not config.loss_on:
+        log.info(
+            'The "text" of %s is read as it stands. With --loss-on answers, its other fields are '
+            "read as %s.", name, form,
+        )  # fmt: skip
+        return False
+    return form is not None
+
+
+def _first_record(pattern: str, config: DataConfig) -> Record:
+    """With its file's name. It has no fields if there is no record."""
+    found, _ = _expand(pattern, config)
+    if not found or not _holds_records(location := found[0]):
+        return pattern, {}
+    if isinstance(location, Path):
+        file: IO[bytes] = location.open("rb")
+    else:
+        file = io.BufferedReader(http.RemoteFile(location, _give_up))
+    with file:
+        _, record = next(_records(file, name_of(location), config), ("", {}))
+    return name_of(location), record
 
 
 class ExampleReader:

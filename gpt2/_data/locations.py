@@ -20,7 +20,7 @@ _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 _LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 # What a run writes to its folder. That is never data, even where the folder lies among the data.
 _OF_A_RUN = re.compile(
-    r"settings\.json|metrics.*\.jsonl|checkpoints|tensorboard|main\.log|DONE_\d+"
+    r"settings\.json|metrics.*\.jsonl|checkpoints|base|tensorboard|main\.log|DONE_\d+"
 )
 # A path on the hub that ends like this is a file. Any other may be a folder, as 20231101.en is.
 _SURELY_A_FILE = re.compile(r".*\.(txt|jsonl?|csv|tsv|parquet|bin|npy|gz|zst|bz2|xz)")

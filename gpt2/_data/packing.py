@@ -34,6 +34,7 @@ def those_that_fit(examples: Sequence[Example], seq_len: int, name: str) -> list
             f"longer than a row of {seq_len:,} tokens"
         )
         remedy = f"The longest, at {longest.where}, needs --seq-len {longest.length}"
+        remedy += ", if the model's context is that long"
         if not fitting:
             raise UserError(f"{problem}. {remedy}")
         log.warning("%s, and are left out. %s.", problem, remedy)

@@ -173,6 +173,10 @@ def find_header(first_lines: list[str], field: str) -> Header | None:
     return None
 
 
+class BadRowError(UserError):
+    """A table has the columns that were looked for, and a row that cannot be read."""
+
+
 def from_table(rows: Iterable[str], name: str, header: Header) -> Iterator[Record]:
     """A CSV or TSV file. `rows` has the lines after the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
@@ -183,14 +187,14 @@ def from_table(rows: Iterable[str], name: str, header: Header) -> Iterator[Recor
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            raise UserError(
+            raise BadRowError(
                 f"{where} starts a row with a stray quote ({error}). A cell that starts with a "
                 'quote must end with one, and write each quote inside it as ""'
             ) from error
         if cells is None:
             return
         if any(cell.strip() for cell in cells[width:]):
-            raise UserError(
+            raise BadRowError(
                 f"{where} has {len(cells)} cells, and the header {width}: a cell that holds "
                 f"{header.delimiter!r} must stand in quotes"
             )

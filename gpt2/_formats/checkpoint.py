@@ -75,7 +75,7 @@ class Base:
     name: str  # a Hugging Face id, or an absolute path
     revision: str | None  # the commit, for an id
     sha256: str  # of the checksums of its weights' files
-    from_checkpoint: str | None = None  # the same path, relative to the checkpoint's folder
+    from_checkpoint: str | None = None  # the way to it, or to the run's own copy of it
 
 
 @dataclass(frozen=True, kw_only=True)

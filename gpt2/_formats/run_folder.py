@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import logging
+import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 _SETTINGS, _METRICS, _CHECKPOINTS, _LOCK = "settings.json", "metrics.jsonl", "checkpoints", ".lock"
+_BASE = "base"
 
 
 def _unused(stem: Path, suffix: str = "") -> Iterator[Path]:
@@ -26,6 +29,19 @@ def _unused(stem: Path, suffix: str = "") -> Iterator[Path]:
     endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     paths = (stem.with_name(f"{stem.name}{ending}{suffix}") for ending in endings)
     return (path for path in paths if not path.exists())
+
+
+def _link_weights(source: Path, target: Path) -> None:
+    """Copy checkpoints without the optimizer's state. Hard links, where they work, take no room."""
+
+    def link(file: str, to: str) -> None:
+        try:
+            os.link(file, to)
+        except OSError:
+            files.write_bytes(Path(to), Path(file).read_bytes())
+
+    ignore = shutil.ignore_patterns("moment*", "outer_momentum*")
+    shutil.copytree(source, target, ignore=ignore, copy_function=link, dirs_exist_ok=True)
 
 
 @dataclass(frozen=True)
@@ -120,18 +136,38 @@ class RunFolder:
         for later in (path for saved, path in self._checkpoints() if saved > step):
             with files.writing(later):  # it was passed over, and its name will be needed
                 later.rename(next(_unused(later.with_name(f"damaged_{later.name}"))))
-        if step == 0 and self._has_steps():
-            kept = next(_unused(self.path / "metrics-before-restart", ".jsonl"))
+        if step == 0 and (kept := self.set_aside_metrics()):
             log.warning(
                 "The run has no checkpoint, so it starts again. Its metrics are kept in %s.", kept
             )
-            with files.writing(kept):
-                self.metrics.path.rename(kept)
         content = {"format_version": checkpoint.FORMAT_VERSION, **settings}
         files.write_bytes(self.path / _SETTINGS, files.json_bytes(content))
         with files.writing(self.path):
             (self.path / _CHECKPOINTS).mkdir(exist_ok=True)
         return self.metrics.keep_until(step)
+
+    def set_aside_metrics(self) -> Path | None:
+        """Rename the metrics, if they have steps that no checkpoint goes on from."""
+        if not self._has_steps():
+            return None
+        kept = next(_unused(self.path / "metrics-before-restart", ".jsonl"))
+        with files.writing(kept):
+            self.metrics.path.rename(kept)
+        return kept
+
+    def keep_base(self, base: Path) -> Path:
+        """Where this run finds its base. A checkpoint is linked here, as its run may remove it."""
+        if not (base / checkpoint.MANIFEST).exists():
+            return base
+        kept = self.path / _BASE / _CHECKPOINTS / base.name
+        if not kept.exists():
+            with files.writing(kept):
+                its_own_base = base.parent.parent / _BASE
+                if base.parent.name == _CHECKPOINTS and its_own_base.is_dir():
+                    _link_weights(its_own_base, self.path / _BASE / _BASE)
+                _link_weights(base, arriving := files.temporary_name(kept))
+                arriving.rename(kept)
+        return kept
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / _CHECKPOINTS / f"step_{step:08d}"

@@ -33,7 +33,10 @@ class _Site:
 
 
 class Masks:
-    """Holds the positions and the seeds of one micro-batch on the device."""
+    """Holds the positions and the seeds of one micro-batch on the device.
+
+    A graph records which of the two it reads, so all training batches of a run must be of one kind.
+    """
 
     def __init__(
         self, kernels: Kernels, buffers: Buffers, B: int, T: int, most_sites: int, most_heads: int

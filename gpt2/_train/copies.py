@@ -7,7 +7,6 @@ on any node is brought to all the others.
 
 import contextlib
 import logging
-import uuid
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,8 +18,6 @@ from gpt2._train.saver import sees_folder
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
-
-_ID = "run_id"  # a file that tells the copies of one run from another run of the same name
 
 
 class Copies:
@@ -45,8 +42,9 @@ class Copies:
         """Most folders that have a checkpoint decide which run this is."""
         world, folder, own_id, step = self._world, self._folder, None, 0
         if self._keeps and folder.has_checkpoints:
-            path = folder.path / _ID
-            own_id = files.read_small(path).decode(errors="replace") if path.exists() else ""
+            # The first step's line has its seconds to many digits, so only a copy has the same.
+            first_steps = (record for record in folder.metrics if "loss" in record)
+            own_id = str(next(first_steps, f"no metrics on rank {world.rank}"))
             with contextlib.suppress(UserError):  # if all are damaged, another node's will do
                 latest = folder.latest(with_optimizer=True)
                 step = latest.manifest.step if latest else 0
@@ -62,10 +60,9 @@ class Copies:
 
         steps = [its_step if its_id == run_id else 0 for its_id, its_step in found]
         newest = steps.index(max(steps))
-        self._id = run_id or world.broadcast(uuid.uuid4().hex)
         with self._as_keeper() as keeps:
-            if keeps:
-                files.write_bytes(folder.path / _ID, self._id.encode())
+            if keeps and own_id is None and (max(steps) or not world.leads):
+                folder.set_aside_metrics()
         if world.any(self._keeps and step < max(steps)):
             checkpoints = folder.checkpoints_to_go_on() if world.rank == newest else []
             self._send(world.broadcast(checkpoints, newest), newest)

@@ -1,15 +1,19 @@
 """Which weights a run trains: `--freeze`, and LoRA's flags."""
 
 import fnmatch
+import itertools
+import logging
 
 from gpt2._formats import peft
 from gpt2._formats.sources import ModelSource
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.lora import Lora, is_adapter
+from gpt2._model.lora import Lora, is_adapter, parts_of
 from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -48,11 +52,15 @@ def lora_for(config: TrainConfig, model: ModelConfig, source: ModelSource) -> Lo
         targets = earlier.targets
     else:
         targets = peft.parts_named(config.lora_targets, model)
-    for pattern in config.freeze:
-        targets = frozenset(x for x in targets if not _matches(f"{x}.weight", pattern))
+    for weight, pattern in itertools.product(specs(model), config.freeze):
+        if _matches(weight.name, pattern):
+            targets -= {part.name for part in parts_of(weight, model)}
     if not targets:
         raise UserError(
             "--freeze matches every layer of --lora-targets, so nothing would be trained"
         )
     alpha = config.lora_alpha or (earlier.alpha if earlier else config.lora_rank)
-    return Lora(config.lora_rank, alpha, targets)
+    lora = Lora(config.lora_rank, alpha, targets)
+    if source.lora not in (None, lora):
+        log.info("%s has other adapters. They are merged in, and new ones start.", config.model)
+    return lora

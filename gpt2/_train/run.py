@@ -88,15 +88,20 @@ class Run:
             self.log.steps_done = start.checkpoint.manifest.step
             self.log.bad_steps = start.checkpoint.manifest.bad_steps
 
+    def begin(self, at_step: int | None = None) -> RunFolder:
+        """Make the run's folder ready for the steps that follow."""
+        step = self.log.steps_done if at_step is None else at_step
+        folder, base = self.output.begin(self.plan.stored_settings(), step), self._base
+        if self.world.leads and base is not None and base.revision is None:
+            kept = folder.keep_base(Path(base.name))
+            with contextlib.suppress(ValueError):  # on Windows, it may be on another drive
+                relative = os.path.relpath(kept.resolve(), folder.checkpoint_path(0).resolve())
+                self._base = dataclasses.replace(base, from_checkpoint=Path(relative).as_posix())
+        return folder
+
     def save(self, data: DataState, has_documents: bool) -> Path:
         """Write a checkpoint, and return its folder. All steps' results must have been read."""
         assert self.output.folder is not None
-        base = self._base
-        if base is not None and base.revision is None:
-            folder = self.output.folder.checkpoint_path(self.log.steps_done)
-            with contextlib.suppress(ValueError):  # on Windows, it may be on another drive
-                relative = os.path.relpath(Path(base.name).resolve(), folder.resolve())
-                base = dataclasses.replace(base, from_checkpoint=Path(relative).as_posix())
         counters, *of_other_replicas = self.saver.counters()
         manifest = Manifest(
             step=self.log.steps_done,
@@ -109,7 +114,7 @@ class Run:
             data=data,
             bad_steps=self.log.bad_steps,
             lora=self.plan.additions.lora,
-            base=base,
+            base=self._base,
         )
         path = self.saver.save(self.output.folder, manifest)
         self.update_copies(path)

@@ -49,8 +49,9 @@ class Step:
 
         # Calling one of these calls the function that it is made from, or replays its graph.
         self._forward = model.captured(self.network.forward)
-        loss = partial(mean_loss, model, self.network, optimizer.status)
-        self._loss = model.captured(loss, varies_with=lambda: self.network.head_rows)
+        network = self.network  # A function that held `self` would keep a dropped model alive.
+        loss = partial(mean_loss, model, network, optimizer.status)
+        self._loss = model.captured(loss, varies_with=lambda: network.head_rows)
         self._backward = model.captured(self.network.backward)
         self._update = model.captured(optimizer.update)
 

@@ -25,6 +25,12 @@ class Graph(Protocol):
     def replay(self) -> None: ...
 
 
+def can_be_recorded() -> bool:
+    """On AMD before torch 2.13, RCCL's watchdog thread may spoil a recording as it polls."""
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return not (torch.version.hip and has_ranks and torch.__version__ < "2.13")
+
+
 def call_between(call: Call) -> None:
     (_interrupt.get() or (lambda call: call()))(call)
 

@@ -6,21 +6,25 @@ Nothing is read back from the device, so a step can be captured as a graph.
 """
 
 import math
+import warnings
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from kernels_triton._torch.optimizer import Group, State, WideOptimizer, local, refresh_master
+from kernels_triton._torch.optimizer import (
+    Group,
+    State,
+    WideOptimizer,
+    is_being_captured,
+    local,
+    refresh_master,
+)
 from kernels_triton._torch.serving import Server
 
 if TYPE_CHECKING:
     from kernels_triton._support.many_tensors import Settings
-
-
-def _is_being_captured(like: Tensor) -> bool:
-    return like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _sum_over_shards(values: Tensor, parameter: Tensor) -> None:
@@ -162,12 +166,17 @@ class AdamLike(WideOptimizer):
     def _update_all(self) -> None:
         live = [[x for x in group["params"] if x.grad is not None] for group in self.param_groups]
         everything = [parameter for parameters in live for parameter in parameters]
-        is_captured = bool(everything) and _is_being_captured(everything[0])
+        is_captured = bool(everything) and is_being_captured(everything[0])
         for group in self.param_groups:
             self._check(group)
         if self._where_all_lie(live) != self._places:
             if is_captured:
                 raise RuntimeError("take one step with these parameters before capturing a graph")
+            if self._in_graphs:
+                warnings.warn(
+                    "the parameters or their state have changed: capture the step again",
+                    stacklevel=2,
+                )
             for parameter in everything:
                 self._check_parameter(parameter)
             self._batches = tuple(map(self._batches_of, live))

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernels_triton._torch.optimizer import Group, WideOptimizer, local, refresh_master
+from kernels_triton._torch.optimizer import (
+    Group,
+    WideOptimizer,
+    is_being_captured,
+    local,
+    refresh_master,
+)
 from kernels_triton._torch.serving import Server
 
 _BATCH_ELEMENTS = 1 << 24  # matrices of one shape are orthogonalised together, up to this size
@@ -71,6 +77,8 @@ class MuonLike(WideOptimizer):
             alike: dict[Hashable, list[Tensor]] = {}
             for x in (x for x in group["params"] if x.grad is not None and x.numel()):
                 self._check_parameter(x)
+                if is_being_captured(x) and not self.state.get(x):
+                    raise RuntimeError("take one step with these matrices before capturing a graph")
                 alike.setdefault((x.shape, x.dtype, x.device), []).append(x)
             for some in alike.values():
                 size = max(_BATCH_ELEMENTS // some[0].numel(), 1)

@@ -19,6 +19,14 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def _division(tensor: Tensor) -> tuple[Any, ...]:
+    return local(tensor).shape, getattr(tensor, "placements", None)
+
+
+def is_being_captured(like: Tensor) -> bool:
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def check_amount(name: str, value: float | Tensor) -> None:
     if (isinstance(value, Tensor) and value.numel() != 1) or not 0 <= value < math.inf:
         raise ValueError(f"{name} must be one finite number, from 0 up, not {value}")
@@ -76,6 +84,8 @@ class WideOptimizer(torch.optim.Optimizer):
                     f"{name} is {found}, but its parameter is {wanted}: the state is another "
                     "model's"
                 )
+            if name in state and _division(state[name]) != _division(parameter):
+                raise ValueError(f"{name} is not divided among the ranks as its parameter is")
 
     def _gradient_of(self, parameter: Tensor) -> Tensor:
         """This rank's part. Under tensor parallelism the ranks may have yet to add theirs up."""

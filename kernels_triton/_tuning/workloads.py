@@ -1,4 +1,4 @@
-"""Each kernel's arguments at a model's shapes, for the compile report, the tuner and the benchmarks."""
+"""Each kernel's arguments at a model's shapes, for the report, the tuner and the benchmarks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

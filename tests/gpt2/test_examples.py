@@ -66,11 +66,9 @@ def test_each_form_is_known_by_its_fields_in_each_kind_of_file(record):
     Path("data.json").write_text(json.dumps([record], indent=2))
     Path("data.jsonl.gz").write_bytes(gzip.compress(Path("data.jsonl").read_bytes()))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), "data.parquet")
-    names = ["data.jsonl", "data.json", "data.jsonl.gz", "data.parquet"]
-    if "Prompt" not in record:
-        with Path("data.csv").open("w", encoding="utf-8-sig", newline="") as file:
-            csv.writer(file, delimiter=";").writerows([record, record.values()])
-        names.append("data.csv")
+    names = ["data.jsonl", "data.json", "data.jsonl.gz", "data.parquet", "data.csv"]
+    with Path("data.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([record, record.values()])
     assert [_marked(name) for name in names] == [[_PLAIN]] * len(names)
 
 
@@ -153,6 +151,12 @@ def test_a_special_token_in_a_message_stays_text():
 def test_a_bad_record_is_an_error_with_its_line(record, cause):
     with pytest.raises(UserError, match=f"line 2 of data.jsonl.*{cause}"):
         _marked(_write([{"messages": [_USER, _ANSWER]}, record]))
+
+
+def test_a_table_whose_first_row_is_bad_is_not_taken_for_plain_text(capsys):
+    Path("data.csv").write_text("prompt,completion\nWell, why?,Because\n")
+    assert run("--data data.csv") == 2
+    assert "line 2 of data.csv has 3 cells" in capsys.readouterr().err
 
 
 def test_a_run_counts_epochs_shows_an_example_and_reports_what_is_too_long(capsys):

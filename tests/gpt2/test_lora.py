@@ -219,6 +219,22 @@ def test_a_run_may_be_the_base_of_another_and_a_preset_is_stored_whole():
     with pytest.raises(UserError, match="this model has none"):
         export("./first", "out", format="peft")
 
+    assert run("--model ./second --freeze wte --out third", base=_TUNE) == 0
+    expected = weights_of("third")
+    for name in ("first", "second"):
+        shutil.rmtree(name)
+    assert run("--resume --out third", base="") == 0
+    np.testing.assert_equal(weights_of("third"), expected)
+
+
+def test_a_frozen_weight_gets_no_adapter_on_any_of_its_parts():
+    config = TrainConfig(
+        architecture="llama", n_layer=2, lora_rank=2, freeze="h.0.attn.c_attn.weight"
+    )
+    assert plan_run(config, dry=True).additions.lora.targets == {
+        f"h.1.attn.c_attn.{x}" for x in "qv"
+    }
+
 
 @pytest.mark.parametrize(
     ("flags", "cause"),

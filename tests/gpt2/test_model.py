@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._model import layers
+from gpt2._model import head
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.decoder import Decoder
 from gpt2._model.folded import FoldedBlock, can_fold, folded_transformer
@@ -113,7 +113,7 @@ def test_the_modern_block_matches_the_oracle(kind):
 
 
 def test_gradients_are_right_when_the_logits_come_in_chunks(monkeypatch):
-    monkeypatch.setattr(layers, "_CHUNK_BYTES", 1)
+    monkeypatch.setattr(head, "_CHUNK_BYTES", 1)
     model = model_on(("numpy", "float64"))
     assert len(model.for_inference(17, 19).head.chunks) == 3
     _assert_matches_oracle(model, random_rows(34, 19), passes=2)

@@ -21,7 +21,8 @@ def _arguments(function):
 
 def test_both_packages_implement_the_interface_file_for_file():
     names = sorted(name for name in vars(Kernels) if not name.startswith("_"))
-    assert k.__all__ == kernels_ref.__all__ == sorted([*names, "cross_entropy_backward"])
+    library_only = "cross_entropy_backward rotate_heads silu_times_backward silu_times_forward"
+    assert k.__all__ == kernels_ref.__all__ == sorted(names + library_only.split())
     for name in k.__all__:
         kernel, twin = getattr(k, name), getattr(kernels_ref, name)
         assert _arguments(kernel) == _arguments(twin)

@@ -32,7 +32,8 @@ def _params(shapes):
 
 
 def test_every_kernel_has_cases():
-    memory = {"capture", "clear", "download", "free_bytes", "snapshot", "upload", "zeros"}
+    memory = {"clear", "download", "free_bytes", "snapshot", "upload", "zeros"}
+    memory |= {"capture", "between_graphs"}
     assert {builder.__name__ for builder in SHAPES} == set(kernels_ref.__all__) - memory
 
 

@@ -141,7 +141,7 @@ def test_a_captured_step_is_the_plain_one(kind):
 
 
 _WRAPPED = """
-import copy, torch, torch.distributed as dist
+import copy, pytest, torch, torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from kernels_triton import optim
 
@@ -166,6 +166,14 @@ for kind in (optim.AdamW, optim.Lamb, optim.Muon):
     for wrap in wrappers:
         found = trained(wrap(copy.deepcopy(model)), kind, x[dist.get_rank() :: 2])
         torch.testing.assert_close(found, trained(copy.deepcopy(model), kind, x), rtol=0, atol=1e-5)
+
+whole = optim.AdamW(model.parameters())
+model(x).sum().backward()
+whole.step()
+(sharded := wrappers[0](copy.deepcopy(model)))(x).sum().backward()
+(optimizer := optim.AdamW(sharded.parameters())).load_state_dict(whole.state_dict())
+with pytest.raises(ValueError, match="not divided among the ranks"):
+    optimizer.step()
 dist.destroy_process_group()
 """
 

@@ -47,7 +47,8 @@ def test_titles_empty_rows_and_compression_change_nothing(caplog):
 def test_a_table_with_no_text_column_stays_text_unless_a_field_is_named(caplog, capsys):
     path = write("a.csv", content := "id,body\n1,one\n")
     assert tokens_of(path) == as_bytes(content)
-    assert "(it has id, body). Until then it is read as plain text" in caplog.text
+    assert "(it has id, body), or two with --prompt-field" in caplog.text
+    assert "Until then it is read as plain text" in caplog.text
     for field in ("text", "content"):
         assert prepare.main(f"a.csv --tokenizer byte --out o --text-field {field}".split()) == 2
         assert f'error: a.csv has no "{field}"' in capsys.readouterr().err

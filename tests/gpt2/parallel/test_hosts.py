@@ -1,6 +1,5 @@
 """Jobs over a slow network, on hosts that come and go and share no folder."""
 
-import shutil
 import time
 from pathlib import Path
 
@@ -86,9 +85,8 @@ def test_another_run_of_the_same_name_is_left_alone():
     for home in homes:
         home.mkdir()
     options = dict(folders=homes, variables=under_torchrun)
-    run_all(2, f"{_RUN} --steps 5 --out run", f"{_RUN} --steps 9 --out other", **options)
-    shutil.rmtree("second/run")
-    shutil.move("second/other", "second/run")
+    assert run(f"{_RUN} --steps 5 --out first/run", base="") == 0
+    assert run(f"{_RUN} --steps 9 --out second/run", base="") == 0
     before = history("second/run")
     printed = run_all(2, f"{_RUN} --steps 7 --out run", **options)
     assert "resumed after step 5" in printed[0] and "holds another run" in printed[1]
