@@ -37,15 +37,16 @@ pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 CONFIG = TrainConfig(optimizer="muon", weight_decay=0.3, muon_momentum=0.8, muon_lr_factor=2)
 LR = 0.01
+TWO_LAYERS = dataclasses.replace(SMALL, n_layer=2)
 
 
-def steps_on(kind, count=3, model=SMALL, config=CONFIG):
+def steps_on(kind, count=3, model=TWO_LAYERS, config=CONFIG):
     """The first weights; and after each step its clipped gradients, and the weights."""
     model = model_on(kind, model, groups=parameter_groups(config))
-    step = step_of(model, config, batch_size=3, seq_len=19)
+    step = step_of(model, config, batch_size=2, seq_len=19)
     first, steps = model.parameters.weights(), []
     for seed in range(count):
-        report = take_step(step, random_rows(3, 19, seed=seed), LR)
+        report = take_step(step, random_rows(2, 19, seed=seed), LR)
         assert report.applied and report.grad_norm > CONFIG.grad_clip
         factor = 1 / (report.grad_norm + 1e-6) / report.loss_scale
         gradients = {name: x * factor for name, x in model.parameters.gradients().items()}
@@ -78,7 +79,7 @@ def orthogonalised(x):
 def test_each_update_is_the_orthogonalised_momentum(kind):
     first, steps = _usual_steps_on(kind)
     before, momentum = matrices_of(first), Counter()
-    assert len(before) == 6 * SMALL.n_layer
+    assert len(before) == 6 * TWO_LAYERS.n_layer
     for gradients, weights in steps:
         after = matrices_of(weights)
         for key, g in matrices_of(gradients).items():

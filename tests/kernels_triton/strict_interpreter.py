@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import types
 from unittest import mock
 
@@ -31,6 +32,17 @@ def _require_inside(pointers, mask):
         low, high = int(touched.min()), int(touched.max())
         if not any(start <= low and high < stop for start, stop in _extents):
             raise IndexError("a kernel reached outside its tensors")
+
+
+class _Semantic(interpreter.TritonSemantic):
+    def binary_op_sanitize_overflow_impl(self, left, right, operation):
+        """Triton's own check for overflow, which takes two fifths of its time, done in NumPy."""
+        kind = left.dtype
+        if kind.int_bitwidth < 64:
+            exactly = {"add": np.add, "sub": np.subtract, "mul": np.multiply}[operation.__name__]
+            result = exactly(left.handle.data, right.handle.data, dtype=np.int64)
+            if result.min() < kind.get_int_min_value() or result.max() > kind.get_int_max_value():
+                raise OverflowError(f"{kind} overflow in {operation.__name__}")
 
 
 def install():
@@ -63,7 +75,12 @@ def install():
     Executor.__call__ = checked_launch
     Builder.create_masked_load, Builder.create_masked_store = checked_load, checked_store
     builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, debug=True)  # asserts on overflow
+    builder.options = dataclasses.replace(builder.options, debug=True)  # obeys device_assert
+    interpreter.TritonSemantic = _Semantic
+    numpy_type = functools.cache(interpreter._get_np_dtype)  # it builds a table at every call
+    interpreter._get_np_dtype = lambda kind: (
+        np.dtype(np.uint64) if kind.scalar.is_ptr() else numpy_type(kind.scalar)
+    )
 
 
 @contextlib.contextmanager
