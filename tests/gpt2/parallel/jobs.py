@@ -62,8 +62,8 @@ class Job:
     def printed(self, rank=0):
         return self._logs[rank].read_text(errors="replace")
 
-    def statuses(self):
-        return [process.wait(240) for process in self.ranks]
+    def statuses(self, seconds=240):
+        return [process.wait(seconds) for process in self.ranks]
 
     def __enter__(self):
         return self
@@ -75,5 +75,6 @@ class Job:
 def run_all(size, *commands, prelude="", **options):
     """Run `python -m gpt2.train` with each string of flags. Returns what each rank printed."""
     with Job(size, ["-c", prelude + _SEVERAL_RUNS, *commands], **options) as job:
-        assert job.statuses() == [0] * size, [job.printed(rank) for rank in range(size)]
+        statuses = job.statuses(seconds=240 + 30 * len(commands))
+        assert statuses == [0] * size, [job.printed(rank) for rank in range(size)]
         return [job.printed(rank) for rank in range(size)]

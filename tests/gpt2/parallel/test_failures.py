@@ -157,20 +157,44 @@ def test_a_long_wait_for_the_other_ranks_is_announced():
         assert job.statuses() == [1] and "still waiting for the others" in job.printed()
 
 
-def test_all_ranks_skip_a_gradient_that_is_bad_on_one():
-    poison = """
-import os, kernels_ref
-backward, calls = kernels_ref.embedding_backward, iter(range(1, 99))
+_BAD_EMBEDDING_GRADIENT = """
+import kernels_ref
+backward = kernels_ref.embedding_backward
 def poisoned(dwte_VC, *args, **kwargs):
     backward(dwte_VC, *args, **kwargs)
-    dwte_VC[0, 0] += float("nan") if next(calls) % 3 == 0 and os.environ["RANK"] == "1" else 0
+    poison(dwte_VC)
 kernels_ref.embedding_backward = poisoned
 """
-    layouts = ["--zero 1", "--tensor-parallel 2"]
+# With a tied head, data-parallel ranks swap their tokens' gradients in place of the embedding's.
+_BAD_TOKEN_GRADIENT = """
+from gpt2._train.reducing import _TokenGradients
+put = _TokenGradients.put
+def poisoned(self, dout_NC, tokens_BT):
+    poison(dout_NC)
+    put(self, dout_NC, tokens_BT)
+_TokenGradients.put = poisoned
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "layouts"),
+    [
+        (_BAD_EMBEDDING_GRADIENT, ["--zero 1 --no-tied-head", "--tensor-parallel 2"]),
+        (_BAD_TOKEN_GRADIENT, ["--zero 1", "--zero 0"]),
+    ],
+    ids=["embedding", "tokens"],
+)
+def test_all_ranks_skip_a_gradient_that_is_bad_on_one(fault, layouts):
+    every_third_step = """
+import os
+calls = iter(range(1, 99))
+def poison(gradient):
+    gradient[0, 0] += float("nan") if next(calls) % 3 == 0 and os.environ["RANK"] == "1" else 0
+"""
     run_all(
         2,
         *(f"{FLAGS} {x} --steps 3 --checkpoint-every 1 --out {n}" for n, x in enumerate(layouts)),
-        prelude=poison,
+        prelude=every_third_step + fault,
     )
     for name in "01":
         assert [record["grad_norm"] is None for record in history(name)] == [False, False, True]
