@@ -103,4 +103,4 @@ def test_scored_tokens_a_second(lora_rank, race, rehearsal):
         "PEFT" if lora_rank else "transformers": timed(_their_epoch(groups, lora_rank)),
     }
     scored = sum(int(example.is_scored.sum()) for example in examples)
-    race(Result(f"GSM8K, {'LoRA' if lora_rank else 'in full'}", tokens=scored), contenders, 2)
+    race(Result(f"GSM8K, {'LoRA' if lora_rank else 'in full'}", tokens=scored), contenders, 5)

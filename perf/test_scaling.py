@@ -39,7 +39,7 @@ def test_data_parallelism(zero, race, rehearsal, tmp_path):
         return statistics.median(list(read_metrics(folder, "seconds").values())[1:])
 
     result = Result(f"step {model} on {ranks} ranks{', ZeRO-1' * zero}", tokens=tokens)
-    race(result, {OURS: lambda: on(ranks), "one rank": lambda: on(1)}, 2)
+    race(result, {OURS: lambda: on(ranks), "one rank": lambda: on(1)}, 3)
 
 
 @pytest.mark.parametrize(("tokens", "steps"), [(768, 600), (3072, 400)])
