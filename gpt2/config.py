@@ -645,13 +645,13 @@ class TrainConfig(DataConfig):
         metavar="H",
     )
     outer_lr: float = _ranks(
-        0.7,
+        0.8,
         "with --local-steps, the rate at which the averaged change moves the shared weights",
         POSITIVE,
         on_resume=_ANNOUNCE,
     )
     outer_momentum: float = _ranks(
-        0.9, "with --local-steps, that change's Nesterov momentum", _BETA, on_resume=_ANNOUNCE
+        0.3, "with --local-steps, that change's Nesterov momentum", _BETA, on_resume=_ANNOUNCE
     )
     link_speed: float | None = _ranks(
         None,

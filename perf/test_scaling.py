@@ -42,18 +42,24 @@ def test_data_parallelism(zero, race, rehearsal, tmp_path):
     race(result, {OURS: lambda: on(ranks), "one rank": lambda: on(1)}, 3)
 
 
-@pytest.mark.parametrize(("tokens", "steps"), [(768, 600), (3072, 400)])
-def test_local_steps_on_a_slow_network(tokens, steps, results, rehearsal, request, tmp_path):
+@pytest.mark.parametrize(
+    ("optimizer", "tokens", "steps"),
+    [("adamw", 768, 600), ("adamw", 3072, 400), ("muon", 3072, 400)],
+)
+def test_local_steps_on_a_slow_network(
+    optimizer, tokens, steps, results, rehearsal, request, tmp_path
+):
     """Two one-core hosts at 100 Mbit/s, beside one host with the same tokens in each step."""
     if rehearsal or not request.config.getoption("benchmark"):
         pytest.skip("needs --benchmark, and has no toy size")
     flags = "--kernels numpy --architecture llama"
     flags += " --n-layer 4 --n-head 4 --n-embd 256 --context 64 --seq-len 64"
     flags += f" --data {machine.real_file('tinyshakespeare.txt')} --total-batch-size {tokens}"
-    flags += f" --steps {steps} --lr 2e-3 --val-every {steps} --val-tokens 32768 --sample-every 0"
-    # There are 20 rounds, and this outer optimizer suits so few.
-    local = f"--local-steps {steps // 20} --outer-lr 1 --outer-momentum 0.5"
-    result = Result(f"3M parameters on two hosts, {tokens} tokens a step", tokens=tokens)
+    flags += f" --steps {steps} --val-every {steps} --val-tokens 32768 --sample-every 0"
+    flags += " --lr 2e-3" if optimizer == "adamw" else " --optimizer muon"
+    local = f"--local-steps {steps // 20}"
+    title = f"3M parameters by {optimizer} on two hosts, {tokens} tokens a step"
+    result = Result(title, tokens=tokens)
     with Hosts(tmp_path, 2) as hosts:
         for name, used, more in ((OURS, [1, 2], local), ("one host", [1], "")):
             hosts.train(used, f"{flags} {more} --out run{len(used)}")

@@ -20,7 +20,10 @@ from tests.gpt2.parallel.test_layouts import assert_same_history
 _RUN = "--kernels numpy --n-layer 2 --n-head 2 --n-embd 16 --context 12 --seq-len 12 --steps 11"
 _RUN += " --total-batch-size 60 --lr 0.01 --eps 1e-4 --local-steps 3 --val-every 4 --val-tokens 96"
 _RUN += " --sample-every 11 --sample-tokens 5 --checkpoint-every 5 --keep-checkpoints 0"
-_RUNS = {"adamw": _RUN, "muon": f"{_RUN} --optimizer muon --dropout 0.1"}
+_RUNS = {
+    "adamw": f"{_RUN} --outer-lr 0.7 --outer-momentum 0.9",
+    "muon": f"{_RUN} --optimizer muon --dropout 0.1",
+}
 
 # Each rank notes the messages that start while it is in a round.
 _SILENT_ROUNDS = """
