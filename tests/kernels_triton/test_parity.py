@@ -74,7 +74,9 @@ _RANGES = {
 @pytest.mark.parametrize("builder", _RANGES, ids=lambda builder: builder.__name__)
 @given(data=st.data())
 def test_random_shapes(builder, data):
-    shape = {name: data.draw(st.integers(*span), name) for name, span in _RANGES[builder].items()}
+    shape = {
+        name: data.draw(st.integers(*span), label=name) for name, span in _RANGES[builder].items()
+    }
     dtype = data.draw(st.sampled_from(machine.DTYPES))
     assert_matches_twin(builder, dtype, shape, seed=data.draw(st.integers(0, 99)))
 
