@@ -17,23 +17,23 @@ from numpy.typing import ArrayLike, NDArray
 from gpt2._formats.checkpoint import DataState
 from gpt2._formats.metrics import Record
 from gpt2._model.predictions import evaluate_loss, logits_of
-from gpt2._parallel.world import StoppedError
-from gpt2._settings import checked, settings_of
-from gpt2._train import own_rows
-from gpt2._train.batches import Batches, open_batches, opener_for
-from gpt2._train.best import BestSoFar
-from gpt2._train.data_report import describe_data, warn_of_unbalanced_data
-from gpt2._train.idle_flags import warn_of_idle_flags
-from gpt2._train.network_watch import NetworkWatch
-from gpt2._train.other_logs import TensorBoardLog
-from gpt2._train.run import Run, StartingPoint, find_start
-from gpt2._train.watching import (
+from gpt2._ranks.world import StoppedError
+from gpt2._run import own_rows
+from gpt2._run.batches import Batches, open_batches, opener_for
+from gpt2._run.best import BestSoFar
+from gpt2._run.data_report import describe_data, warn_of_unbalanced_data
+from gpt2._run.idle_flags import warn_of_idle_flags
+from gpt2._run.network_watch import NetworkWatch
+from gpt2._run.other_logs import TensorBoardLog
+from gpt2._run.run import Run, StartingPoint, find_start
+from gpt2._run.watching import (
     Evaluator,
     Monitors,
     StartOfLongRun,
     load_hellaswag,
     require_tokenizer_for_samples,
 )
+from gpt2._settings import checked, settings_of
 from gpt2.config import TrainConfig
 from gpt2.errors import LostRankError, UserError
 from gpt2.monitor import Monitor, Start

@@ -102,7 +102,7 @@ def _parity(kernel: str) -> Job:
 
 
 def _test_lanes(rehearse: bool) -> Lanes:
-    runs, model = "tests/gpt2/test_train_triton.py", "tests/gpt2/test_model.py"
+    runs, model = "tests/gpt2/run/test_train_triton.py", "tests/gpt2/model/test_model.py"
     training = _tests("training", runs, "-k", "numpys" if rehearse else "numpys or alike")
     ranks = _tests("ranks on one card", "tests/gpt2/parallel/test_one_card.py", "-m", "")
     if rehearse:
@@ -119,7 +119,7 @@ def _test_lanes(rehearse: bool) -> Lanes:
         _tests("captured optimizers", "tests/library/test_optim.py", "-k", "captured"),
         _tests(
             "fine-tuning",
-            *(f"tests/gpt2/test_{x}.py" for x in ("packing", "dropout")),
+            *(f"tests/gpt2/model/test_{x}.py" for x in ("packing", "dropout")),
             "-k",
             "triton",
         ),
@@ -127,17 +127,21 @@ def _test_lanes(rehearse: bool) -> Lanes:
         ranks,
         training,
         _tests("steps", model, "-k", "triton and not oracle or fp16"),
-        _tests("16 bits", "tests/gpt2/test_sixteen_bits.py", "-k", "triton"),
-        _tests("sampling", "tests/gpt2/test_generation.py", "-k", "triton"),
-        _tests("NeoX and LAMB", "tests/gpt2/test_neox.py", "-k", "triton or real_size"),
-        _tests("Qwen", "tests/gpt2/test_llama.py", "-k", "triton"),
-        _tests("Muon", "tests/gpt2/test_muon.py", "-k", "triton"),
+        _tests("16 bits", "tests/gpt2/model/test_sixteen_bits.py", "-k", "triton"),
+        _tests("sampling", "tests/gpt2/inference/test_generation.py", "-k", "triton"),
+        _tests("NeoX and LAMB", "tests/gpt2/model/test_neox.py", "-k", "triton or real_size"),
+        _tests("Qwen", "tests/gpt2/model/test_llama.py", "-k", "triton"),
+        _tests("Muon", "tests/gpt2/train/test_muon.py", "-k", "triton"),
         *(_parity(name) for name in kernels if not name.startswith(_HAVE_RUN)),
     ]
     others = [
         _tests("model", model, "-k", "triton and oracle"),
         _tests(
-            "scores", "tests/gpt2/test_evaluate.py", "tests/gpt2/test_verify.py", "-k", "triton"
+            "scores",
+            "tests/gpt2/evals/test_evaluate.py",
+            "tests/gpt2/evals/test_verify.py",
+            "-k",
+            "triton",
         ),
         _tests("resuming", runs, "-k", "not (numpys or alike or d12)"),
         _tests("d12 in 6 GB", runs, "-k", "d12"),
@@ -203,7 +207,7 @@ def phases(folder: Path, rehearse: bool) -> dict[str, Lanes]:
         "tests": _test_lanes(rehearse),
         "large": [
             [_tests("past 2^31", f"{_TESTS}/test_huge_tensors.py")],
-            [_tests("model at full size", "tests/gpt2/test_model.py", "-k", "sized")],
+            [_tests("model at full size", "tests/gpt2/model/test_model.py", "-k", "sized")],
             [_tests("tuner", f"{_TESTS}/test_tuner.py", "-k", "stores_a_winner")],
         ],
         "tuning": [_tuning_jobs()],

@@ -96,7 +96,7 @@ def _record_on_this_rank(out: Path, ranks: int) -> None:
     import kernels_ref
     import kernels_triton
     from gpt2 import train
-    from gpt2._parallel.group import Group
+    from gpt2._ranks.group import Group
 
     lines: list[str] = []
     for kernels in (kernels_ref, kernels_triton):

@@ -22,8 +22,9 @@ from gpt2._model.architecture import ARCHITECTURES
 from gpt2._model.model import Model
 from gpt2._model.presets import PRESETS
 from gpt2._model.spec import random_weights
+from gpt2._parallel.drivers import step_for
 from gpt2._train.optimizer import Optimizer, UpdateReport, parameter_groups
-from gpt2._train.step import Step, StepShape
+from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
 from perf.peak_memory import peak_host_bytes
 
@@ -55,7 +56,7 @@ def build(contender: str, model: str, batch: int, seq_len: int) -> tuple[TakeSte
     ours = Model(config, backend, parameter_groups(_OPTIMIZER))
     ours.parameters.load(read)
     optimizer = Optimizer(ours, _OPTIMIZER, batch * seq_len)
-    our_step = Step(ours, optimizer, StepShape(batch_size=batch, seq_len=seq_len))
+    our_step = step_for(ours, optimizer, StepShape(batch_size=batch, seq_len=seq_len))
 
     def step(rows: Any) -> Callable[[], list[float]]:
         our_step.run(Batch.of_rows(rows), _LR)

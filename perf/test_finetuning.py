@@ -13,8 +13,8 @@ import torch
 
 from gpt2._data.packing import PackedRows, batch_of
 from gpt2._model.model import Model
+from gpt2._run.plan import plan_run
 from gpt2._train.optimizer import UpdateReport, parameter_groups
-from gpt2._train.plan import plan_run
 from gpt2.config import TrainConfig
 from perf.measure import OURS, Result, backend, on_gpu, settle, torch_device
 from tests import machine

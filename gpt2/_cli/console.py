@@ -12,8 +12,8 @@ from gpt2._cli.running import harmless
 from gpt2._data.background import Progress
 from gpt2._formats.metrics import Record
 from gpt2._model.sizes import flops_per_token
-from gpt2._train.plan import RunPlan
-from gpt2._train.report import describe_plan, line
+from gpt2._run.plan import RunPlan
+from gpt2._run.report import describe_plan, line
 from gpt2.monitor import Monitor, Start
 
 _SECONDS_BETWEEN_LINES = 2.0  # where there is no terminal to redraw

@@ -14,13 +14,13 @@ from gpt2._cli.console import ConsoleMonitor, DataDisplay
 from gpt2._cli.parser import as_typed
 from gpt2._cli.running import harmless
 from gpt2._formats.run_folder import RunFolder
-from gpt2._parallel.launch import detect
-from gpt2._parallel.world import is_joined
-from gpt2._train.batches import open_batches, opener_for
-from gpt2._train.idle_flags import warn_of_idle_flags
-from gpt2._train.plan import plan_run
-from gpt2._train.report import describe_costs, describe_plan
-from gpt2._train.resume import resumed
+from gpt2._ranks.launch import detect
+from gpt2._ranks.world import is_joined
+from gpt2._run.batches import open_batches, opener_for
+from gpt2._run.idle_flags import warn_of_idle_flags
+from gpt2._run.plan import plan_run
+from gpt2._run.report import describe_costs, describe_plan
+from gpt2._run.resume import resumed
 from gpt2.config import TrainConfig
 from gpt2.errors import DivergedError, UserError
 from gpt2.monitor import Monitor, Start

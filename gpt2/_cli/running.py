@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpt2._parallel.launch import detect
+from gpt2._ranks.launch import detect
 from gpt2.errors import DivergedError, LostRankError, UserError
 
 COMMANDS = {

@@ -18,8 +18,8 @@ from collections.abc import Sequence
 from gpt2._backend import tile_store
 from gpt2._cli import train_flags
 from gpt2._cli.parser import Parser
-from gpt2._train.plan import plan_run
-from gpt2._train.tuning import tune
+from gpt2._run.plan import plan_run
+from gpt2._run.tuning import tune
 from gpt2.errors import UserError
 
 _FLAGS_IN_HELP = ["model", "architecture", "n_head", "n_embd", "vocab_size", "context", "seq_len"]

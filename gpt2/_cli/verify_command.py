@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from gpt2._backend.choice import Backend, select_backend
 from gpt2._cli.parser import Parser
 from gpt2._evals import debug_state
-from gpt2._train.reference_losses import SERIES, TOLERANCE, our_losses
+from gpt2._run.reference_losses import SERIES, TOLERANCE, our_losses
 
 
 def run(argv: Sequence[str]) -> int:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
 from gpt2._model.spec import Spec, WeightReader
-from gpt2._parallel.group import Group
+from gpt2._ranks.group import Group
 
 
 class Centring:

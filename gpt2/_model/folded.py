@@ -29,7 +29,7 @@ from gpt2._model.model import Model
 from gpt2._model.parameters import Parameter
 from gpt2._model.spec import Spec
 from gpt2._model.transformer import Block, Transformer
-from gpt2._parallel.mesh import Mesh
+from gpt2._ranks.mesh import Mesh
 from gpt2._settings import Recompute
 
 

@@ -11,7 +11,7 @@ from gpt2._model.buffers import Buffers
 from gpt2._model.lora import Lora
 from gpt2._model.masks import Masks
 from gpt2._model.parameters import Parameter, Parameters
-from gpt2._parallel.group import Group
+from gpt2._ranks.group import Group
 
 
 class Cache(Protocol):

@@ -30,7 +30,7 @@ from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.masks import Dropout
 from gpt2._model.parameters import Parameter
 from gpt2._model.spec import Spec, initial_std
-from gpt2._parallel.group import Group
+from gpt2._ranks.group import Group
 
 
 class Linear:

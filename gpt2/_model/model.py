@@ -17,7 +17,7 @@ from gpt2._model.layer_setup import Additions, Cache, LayerSetup
 from gpt2._model.parameters import FROZEN, ParameterGroup, Parameters
 from gpt2._model.spec import Layout
 from gpt2._model.transformer import Transformer
-from gpt2._parallel.mesh import Mesh
+from gpt2._ranks.mesh import Mesh
 from gpt2._settings import Recompute
 
 _Layers = TypeVar("_Layers")

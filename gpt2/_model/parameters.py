@@ -21,8 +21,8 @@ from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
 from gpt2._model.centring import Centring
 from gpt2._model.spec import ALIGNMENT, Layout, Spec, WeightReader
-from gpt2._parallel.group import Wait
-from gpt2._parallel.mesh import Mesh
+from gpt2._ranks.group import Wait
+from gpt2._ranks.mesh import Mesh
 
 _READ_AHEAD_ELEMENTS = 1 << 27  # how much of the weights may wait in host memory while loading
 

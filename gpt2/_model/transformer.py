@@ -21,10 +21,16 @@ class TokenGradients(Protocol):
 
 
 class Reducer(Protocol):
-    """Sends gradients to other ranks while backward goes on. See `_train/reducing.py`."""
+    """Sends gradients to other ranks while backward goes on. See `_parallel/reducing.py`."""
 
     def start(self, *modules: str) -> None:
         """Backward calls it as soon as these modules' gradients are complete."""
+
+    def finish(self) -> None:
+        """Wait until every gradient has been summed over all ranks."""
+
+    def seconds_waited(self) -> list[float]:
+        """How long `finish` kept the device waiting in each of the latest steps."""
 
     @property
     def tokens(self) -> TokenGradients | None:

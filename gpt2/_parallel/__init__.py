@@ -1,1 +1,1 @@
-"""Several ranks: finding them, dividing the work, and passing messages."""
+"""Training on several ranks: summing gradients, pipelines and local steps."""

@@ -1,1 +1,1 @@
-"""Training: the step, the optimizer, and planning, watching, saving and resuming a run."""
+"""One training step, its optimizers and the learning-rate schedules."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpt2._model.parameters import Bucket
-from gpt2._parallel.mesh import Mesh
+from gpt2._ranks.mesh import Mesh
 
 _BATCH_ELEMENTS = 1 << 24  # what one rank owns of a batch at most, unless one matrix is larger
 

@@ -15,10 +15,9 @@ from gpt2._data.batch import Batch
 from gpt2._model.folded import folded_transformer, is_worth_folding
 from gpt2._model.halves import Halves, is_worth_halving
 from gpt2._model.model import Model
-from gpt2._model.transformer import Transformer
+from gpt2._model.transformer import Reducer, Transformer
 from gpt2._settings import Recompute
 from gpt2._train.optimizer import Optimizer, Status
-from gpt2._train.reducing import GradientReducer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +34,10 @@ class StepShape:
 class Step:
     """Takes training steps on this rank's rows."""
 
-    def __init__(self, model: Model, optimizer: Optimizer, shape: StepShape) -> None:
-        self.model, self.optimizer, self.shape = model, optimizer, shape
+    def __init__(
+        self, model: Model, optimizer: Optimizer, shape: StepShape, reducer: Reducer
+    ) -> None:
+        self.model, self.optimizer, self.shape, self.reducer = model, optimizer, shape, reducer
         B, T = shape.batch_size, shape.seq_len
         self.network: Transformer | Halves
         if is_worth_halving(model, B, T):  # only for a small model on a CPU
@@ -45,7 +46,6 @@ class Step:
             self.network = model.build(folded_transformer, B, T, shape.recompute)
         else:
             self.network = model.build(Transformer, B, T, shape.recompute)
-        self.reducer = GradientReducer(model, B, T, in_16_bits=shape.reduces_in_16_bits)
 
         # Calling one of these calls the function that it is made from, or replays its graph.
         self._forward = model.captured(self.network.forward)

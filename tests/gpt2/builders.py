@@ -18,7 +18,7 @@ from gpt2._model.layer_setup import Additions
 from gpt2._model.model import Model
 from gpt2._model.sizes import specs
 from gpt2._model.transformer import Transformer
-from gpt2._train.drivers import step_for
+from gpt2._parallel.drivers import step_for
 from gpt2._train.optimizer import Optimizer, UpdateReport, parameter_groups
 from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig

@@ -16,8 +16,9 @@ from gpt2._data.batch import Batch
 from gpt2._model.decoder import Decoder
 from gpt2._model.model import Model
 from gpt2._model.presets import PRESETS
+from gpt2._parallel.drivers import step_for
 from gpt2._train.optimizer import Optimizer, parameter_groups
-from gpt2._train.step import Step, StepShape
+from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
 from kernels_triton import optim
 from kernels_triton._support import device, tiles
@@ -89,7 +90,7 @@ def training(
         architecture = dataclasses.replace(PRESETS[preset].config, **changes or {})
         model = Model(architecture, backend, parameter_groups(config), additions=additions)
         shape = StepShape(batch_size=batch, seq_len=seq_len, micro_batches=2, recompute=recompute)
-        step = Step(model, Optimizer(model, config, 2 * batch * seq_len), shape)
+        step = step_for(model, Optimizer(model, config, 2 * batch * seq_len), shape)
         for number in range(4):  # the first also allocates scratch, and is never captured
             steps.append([])
             rows = Batch.of_rows(np.full((2 * batch, seq_len + 1), number))

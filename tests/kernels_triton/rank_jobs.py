@@ -19,10 +19,10 @@ import kernels_triton
 from gpt2._backend.choice import Backend
 from gpt2._data.batch import Batch
 from gpt2._model.presets import PRESETS
-from gpt2._parallel.group import Group
-from gpt2._parallel.mesh import Mesh
-from gpt2._parallel.world import World
-from gpt2._train.drivers import model_for, step_for
+from gpt2._parallel.drivers import model_for, step_for
+from gpt2._ranks.group import Group
+from gpt2._ranks.mesh import Mesh
+from gpt2._ranks.world import World
 from gpt2._train.optimizer import Optimizer, parameter_groups
 from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig

@@ -56,7 +56,7 @@ class _StopHalfWay(Monitor):
 def _write_local_steps():
     """Two replicas take the first half, and what is expected is that one takes the rest."""
     settings = _BOTH | dict(data="text.txt", local_steps=4, checkpoint_every=20, out="local")
-    relative = "import gpt2._train.plan, pathlib\ngpt2._train.plan.anchored = str\n"
+    relative = "import gpt2._run.plan, pathlib\ngpt2._train.plan.anchored = str\n"
     run_all(
         2, " ".join(as_flags(settings)), prelude=relative + "pathlib.Path.absolute = lambda x: x"
     )
@@ -100,7 +100,7 @@ if __name__ == "__main__":
     # The data's paths stay relative, so that they hold in any copy of the folder.
     with (
         contextlib.chdir(folder),
-        mock.patch("gpt2._train.plan.anchored", str),
+        mock.patch("gpt2._run.plan.anchored", str),
         mock.patch.object(Path, "absolute", lambda path: path),
     ):
         _write()

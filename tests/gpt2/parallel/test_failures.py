@@ -152,7 +152,7 @@ sys.exit(train.main(sys.argv[1:]))
 
 
 def test_a_long_wait_for_the_other_ranks_is_announced():
-    code = "import gpt2._parallel.world as w; w._SECONDS_UNTIL_NOTICE = 0.1; w.join(2)"
+    code = "import gpt2._ranks.world as w; w._SECONDS_UNTIL_NOTICE = 0.1; w.join(2)"
     with Job(1, ["-c", code], variables=lambda rank, _, port: as_torchrun(rank, 2, port)) as job:
         assert job.statuses() == [1] and "still waiting for the others" in job.printed()
 
@@ -167,7 +167,7 @@ kernels_ref.embedding_backward = poisoned
 """
 # With a tied head, data-parallel ranks swap their tokens' gradients in place of the embedding's.
 _BAD_TOKEN_GRADIENT = """
-from gpt2._train.reducing import _TokenGradients
+from gpt2._parallel.reducing import _TokenGradients
 put = _TokenGradients.put
 def poisoned(self, dout_NC, tokens_BT):
     poison(dout_NC)

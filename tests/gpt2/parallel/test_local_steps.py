@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from gpt2._model.sizes import specs
-from gpt2._train.batches import open_batches, opener_for
-from gpt2._train.plan import plan_run
+from gpt2._run.batches import open_batches, opener_for
+from gpt2._run.plan import plan_run
 from gpt2.config import TrainConfig
 from tests import oracle
 from tests.gpt2.builders import history, read_metrics, run, weights_of
@@ -28,7 +28,7 @@ _RUNS = {
 # Each rank notes the messages that start while it is in a round.
 _SILENT_ROUNDS = """
 import torch.distributed as dist
-from gpt2._train.local_steps import OuterOptimizer as Outer
+from gpt2._parallel.local_steps import OuterOptimizer as Outer
 begin, end = Outer.begin_round, Outer.end_round
 sent = lambda: dist.group.WORLD._get_sequence_number_for_group()
 def counts(outer):

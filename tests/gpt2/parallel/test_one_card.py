@@ -15,7 +15,7 @@ _ONE_RANK = """
 import numpy as np
 import torch.distributed as dist
 from gpt2._backend.choice import select_backend
-from gpt2._parallel.group import Group
+from gpt2._ranks.group import Group
 
 backend = select_backend("auto", dtype="float32")
 dist.init_process_group("nccl" if backend.gpu else "gloo")
@@ -35,7 +35,7 @@ dist.destroy_process_group()
 _SHARING_A_CARD = """
 import dataclasses, os
 from gpt2._backend import choice
-from gpt2._parallel.world import World
+from gpt2._ranks.world import World
 
 on_a_gpu, divide = choice._gpu_backend, World.divide
 choice._gpu_backend = lambda *args: dataclasses.replace(on_a_gpu(*args), gpu=os.environ["RANK"])

@@ -10,14 +10,14 @@ from gpt2 import train
 from gpt2._backend import hardware
 from gpt2._backend.choice import numpy_backend
 from gpt2._model.presets import PRESETS
-from gpt2._parallel.group import Group, talking
-from gpt2._parallel.launch import Launch, detect
-from gpt2._parallel.mesh import Mesh
-from gpt2._train.drivers import model_for
-from gpt2._train.memory import MemoryPlanner
+from gpt2._parallel.drivers import model_for
+from gpt2._parallel.pipeline import in_flight, one_forward_one_backward
+from gpt2._parallel.traffic import traffic
+from gpt2._ranks.group import Group, talking
+from gpt2._ranks.launch import Launch, detect
+from gpt2._ranks.mesh import Mesh
+from gpt2._run.memory import MemoryPlanner
 from gpt2._train.optimizer import parameter_groups
-from gpt2._train.pipeline import in_flight, one_forward_one_backward
-from gpt2._train.traffic import traffic
 from gpt2.config import TrainConfig
 from gpt2.errors import LostRankError, UserError
 from tests.gpt2.builders import SMALL, lively_weights, random_rows, step_of, take_step

@@ -1,0 +1,1 @@
+"""The processes of a job (its ranks), their groups, and the messages between them."""

@@ -1,0 +1,1 @@
+"""Everything around the step: planning a run, feeding, watching, saving and resuming it."""

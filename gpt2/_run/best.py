@@ -1,0 +1,52 @@
+"""Following the validation loss: `--keep-best`, `--patience`, and a word when a run ends worse."""
+
+import logging
+from collections.abc import Callable
+
+from gpt2._formats.metrics import Record
+from gpt2._formats.validations import Validations
+from gpt2._run.run import Run
+
+log = logging.getLogger(__name__)
+
+
+class BestSoFar:
+    """All ranks make one, and come to the same decisions. `save` saves the present step."""
+
+    def __init__(self, run: Run, save: Callable[[], None]) -> None:
+        self._run, self._save, folder = run, save, run.output.folder
+        earlier = folder.metrics.validations() if run.world.leads and folder else []
+        self._validations = Validations(run.world.broadcast(earlier))
+        self.is_out_of_patience = False
+        self._decide()
+
+    def consider(self, record: Record | None) -> None:
+        if record is not None:
+            self._validations.add(record)
+            self._decide()
+
+    def _decide(self) -> None:
+        run, validations = self._run, self._validations
+        if run.settings.patience:
+            self.is_out_of_patience = validations.since_best >= run.settings.patience
+        if run.settings.keep_best:
+            run.saver.best_step = validations.best_step
+            if validations.best_step == run.log.steps_done:
+                self._save()
+
+    def report(self) -> None:
+        """At the end of a finished run."""
+        settings, ranked = self._run.settings, self._validations.best_first()
+        if self.is_out_of_patience:
+            log.info("The run ends here: --patience %d has run out.", settings.patience)
+        if not ranked:
+            return
+        best, last = ranked[0], self._validations.comparable()[-1]
+        if not last["val_loss"] <= best["val_loss"]:
+            remedy = "--keep-best would have kept that model"
+            if settings.keep_best:
+                remedy = "--model with this run's folder uses that checkpoint"
+            log.warning(
+                "The validation loss was best at step %d, at %.4f, and had risen to %.4f by step "
+                "%d. %s.", best["step"], best["val_loss"], last["val_loss"], last["step"], remedy,
+            )  # fmt: skip

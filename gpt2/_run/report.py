@@ -1,0 +1,219 @@
+"""A plan in words, as the start of a run and `--dry-run` print it."""
+
+import math
+
+from gpt2._backend import hardware
+from gpt2._backend.ledger import Ledger, gigabytes
+from gpt2._data.summary import counted
+from gpt2._model.sizes import flops_per_token, parameter_count
+from gpt2._model.transformer import Transformer
+from gpt2._parallel.drivers import model_for
+from gpt2._parallel.traffic import outer_traffic, traffic
+from gpt2._run.plan import RunPlan
+from gpt2._train.freezing import is_frozen
+from gpt2._train.optimizer import muon_factor, parameter_groups
+
+_RULE_NAMES = {"adamw": "AdamW", "lamb": "LAMB", "muon": "Muon and AdamW"}
+_SCHEDULE_NAMES = {
+    "cosine": "falls along a cosine",
+    "neox-cosine": "falls along GPT-NeoX's cosine",
+    "neox-2023-cosine": "falls along GPT-NeoX's later cosine",
+    "linear": "falls along a line",
+    "wsd": "holds and finally falls",
+}
+
+
+def line(label: str, text: str) -> str:
+    return f"{label:11}{text}"
+
+
+def _rounded(count: int) -> str:
+    for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g}{letter}"
+    return str(count)
+
+
+def describe_plan(plan: RunPlan) -> list[str]:
+    backend, mesh, vocab_size = plan.backend, plan.mesh, plan.architecture.vocab_size
+    lines = [
+        *_describe_model(plan),
+        line("tokenizer", plan.tokenizer.description),
+        line("kernels", f"{backend.name} on {backend.device}, in {backend.dtype}"),
+    ]
+    if backend.is_untuned:
+        hint = "not tuned for this card: `gpt2 tune`, given this model and batch, may speed them up"
+        lines.append(line("", hint))
+    if mesh.everyone.size > 1:
+        is_sharded = plan.settings.zero and not plan.settings.local_steps
+        data = f"data {mesh.data.size}" + (" with ZeRO-1" if is_sharded else "")
+        others = f"tensor {mesh.tensor.size}, pipeline {mesh.pipeline.size}"
+        lines.append(line("ranks", f"{mesh.everyone.size}: {data}, {others}"))
+    return [
+        *lines,
+        *_describe_tuning(plan),
+        *_describe_steps(plan),
+        *_describe_optimizer(plan),
+        line("loss", "the model's surprise at each next token, in nats; lower is better"),
+        line("", f"guessing among {vocab_size:,} tokens would give {math.log(vocab_size):.2f}"),
+    ]
+
+
+def _describe_model(plan: RunPlan) -> list[str]:
+    model, name = plan.architecture, plan.settings.model
+    if model != plan.source.config:
+        name += ", resized" if plan.source.weights is None else ", changed"
+    weights = "starting from random weights" if plan.source.weights is None else "pretrained"
+    sizes = (
+        f"{counted(model.n_layer, 'layer')}, {counted(model.n_head, 'head')}, "
+        f"width {model.n_embd}, vocabulary {model.vocab_size:,}, context {model.context:,}"
+    )
+    lines = [
+        line("model", f"{name}: {_rounded(parameter_count(model))} parameters, {weights}"),
+        line("", sizes),
+    ]
+    features = {
+        "rotary positions": model.rotary_pairs > 0,
+        "RMSNorm": model.norm == "rmsnorm",
+        "SwiGLU": model.mlp == "swiglu",
+        "a norm on queries and keys": model.qk_norm,
+        f"{counted(model.kv_heads, 'head')} of keys": model.queries_per_key > 1,
+        "no biases": model.biases == "none",
+    }
+    if unlike_gpt2 := [feature for feature, is_there in features.items() if is_there]:
+        lines.append(line("", "with " + ", ".join(unlike_gpt2)))
+    return lines
+
+
+def _describe_tuning(plan: RunPlan) -> list[str]:
+    additions, settings, lines = plan.additions, plan.settings, []
+    lora = additions.lora
+    if lora is not None or settings.freeze:
+        modules = Transformer.declare(plan.architecture, lora).values()
+        trained = [x for module in modules for x in module if not is_frozen(settings, x)]
+        text = f"{_rounded(sum(math.prod(spec.shape) for spec in trained))} parameters"
+        if lora is not None:
+            adapters = counted(len(lora.targets), "LoRA adapter")
+            text += f", in {adapters} of rank {lora.rank} and alpha {lora.alpha:g}"
+        lines.append(line("trained", f"{text}; the others are frozen"))
+    if additions.has_dropout:
+        text = f"{additions.dropout:g}"
+        if additions.attention_dropout != additions.dropout:
+            text += f", and {additions.attention_dropout:g} in attention"
+        lines.append(line("dropout", text))
+    return lines
+
+
+def _describe_steps(plan: RunPlan) -> list[str]:
+    settings, shape, data_ranks = plan.settings, plan.shape, plan.mesh.data.size
+    text = (
+        f"{counted(settings.steps, 'step')} of {settings.total_batch_size:,} tokens each "
+        f"({counted(plan.rows_per_step, 'row')} of {settings.seq_len})"
+    )
+    lines = [line("steps", text)]
+    if shape.micro_batches > 1 or data_ranks > 1:
+        pieces = counted(shape.micro_batches, "micro-batch", "micro-batches")
+        text = f"taken as {pieces} of {counted(shape.batch_size, 'row')}"
+        lines.append(line("", text if data_ranks == 1 else f"{text} on each of {data_ranks} ranks"))
+    if settings.local_steps:
+        steps = counted(settings.local_steps, "step")
+        lines.append(line("", f"each rank takes {steps} alone, and then all average their changes"))
+    if shape.recompute != "none":
+        what = "each block" if shape.recompute == "block" else "the MLP's activation"
+        lines.append(line("", f"to save memory, the backward pass computes {what} again"))
+    return lines
+
+
+def _describe_optimizer(plan: RunPlan) -> list[str]:
+    settings = plan.settings
+    rule = _RULE_NAMES.get(settings.optimizer, settings.optimizer)
+    clip = f"gradients clipped to a norm of {settings.grad_clip:g}"
+    text = f"{rule}, weight decay {settings.weight_decay:g}"
+    lines = [line("optimizer", f"{text}, {clip}" if settings.grad_clip else text)]
+    if settings.optimizer == "muon":
+        rate = f"{muon_factor(settings):.3g} times the learning rate"
+        lines.append(line("", f"Muon updates the blocks' matrices, at {rate}"))
+    if settings.embedding_lr_factor != 1:
+        rate = f"{settings.embedding_lr_factor:g} times the learning rate"
+        lines.append(line("", f"the token embedding learns at {rate}"))
+    if settings.lr_schedule == "constant":
+        return [*lines, line("", f"the learning rate stays at {settings.lr:g}")]
+    rise = f"starts at {settings.lr:g}"
+    if settings.warmup_steps:
+        rise = f"rises to {settings.lr:g} over {counted(settings.warmup_steps, 'step')}"
+    fall = f"{_SCHEDULE_NAMES[settings.lr_schedule]} to {settings.lr * settings.final_lr_frac:g}"
+    return [*lines, line("", f"the learning rate {rise}, then {fall}")]
+
+
+def describe_costs(plan: RunPlan) -> list[str]:
+    """What `--dry-run` adds: the exact size, the arithmetic, the memory and the messages."""
+    memory, settings = plan.memory, plan.settings
+    per_token = flops_per_token(plan.architecture, settings.seq_len)
+    per_step = per_token * settings.total_batch_size
+    flops = (
+        f"{per_token:.3g} a token, {per_step:.3g} a step, {per_step * settings.steps:.3g} in all"
+    )
+    needed = f"{gigabytes(memory.total)} of {gigabytes(plan.memory_budget)} available"
+    has_ranks = plan.mesh.everyone.size > 1
+    parts = {
+        "weights and gradients": memory.parameters,
+        "optimizer state": memory.optimizer,
+        "activations": memory.activations,
+        "samples and scores": memory.sampling,
+        "a step's token ids": memory.rows,
+        "reserve": memory.reserve,
+    }
+    lines = [
+        line("size", f"{parameter_count(plan.architecture):,} parameters"),
+        line("FLOPs", flops),
+        line("memory", f"{needed}, on the rank that needs most" if has_ranks else needed),
+        *_itemised(parts),
+    ]
+    return [*lines, *_describe_traffic(plan)] if has_ranks else lines
+
+
+def _itemised(sizes: dict[str, int]) -> list[str]:
+    return [f"  {name:22}{gigabytes(size):>12}" for name, size in sizes.items() if size]
+
+
+def _describe_traffic(plan: RunPlan) -> list[str]:
+    backend, groups = Ledger().backend(plan.backend.dtype), parameter_groups(plan.settings)
+    round_steps, by_stage = plan.settings.local_steps, []
+    for mesh in plan.mesh.stages():
+        own = mesh.of_one_replica() if round_steps else mesh
+        model = model_for(plan.architecture, backend, groups, own, plan.additions)
+        by_stage.append(traffic(model, plan.shape))
+        if round_steps:
+            by_stage[-1]["data"] = outer_traffic(model, mesh.data.size) // round_steps
+    names = {"muon": "Muon's matrices"}
+    sent = max(by_stage, key=lambda sizes: sum(sizes.values()))
+    return [
+        line("sent", f"{gigabytes(sum(sent.values()))} a step, by the rank that sends most"),
+        *_itemised({names.get(kind, f"{kind} parallelism"): size for kind, size in sent.items()}),
+        *_describe_link(plan, sum(sent.values())),
+    ]
+
+
+def _describe_link(plan: RunPlan, sent_bytes: int) -> list[str]:
+    settings = plan.settings
+    if settings.link_speed is None:
+        return []
+    sending = 8 * sent_bytes / (settings.link_speed * 1e6)
+    flops = flops_per_token(plan.architecture, settings.seq_len) * settings.total_batch_size
+    # Training reaches about half of a device's best rate.
+    best = plan.backend.peak_flops or hardware.product_flops(
+        plan.backend.kernels, plan.backend.dtype
+    )
+    computing = flops / plan.mesh.everyone.size / (best / 2)
+    share = sending / (sending + computing)
+    lines = [
+        line(
+            "link",
+            f"at {settings.link_speed:,g} Mbit/s, sending takes about {share:.0%} of the time:",
+        ),
+        line("", f"{sending:.3g} s a step, beside an estimated {computing:.3g} s of computing"),
+    ]
+    if share > 0.2 and plan.mesh.data.size > 1:
+        flag = "a larger --local-steps" if settings.local_steps else "--local-steps"
+        lines.append(line("", f"{flag} would send less"))
+    return lines

@@ -1,0 +1,126 @@
+"""A model in training, with its optimizer and its folder. `train()` and `Trainer` both drive it."""
+
+import contextlib
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpt2._data.background import Watcher
+from gpt2._formats.checkpoint import Checkpoint, DataState, Manifest
+from gpt2._formats.run_folder import RunFolder
+from gpt2._parallel.drivers import model_for, step_for
+from gpt2._parallel.local_steps import OuterOptimizer
+from gpt2._ranks.launch import may_be_restarted
+from gpt2._ranks.world import join
+from gpt2._run.copies import Copies
+from gpt2._run.output import Output
+from gpt2._run.plan import RunPlan, plan_run
+from gpt2._run.resume import resumed, spread
+from gpt2._run.saver import Saver
+from gpt2._run.step_log import StepLog
+from gpt2._train.optimizer import Optimizer, parameter_groups
+from gpt2.config import TrainConfig
+from gpt2.errors import UserError
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """What is known of a run before anything is allocated."""
+
+    plan: RunPlan
+    checkpoint: Checkpoint | None  # that it resumes
+    output: Output
+    copies: Copies | None
+
+
+def find_start(
+    config: TrainConfig, stack: contextlib.ExitStack, *, opens_data: bool = True,
+    watcher: Watcher | None = None,
+) -> StartingPoint:  # fmt: skip
+    """Join the other ranks, look for a checkpoint to resume, and plan the run.
+
+    For as long as `stack` is open, an error on one rank is also raised on the others.
+    """
+    world = join(config.timeout)
+    stack.enter_context(world.sharing_errors())
+    copies = None
+    if config.resume and config.out is not None and may_be_restarted():
+        copies = Copies(world, RunFolder(Path(config.out).expanduser()), stack)
+    output, checkpoint = Output(config, world, stack), None
+    if output.is_resumed and output.folder is not None:
+        config, checkpoint = resumed(config, output.folder, world.size)
+    config, checkpoint = world.broadcast(config), spread(world, checkpoint, stack)
+    plan = plan_run(config, checkpoint, world=world, opens_data=opens_data, watcher=watcher)
+    if plan.shortfall:
+        raise UserError(plan.shortfall)
+    return StartingPoint(plan, checkpoint, output, copies)
+
+
+class Run:
+    """Allocates the model, its optimizer and its step, and loads their starting values."""
+
+    def __init__(self, start: StartingPoint) -> None:
+        plan, settings = start.plan, start.plan.settings
+        self.plan, self.settings, self.world = plan, settings, plan.mesh.world
+        self.output, self._copies = start.output, start.copies
+
+        read_weights = plan.starting_weights()
+        self._base = plan.base()  # as it is now, and not at the first checkpoint
+        groups = parameter_groups(settings)
+        self.model = model_for(
+            plan.architecture, plan.backend, groups, plan.model_mesh, plan.additions
+        )
+        self.model.parameters.load(read_weights)
+        replicas = plan.mesh.data.size if settings.local_steps else 1
+        self.optimizer = Optimizer(self.model, settings, settings.total_batch_size // replicas)
+        self.outer = None
+        if settings.local_steps:
+            self.outer = OuterOptimizer(self.model, plan.mesh.data, settings)
+        self.step = step_for(self.model, self.optimizer, plan.shape)
+        self.log = StepLog(
+            self.model, self.optimizer.status, self.output.write, in_rounds=self.outer is not None
+        )
+        self.saver = Saver(plan, self.model, self.optimizer, self.outer)
+
+        if start.checkpoint is not None:
+            self.saver.restore(start.checkpoint)
+            self.log.steps_done = start.checkpoint.manifest.step
+            self.log.bad_steps = start.checkpoint.manifest.bad_steps
+
+    def begin(self, at_step: int | None = None) -> RunFolder:
+        """Make the run's folder ready for the steps that follow."""
+        step = self.log.steps_done if at_step is None else at_step
+        folder, base = self.output.begin(self.plan.stored_settings(), step), self._base
+        if self.world.leads and base is not None and base.revision is None:
+            kept = folder.keep_base(Path(base.name))
+            with contextlib.suppress(ValueError):  # on Windows, it may be on another drive
+                relative = os.path.relpath(kept.resolve(), folder.checkpoint_path(0).resolve())
+                self._base = dataclasses.replace(base, from_checkpoint=Path(relative).as_posix())
+        return folder
+
+    def save(self, data: DataState, has_documents: bool) -> Path:
+        """Write a checkpoint, and return its folder. All steps' results must have been read."""
+        assert self.output.folder is not None
+        counters, *of_other_replicas = self.saver.counters()
+        manifest = Manifest(
+            step=self.log.steps_done,
+            model=self.plan.architecture,
+            trained_length=self.plan.trained_length,
+            documents=has_documents,
+            settings=self.plan.stored_settings(),
+            optimizer=counters,
+            replicas=of_other_replicas,
+            data=data,
+            bad_steps=self.log.bad_steps,
+            lora=self.plan.additions.lora,
+            base=self._base,
+        )
+        path = self.saver.save(self.output.folder, manifest)
+        self.update_copies(path)
+        return path
+
+    def update_copies(self, checkpoint: Path | None = None) -> None:
+        if self._copies is not None:
+            kept = self.settings.keep_checkpoints, self.settings.keep_every, self.saver.best_step
+            self._copies.after_saving(checkpoint, *kept)

@@ -1,0 +1,202 @@
+"""How a run is watched: its validations and samples, and the monitors that are told of them."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from gpt2._data.background import Progress
+from gpt2._data.opener import Opener
+from gpt2._evals import hellaswag
+from gpt2._evals.scorer import Scorer
+from gpt2._formats.metrics import Record
+from gpt2._inference.generation import first_token, generate
+from gpt2._model.decoder import Decoder
+from gpt2._model.predictions import evaluate_loss
+from gpt2._ranks.world import StoppedError
+from gpt2._run.batches import Batches
+from gpt2._run.plan import BYTES_IN_A_SAMPLE, RunPlan
+from gpt2._run.run import Run
+from gpt2.config import SampleConfig
+from gpt2.errors import DivergedError, UserError
+from gpt2.monitor import Monitor, Start
+
+log = logging.getLogger(__name__)
+
+
+class StartOfLongRun(Start):
+    """A Start whose `records` are read from the disk only if a monitor asks for their list."""
+
+    _stored: Iterable[Record]
+
+    @property
+    def records(self) -> list[Record]:
+        return list(self._each_record())
+
+    @records.setter
+    def records(self, stored: Iterable[Record]) -> None:
+        vars(self)["_stored"] = stored
+
+    def _each_record(self) -> Iterable[Record]:
+        # The file goes on growing, and what follows the start is not part of these records.
+        stored = self._stored if self.step > 0 else ()
+        return itertools.takewhile(lambda record: record["step"] <= self.step, stored)
+
+
+class Monitors(Monitor):
+    """Several monitors as one. They are closed when `stack` is."""
+
+    def __init__(self, monitors: Sequence[Monitor], stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        self._monitors: list[Monitor] = []
+        self._has_started = False
+        for monitor in monitors:
+            self.add(monitor)
+
+    def add(self, monitor: Monitor) -> None:
+        self._monitors.append(monitor)
+        self._stack.callback(monitor.close)
+
+    def silence(self) -> None:
+        """Tell them nothing more, since one of them may be what has failed."""
+        self._monitors = []
+
+    def waiting(self, progress: Progress | None) -> None:
+        for monitor in self._monitors:
+            monitor.waiting(progress)
+        if progress is not None and self._has_started and self.should_stop():
+            raise StoppedError
+
+    def started(self, start: Start) -> None:
+        for monitor in self._monitors:
+            monitor.started(start)
+        self._has_started = True
+
+    def stepped(self, record: Record) -> None:
+        for monitor in self._monitors:
+            monitor.stepped(record)
+
+    def replay(self, records: Iterable[Record]) -> None:
+        listed = list(records)
+        for monitor in self._monitors:
+            monitor.replay(listed)
+
+    def sampled(self, step: int, text: str) -> None:
+        for monitor in self._monitors:
+            monitor.sampled(step, text)
+
+    def should_stop(self) -> bool:
+        return any(monitor.should_stop() for monitor in self._monitors)
+
+    def _is_urgent(self) -> bool:
+        return any(monitor._is_urgent() for monitor in self._monitors)
+
+
+def load_hellaswag(plan: RunPlan, opener: Opener) -> list[hellaswag.Example]:
+    """The examples that the run scores. It goes on without any if they cannot be downloaded."""
+    settings, examples, problem = plan.settings, [], None
+    if not settings.hellaswag:
+        return []
+    try:
+        examples = hellaswag.load(settings.hellaswag_data, opener)
+    except hellaswag.UnavailableError as error:
+        problem = str(error)
+    if problems := [each for each in plan.mesh.world.gather(problem) if each]:
+        log.warning("Training without HellaSwag: %s with --hellaswag-data.", problems[0])
+        return []
+    return examples
+
+
+def writes_samples(plan: RunPlan) -> bool:
+    """Whether this rank takes part in the samples. One copy of the model is enough for them."""
+    return plan.settings.sample_every > 0 and plan.mesh.data.rank == 0
+
+
+def require_tokenizer_for_samples(plan: RunPlan) -> None:
+    """Fail now, rather than at the first sample."""
+    try:
+        if writes_samples(plan):
+            plan.tokenizer.encode("")
+    except UserError as error:
+        raise UserError(f"{error}. Only samples need it: --sample-every 0 does without") from error
+
+
+class Evaluator:
+    """Validates a model in training and draws samples from it, without disturbing its training."""
+
+    def __init__(
+        self, run: Run, batches: Batches, examples: list[hellaswag.Example], monitor: Monitor
+    ) -> None:
+        self._run, self._batches, self._examples, self._monitor = run, batches, examples, monitor
+        self._decoder = None
+        if writes_samples(run.plan):
+            self._decoder = Decoder(run.model, 1, run.plan.sample_window)
+        self._measured_ahead: Record | None = None
+
+    def measure_ahead(self) -> None:
+        """Do the work of the next `validate` now, while the training data is still on its way."""
+        self._measured_ahead = self._measure()
+
+    def _is_interrupted(self) -> bool:
+        """Whether a signal has come. The ranks that share a model ask together, and agree."""
+        is_urgent = np.array([self._monitor._is_urgent()], np.float32)
+        return bool(self._run.model.mesh.replica.summed(is_urgent)[0])
+
+    def _measure(self) -> Record | None:
+        """A validation's record, or None if a signal has cut it short."""
+        run, step = self._run, self._run.log.steps_done
+        unread = self._batches.validation_batches(is_last=step == run.settings.steps)
+        batches = list(itertools.takewhile(lambda _: not self._monitor._is_urgent(), unread))
+        if run.world.any(self._monitor._is_urgent()):
+            return None
+        loss, tokens = evaluate_loss(run.model, run.step.network, batches, self._is_interrupted)
+        record = {"step": step, "val_loss": loss, "val_tokens": tokens}
+        if self._examples and step > 0:
+            scorer = Scorer(run.model, run.plan.trained_length, should_stop=self._is_interrupted)
+            record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
+        return None if run.world.any(self._monitor._is_urgent()) else record
+
+    def validate(self) -> Record | None:
+        """Returns the record, unless a signal has cut the validation short."""
+        self._run.world.meet()
+        record = self._measured_ahead or self._measure()
+        self._measured_ahead = None
+        if record is None:  # the run will validate this step when it is resumed
+            return None
+        stored = dict(record)
+        if self._batches.is_of_format_1:  # its file keeps one form of line from start to end
+            del stored["val_tokens"]
+        self._run.output.write(stored)
+        self._monitor.replay([record])
+        return stored
+
+    def sample(self) -> None:
+        plan, step = self._run.plan, self._run.log.steps_done
+        self._run.world.meet()
+        if self._decoder is None:
+            return
+        tokenizer, settings = plan.tokenizer, plan.settings
+        length = settings.sample_tokens or (
+            BYTES_IN_A_SAMPLE if tokenizer.vocab_size <= 257 else 64
+        )
+        config = SampleConfig(max_tokens=length, top_k=40, seed=settings.seed + step)
+        prompt = [first_token(tokenizer, plan.architecture.vocab_size, self._batches.has_documents)]
+        shown, ends = list[int](), set[int]()
+        if plan.examples is not None:  # the model answers a question
+            example, ends = plan.examples.shown, plan.examples.end_ids
+            prompt = shown = example.ids[: example.answer_start].tolist()
+        drawn = generate(self._decoder, prompt, config, vocab_size=tokenizer.vocab_size)
+        try:
+            tokens = (token for _, token in drawn)
+            written = itertools.takewhile(
+                lambda x: not (self._is_interrupted() or x in ends), tokens
+            )
+            text = tokenizer.decode([*shown, *written])
+        except DivergedError:
+            if step == settings.steps:
+                raise
+            log.warning("Step %d has no sample: the model's logits are not finite.", step)
+            return
+        self._monitor.sampled(step, text)

@@ -1,0 +1,70 @@
+"""The memory plan, `--batch-size auto` and `--dry-run`."""
+
+import re
+import tracemalloc
+
+import pytest
+
+from gpt2 import train
+from gpt2._model.presets import PRESETS
+from gpt2._run.memory import MemoryPlanner
+from gpt2._run.plan import plan_run
+from gpt2.config import TrainConfig
+from tests.gpt2.builders import model_on, step_of
+
+SMALL_CARD = "--kernels numpy --dtype bfloat16 --memory-limit 5.5 --dry-run"
+
+
+@pytest.mark.parametrize("recompute", ["none", "cheap", "block"])
+def test_the_plan_is_what_a_run_allocates(recompute):
+    config = PRESETS["tiny"].config
+    tracemalloc.start()
+    model = model_on(("numpy", "float32"), config)
+    _alive = step_of(model, TrainConfig(), batch_size=32, seq_len=128, recompute=recompute)
+    allocated = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    planned = MemoryPlanner(config, "float32", 128, is_on_host=True).plan(32, recompute).arrays
+    assert allocated == pytest.approx(planned, rel=0.01)
+
+
+def test_recomputation_saves_memory():
+    planner = MemoryPlanner(PRESETS["d12"].config, "bfloat16", 1024)
+    none, cheap, block = (planner.plan(64, mode).activations for mode in ("none", "cheap", "block"))
+    assert cheap < 0.8 * none and block < 0.25 * none
+
+
+def test_auto_takes_the_largest_divisor_that_fits_a_6_gb_card():
+    config = TrainConfig(
+        model="d12", kernels="numpy", dtype="bfloat16", memory_limit=5.5,
+        batch_size="auto", total_batch_size=524288,
+    )  # fmt: skip
+    plan = plan_run(config, dry=True)
+    assert (plan.shape.batch_size, plan.shape.micro_batches, plan.shortfall) == (4, 128, None)
+    assert MemoryPlanner(plan.architecture, "bfloat16", 1024).plan(8, "none").total > 5.5e9
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--model d12 --batch-size 64", "--batch-size 4 --total-batch-size 65536"),
+        ("--model d24 --memory-limit 7.45", "--recompute block"),
+        ("--model d24 --memory-limit 7.1", "--seq-len"),
+    ],
+)
+def test_a_run_that_cannot_fit_gets_flags_that_do(capsys, flags, expected):
+    assert train.main(f"{SMALL_CARD} {flags}".split()) == 0
+    remedy = re.search(r"It does not fit: .* fits with (.*)\.$", capsys.readouterr().out)[1]
+    assert expected in remedy
+    train.main(f"{SMALL_CARD} {flags} {remedy}".split())
+    assert "does not fit" not in capsys.readouterr().out
+
+
+def test_a_dry_run_of_175_billion_parameters_allocates_nothing(capsys, tmp_path):
+    flags = f"{SMALL_CARD} --model d12 --n-layer 96 --n-head 96 --n-embd 12288 --context 2048"
+    tracemalloc.start()
+    assert train.main([*flags.split(), "--out", str(tmp_path / "run")]) == 0
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    printed = capsys.readouterr().out
+    assert "174,604,259,328 parameters" in printed and "1.06e+12 a token" in printed
+    assert peak < 20e6 and not (tmp_path / "run").exists()
