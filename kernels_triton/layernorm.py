@@ -10,8 +10,8 @@ in the same pass sums the gradients of `weight`, `bias` and `branch_bias`. Since
 normalised row anyway, it can write `out` again, which the model then need not keep. Memory limits
 both directions.
 
-`normalize_forward` and its backward are the same kernels with no branch, weight or bias, for
-`gpt2/_model/folded.py`. They keep the normalised rows, and so make six passes in place of nine.
+`normalize_forward` and its backward are the same kernels with no branch, weight or bias, for use with
+`fold.py`. They keep the normalised rows, and so make six passes in place of nine.
 """
 
 import torch

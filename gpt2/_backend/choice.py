@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from types import ModuleType
@@ -25,10 +24,6 @@ _INSTALL = "run `pip install torch`"
 _INSTALL_ROCM = "install torch's ROCm build, as pytorch.org/get-started describes"
 
 
-def never(rows: int, width: int, dtype: str) -> bool:
-    return False
-
-
 @dataclass(frozen=True)
 class Backend:
     """A set of kernels, the device that they run on, and the type that they compute in."""
@@ -43,8 +38,6 @@ class Backend:
     library_attention: bool = False  # whether attention is PyTorch's, which allocates temporaries
     gpu: str | None = None  # tells it from the machine's other GPUs; None on a CPU
     side_by_side: SideBySide | None = None  # only the twins have it
-    # Whether `_model/folded.py` is quicker here for a micro-batch of this many rows, this wide.
-    folds_norms: Callable[[int, int, str], bool] = never
     is_untuned: bool = False  # whether `gpt2 tune` has yet to run on this kind of GPU
 
     @property
@@ -82,14 +75,10 @@ def numpy_backend(dtype: str = "float32") -> Backend:
 def triton_backend(dtype: str, device: str) -> Backend:
     """The Triton kernels, on whatever Triton's driver or interpreter provides."""
     import kernels_triton
-    from kernels_triton._support import tiles
     from kernels_triton._support.limits import MAX_HEAD_SIZE, MAX_WIDTH
 
     peak = None if dtype == "float32" else hardware.peak_flops(device)
-    return Backend(
-        kernels_triton, "triton", device, dtype, peak, MAX_HEAD_SIZE, MAX_WIDTH,
-        folds_norms=tiles.folds_norms,
-    )  # fmt: skip
+    return Backend(kernels_triton, "triton", device, dtype, peak, MAX_HEAD_SIZE, MAX_WIDTH)
 
 
 def triton_tuner() -> ModuleType:

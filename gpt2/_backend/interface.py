@@ -78,27 +78,6 @@ class Kernels(Protocol):
         out_NC: Array | None = None, bias_C: Array | None = None,
     ) -> None: ...  # fmt: skip
 
-    def normalize_forward(
-        self, normed_NC: Array, rstd_N: Array, stream_NC: Array, offset_C: Array | None, *,
-        eps: float, centre: bool,
-    ) -> None: ...  # fmt: skip
-
-    def normalize_backward(
-        self, dstream_NC: Array, doffset_C: Array | None, dnormed_NC: Array, normed_NC: Array,
-        rstd_N: Array, *, centre: bool, accumulate: bool,
-    ) -> None: ...  # fmt: skip
-
-    def fold_forward(
-        self, folded_weight_FC: Array, folded_bias_F: Array | None, weight_FC: Array,
-        bias_F: Array | None, gain_C: Array, shift_C: Array | None,
-    ) -> None: ...  # fmt: skip
-
-    def fold_backward(
-        self, dweight_FC: Array, dbias_F: Array | None, dgain_C: Array, dshift_C: Array | None,
-        dfolded_weight_FC: Array, dfolded_bias_F: Array | None, weight_FC: Array, gain_C: Array,
-        shift_C: Array | None, *, accumulate: bool,
-    ) -> None: ...  # fmt: skip
-
     def add_branch(
         self, stream_NC: Array, residual_NC: Array, branch_NC: Array, bias_C: Array | None, *,
         dropout: float = 0.0, seeds_B: Array | None = None,

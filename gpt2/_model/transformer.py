@@ -113,9 +113,8 @@ class ParallelBlock(Block):
 class Blocks:
     """Several blocks, one after the other."""
 
-    def __init__(self, layers: Iterable[int], setup: LayerSetup, kind: type[Block] = Block) -> None:
-        if setup.config.parallel_residual:
-            kind = ParallelBlock
+    def __init__(self, layers: Iterable[int], setup: LayerSetup) -> None:
+        kind = ParallelBlock if setup.config.parallel_residual else Block
         self.blocks = [kind(f"h.{layer}", setup) for layer in layers]
         self.recompute, self.parameters = setup.buffers.recompute, setup.parameters
         self.input_NC = self.blocks[0].input_NC
@@ -171,10 +170,10 @@ class Transformer:
             layout["lm_head"] = Embedding.declare_tokens("lm_head", config)
         return layout
 
-    def __init__(self, setup: LayerSetup, block: type[Block] = Block) -> None:
+    def __init__(self, setup: LayerSetup) -> None:
         self.config, self.masks = setup.config, setup.masks
         self.embedding = Embedding(setup)
-        self.blocks = Blocks(range(self.config.n_layer), setup, block)
+        self.blocks = Blocks(range(self.config.n_layer), setup)
         self.head = Head(setup)
         self.dstream_NC = setup.buffers.backward_scratch("dstream", setup.N, self.config.n_embd)
 

@@ -6,11 +6,9 @@ making them. So it cannot drift from what a run allocates.
 
 import bisect
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import get_args
 
-from gpt2._backend.choice import never
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
@@ -67,7 +65,6 @@ class MemoryPlanner:
     scored_tokens: int = 0  # in a batch of a task that is scored during training
     library_attention: bool = False
     is_on_host: bool = False  # whether the model is in main memory, where the data is
-    folds_norms: Callable[[int, int, str], bool] = never
     additions: Additions = field(default_factory=Additions)
 
     def plan(self, batch_size: int, recompute: Recompute) -> MemoryPlan:
@@ -83,7 +80,6 @@ class MemoryPlanner:
         ledger, tokens = Ledger(), shape.batch_size * shape.seq_len
         groups = parameter_groups(self.config)
         backend = ledger.backend(self.dtype, is_on_host=self.is_on_host)
-        backend = dataclasses.replace(backend, folds_norms=self.folds_norms)
         own = mesh.of_one_replica() if self.config.local_steps else mesh
         model = model_for(self.model, backend, groups, own, self.additions)
         for_parameters = ledger.take()

@@ -231,7 +231,7 @@ def plan_run(
         rows=_rows_of_a_rank(config, seq_len, mesh.data.size),
         sample_window=_sample_window(config, max(source.trained_length, seq_len), examples),
         scored_tokens=SCORED_TOKENS if config.hellaswag else 0,
-        library_attention=backend.library_attention, folds_norms=backend.folds_norms,
+        library_attention=backend.library_attention,
         is_on_host=backend.gpu is None and backend.dtype == "float32", additions=additions,
     )  # fmt: skip
     budget = _memory_budget(config, backend, world, dry)

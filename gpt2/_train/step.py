@@ -12,7 +12,6 @@ import numpy as np
 
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
-from gpt2._model.folded import folded_transformer, is_worth_folding
 from gpt2._model.halves import Halves, is_worth_halving
 from gpt2._model.model import Model
 from gpt2._model.transformer import Reducer, Transformer
@@ -42,8 +41,6 @@ class Step:
         self.network: Transformer | Halves
         if is_worth_halving(model, B, T):  # only for a small model on a CPU
             self.network = Halves(model, B, T, shape.recompute)
-        elif is_worth_folding(model, B * T, shape.recompute):  # only where it was timed to win
-            self.network = model.build(folded_transformer, B, T, shape.recompute)
         else:
             self.network = model.build(Transformer, B, T, shape.recompute)
 

@@ -70,7 +70,6 @@ PORTABLE: Table = {
     "embedding_backward": patch(8, 1024, 4),
     "fold_forward": patch(8, 256, 4),
     "fold_backward": patch(32, 128, 4),
-    "folded_norms": {"folded": 0},
     "head_rows": strip(1024, 4),
     "gelu_forward": patch(8, 512, 4),
     "gelu_backward": patch(8, 512, 4, programs_per_processor=4),

@@ -21,7 +21,6 @@ __all__ = [
     "Tile",
     "choose",
     "fingerprint",
-    "folds_norms",
     "forced",
     "load",
     "use_measured",
@@ -45,11 +44,6 @@ def choose(kernel: str, *facts: str) -> Tile:
     for chosen in _watchers:
         chosen[keys[0]] = dict(tile)
     return dict(tile)
-
-
-def folds_norms(rows: int, width: int, dtype: str) -> bool:
-    """Whether the trainer should use `fold` and the bare norms, in place of `layernorm`."""
-    return bool(choose("folded_norms", dtype, f"c{width}", load(rows))["folded"])
 
 
 def use_measured(tiles: Mapping[str, Tile]) -> None:

@@ -23,7 +23,7 @@ from kernels_triton._tuning.workloads import Shape, Workload
 
 __all__ = [
     "Outcome", "Shape", "Trial", "fingerprint", "precompile", "searches_for", "tune",
-    "tune_folding", "use_measured",
+    "use_measured",
 ]  # fmt: skip
 
 Timer = Callable[[Callable[[], None], int], float]
@@ -32,7 +32,6 @@ Timer = Callable[[Callable[[], None], int], float]
 _TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 _CHECKED_ROWS = 2048  # enough to fill every processor, and few enough for the reference
 _LEAST_GAIN = 1.02  # a smaller lead over the present tile may be noise
-_LEAST_GAIN_OF_A_PASS = 1.005  # a pass through several layers is long, and so its time is steady
 _FINALISTS = 4
 
 
@@ -176,26 +175,4 @@ def _search(shape: Shape, search: Search, check: _Check, timer: Timer) -> Outcom
     present, *finals = map(_typical, zip(*turns, strict=True))
     best = min(finals, key=lambda trial: trial.seconds)
     winner = best if best.seconds * _LEAST_GAIN < present.seconds else present
-    return Outcome(key, present, winner, trials)
-
-
-def tune_folding(
-    shape: Shape, plain: Callable[[], None], folded: Callable[[], None], problem: str | None,
-    timer: Timer = time_on_gpu,
-) -> Outcome:  # fmt: skip
-    """Choose between a pass through some layers with the plain norms, and one with folded norms.
-
-    `problem` says how the folded pass has disagreed with the plain one, if it has.
-    """
-    with tiles.forced({}) as chosen:
-        tiles.folds_norms(shape.batch * shape.time, shape.stream_width, shape.dtype)
-    ((key, tile),) = chosen.items()
-
-    def turn() -> list[Trial]:
-        seconds = float("inf") if problem else timer(folded, 5)
-        return [Trial({"folded": 0}, timer(plain, 5)), Trial({"folded": 1}, seconds, problem)]
-
-    trials = list(map(_typical, zip(turn(), turn(), turn(), strict=True)))
-    present, other = trials[tile["folded"]], trials[1 - tile["folded"]]
-    winner = other if other.seconds * _LEAST_GAIN_OF_A_PASS < present.seconds else present
     return Outcome(key, present, winner, trials)

@@ -79,11 +79,11 @@ def model_on(kind, config=SMALL, weights=lively_weights, groups=None, **addition
     return model
 
 
-def gradients_of(model, rows, recompute="none", passes=1, arrangement=Transformer):
+def gradients_of(model, rows, recompute="none", passes=1):
     """The losses, and the gradients of their sum. `rows` may be a Batch."""
     batch = rows if isinstance(rows, Batch) else Batch.of_rows(rows)
     kernels, size = model.kernels, len(rows) // passes
-    network = model.build(arrangement, size, batch.inputs_BT.shape[1], recompute)
+    network = model.build(Transformer, size, batch.inputs_BT.shape[1], recompute)
     one = kernels.zeros((1,), model.backend.full_dtype)
     kernels.upload(one, np.ones(1, np.float32))
     for bucket in (bucket for bucket in model.parameters.trained if bucket.module != "wpe"):

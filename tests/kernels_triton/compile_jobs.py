@@ -85,7 +85,7 @@ def training(
             return recorded
 
         recording = types.SimpleNamespace(**vars(kernels_triton) | {"capture": capture})
-        backend = Backend(recording, "triton", target, dtype, folds_norms=tiles.folds_norms)
+        backend = Backend(recording, "triton", target, dtype)
         config = TrainConfig(**{**PRESETS[preset].recipe.others, **settings})
         architecture = dataclasses.replace(PRESETS[preset].config, **changes or {})
         model = Model(architecture, backend, parameter_groups(config), additions=additions)

@@ -122,19 +122,18 @@ def test_a_step_of_the_modern_block_compiles_and_can_be_captured(apart, target, 
 
 
 @pytest.mark.parametrize("target", _slow_but(["sm_90"], TARGETS))
-def test_a_step_with_folded_norms_and_the_fused_head_compiles_and_can_be_captured(apart, target):
+def test_a_step_with_the_fused_head_compiles_and_can_be_captured(apart, target):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     product = tile_table.product(128, 128, 32, 8, 2, TMA=int(target in ("sm_90", "sm_100")))
-    tuned = {"folded_norms": {"folded": 1}, "linear_cross_entropy": product}
+    tuned = {"linear_cross_entropy": product}
     options = dict(changes=dict(n_layer=3), tuned=tuned)
     kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, **options)
-    assert dict(kernels).keys() >= _FOR_FOLDING
     if target == "sm_75":  # which has no bf16 for that head, and whose attention allocates
         return
     _assert_capturable(steps)
     assert dict(kernels).keys() >= _FUSED_HEAD
     assert dict(kernels)["linear_exp"].matrix_instruction == _MATRIX[target]
-    new = _FUSED_HEAD | _FOR_FOLDING | {"layernorm_forward", "layernorm_backward"}
+    new = _FUSED_HEAD | {"layernorm_forward", "layernorm_backward"}
     if target in _TUNED:
         assert [name for name, used in kernels if name in new and used.spilled_bytes] == []
 

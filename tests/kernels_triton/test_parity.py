@@ -91,7 +91,7 @@ def _tile_cases():
     }
     for key, tile in entries.values():
         kernel, *facts = key.split("/")
-        if kernel in ("folded_norms", "head_rows", "resident_cross_entropy"):
+        if kernel in ("head_rows", "resident_cross_entropy"):
             continue  # they belong to the paths of test_alternatives.py
         dtype = "float32" if "32bit" in facts else machine.DTYPES[-1]
         if kernel.startswith(("attention_forward", "attention_backward")):

@@ -70,20 +70,14 @@ def test_a_persistent_loop_that_fails_on_its_second_turn_cannot_win(monkeypatch)
         assert {trial.problem for trial in _tune({4: 0.1}).trials} == {"wrong out_NF"}
 
 
-@pytest.mark.parametrize(
-    ("seconds", "problem", "folded"), [(0.9, None, 1), (0.999, None, 0), (0.5, "wrong", 0)]
-)
-def test_folded_norms_win_only_if_they_are_right_and_clearly_faster(seconds, problem, folded):
-    outcome = tuner.tune_folding(_SHAPE, 1.0, seconds, problem, lambda work, rounds: work)
-    assert outcome.winner.tile == {"folded": folded}
-
-
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_command_on_a_scripted_clock(monkeypatch, empty_cache, capsys):
-    times = iter([0.5, 1.0] * 3)  # the folded pass, and the plain one
-    scripted = functools.partial(tuner.tune_folding, timer=lambda work, rounds: next(times))
+    def timer(work, rounds):
+        return 0.5 if tiles.choose("gelu_forward") == fastest else 1.0
+
+    fastest = tile_table.patch(16, 256, 8)
     backend = select_backend("triton", dtype="float16")
-    monkeypatch.setattr(tuner, "tune_folding", scripted)
+    monkeypatch.setattr(tuner, "tune", functools.partial(tuner.tune, timer=timer))
     monkeypatch.setattr(tuner, "precompile", lambda *_: None)
     monkeypatch.setattr(tiles, "_measured", {})
     monkeypatch.setattr("gpt2._run.plan.select_backend", lambda *_, **__: backend)
@@ -91,10 +85,12 @@ def test_the_command_on_a_scripted_clock(monkeypatch, empty_cache, capsys):
 
     assert tune.main(f"{flags} --only nothing".split()) == 2
     assert "matches none of" in capsys.readouterr().err
-    assert tune.main(f"{flags} --only folded".split()) == 0
-    winner = {"folded_norms/float16/c16/tiny": {"folded": 1}}
+    assert tune.main(f"{flags} --only folded_norms".split()) == 0
+    assert "folded_norms is retired" in capsys.readouterr().err
+    assert tune.main(f"{flags} --only gelu_forward".split()) == 0
+    winner = {"gelu_forward": fastest}
     assert tile_store.load(backend.device, tiles.fingerprint()) == winner
-    assert backend.folds_norms(8, 16, "float16") and not backend.folds_norms(8, 32, "float16")
+    assert tiles.choose("gelu_forward") == fastest
     (line,) = winning_lines([Job("tune tiny", [], output=capsys.readouterr().out)])
     assert ast.literal_eval(f"{{{line}}}") == winner
 

@@ -11,7 +11,6 @@ import torch
 from gpt2._model import head
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.decoder import Decoder
-from gpt2._model.folded import FoldedBlock, can_fold, folded_transformer
 from gpt2._model.parameters import ParameterGroup
 from gpt2._model.predictions import logits_of
 from gpt2._model.presets import PRESETS
@@ -37,9 +36,9 @@ _BOTH_BLOCKS = pytest.mark.parametrize("config", [SMALL, MODERN], ids=["gpt2", "
 _DEEP = 4  # a gradient has passed through tens of kernels, each of which rounds
 
 
-def _assert_matches_oracle(model, rows, passes=1, device="cpu", precision=torch.float64, **how):
+def _assert_matches_oracle(model, rows, passes=1, device="cpu", precision=torch.float64):
     weights = oracle.leaves(model.parameters.weights(), precision, device)
-    losses, gradients = gradients_of(model, rows, passes=passes, **how)
+    losses, gradients = gradients_of(model, rows, passes=passes)
     expected = oracle.loss(weights, rows, model.config)
     (expected * len(losses)).backward()
     dtype = model.backend.dtype
@@ -82,29 +81,6 @@ def test_every_gradient_matches_the_oracle(kind, passes):
 def test_each_option_matches_the_oracle(options):
     model = model_on(("numpy", "float64"), dataclasses.replace(SMALL, **options))
     _assert_matches_oracle(model, random_rows(2, 13), passes=2)
-    if can_fold(model.config, model.mesh, "none"):
-        _assert_matches_oracle(model, random_rows(2, 13), passes=2, arrangement=folded_transformer)
-
-
-@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[-1]])
-@pytest.mark.parametrize(
-    ("config", "recompute"), [(SMALL, "none"), (MODERN, "cheap")], ids=["gpt2", "modern"]
-)
-def test_folded_norms_match_the_oracle(kind, config, recompute):
-    how = dict(recompute=recompute, arrangement=folded_transformer)
-    _assert_matches_oracle(model_on(kind, config), random_rows(2, 13), passes=2, **how)
-
-
-def test_a_step_folds_its_norms_only_where_that_has_won_and_can_work():
-    def folds(has_won, config=SMALL, recompute="none"):
-        model = model_on(("numpy", "float64"), config)
-        model.backend = dataclasses.replace(model.backend, folds_norms=lambda *_: has_won)
-        step = step_of(model, TrainConfig(), batch_size=1, seq_len=4, recompute=recompute)
-        return isinstance(step.network.blocks.blocks[0], FoldedBlock)
-
-    assert folds(True) and not folds(False)
-    assert not folds(True, recompute="block")
-    assert not folds(True, dataclasses.replace(SMALL, parallel_residual=True))
 
 
 @pytest.mark.parametrize("kind", ON_NUMPY + ON_TRITON)
@@ -129,8 +105,7 @@ def test_gpt2_sized_gradients_match_the_oracle(batch, block):
     config = ModelConfig(n_layer=2, n_head=12, n_embd=768, **block)
     model = model_on(("triton", machine.DTYPES[-1]), config, random_weights(0))
     rows = random_rows(batch, 1024, config.vocab_size)
-    for how in ({}, {"arrangement": folded_transformer}):
-        _assert_matches_oracle(model, rows, device="cuda", precision=torch.float32, **how)
+    _assert_matches_oracle(model, rows, device="cuda", precision=torch.float32)
     torch.cuda.empty_cache()
 
 

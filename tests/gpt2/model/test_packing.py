@@ -10,7 +10,6 @@ from gpt2._data.batch import IGNORED
 from gpt2._data.example_files import Example
 from gpt2._data.packing import PackedRows, batch_of
 from gpt2._formats.sources import open_model
-from gpt2._model.folded import folded_transformer
 from gpt2._model.transformer import Transformer
 from tests import machine
 from tests.compare import assert_close
@@ -56,13 +55,12 @@ def test_the_loss_and_gradients_are_transformers_on_each_example(family, kind):
         assert_close(gradients[name], expected, "float32", name, slack=_DEEP)
 
 
-def test_folded_norms_and_recomputation_take_packed_rows():
+def test_recomputation_takes_packed_rows():
     batch = batch_of(PackedRows(_examples([9, 7, 3, 12]), 19, seed=0).rows(0, 2))
     model = model_on(("numpy", "float64"))
     _, expected = gradients_of(model, batch)
-    for options in (dict(arrangement=folded_transformer), dict(recompute="block")):
-        for name, gradient in gradients_of(model, batch, **options)[1].items():
-            assert_close(gradient, expected[name], "float64", name)
+    for name, gradient in gradients_of(model, batch, recompute="block")[1].items():
+        assert_close(gradient, expected[name], "float64", name)
 
 
 def test_the_head_skips_the_tokens_that_are_not_scored():
