@@ -1,228 +1,147 @@
-"""Test and time everything on this GPU, beginning with what has never run on one.
+"""Test and time everything on this GPU, beginning with two minutes that answer the main questions.
 
 Each job has its own process and time limit, because one bad access poisons a CUDA context, and a
-failure stops nothing else. OUTDIR gets gpu_check.log and gpu_check.json.
+failure stops nothing else. OUTDIR gets gpu_check.log and gpu_check.json, anew after each job. A
+later call goes on from there: it skips the jobs that have passed, and keeps the tuned tiles.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from tests.kernels_triton.shapes import SHAPES
+from gpt2._io.files import write_bytes
+from perf import machine_code
+from perf.gpu_jobs import Job, Lanes, all_stages
 
 _ROOT = Path(__file__).parent.parent
-_TESTS = "tests/kernels_triton"
-_PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 # The peers' compilers are warmed while the tests run, but must time their own tiles on a quiet GPU.
 _ENVIRONMENT = {"TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE": "0"}
 _ENVIRONMENT |= {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
-_PHASES = ("tests", "large", "tuning", "sanitizer", "benchmarks", "strongest")
-# These have passed on an H200, and so are tested after all the others.
-_HAVE_RUN = ("attention_", "layernorm_", "gelu_", "linear_gelu_", "embedding_", "adamw_")
 _DESCRIBE = "import json, perf.report; print(json.dumps(perf.report.machine()))"
 
 
-@dataclass
-class Job:
-    name: str
-    arguments: list[str]  # Python's
-    limit: float = 150
-    required: bool = True
-    wrapper: list[str] = field(default_factory=list)  # a program that runs Python
-    status: str = "not run"
-    seconds: float = 0.0
-    output: str = field(default="", repr=False)
-
-    @property
-    def last_line(self) -> str:
-        return self.output.strip().rpartition("\n")[2][:70]
-
-    def run(self, deadline: float, threads: str | None) -> None:
-        start = time.monotonic()
-        if start >= deadline:
-            return
-        environment = os.environ | _ENVIRONMENT | ({"OMP_NUM_THREADS": threads} if threads else {})
-        with tempfile.TemporaryFile("w+", errors="replace") as output:
+def run_job(job: Job, deadline: float, variables: dict[str, str]) -> None:
+    """Run the job, if there is time left, and fill in its results."""
+    start = time.monotonic()
+    if start >= deadline:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        log, kernels, results = (Path(folder, name) for name in ("log", "kernels", "results"))
+        arguments = [word.replace("{results}", str(results)) for word in job.arguments]
+        environment = os.environ | _ENVIRONMENT | variables | {"GPT2_KERNEL_LOG": str(kernels)}
+        with log.open("w") as output:
             process = subprocess.Popen(
-                [*self.wrapper, sys.executable, *self.arguments], stdin=subprocess.DEVNULL,
+                [*job.wrapper, sys.executable, *arguments], stdin=subprocess.DEVNULL,
                 stdout=output, stderr=output, cwd=_ROOT, env=environment, start_new_session=True,
             )  # fmt: skip
-            try:
-                failed = process.wait(min(self.limit, deadline - start))
-                self.status = "FAILED" if failed else "ok"
-            except subprocess.TimeoutExpired:
-                self.status = "TIMED OUT"
-                process.send_signal(signal.SIGINT)  # pytest then still reports what it has
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(6)
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # and whatever it started
-                process.wait()
-            output.seek(0)
-            self.output, self.seconds = output.read(), time.monotonic() - start
-        print(f"{self.name}: {self.status}", file=sys.stderr, flush=True)
+        try:
+            status = "FAILED" if process.wait(min(job.limit, deadline - start)) else "ok"
+        except subprocess.TimeoutExpired:
+            status = "TIMED OUT"
+            process.send_signal(signal.SIGINT)  # pytest then still reports what it has
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(6)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # and whatever it started
+            process.wait()
+        job.output, job.seconds = log.read_text(errors="replace"), time.monotonic() - start
+        job.kernels = sorted(set(kernels.read_text().splitlines())) if kernels.exists() else []
+        with contextlib.suppress(OSError, ValueError):  # only a finished benchmark has results
+            job.results = json.loads(results.read_text())
+        job.status = status
+    print(f"{job.name}: {job.status}", file=sys.stderr, flush=True)
 
 
-Lanes = list[list[Job]]
-
-
-def run_lanes(lanes: Lanes, deadline: float) -> None:
+def run_lanes(
+    lanes: Lanes, deadline: float, variables: dict[str, str], after_job: Callable[[], None]
+) -> None:
     """Lanes run side by side, and the jobs of a lane in turn."""
-    threads = "1" if len(lanes) > 1 else None
+    if len(lanes) > 1:
+        variables = variables | {"OMP_NUM_THREADS": "1"}
+
+    def run_lane(lane: list[Job]) -> None:
+        for job in lane:
+            run_job(job, deadline, variables)
+            after_job()
+
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 15)) as pool:
-        list(pool.map(lambda lane: [job.run(deadline, threads) for job in lane], lanes))
-
-
-def _tests(name: str, path: str, *options: str) -> Job:
-    return Job(name, [*_PYTEST, path, *options])
-
-
-def _warm_up(batch: int) -> list[Job]:
-    return [
-        Job(f"warm {mode} B={batch}", ["-m", "perf.step_worker", mode, "d12", str(batch), "1024"],
-            required=False)
-        for mode in ("compile", "reduce-overhead")
-    ]  # fmt: skip
-
-
-def _parity(kernel: str) -> Job:
-    return _tests(kernel, f"{_TESTS}/test_parity.py", "--kernel", kernel)
-
-
-def _test_lanes(rehearse: bool) -> Lanes:
-    runs, model = "tests/gpt2/run/test_train_triton.py", "tests/gpt2/model/test_model.py"
-    training = _tests("training", runs, "-k", "numpys" if rehearse else "numpys or alike")
-    ranks = _tests("ranks on one card", "tests/gpt2/parallel/test_one_card.py", "-m", "")
-    if rehearse:
-        return [
-            [job] for job in (_parity("gelu_forward"), _parity("cross_entropy"), training, ranks)
-        ]
-
-    kernels = [*(builder.__name__ for builder in SHAPES), "others"]
-    never_run = [
-        _tests("operators", "tests/library/test_ops.py", "-k", "on_triton"),
-        _tests("compiled operators", "tests/library/test_registration.py", "-k", "on_triton"),
-        _tests("optimizers", "tests/library/test_optim.py", "-k", "on_triton"),
-        _tests("patched models", "tests/library/test_hf.py", "-k", "on_triton"),
-        _tests("captured optimizers", "tests/library/test_optim.py", "-k", "captured"),
-        _tests(
-            "fine-tuning",
-            *(f"tests/gpt2/model/test_{x}.py" for x in ("packing", "dropout")),
-            "-k",
-            "triton",
-        ),
-        _tests("alternatives", f"{_TESTS}/test_alternatives.py"),
-        ranks,
-        training,
-        _tests("steps", model, "-k", "triton and not oracle or fp16"),
-        _tests("16 bits", "tests/gpt2/model/test_sixteen_bits.py", "-k", "triton"),
-        _tests("sampling", "tests/gpt2/inference/test_generation.py", "-k", "triton"),
-        _tests("NeoX and LAMB", "tests/gpt2/model/test_neox.py", "-k", "triton or real_size"),
-        _tests("Qwen", "tests/gpt2/model/test_llama.py", "-k", "triton"),
-        _tests("Muon", "tests/gpt2/train/test_muon.py", "-k", "triton"),
-        *(_parity(name) for name in kernels if not name.startswith(_HAVE_RUN)),
-    ]
-    others = [
-        _tests("model", model, "-k", "triton and oracle"),
-        _tests(
-            "scores",
-            "tests/gpt2/evals/test_evaluate.py",
-            "tests/gpt2/evals/test_verify.py",
-            "-k",
-            "triton",
-        ),
-        _tests("resuming", runs, "-k", "not (numpys or alike or d12)"),
-        _tests("d12 in 6 GB", runs, "-k", "d12"),
-        *(_parity(name) for name in kernels if name.startswith(_HAVE_RUN)),
-    ]
-    return [_warm_up(64), _warm_up(4), *([job] for job in (*never_run, *others))]
-
-
-def _tuning_jobs() -> list[Job]:
-    """The alternatives to today's paths come first, and then the tiles that nobody has timed."""
-    alternatives = "linear_cross_entropy linear_gelu_backward resident folded_norms"
-    flags = {
-        "d12": f"--batch-size 64 --only {alternatives}",
-        "d12 at B=4": "--batch-size 4 --only linear_cross_entropy folded_norms",
-        "Qwen3": "--batch-size 16 --architecture qwen3 --only swiglu qk_norm",
-        "head size 86": "--batch-size 4 --n-head 24 --n-embd 2064 --n-layer 2 --only attention",
-    }
-    command = ["-m", "gpt2.tune", "--model", "d12"]
-    return [Job(f"tune {name}", [*command, *more.split()], 90) for name, more in flags.items()]
-
-
-def sanitizer_lanes() -> Lanes:
-    """NVIDIA's checks for stray accesses and for races in shared memory, on the small shapes."""
-    if not (sanitizer := shutil.which("compute-sanitizer")):
-        return []
-    selections = {
-        "test_parity": "awkward_shapes and float16 and not bfloat16",
-        "test_alternatives": "not full_gpu",
-    }
-    lanes = []
-    for tool in ("memcheck", "racecheck"):
-        # Under torch's own allocator, an access past a tensor's end would land in its pool.
-        wrapper = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode=1"]
-        for file, selection in selections.items():
-            arguments = [*_PYTEST, f"{_TESTS}/{file}.py", "-k", selection]
-            lanes.append(
-                [Job(f"{tool} {file}", arguments, 90, wrapper=[*wrapper, f"--tool={tool}"])]
-            )
-    return lanes
-
-
-def _benchmark(name: str, folder: Path, *options: str) -> Job:
-    saving = ["--benchmark", "--benchmark-quiet", f"--save-json={folder / name}.json"]
-    return Job(name, [*_PYTEST, *saving, *options], limit=460)
-
-
-def phases(folder: Path, rehearse: bool) -> dict[str, Lanes]:
-    """The lanes of each of `_PHASES`. Benchmarks save their results in `folder`."""
-    if rehearse:
-        return {
-            "tests": _test_lanes(rehearse),
-            "tuning": [[_tests("tuner", f"{_TESTS}/test_tuner.py", "-k", "scripted")]],
-            "benchmarks": [[_benchmark("benchmarks", folder, "perf", "--rehearse")]],
-        }
-    files = [
-        f"perf/test_{name}.py" for name in ("step", "startup", "sampling", "library", "kernels")
-    ]
-    files += ["perf/test_learning.py::test_muons_update_beside_a_step"]
-    usual = [*files, "-k", "not first_shard", "--peers=compile,reduce-overhead"]
-    # It times its own kernels as it compiles, so it cannot warm up beside the tests.
-    strongest = ["perf/test_step.py", "-k", "d12-B", "--peers=strongest"]
-    return {
-        "tests": _test_lanes(rehearse),
-        "large": [
-            [_tests("past 2^31", f"{_TESTS}/test_huge_tensors.py")],
-            [_tests("model at full size", "tests/gpt2/model/test_model.py", "-k", "sized")],
-            [_tests("tuner", f"{_TESTS}/test_tuner.py", "-k", "stores_a_winner")],
-        ],
-        "tuning": [_tuning_jobs()],
-        "sanitizer": sanitizer_lanes(),
-        "benchmarks": [[_benchmark("benchmarks", folder, *usual)]],
-        "strongest": [[_benchmark("strongest", folder, *strongest)]],
-    }
+        list(pool.map(run_lane, lanes))
 
 
 def winning_lines(jobs: list[Job]) -> list[str]:
     """What `gpt2 tune` has printed for the tile table."""
-    lines = [
-        line for job in jobs if job.name.startswith("tune ") for line in job.output.split("\n")
-    ]
-    return [line for line in lines if line.startswith('    "')]
+    outputs = [job.output for job in jobs if job.name.startswith("tune ")]
+    return [line for output in outputs for line in output.split("\n") if line.startswith('    "')]
+
+
+def _source_hash() -> str:
+    digest = hashlib.sha256()
+    for folder in ("gpt2", "kernels_ref", "kernels_triton", "perf", "tests"):
+        for path in sorted((_ROOT / folder).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+class Report:
+    """The two files in OUTDIR. The JSON file has all that a later call needs to go on."""
+
+    def __init__(self, outdir: Path, facts: dict[str, Any], jobs: list[Job], tiles: Path) -> None:
+        self._outdir, self._facts, self._jobs, self._tiles = outdir, facts, jobs, tiles
+        self._lock = threading.Lock()
+
+    def go_on_from(self, earlier: dict[str, Any]) -> None:
+        """Results count only for the same source on the same card. Tiles carry their own check."""
+        for name, content in earlier.get("tiles", {}).items():
+            write_bytes(self._tiles / Path(name).name, json.dumps(content).encode())
+        if all(earlier.get(key) == self._facts[key] for key in ("rehearsal", "source", "card")):
+            results = {job["name"]: job for job in earlier["jobs"]}
+            for job in self._jobs:
+                vars(job).update(
+                    {k: results[job.name][k] for k in Job.RESULTS if job.name in results}
+                )
+
+    def summary(self) -> str:
+        ran = [job for job in self._jobs if job.status != "not run"]
+        lines = [
+            f"{job.name:34}{job.status:10}{job.seconds:4.0f} s  {job.last_line}" for job in ran
+        ]
+        for job in ran:
+            lines += ["", *job.results["table"]] if job.results else []
+        if winners := winning_lines(ran):
+            lines += ["", "These lines of the tile table have won:", *winners]
+        if left := [job for job in self._jobs if job.required and job.status == "not run"]:
+            lines += ["", f"{len(left)} jobs have not run. Call again with this OUTDIR to go on."]
+        return "\n".join(lines)
+
+    def write(self) -> dict[str, Any]:
+        with self._lock:
+            report = self._facts | {
+                "jobs": [dataclasses.asdict(job) for job in self._jobs],
+                "winners": winning_lines(self._jobs),
+                "tiles": {x.name: json.loads(x.read_text()) for x in self._tiles.glob("*.json")},
+            }
+            logs = [
+                f"===== {job.name}: python {' '.join(job.arguments)}\n{job.output}"
+                for job in self._jobs
+                if job.status != "not run"
+            ]
+            write_bytes(self._outdir / "gpu_check.json", json.dumps(report, indent=1).encode())
+            write_bytes(self._outdir / "gpu_check.log", "\n".join([*logs, self.summary()]).encode())
+            return report
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -230,55 +149,57 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("outdir", type=Path)
     parser.add_argument("--rehearse", action="store_true", help="a few jobs at toy sizes, on a CPU")
     parser.add_argument("--seconds", type=float, default=465, help="the time limit for everything")
-    parser.add_argument("--only", nargs="+", choices=_PHASES, default=_PHASES, help="these phases")
+    parser.add_argument(
+        "--only", nargs="+", metavar="NAME",
+        help="run these phases or jobs, even if they have passed; an unknown name lists them",
+    )  # fmt: skip
+    parser.add_argument(
+        "--resume", type=Path, metavar="FILE",
+        help="the gpu_check.json to go on from (default: the one in OUTDIR, if there is one)",
+    )  # fmt: skip
     return parser
+
+
+def _describe_machine(parser: argparse.ArgumentParser, rehearse: bool) -> dict[str, Any]:
+    probe = Job("find a GPU", ["-m", "gpt2.train", "--dry-run", "--require-gpu"])
+    described = Job("describe the machine", ["-c", _DESCRIBE])
+    lanes = [[described]] if rehearse else [[described], [probe]]
+    run_lanes(lanes, time.monotonic() + probe.limit, {}, lambda: None)
+    if not rehearse and probe.status != "ok":  # tests in the interpreter would prove nothing
+        parser.error(f"{probe.output.strip()}. Use --rehearse on a CPU")
+    facts = [line for line in described.output.splitlines() if line.startswith("{")]
+    if not facts:
+        parser.error(f"a matrix product and a copy have failed here:\n{described.output}")
+    return json.loads(facts[-1])
 
 
 def main() -> int:
     args = (parser := _parser()).parse_args()
-    deadline = time.monotonic() + args.seconds
-    probe = Job("find a GPU", ["-m", "gpt2.train", "--dry-run", "--require-gpu"])
-    if not args.rehearse:
-        probe.run(deadline, None)
-        if probe.status != "ok":  # the tests would pass in the interpreter, and prove nothing
-            parser.error(f"{probe.output.strip()}. Use --rehearse on a CPU")
-    args.outdir.mkdir(parents=True, exist_ok=True)
-    (described := Job("describe the machine", ["-c", _DESCRIBE])).run(deadline, None)
-    facts = [line for line in described.output.splitlines() if line.startswith("{")]
+    deadline, stages = time.monotonic() + args.seconds, all_stages(args.rehearse)
+    jobs = [job for _, lanes in stages for lane in lanes for job in lane]
+    names = dict.fromkeys([*(phase for phase, _ in stages), *(job.name for job in jobs)])
+    if unknown := set(args.only or ()) - set(names):
+        parser.error(f"--only {unknown.pop()} is none of: {', '.join(names)}")
+    if args.resume and not args.resume.is_file():
+        parser.error(f"--resume {args.resume} is not a file")
+    machine = _describe_machine(parser, args.rehearse)
+    facts = {"rehearsal": args.rehearse, "source": _source_hash(), "card": machine["device"]}
 
-    with tempfile.TemporaryDirectory() as folder:
-        # The benchmarks use the tiles that have just won, and the user's own stay as they are.
-        _ENVIRONMENT["GPT2_CACHE"] = str(Path(folder, "cache"))
-        jobs, unfinished = [], []
-        for name, lanes in phases(Path(folder), args.rehearse).items():
-            if name in args.only:
-                run_lanes(lanes, deadline)
-                jobs += (ran := [job for lane in lanes for job in lane])
-                if any(job.required and job.status in ("not run", "TIMED OUT") for job in ran):
-                    unfinished.append(name)
-        saved = sorted(Path(folder).glob("*.json"))
-        benchmarks = {path.stem: json.loads(path.read_text()) for path in saved}
+    def is_wanted(phase: str, job: Job) -> bool:
+        return bool({phase, job.name} & set(args.only)) if args.only else job.status != "ok"
 
-    lines = [f"{job.name:28}{job.status:10}{job.seconds:4.0f} s  {job.last_line}" for job in jobs]
-    for results in benchmarks.values():
-        lines += ["", *results["table"]]
-    if winners := winning_lines(jobs):
-        lines += ["", "These lines of the tile table have won:", *winners]
-    if unfinished:
-        lines += ["", f"Time ran out. Go on with --only {' '.join(unfinished)}"]
-    summary = "\n".join(lines)
-    logs = [f"===== {job.name}: python {' '.join(job.arguments)}\n{job.output}" for job in jobs]
-    (args.outdir / "gpu_check.log").write_text("\n".join([*logs, summary, ""]))
-    report = {
-        "rehearsal": args.rehearse,
-        "machine": json.loads(facts[-1]) if facts else described.output,
-        "jobs": [dataclasses.asdict(job) | {"output": job.last_line} for job in jobs],
-        "winners": winners,
-        **benchmarks,
-    }
-    (args.outdir / "gpu_check.json").write_text(json.dumps(report, indent=1) + "\n")
-    print(summary)
-    return int(any(job.required and job.status != "ok" for job in jobs))
+    # The benchmarks use the tiles that have won here, and the user's own stay as they are.
+    with tempfile.TemporaryDirectory() as cache:
+        report = Report(args.outdir, facts | {"machine": machine}, jobs, Path(cache, "tiles"))
+        if (earlier := args.resume or args.outdir / "gpu_check.json").exists():
+            report.go_on_from(json.loads(earlier.read_text()))
+        wanted = [[[x for x in lane if is_wanted(p, x)] for lane in lanes] for p, lanes in stages]
+        for lanes in wanted:
+            run_lanes([x for x in lanes if x], deadline, {"GPT2_CACHE": cache}, report.write)
+        print(report.summary())
+        machine_code.add(report.write())
+    asked = [job for lanes in wanted for lane in lanes for job in lane]
+    return int(any(job.required and job.status != "ok" for job in asked))
 
 
 if __name__ == "__main__":

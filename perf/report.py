@@ -23,6 +23,15 @@ def _commit() -> str:
     return commit or "unknown"
 
 
+def _target() -> str | None:
+    """What Triton compiles for here, such as sm_90."""
+    if backend().gpu is None:
+        return None
+    from kernels_triton._support import device
+
+    return device.current().arch
+
+
 def machine() -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in ("numpy", "torch", "triton", "liger-kernel"):
@@ -35,6 +44,7 @@ def machine() -> dict[str, Any]:
     return {
         "commit": _commit(),
         "device": backend().device,
+        "target": _target(),
         "dtype": backend().dtype,
         "cpu": f"{os.cpu_count()} x {next(names, platform.processor())}",
         "versions": versions,

@@ -1,6 +1,7 @@
 """Triton kernels run on the GPU if there is one, and otherwise in the interpreter."""
 
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,6 +22,13 @@ collect_ignore = [] if machine.HAS_TRITON else ["kernels_triton"]
 
 def pytest_addoption(parser):
     parser.addoption("--kernel", help="run only the parity cases of this kernel, or the `others`")
+
+
+def pytest_configure():
+    if machine.ON_GPU and (path := os.environ.get("GPT2_KERNEL_LOG")):  # perf/gpu_check.sh sets it
+        from perf.machine_code import note_loaded_kernels
+
+        note_loaded_kernels(Path(path))
 
 
 def pytest_collection_modifyitems(config, items):
