@@ -53,7 +53,8 @@ def layernorm_forward(
 
 @quietly()
 def layernorm_backward(
-    dstream_NC: Array, dweight_C: Array, dbias_C: Array | None, dbranch_bias_C: Array | None,
+    dstream_NC: Array, dweight_C: Array | None, dbias_C: Array | None,
+    dbranch_bias_C: Array | None,
     dout_NC: Array, stream_NC: Array, mean_N: Array | None, rstd_N: Array, weight_C: Array,
     *, add_to_stream: bool, accumulate: bool,
     out_NC: Array | None = None, bias_C: Array | None = None,
@@ -62,12 +63,13 @@ def layernorm_backward(
 
     The three vectors are overwritten, or added to if `accumulate`. `dbranch_bias_C` gets the
     column sums of the final `dstream_NC`. Any `out_NC` is overwritten as in forward, for which a
-    norm that has a bias must pass it as `bias_C`.
+    norm that has a bias must pass it as `bias_C`. The gradient of a frozen parameter is None.
     """
-    if (bias_C is not None) != (out_NC is not None and dbias_C is not None):
+    has_bias = bias_C is not None or dbias_C is not None
+    if (bias_C is not None) != (out_NC is not None and has_bias):
         raise ValueError("out_NC and bias_C must be given together, if the norm has a bias")
 
-    def block(rows: slice) -> tuple[Array, Array | None, Array | None]:
+    def block(rows: slice) -> tuple[Array | None, ...]:
         dout, rstd = dout_NC[rows], rstd_N[rows, None]
         if mean_N is None:
             normed = stream_NC[rows] * rstd
@@ -78,7 +80,7 @@ def layernorm_backward(
             out = np.multiply(normed, weight_C, out=out_NC[rows])
             if bias_C is not None:
                 out += bias_C
-        dweight = np.einsum("nc,nc->c", dout, normed)
+        dweight = None if dweight_C is None else np.einsum("nc,nc->c", dout, normed)
 
         # dx = rstd * (dnormed - mean(dnormed) - normed * mean(dnormed * normed))
         dx = dout * weight_C

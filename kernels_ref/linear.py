@@ -11,10 +11,12 @@ _PRODUCT_ELEMENTS = 1 << 21  # NumPy cannot add a product in place; this bounds 
 
 @quietly()
 def linear_forward(
-    out_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array | None = None
+    out_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array | None = None, *, scale: float = 1.0
 ) -> None:
-    """Overwrite `out_NF` with x @ weight.T + bias."""
+    """Overwrite `out_NF` with scale * x @ weight.T + bias."""
     np.matmul(x_NC, weight_FC.T, out=out_NF)
+    if scale != 1:
+        out_NF *= scale
     if bias_F is not None:
         out_NF += bias_F
 

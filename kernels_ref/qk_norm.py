@@ -8,6 +8,7 @@ All queries share one weight, and all keys another. `attention` explains the pac
 import numpy as np
 
 from kernels_ref._support.blocks import Array, over_rows, quietly, store
+from kernels_ref.rotary import rotary
 
 __all__ = ["qk_norm_backward", "qk_norm_forward"]
 
@@ -31,9 +32,13 @@ def _rstd(x_N3HD: Array, eps: float) -> Array:
 
 
 def qk_norm_forward(
-    out_BT3HD: Array, qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array, *, eps: float
-) -> None:
-    """Overwrite `out_BT3HD` with the normalised queries and keys, and a copy of the values."""
+    out_BT3HD: Array, qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array, *, eps: float,
+    turns_2SR: Array | None = None, start_1: Array | None = None, positions_BT: Array | None = None,
+) -> None:  # fmt: skip
+    """Overwrite `out_BT3HD` with the normalised queries and keys, and a copy of the values.
+
+    With `turns_2SR`, the queries and keys are then turned as `rotary` turns them.
+    """
     out_N3HD, qkv_N3HD = _by_token(out_BT3HD), _by_token(qkv_BT3HD)
     weights_3HD = _weights(qkv_N3HD, q_weight_D, k_weight_D)
 
@@ -43,17 +48,22 @@ def qk_norm_forward(
         out *= weights_3HD
 
     over_rows(block, qkv_N3HD)
+    if turns_2SR is not None:
+        rotary(out_BT3HD, turns_2SR, start_1, positions_BT=positions_BT)
 
 
 @quietly()
 def qk_norm_backward(
-    dqkv_BT3HD: Array, dq_weight_D: Array, dk_weight_D: Array,
+    dqkv_BT3HD: Array, dq_weight_D: Array | None, dk_weight_D: Array | None,
     qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array, *, eps: float, accumulate: bool,
+    turns_2SR: Array | None = None, positions_BT: Array | None = None,
 ) -> None:  # fmt: skip
     """Turn `dqkv_BT3HD` from the output's gradient into the input's, in place.
 
-    The weights' gradients are overwritten, or added to if `accumulate`.
+    The weights' gradients are overwritten, or added to if `accumulate`. A frozen one is None.
     """
+    if turns_2SR is not None:
+        rotary(dqkv_BT3HD, turns_2SR, backward=True, positions_BT=positions_BT)
     dqkv_N3HD, qkv_N3HD = _by_token(dqkv_BT3HD), _by_token(qkv_BT3HD)
     weights_3HD = _weights(qkv_N3HD, q_weight_D, k_weight_D)
 
@@ -70,5 +80,7 @@ def qk_norm_backward(
         return dweights_3HD
 
     dweights_3HD = np.sum(over_rows(block, qkv_N3HD), 0)
-    store(dq_weight_D, dweights_3HD[:-2].sum((0, 1)), accumulate)
-    store(dk_weight_D, dweights_3HD[-2].sum(0), accumulate)
+    if dq_weight_D is not None:
+        store(dq_weight_D, dweights_3HD[:-2].sum((0, 1)), accumulate)
+    if dk_weight_D is not None:
+        store(dk_weight_D, dweights_3HD[-2].sum(0), accumulate)

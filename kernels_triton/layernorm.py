@@ -10,8 +10,8 @@ in the same pass sums the gradients of `weight`, `bias` and `branch_bias`. Since
 normalised row anyway, it can write `out` again, which the model then need not keep. Memory limits
 both directions.
 
-`normalize_forward` and its backward are the same kernels with no branch, weight or bias, for use with
-`fold.py`. They keep the normalised rows, and so make six passes in place of nine.
+`normalize_forward` and its backward are the same kernels with no branch, weight or bias, for use
+with `fold.py`. They keep the normalised rows, and so make six passes in place of nine.
 """
 
 import torch
@@ -77,11 +77,14 @@ def _layernorm_forward(
 def _layernorm_backward(
     dstream: tl.tensor, partials: tl.tensor, out: tl.tensor, dout: tl.tensor, stream: tl.tensor,
     means: tl.tensor, rstds: tl.tensor, weight: tl.tensor, bias: tl.tensor, N: tl.tensor,
-    C: tl.constexpr, CENTRE: tl.constexpr, ADD: tl.constexpr, BIAS: tl.constexpr,
-    BRANCH_BIAS: tl.constexpr, NARROW: tl.constexpr, BLOCK_C: tl.constexpr, ROWS: tl.constexpr,
-    STAGES: tl.constexpr,
+    C: tl.constexpr, CENTRE: tl.constexpr, ADD: tl.constexpr, WEIGHT: tl.constexpr,
+    BIAS: tl.constexpr, BRANCH_BIAS: tl.constexpr, NARROW: tl.constexpr, BLOCK_C: tl.constexpr,
+    ROWS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With no `weight`, `stream` holds the normalised rows themselves."""
+    """With no `weight`, `stream` holds the normalised rows themselves.
+
+    `WEIGHT`, `BIAS` and `BRANCH_BIAS` say which gradients are wanted.
+    """
     program, programs = tl.program_id(0), tl.num_programs(0)
     columns = tl.arange(0, BLOCK_C)
     gain, shift = 1.0, 0.0
@@ -118,7 +121,7 @@ def _layernorm_backward(
         if NARROW:  # several warps hold each element, and all must read it before one writes
             tl.debug_barrier()
         tl.store(dstream + at, dx, mask)
-        if weight is not None:
+        if WEIGHT:
             dweight += tl.sum(dy * normed, 0)
         if BIAS:
             dbias += tl.sum(dy, 0)
@@ -127,7 +130,7 @@ def _layernorm_backward(
 
     sums = partials + program.to(tl.int64) * C + columns
     plane = programs.to(tl.int64) * C
-    if weight is not None:
+    if WEIGHT:
         tl.store(sums, dweight, columns < C)
         sums += plane
     if BIAS:
@@ -192,7 +195,8 @@ def layernorm_forward(
 
 
 def layernorm_backward(
-    dstream_NC: Tensor, dweight_C: Tensor, dbias_C: Tensor | None, dbranch_bias_C: Tensor | None,
+    dstream_NC: Tensor, dweight_C: Tensor | None, dbias_C: Tensor | None,
+    dbranch_bias_C: Tensor | None,
     dout_NC: Tensor, stream_NC: Tensor, mean_N: Tensor | None, rstd_N: Tensor, weight_C: Tensor,
     *, add_to_stream: bool, accumulate: bool,
     out_NC: Tensor | None = None, bias_C: Tensor | None = None,
@@ -201,9 +205,10 @@ def layernorm_backward(
 
     The three fp32 vectors are overwritten, or added to if `accumulate`. `dbranch_bias_C` gets the
     column sums of the final `dstream_NC`. Any `out_NC` is overwritten as in forward, for which a
-    norm that has a bias must pass it as `bias_C`.
+    norm that has a bias must pass it as `bias_C`. The gradient of a frozen parameter is None.
     """
-    if (bias_C is not None) != (out_NC is not None and dbias_C is not None):
+    has_bias = bias_C is not None or dbias_C is not None
+    if (bias_C is not None) != (out_NC is not None and has_bias):
         raise ValueError("out_NC and bias_C must be given together, if the norm has a bias")
     sizes = Sizes().check(
         dout_NC.dtype, dstream_NC=dstream_NC, dout_NC=dout_NC, stream_NC=stream_NC, out_NC=out_NC,
@@ -214,13 +219,14 @@ def layernorm_backward(
     _check_affine(sizes, dout_NC.dtype, weight_C, bias_C)
     programs, tile = _backward_tile(sizes, dout_NC.dtype)
     sums = [out for out in (dweight_C, dbias_C, dbranch_bias_C) if out is not None]
-    partials_KPC = scratch("partials", len(sums), programs, sizes["C"])
+    partials_KPC = scratch("partials", max(len(sums), 1), programs, sizes["C"])
     _layernorm_backward[(programs,)](
         dstream_NC, partials_KPC, out_NC, dout_NC, stream_NC, mean_N, rstd_N, weight_C, bias_C,
-        sizes["N"], sizes["C"], mean_N is not None, add_to_stream, dbias_C is not None,
-        dbranch_bias_C is not None, **tile,
+        sizes["N"], sizes["C"], mean_N is not None, add_to_stream, dweight_C is not None,
+        dbias_C is not None, dbranch_bias_C is not None, **tile,
     )  # fmt: skip
-    sum_rows(sums, partials_KPC, accumulate)
+    if sums:
+        sum_rows(sums, partials_KPC, accumulate)
 
 
 def normalize_forward(
@@ -253,7 +259,7 @@ def normalize_backward(
     partials_KPC = scratch("partials", 1, programs, sizes["C"])
     _layernorm_backward[(programs,)](
         dstream_NC, partials_KPC, None, dnormed_NC, normed_NC, None, rstd_N, None, None,
-        sizes["N"], sizes["C"], centre, True, False, doffset_C is not None, **tile,
+        sizes["N"], sizes["C"], centre, True, False, False, doffset_C is not None, **tile,
     )  # fmt: skip
     if doffset_C is not None:
         sum_rows([doffset_C], partials_KPC, accumulate)

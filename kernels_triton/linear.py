@@ -15,14 +15,24 @@ _WIDENED_ROWS = 4096  # of a weight at a time, where BLAS cannot write fp32 from
 
 
 def linear_forward(
-    out_NF: Tensor, x_NC: Tensor, weight_FC: Tensor, bias_F: Tensor | None = None
+    out_NF: Tensor,
+    x_NC: Tensor,
+    weight_FC: Tensor,
+    bias_F: Tensor | None = None,
+    *,
+    scale: float = 1.0,
 ) -> None:
-    """Overwrite `out_NF` with x @ weight.T + bias. With no bias, it may be fp32 for any x."""
-    widens = out_NF.dtype == torch.float32 != x_NC.dtype and bias_F is None
+    """Overwrite `out_NF` with scale * x @ weight.T + bias.
+
+    With no bias and no scale, it may be fp32 for any x.
+    """
+    widens = out_NF.dtype == torch.float32 != x_NC.dtype and bias_F is None and scale == 1
     sizes = Sizes(allows_strides=True).check(torch.float32 if widens else x_NC.dtype, out_NF=out_NF)
     sizes.check(x_NC.dtype, x_NC=x_NC, weight_FC=weight_FC, bias_F=bias_F)
     if bias_F is not None:
-        torch.addmm(bias_F, x_NC, weight_FC.t(), out=out_NF)
+        torch.addmm(bias_F, x_NC, weight_FC.t(), alpha=scale, out=out_NF)
+    elif scale != 1:
+        out_NF.addmm_(x_NC, weight_FC.t(), beta=0, alpha=scale)  # BLAS then never reads it
     elif not widens:
         torch.mm(x_NC, weight_FC.t(), out=out_NF)
     elif device.blas_widens(x_NC.device, x_NC.dtype):

@@ -72,7 +72,7 @@ class Kernels(Protocol):
     ) -> None: ...  # fmt: skip
 
     def layernorm_backward(
-        self, dstream_NC: Array, dweight_C: Array, dbias_C: Array | None,
+        self, dstream_NC: Array, dweight_C: Array | None, dbias_C: Array | None,
         dbranch_bias_C: Array | None, dout_NC: Array, stream_NC: Array, mean_N: Array | None,
         rstd_N: Array, weight_C: Array, *, add_to_stream: bool, accumulate: bool,
         out_NC: Array | None = None, bias_C: Array | None = None,
@@ -93,7 +93,8 @@ class Kernels(Protocol):
     def subtract_row(self, out_NC: Array, x_NC: Array, row_C: Array) -> None: ...
 
     def linear_forward(
-        self, out_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array | None = None,
+        self, out_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array | None = None, *,
+        scale: float = 1.0,
     ) -> None: ...  # fmt: skip
 
     def linear_add(self, out_NF: Array, x_NC: Array, weight_FC: Array) -> None: ...
@@ -129,12 +130,14 @@ class Kernels(Protocol):
 
     def qk_norm_forward(
         self, out_BT3HD: Array, qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array, *,
-        eps: float,
+        eps: float, turns_2SR: Array | None = None, start_1: Array | None = None,
+        positions_BT: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def qk_norm_backward(
-        self, dqkv_BT3HD: Array, dq_weight_D: Array, dk_weight_D: Array, qkv_BT3HD: Array,
-        q_weight_D: Array, k_weight_D: Array, *, eps: float, accumulate: bool,
+        self, dqkv_BT3HD: Array, dq_weight_D: Array | None, dk_weight_D: Array | None,
+        qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array, *, eps: float, accumulate: bool,
+        turns_2SR: Array | None = None, positions_BT: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def rotary(

@@ -1,48 +1,60 @@
-"""A LoRA adapter beside a frozen linear layer. `lora.py` says which layers have one."""
+"""The LoRA adapters beside a frozen linear layer. `lora.py` says which layers have them."""
 
 from gpt2._backend.interface import Array
 from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.lora import Part
 
 
-class Adapter:
-    """out += low @ B.T, where low = scale * x @ A.T has R columns, and R is LoRA's rank."""
+class Adapters:
+    """out += low @ B.T, where low = scale * x @ A.T has as many columns as LoRA's rank.
 
-    def __init__(self, part: Part, scale: float, setup: LayerSetup) -> None:
-        self.kernels, self.ranks = setup.backend.kernels, setup.ranks
-        self.outputs, self.scale = part.rows, scale
-        self.a = setup.parameters[f"{part.name}.lora_A"]
-        self.b = setup.parameters[f"{part.name}.lora_B"]
-        role, R = part.name.split(".", 2)[2], len(self.a.value)
+    Queries, keys and values may each have an adapter on the same input. Their A matrices lie one
+    after the other in memory, so one product with the joined matrix gives all their `low`s.
+    """
+
+    def __init__(self, parts: list[Part], scale: float, setup: LayerSetup) -> None:
+        self.kernels, self.ranks, self.scale = setup.backend.kernels, setup.ranks, scale
+        self.a = setup.parameters.joined([f"{part.name}.lora_A" for part in parts])
+        role, R = parts[0].name.split(".", 2)[2], len(self.a.value)
         self.low_NR = setup.buffers.activation(f"{role} low", "costly", setup.N, R)
         self.dlow_NR = setup.buffers.backward_scratch(f"{role} dlow", setup.N, R)
 
+        # Each adapter's B, its columns of `low`, and its columns of the layer's output.
+        rank = R // len(parts)
+        self.parts = [
+            (setup.parameters[f"{part.name}.lora_B"], slice(i * rank, (i + 1) * rank), part.rows)
+            for i, part in enumerate(parts)
+        ]
+
     def project_down(self, x: Array) -> None:
-        self.kernels.linear_forward(self.low_NR, x, self.a.value)
-        self.low_NR *= self.scale
+        self.kernels.linear_forward(self.low_NR, x, self.a.value, scale=self.scale)
 
     def forward(self, out: Array, x: Array) -> None:
         self.project_down(x)
-        self.kernels.linear_add(out[:, self.outputs], self.low_NR, self.b.value)
+        for b, lows, outputs in self.parts:
+            self.kernels.linear_add(out[:, outputs], self.low_NR[:, lows], b.value)
 
     def backward_input(self, dx: Array, dout: Array) -> None:
-        """Add to `dx`."""
-        self.kernels.linear_backward_input(self.dlow_NR, dout[:, self.outputs], self.b.value)
-        self.dlow_NR *= self.scale
+        """dx += dlow @ A, where dlow = scale * dout @ B."""
+        for b, lows, outputs in self.parts:
+            self.kernels.linear_forward(
+                self.dlow_NR[:, lows], dout[:, outputs], b.value.T, scale=self.scale
+            )
         self.kernels.linear_add(dx, self.dlow_NR, self.a.value.T)
 
     def backward_weight(self, dout: Array, x: Array, accumulate: bool) -> None:
-        """This comes after `backward_input`."""
+        """dB = dout.T @ low, and dA = dlow.T @ x. Call it after `backward_input`."""
         # One of A and B is whole on each tensor-parallel rank, and needs all the ranks' results.
         self.ranks.sum(self.dlow_NR if self.a.spec.axis is None else self.low_NR)
         backward_weight = self.kernels.linear_backward_weight
-        backward_weight(self.b.grad, dout[:, self.outputs], self.low_NR, accumulate=accumulate)
+        for b, lows, outputs in self.parts:
+            backward_weight(b.grad, dout[:, outputs], self.low_NR[:, lows], accumulate=accumulate)
         backward_weight(self.a.grad, self.dlow_NR, x, accumulate=accumulate)
 
 
-def adapters_of(layer: str, setup: LayerSetup) -> list[Adapter]:
+def adapters_of(layer: str, setup: LayerSetup) -> Adapters | None:
     lora = setup.additions.lora
     if lora is None:
-        return []
+        return None
     parts = lora.adapted_parts(setup.parameters[f"{layer}.weight"].spec, setup.config)
-    return [Adapter(part, lora.scale, setup) for part in parts]
+    return Adapters(parts, lora.scale, setup) if parts else None

@@ -112,7 +112,14 @@ class Head:
             scored.put_back(self.losses_N[:, None], losses_N[:, None])
             scored.put_back(self.dnormed_NC, dnormed_NC)
         self.ranks.sum(self.dnormed_NC)
-        self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate, add_to_stream=False)
+        self.norm.backward(
+            dstream_NC,
+            self.dnormed_NC,
+            added_bias,
+            accumulate,
+            need_output=False,
+            add_to_stream=False,
+        )
         return self.losses_N
 
     def _skipping(self) -> "_ScoredTokens | None":

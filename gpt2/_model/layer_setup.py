@@ -10,7 +10,7 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.buffers import Buffers
 from gpt2._model.lora import Lora
 from gpt2._model.masks import Masks
-from gpt2._model.parameters import Parameter, Parameters
+from gpt2._model.parameters import Parameters
 from gpt2._ranks.group import Group
 
 
@@ -64,12 +64,3 @@ class LayerSetup:
         drops = self.additions.has_dropout and self.buffers.recompute is not None
         sites = 3 * self.config.n_layer + 1 if drops else 0
         return Masks(self.backend.kernels, self.buffers, self.B, self.T, sites, self.config.n_head)
-
-    def gradient_or_scratch(self, parameter: Parameter | None) -> Array:
-        """For a kernel that always writes a small gradient. That of a frozen vector is dropped."""
-        if parameter is None or self.buffers.recompute is None:
-            return None
-        if parameter.grad is not None:
-            return parameter.grad
-        role = ".".join(parameter.spec.name.split(".")[-2:])
-        return self.buffers.scratch(f"unused d{role}", *parameter.spec.shape, float32=True)

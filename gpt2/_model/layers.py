@@ -65,31 +65,33 @@ class Linear:
         self.kernels = setup.backend.kernels
         self.weight = setup.parameters[f"{name}.weight"]
         self.bias = setup.parameters.get(f"{name}.bias")
-        self.adapters = adapters_of(name, setup)  # only with LoRA
+        self.adapters = adapters_of(name, setup)  # None without LoRA
+        # A frozen layer with no adapters has no weight gradient, so nothing keeps its input for it.
+        self.needs_input = self.weight.grad is not None or self.adapters is not None
 
     def forward(self, out: Array, x: Array, *, add_bias: bool = True) -> None:
         bias = self.bias.value if add_bias and self.bias is not None else None
         self.kernels.linear_forward(out, x, self.weight.value, bias)
-        for adapter in self.adapters:
-            adapter.forward(out, x)
+        if self.adapters is not None:
+            self.adapters.forward(out, x)
 
     def forward_without_output(self, x: Array) -> None:
         """Compute only what backward reads."""
-        for adapter in self.adapters:
-            adapter.project_down(x)
+        if self.adapters is not None:
+            self.adapters.project_down(x)
 
     def backward_input(self, dx: Array, dout: Array) -> None:
         """dx = dout @ weight"""
         self.kernels.linear_backward_input(dx, dout, self.weight.value)
-        for adapter in self.adapters:
-            adapter.backward_input(dx, dout)
+        if self.adapters is not None:
+            self.adapters.backward_input(dx, dout)
 
     def backward_weight(self, dout: Array, x: Array, accumulate: bool) -> None:
         """dweight = dout.T @ x, unless the weight is frozen. This comes after `backward_input`."""
         if self.weight.grad is not None:
             self.kernels.linear_backward_weight(self.weight.grad, dout, x, accumulate=accumulate)
-        for adapter in self.adapters:
-            adapter.backward_weight(dout, x, accumulate)
+        if self.adapters is not None:
+            self.adapters.backward_weight(dout, x, accumulate)
 
     def backward_bias(self, dout: Array, accumulate: bool) -> None:
         """dbias = the sum of the rows of dout"""
@@ -248,7 +250,6 @@ class Norm:
         self.kernels, self.eps = setup.backend.kernels, setup.config.norm_eps
         self.weight = setup.parameters[f"{name}.weight"]
         self.bias = setup.parameters.get(f"{name}.bias")
-        self.dweight_C, self.dbias_C = map(setup.gradient_or_scratch, (self.weight, self.bias))
         buffers, role = setup.buffers, name.rpartition(".")[2]  # ln_1, ln_2 or ln_f
         self.stream_NC = stream_NC
         self.mean_N = None
@@ -271,17 +272,18 @@ class Norm:
 
     def backward(
         self, dstream_NC: Array, dout_NC: Array, added_bias: Parameter | None, accumulate: bool,
-        *, add_to_stream: bool = True,
+        *, need_output: bool, add_to_stream: bool = True,
     ) -> None:  # fmt: skip
-        """Add the input's gradient to `dstream_NC`, and write `out_NC` again.
+        """Add the input's gradient to `dstream_NC`, and with `need_output` write `out_NC` again.
 
         `added_bias` is the bias that forward added to the stream. It gets its gradient here.
         """
         self.kernels.layernorm_backward(
-            dstream_NC, self.dweight_C, self.dbias_C, grad_of(added_bias),
+            dstream_NC, self.weight.grad, grad_of(self.bias), grad_of(added_bias),
             dout_NC, self.stream_NC, self.mean_N, self.rstd_N, self.weight.value,
             add_to_stream=add_to_stream, accumulate=accumulate,
-            out_NC=self.out_NC, bias_C=value_of(self.bias),
+            out_NC=self.out_NC if need_output else None,
+            bias_C=value_of(self.bias) if need_output else None,
         )  # fmt: skip
 
 
@@ -298,25 +300,31 @@ class QKNorm:
         self.eps = setup.config.norm_eps
         self.q_weight = setup.parameters[f"{name}.q_norm.weight"]
         self.k_weight = setup.parameters[f"{name}.k_norm.weight"]
-        self.dq_weight_D = setup.gradient_or_scratch(self.q_weight)
-        self.dk_weight_D = setup.gradient_or_scratch(self.k_weight)
+        self.masks = setup.masks
 
-    def forward(self, out_BT3HD: Array, qkv_BT3HD: Array) -> None:
+    def forward(
+        self, out_BT3HD: Array, qkv_BT3HD: Array, cos_sin_2SR: Array | None, start_1: Array | None
+    ) -> None:
         self.kernels.qk_norm_forward(
-            out_BT3HD, qkv_BT3HD, self.q_weight.value, self.k_weight.value, eps=self.eps
-        )
+            out_BT3HD, qkv_BT3HD, self.q_weight.value, self.k_weight.value, eps=self.eps,
+            turns_2SR=cos_sin_2SR, start_1=start_1, positions_BT=self.masks.positions_BT,
+        )  # fmt: skip
 
-    def backward(self, dqkv_BT3HD: Array, qkv_BT3HD: Array, accumulate: bool) -> None:
+    def backward(
+        self, dqkv_BT3HD: Array, qkv_BT3HD: Array, cos_sin_2SR: Array | None, accumulate: bool
+    ) -> None:
         """Turn the output's gradient into the input's, in place."""
         # All heads share the weights, so the ranks add up their gradients. Each rank has that sum
         # for the earlier micro-batches, and only one may bring it into the next.
         self.kernels.qk_norm_backward(
-            dqkv_BT3HD, self.dq_weight_D, self.dk_weight_D,
+            dqkv_BT3HD, self.q_weight.grad, self.k_weight.grad,
             qkv_BT3HD, self.q_weight.value, self.k_weight.value,
             eps=self.eps, accumulate=accumulate and self.ranks.rank == 0,
+            turns_2SR=cos_sin_2SR, positions_BT=self.masks.positions_BT,
         )  # fmt: skip
-        self.ranks.sum(self.dq_weight_D)
-        self.ranks.sum(self.dk_weight_D)
+        for weight in (self.q_weight, self.k_weight):
+            if weight.grad is not None:
+                self.ranks.sum(weight.grad)
 
 
 class Attention:
@@ -389,10 +397,10 @@ class Attention:
         return self.end.forward(self.norm.stream_NC, self.branch_NC)
 
     def _norm_and_rotate(self) -> None:
-        if self.qk_norm is not None:
-            self.qk_norm.forward(self.qkv_BT3HD, self.raw_BT3HD)
-        if self.cos_sin_2SR is not None:
-            start_1 = None if self.cache is None else self.cache.start_1
+        start_1 = None if self.cache is None else self.cache.start_1
+        if self.qk_norm is not None:  # its kernel also rotates
+            self.qk_norm.forward(self.qkv_BT3HD, self.raw_BT3HD, self.cos_sin_2SR, start_1)
+        elif self.cos_sin_2SR is not None:
             self.kernels.rotary(
                 self.qkv_BT3HD, self.cos_sin_2SR, start_1, positions_BT=self.masks.positions_BT
             )
@@ -414,19 +422,21 @@ class Attention:
             self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD, accumulate=accumulate,
             positions_BT=positions_BT, dropout=self.dropout.rate, seeds_BH=self.dropout.seeds,
         )  # fmt: skip
-        if self.cos_sin_2SR is not None:
+        if self.qk_norm is not None:
+            self.qk_norm.backward(self.dqkv_BT3HD, self.raw_BT3HD, self.cos_sin_2SR, accumulate)
+        elif self.cos_sin_2SR is not None:
             self.kernels.rotary(
                 self.dqkv_BT3HD, self.cos_sin_2SR, backward=True, positions_BT=positions_BT
             )
-        if self.qk_norm is not None:
-            self.qk_norm.backward(self.dqkv_BT3HD, self.raw_BT3HD, accumulate)
         if dbias_3HD is None:
             self.qkv.backward_bias(dqkv_N3C, accumulate)
 
         self.qkv.backward_input(self.dnormed_NC, dqkv_N3C)
         with self.ranks.summing(self.dnormed_NC):
             self.projection.backward_weight(dbranch_NC, _by_token(self.attended_BTHD), accumulate)
-        self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate)
+        self.norm.backward(
+            dstream_NC, self.dnormed_NC, added_bias, accumulate, need_output=self.qkv.needs_input
+        )
         # This comes last, because it reads the norm's output, which has only now been rewritten.
         self.qkv.backward_weight(dqkv_N3C, self.norm.out_NC, accumulate)
 
@@ -460,7 +470,10 @@ class MLP:
 
         N, C, F = setup.N, config.n_embd, config.mlp_dim // self.ranks.size
         self.pre_NF = buffers.activation("pre", "costly", N, self.UP_PARTS * F)  # `up`'s output
-        self.hidden_NF = buffers.activation("hidden", "cheap", N, F)
+        if self.down.needs_input:
+            self.hidden_NF = buffers.activation("hidden", "cheap", N, F)
+        else:
+            self.hidden_NF = buffers.scratch("hidden", N, F)
         self.branch_NC = buffers.scratch("branch", N, C)
         self.dpre_NF = buffers.backward_scratch("dhidden", N, self.UP_PARTS * F)
         self.dnormed_NC = buffers.backward_scratch("branch", N, C)
@@ -495,7 +508,9 @@ class MLP:
         self.up.backward_input(self.dnormed_NC, self.dpre_NF)
         with self.ranks.summing(self.dnormed_NC):
             self.down.backward_weight(dbranch_NC, self.hidden_NF, accumulate)
-        self.norm.backward(dstream_NC, self.dnormed_NC, added_bias, accumulate)
+        self.norm.backward(
+            dstream_NC, self.dnormed_NC, added_bias, accumulate, need_output=self.up.needs_input
+        )
         self.up.backward_weight(self.dpre_NF, self.norm.out_NC, accumulate)
 
     def _backward_to_pre(self, dbranch_NC: Array, accumulate: bool) -> None:

@@ -4,7 +4,7 @@ A frozen layer with an adapter computes x @ weight.T + (alpha / rank) * x @ A.T 
 are trained. B starts at zero, so at first the model is as it was. `adapter.py` does the arithmetic.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -72,9 +72,14 @@ class Lora:
         return a, b
 
     def specs(self, weights: list[Spec], config: ModelConfig) -> list[Spec]:
-        """The matrices of the adapters on these weights."""
-        pairs = [self.declare(x, part) for x in weights for part in self.adapted_parts(x, config)]
-        return [spec for pair in pairs for spec in pair]
+        """The matrices of the adapters on these weights. Each weight's A matrices are joined."""
+        specs = []
+        for weight in weights:
+            pairs = [self.declare(weight, part) for part in self.adapted_parts(weight, config)]
+            for index, (a, _) in enumerate(pairs):
+                specs.append(replace(a, joins_next=index < len(pairs) - 1))
+            specs += [b for _, b in pairs]
+        return specs
 
     def merged(self, read: WeightReader, config: ModelConfig) -> WeightReader:
         """The weights of a plain model that computes what the one with adapters does."""

@@ -203,6 +203,15 @@ class Parameters:
         """The parameter of this name, or None if the architecture has none."""
         return self._by_name.get(name)
 
+    def joined(self, names: Sequence[str]) -> Parameter:
+        """Matrices that were declared with `joins_next`, as one matrix with all their rows."""
+        first = self[names[0]].spec
+        rows = sum(self[name].spec.shape[0] for name in names)
+        spec = dataclasses.replace(first, shape=(rows, first.shape[1]))
+        bucket = next(bucket for bucket in self.buckets if first in bucket.specs)
+        place = dict(bucket.places())[first]
+        return Parameter(spec, _view(bucket.values, place, spec), _view(bucket.grads, place, spec))
+
     def zeros_like_masters(self, buckets: Sequence[Bucket]) -> dict[Bucket, Array]:
         """A new array for each bucket, laid out like its `master`, for an optimizer's state."""
         zeros, dtype = self._backend.kernels.zeros, self._backend.full_dtype

@@ -37,6 +37,8 @@ class Spec:
     by_token: bool = False
     # Whether it gives the logits. In 16 bits that matrix is centred: see `centring.py`.
     is_head: bool = False
+    # Whether the next tensor follows it with no gap, so that the two can be read as one matrix.
+    joins_next: bool = False
 
     @property
     def decays(self) -> bool:
@@ -54,7 +56,8 @@ class Spec:
     @property
     def span(self) -> int:
         """How many elements it takes in its bucket, with padding and alignment."""
-        return math.ceil(math.prod(self.padded_shape) / ALIGNMENT) * ALIGNMENT
+        size = math.prod(self.padded_shape)
+        return size if self.joins_next else math.ceil(size / ALIGNMENT) * ALIGNMENT
 
     def share(self, rank: int, ranks: int) -> range:
         """The indices along `axis` that one tensor-parallel rank holds, of each stacked tensor."""

@@ -139,7 +139,8 @@ class Blocks:
             was_overwritten = block is not self.blocks[-1] or not right_after_forward
             if was_overwritten and self.recompute == "cheap":
                 block.attention.recompute_cheap()
-                block.mlp.recompute_cheap()
+                if block.mlp.down.needs_input:
+                    block.mlp.recompute_cheap()
             elif was_overwritten and self.recompute == "block":
                 block.recompute()
 

@@ -215,10 +215,13 @@ def _adamw_update(b: _Builder) -> Workload:
     return Workload("adamw_update", arguments)
 
 
+def _turns(b: _Builder) -> Tensor:
+    angles = 7 * torch.rand(b.T, b.D // 2)
+    return torch.stack([angles.cos(), angles.sin()]).to(b.device)
+
+
 def _rotary(b: _Builder) -> Workload:
-    turns = torch.ones(2, b.T, b.D // 2, device=b.device) * 0.5**0.5
-    arguments = b.narrow("qkv_BT3HD") | {"turns_2SR": turns}
-    return Workload("rotary", arguments)
+    return Workload("rotary", b.narrow("qkv_BT3HD") | {"turns_2SR": _turns(b)})
 
 
 def _swiglu_forward(b: _Builder) -> Workload:
@@ -231,13 +234,13 @@ def _swiglu_backward(b: _Builder) -> Workload:
 
 def _qk_norm_forward(b: _Builder) -> Workload:
     arguments = b.narrow("out_BT3HD qkv_BT3HD q_weight_D k_weight_D")
-    return Workload("qk_norm_forward", arguments | {"eps": 1e-6})
+    return Workload("qk_norm_forward", arguments | {"eps": 1e-6, "turns_2SR": _turns(b)})
 
 
 def _qk_norm_backward(b: _Builder) -> Workload:
     arguments = b.narrow("dqkv_BT3HD qkv_BT3HD q_weight_D k_weight_D")
     arguments |= b.wide("dq_weight_D dk_weight_D") | {"eps": 1e-6, "accumulate": False}
-    return Workload("qk_norm_backward", arguments)
+    return Workload("qk_norm_backward", arguments | {"turns_2SR": _turns(b)})
 
 
 def _lamb_moments(b: _Builder) -> Workload:

@@ -124,12 +124,15 @@ def test_folding(normal):
     assert_derivatives(objective, zip((weight, bias, gain, shift), gradients, strict=True))
 
 
-def test_qk_norm(normal):
+@pytest.mark.parametrize("pairs", [0, 3])
+def test_qk_norm(normal, pairs):
+    angles = normal((6, pairs))
+    options = dict(eps=0.1, turns_2SR=np.stack([np.cos(angles), np.sin(angles)]) if pairs else None)
     (qkv, dout), weights = normal((2, 2, 6, 5, 3, 7)), normal((2, 7))
     out, dqkv, dweights = blank(*qkv.shape), dout.copy(), blank(2, 7)
-    k.qk_norm_backward(dqkv, *dweights, qkv, *weights, eps=0.1, accumulate=False)
+    k.qk_norm_backward(dqkv, *dweights, qkv, *weights, **options, accumulate=False)
     assert_derivatives(
-        lambda: k.qk_norm_forward(out, qkv, *weights, eps=0.1) or np.vdot(out, dout),
+        lambda: k.qk_norm_forward(out, qkv, *weights, **options) or np.vdot(out, dout),
         [(qkv, dqkv), (weights, dweights)],
     )
 

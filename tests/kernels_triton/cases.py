@@ -94,11 +94,20 @@ def layernorm_forward(
 
 
 def layernorm_backward(
-    draw, N, C, branch=True, add=True, accumulate=False, rms=False, bias=True, branch_bias=True
+    draw,
+    N,
+    C,
+    branch=True,
+    add=True,
+    accumulate=False,
+    rms=False,
+    bias=True,
+    branch_bias=True,
+    frozen=(),
 ):
     saved = layernorm_forward(draw, N, C, branch=False, rms=rms, bias=bias)
     kernels_ref.layernorm_forward(**saved)
-    return {name: saved[name] for name in ("mean_N", "rstd_N", "weight_C")} | dict(
+    arguments = {name: saved[name] for name in ("mean_N", "rstd_N", "weight_C")} | dict(
         dstream_NC=draw.narrow(N, C) if add else blank(N, C),
         dweight_C=draw.sums(accumulate, C),
         dbias_C=draw.sums(accumulate, C) if bias else None,
@@ -110,6 +119,7 @@ def layernorm_backward(
         bias_C=saved["bias_C"] if branch else None,
         accumulate=accumulate,
     )
+    return arguments | dict.fromkeys(frozen)
 
 
 def normalize_forward(draw, N, C, centre=True, offset=True):
@@ -242,26 +252,34 @@ def swiglu_backward(draw, N, F, scale=2.0):
     return dict(dx_N2F=blank(N, 2, F), dout_NF=draw.narrow(N, F), x_N2F=x)
 
 
-def _qk_norm_inputs(draw, B, T, H, D, G):
-    weights = dict(q_weight_D=draw.narrow(D), k_weight_D=draw.narrow(D))
-    return weights | dict(qkv_BT3HD=draw.narrow(B, T, G + 2, H, D, mean=0.5), eps=0.1)
+def _qk_norm_inputs(draw, B, T, H, D, G, R=None, longest=None):
+    inputs = dict(q_weight_D=draw.narrow(D), k_weight_D=draw.narrow(D), eps=0.1)
+    inputs["qkv_BT3HD"] = draw.narrow(B, T, G + 2, H, D, mean=0.5)
+    if R:
+        turning = rotary(draw, B, T, H, D, R, longest=longest)
+        inputs |= {name: turning[name] for name in ("turns_2SR", "positions_BT")}
+    return inputs
 
 
-def qk_norm_forward(draw, B, T, H, D, G=1):
-    return _qk_norm_inputs(draw, B, T, H, D, G) | dict(out_BT3HD=blank(B, T, G + 2, H, D))
+def qk_norm_forward(draw, B, T, H, D, G=1, start=None, **turning):
+    return _qk_norm_inputs(draw, B, T, H, D, G, **turning) | dict(
+        out_BT3HD=blank(B, T, G + 2, H, D),
+        start_1=None if start is None else np.array([start], np.int32),
+    )
 
 
-def qk_norm_backward(draw, B, T, H, D, G=1, accumulate=False):
-    return _qk_norm_inputs(draw, B, T, H, D, G) | dict(
+def qk_norm_backward(draw, B, T, H, D, G=1, accumulate=False, frozen=(), **turning):
+    arguments = _qk_norm_inputs(draw, B, T, H, D, G, **turning) | dict(
         dqkv_BT3HD=draw.narrow(B, T, G + 2, H, D),
         dq_weight_D=draw.sums(accumulate, D),
         dk_weight_D=draw.sums(accumulate, D),
         accumulate=accumulate,
     )
+    return arguments | dict.fromkeys(frozen)
 
 
-def linear_forward(draw, N, C, F, bias=True, widen=False):
-    return dict(
+def linear_forward(draw, N, C, F, bias=True, widen=False, **scale):
+    return scale | dict(
         out_NF=blank(N, F, dtype=np.float32 if widen else np.float64),
         x_NC=draw.narrow(N, C),
         weight_FC=draw.narrow(F, C, scale=C**-0.5),

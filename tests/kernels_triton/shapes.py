@@ -17,6 +17,13 @@ _MASKED_HEADS = [
     dict(B=2, T=37, H=2, D=24, G=3, longest=9, dropout=0.3),
     dict(B=1, T=301, H=1, D=16, longest=140),
     dict(B=1, T=128, H=1, D=64, dropout=0.1),
+    dict(B=1, T=128, H=1, D=64, G=2, longest=70),  # whole tiles, which descriptors can load
+    dict(B=1, T=128, H=1, D=128, G=2, longest=70),
+]
+_TURNED_HEADS = [
+    dict(B=2, T=37, H=2, D=24, G=3, R=12),
+    dict(B=2, T=9, H=1, D=86, R=43, longest=4),
+    dict(B=1, T=5, H=3, D=32, R=4),
 ]
 _ROWS = [(1, 5), (37, 96), (19, 1023), (3, 2064)]
 _GATED = [*(dict(N=N, F=F) for N, F in _ROWS), dict(N=5, F=64, scale=40.0)]
@@ -56,6 +63,8 @@ SHAPES = {
         dict(N=131, C=33, add=False, accumulate=True),
         dict(N=19, C=577, rms=True, bias=False, branch_bias=False),
         dict(N=5, C=96, rms=True, bias=False, accumulate=True),
+        dict(N=19, C=96, frozen=("dweight_C",)),
+        dict(N=19, C=96, branch_bias=False, frozen=("dweight_C", "dbias_C")),
         dict(N=5, C=96, bias=False, branch_bias=False),
     ],
     cases.normalize_forward: [
@@ -92,8 +101,14 @@ SHAPES = {
     cases.rotate_heads: [dict(B=2, T=5, H=3, D=32, R=4, backward=True, longest=3)],
     cases.silu_times_forward: _GATED[1:3],
     cases.silu_times_backward: _GATED[1:3],
-    cases.qk_norm_forward: _HEADS,
-    cases.qk_norm_backward: [*_HEADS, dict(B=3, T=5, H=2, D=1, accumulate=True)],
+    cases.qk_norm_forward: [*_HEADS, *_TURNED_HEADS, dict(B=3, T=1, H=2, D=8, R=4, start=4)],
+    cases.qk_norm_backward: [
+        *_HEADS,
+        *_TURNED_HEADS,
+        dict(B=3, T=5, H=2, D=1, accumulate=True),
+        dict(B=2, T=5, H=2, D=7, frozen=("dq_weight_D",)),
+        dict(B=2, T=5, H=2, D=8, R=4, frozen=("dq_weight_D", "dk_weight_D")),
+    ],
     cases.swiglu_forward: _GATED,
     cases.swiglu_backward: _GATED,
     cases.gelu_forward: [
@@ -111,6 +126,8 @@ SHAPES = {
     cases.linear_forward: [
         *_PRODUCTS,
         dict(N=7, C=16, F=24, bias=False),
+        dict(N=7, C=16, F=24, bias=False, scale=0.3),
+        dict(N=7, C=16, F=24, scale=0.3),
         dict(N=7, C=16, F=4100, bias=False, widen=True),
     ],
     cases.linear_add: _PRODUCTS,

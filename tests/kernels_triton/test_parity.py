@@ -150,9 +150,13 @@ def test_cards_without_matrix_instructions(builder, D, monkeypatch):
 
 _FULL_HEADS = [dict(B=16, T=1024, H=3, D=64), dict(B=1, T=2048, H=3, D=86)]
 _FULL_HEADS += [dict(B=4, T=1024, H=2, D=128, G=4)]
+# As in fine-tuning a Llama: packed examples, and four heads of queries for each head of keys.
+_FULL_MASKED_HEADS = [dict(B=4, T=1024, H=2, D=D, G=4, longest=400) for D in (64, 128)]
+_FULL_MASKED_HEADS += [dict(B=4, T=1024, H=2, D=64, G=4, longest=400, dropout=0.1)]
+_FULL_TURNED_HEADS = dict(B=4, T=1024, H=2, D=128, G=4, R=64, longest=400)
 _PRODUCTION = {
-    cases.attention_forward: _FULL_HEADS,
-    cases.attention_backward: _FULL_HEADS,
+    cases.attention_forward: _FULL_HEADS + _FULL_MASKED_HEADS,
+    cases.attention_backward: _FULL_HEADS + _FULL_MASKED_HEADS,
     cases.layernorm_forward: [dict(N=16384, C=768), dict(N=20000, C=24)],
     cases.layernorm_backward: [dict(N=16384, C=768), dict(N=20000, C=24)],
     cases.normalize_forward: [dict(N=16384, C=768)],
@@ -167,8 +171,8 @@ _PRODUCTION = {
     cases.gelu_backward: [dict(N=8192, F=1024)],
     cases.swiglu_forward: [dict(N=4096, F=2048)],
     cases.swiglu_backward: [dict(N=4096, F=2048)],
-    cases.qk_norm_forward: _FULL_HEADS,
-    cases.qk_norm_backward: [*_FULL_HEADS, dict(B=8, T=2048, H=1, D=4)],
+    cases.qk_norm_forward: [*_FULL_HEADS, _FULL_TURNED_HEADS],
+    cases.qk_norm_backward: [*_FULL_HEADS, _FULL_TURNED_HEADS, dict(B=8, T=2048, H=1, D=4)],
     cases.linear_gelu_forward: [dict(N=4096, C=768, F=3072)],
     cases.linear_gelu_backward: [dict(N=4096, C=768, F=3072)],
     cases.cross_entropy: [dict(N=600, V=50257, padding=47), dict(N=20000, V=257, padding=127)],

@@ -9,9 +9,11 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
+import kernels_ref
 from gpt2._formats.sources import open_model
 from gpt2._model.predictions import logits_of
 from gpt2._run.plan import plan_run
+from gpt2._train.freezing import lora_for
 from gpt2._train.optimizer import parameter_groups
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -94,6 +96,39 @@ def test_a_run_has_pefts_losses_from_the_same_start(family, settings):
     assert ours[-1] < ours[0] - 0.01  # a hundred times that tolerance
     np.testing.assert_allclose(merged, theirs(ids).logits.detach(), atol=2e-3)
     np.testing.assert_array_equal(_logits("./end", rows), merged)
+
+
+def _calls_of_one_pass(config, settings):
+    """The name and the arguments of each kernel call in a forward and a backward pass."""
+    lora = lora_for(settings, config, open_model("tiny"))
+    model = model_on(("numpy", "float32"), config, groups=parameter_groups(settings), lora=lora)
+    calls = []
+    with pytest.MonkeyPatch.context() as patch:
+        for name in set(kernels_ref.__all__) - set(kernels_ref.memory.__all__):
+            patch.setattr(
+                kernels_ref, name, lambda *a, _name=name, **k: calls.append((_name, a, k))
+            )
+        gradients_of(model, random_rows(2, 11))
+    return calls
+
+
+def test_adapters_on_one_input_share_their_first_product():
+    def products(*targets):
+        calls = _calls_of_one_pass(MODERN, TrainConfig(lora_rank=3, lora_targets=targets))
+        return sum(name.startswith("linear") for name, _, _ in calls) / MODERN.n_layer
+
+    assert products("q_proj", "k_proj", "v_proj") - products("q_proj") == 2 * 3
+    assert products("q_proj", "o_proj") - products("q_proj") == 6
+
+
+def test_nothing_is_computed_or_kept_for_the_gradient_of_a_frozen_weight():
+    calls = _calls_of_one_pass(MODERN, TrainConfig(lora_rank=3))
+    norms = [(args, options) for name, args, options in calls if name.endswith("norm_backward")]
+    assert all(args[1] is None and args[2] is None for args, _ in norms)
+    # Only the norms before the adapters write their output again.
+    assert sum(options.get("out_NC") is not None for _, options in norms) == MODERN.n_layer
+    first, second = (args[0] for name, args, _ in calls if name == "swiglu_forward")
+    assert np.shares_memory(first, second)
 
 
 def _their_adapters(family, **settings):
