@@ -593,6 +593,18 @@ class TrainConfig(DataConfig):
     require_gpu: bool = _hardware(
         False, "fail if no GPU can be used, rather than fall back to NumPy", on_resume=_FORGET
     )
+    self_check: Literal["once", "always", "never"] = _hardware(
+        "once",
+        "when to check the GPU's kernels against their NumPy twins before training: once for each "
+        "card and shape of model, at every start (also in Triton's interpreter), or never",
+        on_resume=_ANNOUNCE,
+    )
+    graphs: bool = _hardware(
+        True,
+        "let a GPU replay each step as CUDA or HIP graphs; --no-graphs launches the kernels one by "
+        "one, which gives the same bits more slowly",
+        on_resume=_ANNOUNCE,
+    )
     dtype: DType | None = _hardware(
         None,
         "the number type to compute in (default: bfloat16 on a GPU, float16 on a T4, float32 on "

@@ -1,10 +1,14 @@
 """The errors that commands report as one message, with no traceback."""
 
-__all__ = ["DivergedError", "LostRankError", "UserError"]
+__all__ = ["DeviceError", "DivergedError", "LostRankError", "UserError"]
 
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+class DeviceError(RuntimeError):
+    """A kernel did not compile or run on the GPU, or gave a wrong result in the self-check."""
 
 
 class DivergedError(Exception):

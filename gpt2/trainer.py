@@ -60,6 +60,7 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
     with contextlib.ExitStack() as stack:
         monitor = Monitors([recorder, *monitors], stack)
         start = find_start(config, stack, watcher=monitor.waiting)
+        stack.enter_context(start.plan.explaining_lack_of_memory())
         run, batches, evaluator = _load(start, monitor, stack)
         is_validated = _begin(run, batches, monitor)
         with _saving_at_the_end(run, batches, monitor):
@@ -237,7 +238,8 @@ class Trainer:
                 raise UserError(
                     "a Trainer gives all ranks one result for each step: set local_steps=0"
                 )
-            run = Run(start)
+            with start.plan.explaining_lack_of_memory():
+                run = Run(start)
             if config.out is not None:
                 run.begin()
             on_failure.pop_all()
@@ -301,7 +303,7 @@ class Trainer:
         run.world.meet()
         run.log.restart_clock()
         own = own_rows.own_share(batch, run.plan)
-        with run.world.failing_alone():
+        with run.world.failing_alone(), run.plan.explaining_lack_of_memory():
             run.step.run(run.plan.ready(own, self.steps_done + 1, len(batch)), float(lr))
         self._steps_done += 1
         run.log.add(float(lr), batch.inputs_BT.size)

@@ -125,20 +125,20 @@ def attention_backward(
     G, set_width = sizes["G"], sizes["H"] * sizes["D"]
 
     run = _Launch("attention_backward_queries", "QUERIES", sizes, masks, *tensors.values())
-    partials = None if dbias_3HD is None else scratch("partials", 1, run.parts, G * set_width)
+    dq_sums = None if dbias_3HD is None else scratch("dq sums", 1, run.parts, G * set_width)
     attention_kernels.attention_backward_queries[run.grid](
-        run.by("QUERIES", dqkv_BT3HD), delta_BHT, partials,
+        run.by("QUERIES", dqkv_BT3HD), delta_BHT, dq_sums,
         run.by("QUERIES", dout_BTHD), run.by("QUERIES", out_BTHD), lse_BHT,
         run.by("QUERIES", qkv_BT3HD), run.by("KEYS", qkv_BT3HD), **run.constants,
     )  # fmt: skip
-    if dbias_3HD is not None and partials is not None:
-        sum_rows([dbias_3HD[:G]], partials, accumulate)
 
     run = _Launch("attention_backward_keys", "KEYS", sizes, masks, *tensors.values())
-    partials = None if dbias_3HD is None else scratch("partials", 1, run.parts, 2 * set_width)
+    dkv_sums = None if dbias_3HD is None else scratch("partials", 1, run.parts, 2 * set_width)
     attention_kernels.attention_backward_keys[run.grid](
-        run.by("KEYS", dqkv_BT3HD), partials, run.by("QUERIES", dout_BTHD), delta_BHT, lse_BHT,
+        run.by("KEYS", dqkv_BT3HD), dkv_sums, run.by("QUERIES", dout_BTHD), delta_BHT, lse_BHT,
         run.by("QUERIES", qkv_BT3HD), run.by("KEYS", qkv_BT3HD), **run.constants,
     )  # fmt: skip
-    if dbias_3HD is not None and partials is not None:
-        sum_rows([dbias_3HD[G:]], partials, accumulate)
+
+    if dbias_3HD is not None and dq_sums is not None and dkv_sums is not None:
+        sum_rows([dbias_3HD[:G]], dq_sums, accumulate)
+        sum_rows([dbias_3HD[G:]], dkv_sums, accumulate)

@@ -92,9 +92,10 @@ def capture(work: Callable[[], None]) -> Callable[[], None]:
     """A quicker `work`, which must always make the same launches on the same buffers.
 
     The first call runs `work`, which compiles its kernels, then records it as CUDA or HIP graphs
-    while the GPU is still busy. Later calls replay them.
+    while the GPU is still busy. Later calls replay them. If recording fails, it logs a warning,
+    and later calls run `work`.
     """
-    if device.current().torch_device.type != "cuda" or not graphs.can_be_recorded():
+    if not device.current().is_gpu or not graphs.can_be_recorded():
         return work
     pieces: list[graphs.Call] = []
 
@@ -114,7 +115,7 @@ def between_graphs(call: Callable[[], None]) -> None:
 
 def free_bytes() -> int | None:
     """Device memory that new arrays can take, or None where they live in host memory."""
-    if device.current().torch_device.type != "cuda":
+    if not device.current().is_gpu:
         return None
     cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     return torch.cuda.mem_get_info()[0] + cached

@@ -75,7 +75,7 @@ def test_pythons_time_for_a_data_parallel_step(results, request):
         pytest.skip("needs --benchmark")
     if request.config.getoption("rehearse") or not machine.HAS_TRITON:
         pytest.skip("compiles a whole step with Triton")
-    from tests.kernels_triton.rank_jobs import python_seconds
+    from perf.host_time import python_seconds
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         for zero in (0, 1):

@@ -22,3 +22,8 @@ def real_file(name):
     if not os.environ.get("GPT2_TEST_DATA"):
         pytest.skip(f"needs {name} in the folder that GPT2_TEST_DATA names")
     return Path(os.environ["GPT2_TEST_DATA"], name)
+
+
+def slow_but(quick, values):
+    """Parameters for a test, all of which are marked as slow but those in `quick`."""
+    return [v if v in quick else pytest.param(v, marks=pytest.mark.slow) for v in values]

@@ -1,4 +1,4 @@
-"""Choosing the kernels. This is the only module that imports either kernel package."""
+"""Choosing the kernels. torch and Triton are imported only once they have been chosen."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from types import ModuleType
-from typing import get_args
+from typing import cast, get_args
 
 import kernels_ref
 from gpt2._backend import hardware, tile_store
@@ -39,6 +39,7 @@ class Backend:
     gpu: str | None = None  # tells it from the machine's other GPUs; None on a CPU
     side_by_side: SideBySide | None = None  # only the twins have it
     is_untuned: bool = False  # whether `gpt2 tune` has yet to run on this kind of GPU
+    uses_graphs: bool = True  # whether a GPU replays its launches as graphs
 
     @property
     def itemsize(self) -> int:
@@ -74,11 +75,12 @@ def numpy_backend(dtype: str = "float32") -> Backend:
 
 def triton_backend(dtype: str, device: str) -> Backend:
     """The Triton kernels, on whatever Triton's driver or interpreter provides."""
-    import kernels_triton
+    from gpt2._backend.guard import GuardedKernels
     from kernels_triton._support.limits import MAX_HEAD_SIZE, MAX_WIDTH
 
     peak = None if dtype == "float32" else hardware.peak_flops(device)
-    return Backend(kernels_triton, "triton", device, dtype, peak, MAX_HEAD_SIZE, MAX_WIDTH)
+    kernels = cast(Kernels, GuardedKernels())
+    return Backend(kernels, "triton", device, dtype, peak, MAX_HEAD_SIZE, MAX_WIDTH)
 
 
 def triton_tuner() -> ModuleType:
@@ -112,7 +114,10 @@ def select_backend(
         if require_gpu:
             raise UserError("--kernels numpy runs on the CPU: drop it, or drop --require-gpu")
     elif (obstacle := _gpu_obstacle()) is None:
-        return _gpu_backend(dtype, tf32, local_rank)
+        from gpt2._backend.guard import explaining_failures
+
+        with explaining_failures("setting up Triton"):
+            return _gpu_backend(dtype, tf32, local_rank)
     elif require_gpu:
         raise UserError(f"a GPU is required, but {obstacle}")
     else:

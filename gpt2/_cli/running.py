@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpt2._ranks.launch import detect
-from gpt2.errors import DivergedError, LostRankError, UserError
+from gpt2.errors import DeviceError, DivergedError, LostRankError, UserError
 
 COMMANDS = {
     "train": "train a model, from random weights or from trained ones",
@@ -80,14 +80,19 @@ def _run(name: str, argv: list[str]) -> int:
 def run_command(name: str, argv: Sequence[str] | None) -> int:
     """Call `run` in `gpt2/_cli/NAME_command.py` with these arguments, or else the process's."""
     _prepare_streams()
-    logger, notices = logging.getLogger("gpt2"), _Notices()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(notices)
+    loggers, notices = [logging.getLogger("gpt2"), logging.getLogger("kernels_triton")], _Notices()
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(notices)
     try:
         return _run(name, sys.argv[1:] if argv is None else list(argv))
-    except (UserError, DivergedError, LostRankError) as error:
+    except (UserError, DeviceError, DivergedError, LostRankError) as error:
         _tell(f"error: {error}")
         return 2 if isinstance(error, UserError) else 1
+    except MemoryError as error:  # training gives a remedy from its plan, as a UserError
+        remedy = "close other programs that use it, or ask for a smaller model, batch or length"
+        _tell(f"error: {str(error) or 'memory ran out'}: {remedy}")
+        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as with `| head`
@@ -98,4 +103,5 @@ def run_command(name: str, argv: Sequence[str] | None) -> int:
         _drop_output()
         return 2
     finally:
-        logger.removeHandler(notices)
+        for logger in loggers:
+            logger.removeHandler(notices)

@@ -103,6 +103,8 @@ class Model:
         So `work` must make the same launches whenever it gets the same arguments, and `varies_with`
         gives the same. Its messages to other ranks are sent between the graphs.
         """
+        if not self.backend.uses_graphs:
+            return work
         kernels = self.kernels
         graphs: dict[tuple[Any, ...], Callable[[], None]] = {}
 

@@ -168,7 +168,6 @@ class PipelineStep:
         """Update the weights once, by the gradient of the batch's mean loss."""
         if batch.count(self.shape.batch_size) > self.shape.micro_batches:
             raise UserError("a pipeline takes at most --total-batch-size tokens in a step")
-        count_scored_tokens(self.model, self.optimizer.status, batch)
         self._forward_and_backward(batch)
         self.reducer.finish()
         if self.model.config.tied_head:
@@ -194,6 +193,8 @@ class PipelineStep:
                 is_last = index == count - 1
                 pipeline.exchange(outgoing, stage.with_later(stage.dstream_NC))
                 if stage.head is not None:
+                    if index == 0:
+                        count_scored_tokens(self.model, status, batch)
                     self._loss(accumulate)
                 self._backward(stage, accumulate, self.reducer if is_last else None)
                 if stage.head is None:  # the update sums the loss over all ranks

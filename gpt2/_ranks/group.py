@@ -22,8 +22,8 @@ def talking() -> Iterator[Any]:
 
     try:
         yield torch.distributed
-    except torch.OutOfMemoryError:
-        raise
+    except torch.OutOfMemoryError as error:
+        raise MemoryError("the GPU ran out of memory") from error
     except RuntimeError as error:
         _, found, last_error = str(error).partition("Last error:")
         if found and last_error.strip():  # NCCL's own account, as of a /dev/shm that is too small
@@ -83,9 +83,9 @@ class Group:
         if self.handle is None:
             return _waiting_for()
         flat, options = _tensor(array), {"group": self.handle, "async_op": True}
-        sent = flat.bfloat16() if in_16_bits else flat
         kept = self.own(len(flat)) if scatter else slice(None)
         with talking() as dist:
+            sent = flat.bfloat16() if in_16_bits else flat
             if scatter and not flat.is_cpu:  # gloo's takes three times as long as its all-reduce
                 call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
                 wait = _waiting_for(call(sent[kept], sent, **options))

@@ -52,6 +52,8 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
     if settings.optimizer != "muon":
         for name in ("muon_lr", "muon_lr_factor", "muon_momentum"):
             reasons[name] = "--optimizer is not muon"
+    if plan.backend.name != "triton":
+        reasons["self_check"] = "it checks the Triton kernels, which this run does not use"
     for name, reason in reasons.items():
         if getattr(given, name) and getattr(given, name) != getattr(TrainConfig, name):
             log.warning("%s has no effect: %s.", flag(name), reason)

@@ -1,10 +1,12 @@
 """From the user's settings to a run in which everything is decided and nothing yet allocated."""
 
+import bisect
 import contextlib
 import dataclasses
 import logging
 import math
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +37,7 @@ from gpt2._train.freezing import check_freezing, lora_for
 from gpt2._train.schedules import learning_rate
 from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
-from gpt2.errors import UserError
+from gpt2.errors import LostRankError, UserError
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,8 @@ MAX_STEP_TOKENS = 2**30  # the kernels count a batch's rows in 32 bits
 BYTES_IN_A_SAMPLE = 256  # by default; a sample of larger tokens has fewer
 _WHOLE_VAL_TOKENS = 131_072  # enough for a tenth of Tiny Shakespeare in bytes
 _LORA_LR_FACTOR = 10  # adapters learn best at about this many times the whole model's rate
-_MOST_AUTO_ROWS = 64  # for `--batch-size auto` with no total: more rows would be no faster
+_MOST_AUTO_ROWS = 64  # for `--batch-size auto`: more rows would be no faster
+_MOST_AUTO_TOKENS = 65_536  # the same for short rows, where the total leaves the choice free
 
 
 class Settings(TrainConfig):
@@ -76,6 +79,7 @@ class RunPlan:
     tokenizer: Tokenizer
     backend: Backend
     mesh: Mesh  # in a dry run, it is not connected to other ranks
+    planner: MemoryPlanner
     memory: MemoryPlan
     memory_budget: int
     shortfall: str | None  # if the run does not fit in memory, a message with the remedy
@@ -162,6 +166,23 @@ class RunPlan:
             warmup=settings.warmup_steps,
             final_fraction=settings.final_lr_frac,
         )
+
+    @contextlib.contextmanager
+    def explaining_lack_of_memory(self) -> Iterator[None]:
+        """If memory runs out in spite of the plan, advise flags that halve the activations."""
+        try:
+            yield
+        except MemoryError as error:
+            rows = math.ceil(self.rows_per_step / self.mesh.data.size)
+            budget = self.memory.total - self.memory.activations // 2
+            # The other ranks may be inside a step, where they cannot be told of a UserError.
+            kind = UserError if self.mesh.world.size == 1 else LostRankError
+            raise kind(
+                f"{str(error) or 'memory ran out'}, although the run was planned to take "
+                f"{gigabytes(self.memory.total)} of {gigabytes(self.memory_budget)}. Close other "
+                "programs that use it, or make the run smaller. "
+                f"{self.planner.remedy(rows, self.settings.recompute, budget)}"
+            ) from error
 
     def holds_end_of_text(self, ids: NDArray[Any]) -> bool:
         with contextlib.suppress(UserError):  # a run on token ids needs no tokenizer
@@ -252,7 +273,8 @@ def plan_run(
         config=config, source=source, architecture=architecture, tokenizer=tokenizer,
         additions=additions, examples=examples,
         goes_on=checkpoint is not None or has_these_adapters,
-        backend=backend, mesh=mesh, memory=memory, memory_budget=budget, shortfall=shortfall,
+        backend=backend, mesh=mesh, planner=planner,
+        memory=memory, memory_budget=budget, shortfall=shortfall,
     )  # fmt: skip
 
 
@@ -421,7 +443,7 @@ def _backend(config: TrainConfig, world: World, dry: bool) -> Backend:
         raise UserError("two ranks would share one GPU: start at most one for each")
     if dry and config.dtype:
         return dataclasses.replace(backend, dtype=config.dtype)
-    return backend
+    return dataclasses.replace(backend, uses_graphs=config.graphs)
 
 
 def _memory_budget(config: TrainConfig, backend: Backend, world: World, dry: bool) -> int:
@@ -464,7 +486,11 @@ def _batch_size(config: TrainConfig, default: int, planner: MemoryPlanner, budge
         return math.ceil(rows / math.ceil(rows / config.batch_size))
     if planner.rows is None and config.batch_size is None:
         return default
-    choices = divisors(planner.rows) if planner.rows else list(range(1, _MOST_AUTO_ROWS + 1))
+    choices = list(range(1, _MOST_AUTO_ROWS + 1))
+    if planner.rows:  # the choices end at the first that fills a GPU
+        enough = max(_MOST_AUTO_ROWS, _MOST_AUTO_TOKENS // planner.seq_len)
+        choices = divisors(planner.rows)
+        choices = choices[: bisect.bisect_left(choices, enough) + 1]
     stages = planner.mesh.pipeline.size
     if planner.rows and stages > 1:  # with few micro-batches, the stages would mostly be idle
         choices = [size for size in choices if size == 1 or planner.rows // size >= 4 * stages]

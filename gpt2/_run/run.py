@@ -18,6 +18,7 @@ from gpt2._run.output import Output
 from gpt2._run.plan import RunPlan, plan_run
 from gpt2._run.resume import resumed, spread
 from gpt2._run.saver import Saver
+from gpt2._run.self_check import checked_backend
 from gpt2._run.step_log import StepLog
 from gpt2._train.optimizer import Optimizer, parameter_groups
 from gpt2.config import TrainConfig
@@ -65,12 +66,11 @@ class Run:
         self.plan, self.settings, self.world = plan, settings, plan.mesh.world
         self.output, self._copies = start.output, start.copies
 
+        backend = checked_backend(plan)
         read_weights = plan.starting_weights()
         self._base = plan.base()  # as it is now, and not at the first checkpoint
         groups = parameter_groups(settings)
-        self.model = model_for(
-            plan.architecture, plan.backend, groups, plan.model_mesh, plan.additions
-        )
+        self.model = model_for(plan.architecture, backend, groups, plan.model_mesh, plan.additions)
         self.model.parameters.load(read_weights)
         replicas = plan.mesh.data.size if settings.local_steps else 1
         self.optimizer = Optimizer(self.model, settings, settings.total_batch_size // replicas)

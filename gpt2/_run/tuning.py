@@ -17,6 +17,13 @@ _RETIRED = "folded_norms"  # scripts may still name it
 
 def tune(plan: RunPlan, only: Sequence[str] = ("",)) -> Iterator[Any]:
     """Yields the `Outcome` of each kernel whose name starts with one of `only`, and stores it."""
+    from gpt2._backend.guard import explaining_failures
+
+    with explaining_failures("tuning"):
+        yield from _tune(plan, only)
+
+
+def _tune(plan: RunPlan, only: Sequence[str]) -> Iterator[Any]:
     tuner, device = triton_tuner(), plan.backend.device
     shape = _shape_on_a_rank(plan)
     searches = tuner.searches_for(shape)

@@ -54,8 +54,6 @@ class Step:
 
     def run(self, batch: Batch, lr: float) -> None:
         """Update the weights once, by the gradient of the batch's mean loss."""
-        count_scored_tokens(self.model, self.optimizer.status, batch)
-
         # A batch that is too large for memory goes through in pieces, whose gradients add up.
         size = self.shape.batch_size
         for index, micro_batch in enumerate(batch.split(size)):
@@ -63,6 +61,8 @@ class Step:
             is_last = index == batch.count(size) - 1
             self.network.set_batch(micro_batch)
             self._forward()
+            if index == 0:
+                count_scored_tokens(self.model, self.optimizer.status, batch)
             self._loss(accumulate)  # this also goes back through the head
             self._backward(accumulate, self.reducer if is_last else None)
 
@@ -87,6 +87,10 @@ def mean_loss(model: Model, network: _HasLoss, status: Status, accumulate: bool)
 
 
 def count_scored_tokens(model: Model, status: Status, batch: Batch) -> None:
-    """Put on the device how many tokens the step's loss is the mean of, over all ranks."""
+    """Put on the device how many tokens the step's loss is the mean of, over all ranks.
+
+    Call it after a forward pass. Messages go in order, so before one this sum would queue behind
+    ZeRO's gathers, and the first layer would wait for the last layer's weights.
+    """
     model.kernels.upload(status.scored_tokens_1, np.array([batch.scored_tokens], np.int32))
     model.mesh.data.sum(status.scored_tokens_1)

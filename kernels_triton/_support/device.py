@@ -25,6 +25,7 @@ class Device:
     arch: str  # "sm_90", "gfx942" or "interpreter"
     processors: int  # streaming multiprocessors, or AMD's compute units
     capability: int = 0  # NVIDIA's compute capability, as in 90; 0 elsewhere
+    is_gpu: bool = False  # whether torch.cuda serves it, with graphs and memory of its own
 
     @property
     def has_matrix_instructions(self) -> bool:
@@ -65,10 +66,11 @@ def pretending(*, processors: int) -> Iterator[None]:
 def _describe(driver: Any, index: Any) -> Device:
     target = driver.get_current_target()
     processors = driver.utils.get_device_properties(index)["multiprocessor_count"]
+    where = driver.get_active_torch_device()
+    is_gpu = where.type == "cuda"  # AMD's cards have that type too
     if target.backend == "cuda":
-        arch = f"sm_{target.arch}"
-        return Device(driver.get_active_torch_device(), arch, processors, target.arch)
-    return Device(driver.get_active_torch_device(), target.arch, processors)
+        return Device(where, f"sm_{target.arch}", processors, target.arch, is_gpu)
+    return Device(where, target.arch, processors, is_gpu=is_gpu)
 
 
 @functools.cache

@@ -4,13 +4,17 @@ A message to another rank stays out of the graphs, because a timeout cannot reac
 is recorded in pieces: a graph up to the first message, that message, the next graph, and so on.
 """
 
+import contextlib
 import contextvars
 import functools
+import logging
 import warnings
 from collections.abc import Callable
 from typing import Protocol
 
 import torch
+
+log = logging.getLogger(__name__)
 
 Call = Callable[[], None]
 
@@ -55,9 +59,13 @@ def record(work: Call, begin_graph: Callable[[], Graph]) -> list[Call]:
     before = _interrupt.set(interrupt)
     try:
         work()
+    except BaseException:
+        with contextlib.suppress(Exception):  # a spoilt graph's own error would hide the cause
+            end_graph()
+        raise
     finally:
         _interrupt.reset(before)
-        end_graph()
+    end_graph()
     return pieces
 
 
@@ -73,6 +81,7 @@ class _Recorder:
         self._stream = torch.cuda.Stream(index)
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._has_failed = False
 
     def _begin_graph(self) -> Graph:
         self._graphs.append(graph := torch.cuda.CUDAGraph())
@@ -80,6 +89,7 @@ class _Recorder:
         return graph
 
     def run_and_record(self, work: Call) -> list[Call]:
+        """Do `work`, and return the calls that repeat it: graphs, or else `work` itself."""
         caller = torch.cuda.current_stream()
         self._stream.wait_stream(caller)
         with torch.cuda.stream(self._stream):
@@ -87,7 +97,16 @@ class _Recorder:
                 work()  # on this very stream: libraries cannot set one up while it is recorded
             finally:
                 caller.wait_stream(self._stream)
-            return record(work, self._begin_graph)
+            try:
+                return [work] if self._has_failed else record(work, self._begin_graph)
+            except Exception as error:
+                self._has_failed = True  # torch's allocator may refuse any further recording
+                log.warning(
+                    "Recording a graph failed, so kernels will be launched one by one, which gives "
+                    "the same results more slowly. The cause was %s: %s",
+                    type(error).__name__, error,
+                )  # fmt: skip
+                return [work]
 
 
 recorder = functools.cache(_Recorder)

@@ -7,42 +7,67 @@ training run always makes the same launches, and so gives the same bits.
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import triton
 
 from kernels_triton._support import device
-from kernels_triton._support.tile_table import LIBRARY, UNUSED, Tile, tables_for
+from kernels_triton._support.tile_table import LIBRARY, PORTABLE, UNUSED, Tile, tables_for
 
 __all__ = [
     "LIBRARY",
     "UNUSED",
     "Tile",
+    "as_if_rows",
     "choose",
     "fingerprint",
     "forced",
     "load",
+    "measured",
     "use_measured",
+    "use_portable",
 ]
+
+_SMALL_ROWS, _LARGE_ROWS = 2048, 16384
+_TAKE_PORTABLE: Tile = {"portable": 1}  # a measured entry for a kernel whose other tiles failed
 
 _measured: dict[str, Tile] = {}
 _forced: dict[str, Tile] = {}
 _watchers: list[dict[str, Tile]] = []
+_real_rows: dict[int, int] = {}
 
 
 def load(rows: int) -> str:
     """How well this many rows fill a GPU, as a part of a key."""
-    return "large" if rows >= 16384 else "small" if rows >= 2048 else "tiny"
+    rows = _real_rows.get(rows, rows)
+    return "large" if rows >= _LARGE_ROWS else "small" if rows >= _SMALL_ROWS else "tiny"
+
+
+@contextlib.contextmanager
+def as_if_rows(few: int, real: int) -> Iterator[None]:
+    """In the block, a call on `few` rows gets the tiles of a call on `real` rows."""
+    _real_rows[few] = real
+    try:
+        yield
+    finally:
+        del _real_rows[few]
+
+
+def _look_up(tables: Sequence[Mapping[str, Tile]], full_key: str) -> Tile:
+    parts = full_key.split("/")
+    keys = ["/".join(parts[:count]) for count in range(len(parts), 0, -1)]
+    return next(table[key] for table in tables for key in keys if key in table)
 
 
 def choose(kernel: str, *facts: str) -> Tile:
     """A copy of the tile for this kernel on the current device."""
-    keys = ["/".join((kernel, *facts[:count])) for count in range(len(facts), -1, -1)]
-    tables = (_forced, _measured, *tables_for(device.current()))
-    tile = next(table[key] for table in tables for key in keys if key in table)
+    key = "/".join((kernel, *facts))
+    tile = _look_up((_forced, _measured, *tables_for(device.current())), key)
+    if tile == _TAKE_PORTABLE:
+        tile = _look_up([PORTABLE], key)
     for chosen in _watchers:
-        chosen[keys[0]] = dict(tile)
+        chosen[key] = dict(tile)
     return dict(tile)
 
 
@@ -50,6 +75,25 @@ def use_measured(tiles: Mapping[str, Tile]) -> None:
     """From now on, prefer these tiles to the table's."""
     _measured.clear()
     _measured.update(tiles)
+
+
+def measured() -> dict[str, Tile]:
+    """The tiles that are preferred to the table's."""
+    return dict(_measured)
+
+
+def use_portable(failed: Mapping[str, Tile]) -> bool:
+    """From now on, give the portable tiles to the kernels that got these, as `forced` records them.
+
+    Returns whether that changes any of them.
+    """
+    before = measured()
+    for key, tile in failed.items():
+        if tile != _look_up([PORTABLE], key):
+            kernel = key.partition("/")[0]
+            others = {name: x for name, x in _measured.items() if name.partition("/")[0] != kernel}
+            use_measured(others | {kernel: _TAKE_PORTABLE})
+    return _measured != before
 
 
 @contextlib.contextmanager

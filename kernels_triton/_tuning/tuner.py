@@ -19,6 +19,7 @@ from kernels_triton._support import device, tiles
 from kernels_triton._support.tiles import Tile, fingerprint, use_measured
 from kernels_triton._tuning import stand_in, workloads
 from kernels_triton._tuning.candidates import Search, searches
+from kernels_triton._tuning.comparing import Comparison
 from kernels_triton._tuning.workloads import Shape, Workload
 
 __all__ = [
@@ -28,8 +29,6 @@ __all__ = [
 
 Timer = Callable[[Callable[[], None], int], float]
 
-# The largest RMS error, as a share of the reference's RMS.
-_TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 _CHECKED_ROWS = 2048  # enough to fill every processor, and few enough for the reference
 _LEAST_GAIN = 1.02  # a smaller lead over the present tile may be noise
 _FINALISTS = 4
@@ -105,30 +104,16 @@ class _Check:
     def __init__(self, function: str, shape: Shape, reference: Any) -> None:
         batch = min(shape.batch, triton.cdiv(_CHECKED_ROWS, shape.time))
         self.workload = workloads.build(function, dataclasses.replace(shape, batch=batch))
-        self.tolerance = _TOLERANCE[shape.dtype]
-        self.before = {n: x for n, x in self.workload.arguments.items() if torch.is_tensor(x)}
-        on_host = {name: memory.download(x) for name, x in self.before.items()}
-        getattr(reference, function)(**self.workload.arguments | on_host)
-        where = device.current().torch_device
-        self.after = {
-            name: torch.from_numpy(x).to(where).float()
-            for name, x in on_host.items()
-            if not name.startswith("work_")  # whose content is not promised
-        }
+        self.comparison = Comparison(self.workload.arguments, getattr(reference, function))
 
     def problem(self) -> str | None:
         """A full GPU shows races. But only few programs make a persistent kernel's loop turn."""
-        problem = self._problem_of_a_run()
+        problem = self.comparison.problem(self._launch)
         with device.pretending(processors=1):
-            return problem or self._problem_of_a_run()
+            return problem or self.comparison.problem(self._launch, twice=False)
 
-    def _problem_of_a_run(self) -> str | None:
-        tensors = {name: x.clone() for name, x in self.before.items()}
-        Workload(self.workload.function, self.workload.arguments | tensors).run()
-        for name, expected in self.after.items():
-            if not (tensors[name] - expected).norm() <= self.tolerance * expected.norm():
-                return f"wrong {name}"
-        return None
+    def _launch(self, **arguments: Any) -> None:
+        Workload(self.workload.function, arguments).run()
 
 
 def tune(

@@ -2,18 +2,19 @@
 
 import contextlib
 import dataclasses
-import types
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+import triton
 from triton.runtime.errors import OutOfResources
 
 import kernels_triton
 from gpt2._backend.choice import Backend
 from gpt2._data.batch import Batch
+from gpt2._model.architecture import ARCHITECTURES
 from gpt2._model.decoder import Decoder
+from gpt2._model.layer_setup import Additions
+from gpt2._model.lora import Lora
 from gpt2._model.model import Model
 from gpt2._model.presets import PRESETS
 from gpt2._parallel.drivers import step_for
@@ -24,31 +25,22 @@ from kernels_triton import optim
 from kernels_triton._support import device, tiles
 from kernels_triton._torch import attention, classifier, layernorm, linear_classifier
 from kernels_triton._tuning import candidates, resources, stand_in, survey, workloads
+from perf import machine_code
 from tests.kernels_triton import cases, parity
 from tests.kernels_triton.shapes import SHAPES
 
-_alive = []  # so that no two storages ever share an address
-
-
-def identity(value):
-    """A tensor by device and place in its storage; anything else as it is."""
-    tensor = getattr(value, "base", value)  # a tensor descriptor has a base
-    if not torch.is_tensor(tensor):
-        return repr(value)
-    _alive.append(storage := tensor.untyped_storage())
-    return tensor.device.type, storage._cdata, tensor.storage_offset(), tuple(tensor.shape)
-
-
-class _TorchCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        touched = tree_leaves([args, kwargs, result])
-        self.calls.append((str(function), (), tuple(map(identity, touched))))
-        return result
+_LLAMA_1B = ARCHITECTURES["llama"] | dict(
+    n_layer=2, n_head=32, n_kv_head=8, n_embd=2048, mlp_width=8192, vocab_size=128256
+)
+_ADAPTED = frozenset(f"h.{layer}.attn.c_attn.{part}" for layer in (0, 1) for part in "qv")
+# Two layers launch the same kernels as twelve.
+MAIN_JOBS = {
+    "llmc-124m": dict(batch=64, changes=dict(n_layer=2)),
+    "fast-124m": dict(batch=64, changes=ARCHITECTURES["qwen3"] | dict(n_layer=2), optimizer="muon"),
+    "LoRA on a Llama of 1B": dict(
+        batch=4, changes=_LLAMA_1B, additions=Additions(lora=Lora(8, 8, _ADAPTED)), lora_rank=8
+    ),
+}
 
 
 def _kernels_of(launches):
@@ -56,7 +48,7 @@ def _kernels_of(launches):
     return [(kernel.name.lstrip("_"), resources.inspect(kernel)) for kernel in distinct]
 
 
-def training(
+def _launches_of_a_run(
     target,
     preset,
     batch,
@@ -68,47 +60,56 @@ def training(
     additions=None,
     **settings,
 ):
-    """The kernels of training, validating and sampling; and each step's captured calls."""
-    steps = []
+    """A step of two micro-batches, a validation and a sampled token."""
     with stand_in.compiling_for(stand_in.TARGETS[target]) as launches, tiles.forced(tuned or {}):
-
-        def capture(work):
-            def recorded():
-                start = len(launches)
-                with _TorchCalls() as mode:
-                    work()
-                steps[-1] += mode.calls + [
-                    (launch.kernel.hash, launch.grid, tuple(map(identity, launch.arguments)))
-                    for launch in launches[start:]
-                ]
-
-            return recorded
-
-        recording = types.SimpleNamespace(**vars(kernels_triton) | {"capture": capture})
-        backend = Backend(recording, "triton", target, dtype)
+        backend = Backend(kernels_triton, "triton", target, dtype)
         config = TrainConfig(**{**PRESETS[preset].recipe.others, **settings})
         architecture = dataclasses.replace(PRESETS[preset].config, **changes or {})
         model = Model(architecture, backend, parameter_groups(config), additions=additions)
         shape = StepShape(batch_size=batch, seq_len=seq_len, micro_batches=2, recompute=recompute)
         step = step_for(model, Optimizer(model, config, 2 * batch * seq_len), shape)
-        for number in range(4):  # the first also allocates scratch, and is never captured
-            steps.append([])
-            rows = Batch.of_rows(np.full((2 * batch, seq_len + 1), number))
-            if additions is not None:  # packed rows, of which about half is scored
-                positions = np.broadcast_to(
-                    np.arange(seq_len) % (100 + number), (2 * batch, seq_len)
-                )
-                targets = np.where(np.arange(seq_len) < seq_len // 2 - number, positions, -1)
-                rows = Batch(rows.inputs_BT, targets, positions)
-            if additions is not None and additions.has_dropout:
-                rows = rows.with_dropout(0, number, 0)
-            step.run(rows, lr=0.1 * number)
-        steps.append([])
-        step.network.head.losses()
+        rows = Batch.of_rows(np.zeros((2 * batch, seq_len + 1)))
+        if additions is not None:  # packed rows, of which half is scored
+            positions = np.broadcast_to(np.arange(seq_len) % 100, (2 * batch, seq_len))
+            targets = np.where(np.arange(seq_len) < seq_len // 2, positions, -1)
+            rows = Batch(rows.inputs_BT, targets, positions)
+        if additions is not None and additions.has_dropout:
+            rows = rows.with_dropout(0, 1, 0)
+        step.run(rows, lr=0.1)
+        step.network.losses()
         decoder = Decoder(model, 1, seq_len)
         decoder.feed(np.zeros(1), 0)
         decoder._draw(architecture.vocab_size)  # `draw` would fetch the ids, which have no values
-    return _kernels_of(launches), steps[1:4]
+    for launch in launches:
+        limits = zip(launch.grid, (2**31 - 1, 65535, 65535), strict=True)
+        assert all(0 < size <= limit for size, limit in limits), launch.kernel.name
+    return launches
+
+
+def training(*args, **kwargs):
+    return _kernels_of(_launches_of_a_run(*args, **kwargs))
+
+
+def main_job(target, name):
+    dtype = "float16" if target == "sm_75" else "bfloat16"
+    return _launches_of_a_run(target, "d12", seq_len=1024, dtype=dtype, **MAIN_JOBS[name])
+
+
+def noted_and_launched(path):
+    """What `perf/gpu_check.sh` would record of a kernel that is new to this process."""
+    machine_code.note_loaded_kernels(path)
+    with stand_in.compiling_for(stand_in.TARGETS["sm_90"]) as launches:
+        workloads.build("gelu_forward", workloads.Shape(mlp_width=48)).run()
+    triton.knobs.runtime.kernel_load_end_hook.calls.clear()
+    return path.read_text().splitlines(), [
+        machine_code.entry_for(each.kernel.name, each.kernel.kernel) for each in launches
+    ]
+
+
+def with_portable_tiles(target, head_size):
+    every = ("attention_forward", "attention_backward_queries", "attention_backward_keys")
+    with tiles.forced(dict.fromkeys(every, tiles._TAKE_PORTABLE)):
+        return production(target, ["attention_backward"], head_size=head_size)
 
 
 def parity_cases(target, function, dtype):

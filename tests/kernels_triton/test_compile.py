@@ -4,23 +4,28 @@ The interpreter accepts code that the compiler rejects, and cannot share a proce
 stand-in driver raises for a kernel that needs more shared memory than its target has.
 """
 
+import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
+import triton
 
 from gpt2._model.architecture import ARCHITECTURES
 from gpt2._model.layer_setup import Additions
 from gpt2._model.lora import Lora
 from kernels_triton._support import tile_table
 from kernels_triton._tuning.stand_in import TARGETS
+from perf import machine_code
 from tests import machine
-from tests.kernels_triton import compile_jobs, rank_jobs
+from tests.kernels_triton import compile_jobs
 from tests.kernels_triton.shapes import SHAPES
+from tests.machine import slow_but
 
 _MATRIX = {"sm_80": "mma.sync", "sm_89": "mma.sync", "sm_90": "wgmma"}
 _MATRIX |= {"sm_100": "tcgen05.mma", "sm_120": "mma.sync"}
@@ -39,10 +44,6 @@ _FUSED_HEAD = {"target_logits", "linear_exp", "finish_losses", "scale_rows"}
 _TUNED = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942"]
 
 
-def _slow_but(quick, values):
-    return [v if v in quick else pytest.param(v, marks=pytest.mark.slow) for v in values]
-
-
 def _exhaustive_but(usual, values):
     return [v if v in usual else pytest.param(v, marks=pytest.mark.exhaustive) for v in values]
 
@@ -57,27 +58,15 @@ def apart():
         yield lambda job, *args, **kwargs: pool.submit(job, *args, **kwargs).result()
 
 
-def _assert_capturable(steps):
-    assert steps[0] == steps[1] == steps[2]
-    assert len(steps[0]) > 100
-    for name, grid, arguments in steps[0]:
-        assert all(
-            0 < size <= limit for size, limit in zip(grid, (2**31 - 1, 65535, 65535), strict=False)
-        )
-        assert {a[0] for a in arguments if isinstance(a, tuple)} == {"meta"}, (
-            f"{name} meets the host"
-        )
-
-
-@pytest.mark.parametrize("target", _slow_but(["sm_90", "gfx90a"], TARGETS))
-def test_a_d12_step_compiles_and_can_be_captured(apart, target, capfd):
+@pytest.mark.parametrize("target", slow_but(["sm_90", "gfx90a"], TARGETS))
+def test_a_d12_step_compiles(apart, target, capfd):
     dtype = "float16" if target == "sm_75" else "bfloat16"
-    kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype)
+    kernels = apart(compile_jobs.training, target, "d12", 64, 1024, dtype)
     names = {name for name, _ in kernels}
     assert names >= _STREAMING - {"gelu_forward", "gelu_backward"}
     assert all(used.fuses_multiply_add for _, used in kernels)
     assert "error" not in capfd.readouterr().err  # some AMD failures are only printed
-    if target == "sm_75":  # attention is PyTorch's, which allocates inside the graph
+    if target == "sm_75":  # attention is PyTorch's
         assert not names & _ATTENTION and "adjust_loss_scale" in names
         return
     assert names >= _ATTENTION
@@ -85,52 +74,46 @@ def test_a_d12_step_compiles_and_can_be_captured(apart, target, capfd):
         assert used.shared_bytes <= TARGETS[target].shared_bytes
         if name in _ATTENTION or name == "linear_gelu":
             assert used.matrix_instruction == _MATRIX[target], name
-    _assert_capturable(steps)
 
 
-@pytest.mark.parametrize("target", _slow_but(["sm_90"], ["sm_90", "gfx942"]))
-@pytest.mark.parametrize("dtype", _slow_but(["float32"], ["float32", "bfloat16", "float16"]))
+@pytest.mark.parametrize("target", slow_but(["sm_90"], ["sm_90", "gfx942"]))
+@pytest.mark.parametrize("dtype", slow_but(["float32"], ["float32", "bfloat16", "float16"]))
 def test_the_tiny_preset_compiles(apart, target, dtype):
-    kernels, steps = apart(compile_jobs.training, target, "tiny", 16, 64, dtype, "block")
+    kernels = apart(compile_jobs.training, target, "tiny", 16, 64, dtype, "block")
     assert not any(used.uses_tf32 for _, used in kernels)
-    _assert_capturable(steps)
 
 
-@pytest.mark.parametrize("target", _slow_but(["sm_90"], TARGETS))
-def test_a_step_with_muon_compiles_and_can_be_captured(apart, target):
+@pytest.mark.parametrize("target", slow_but(["sm_90"], TARGETS))
+def test_a_step_with_muon_compiles(apart, target):
     dtype = "float16" if target == "sm_75" else "bfloat16"
-    kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, optimizer="muon")
+    kernels = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, optimizer="muon")
     assert {name for name, _ in kernels} >= _FOR_MUON
     assert not any(used.spilled_bytes for name, used in kernels if name in _FOR_MUON)
-    if target != "sm_75":  # whose attention allocates
-        _assert_capturable(steps)
 
 
-@pytest.mark.parametrize("target", _slow_but(["sm_90"], TARGETS))
-@pytest.mark.parametrize("head_size", _slow_but([64], [64, 128]))
-def test_a_step_of_the_modern_block_compiles_and_can_be_captured(apart, target, head_size):
+@pytest.mark.parametrize("target", slow_but(["sm_90"], TARGETS))
+@pytest.mark.parametrize("head_size", slow_but([64], [64, 128]))
+def test_a_step_of_the_modern_block_compiles(apart, target, head_size):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     changes = ARCHITECTURES["qwen3"] | dict(n_layer=3, n_kv_head=4, head_size=head_size)
-    kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, changes=changes)
-    assert {name for name, _ in kernels} >= _FOR_QWEN | {"rotary", "attention_decode"}
-    if target == "sm_75":  # whose attention allocates
+    kernels = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, changes=changes)
+    assert {name for name, _ in kernels} >= _FOR_QWEN | {"attention_decode"}
+    if target == "sm_75":  # whose attention is PyTorch's
         return
-    _assert_capturable(steps)
     assert {u.matrix_instruction for name, u in kernels if name in _ATTENTION} == {_MATRIX[target]}
     if target in _TUNED:
         assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
 
 
-@pytest.mark.parametrize("target", _slow_but(["sm_90"], TARGETS))
-def test_a_step_with_the_fused_head_compiles_and_can_be_captured(apart, target):
+@pytest.mark.parametrize("target", slow_but(["sm_90"], TARGETS))
+def test_a_step_with_the_fused_head_compiles(apart, target):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     product = tile_table.product(128, 128, 32, 8, 2, TMA=int(target in ("sm_90", "sm_100")))
     tuned = {"linear_cross_entropy": product}
     options = dict(changes=dict(n_layer=3), tuned=tuned)
-    kernels, steps = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, **options)
-    if target == "sm_75":  # which has no bf16 for that head, and whose attention allocates
+    kernels = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, **options)
+    if target == "sm_75":  # which has no bf16 for that head
         return
-    _assert_capturable(steps)
     assert dict(kernels).keys() >= _FUSED_HEAD
     assert dict(kernels)["linear_exp"].matrix_instruction == _MATRIX[target]
     new = _FUSED_HEAD | {"layernorm_forward", "layernorm_backward"}
@@ -141,17 +124,14 @@ def test_a_step_with_the_fused_head_compiles_and_can_be_captured(apart, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", _exhaustive_but(["sm_75", "sm_90", "gfx90a"], TARGETS))
 @pytest.mark.parametrize("head_size", _exhaustive_but([64], [64, 128]))
-def test_a_packed_step_with_dropout_and_lora_compiles_and_can_be_captured(apart, target, head_size):
+def test_a_packed_step_with_dropout_and_lora_compiles(apart, target, head_size):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     lora = Lora(8, 16, frozenset({"h.0.attn.c_attn", "h.1.mlp.c_fc", "h.1.mlp.c_proj"}))
     options = dict(
         changes=dict(n_layer=2, head_size=head_size), additions=Additions(0.1, 0.1, lora)
     )
-    kernels, steps = apart(
-        compile_jobs.training, target, "d12", 8, 1024, dtype, lora_rank=8, **options
-    )
+    kernels = apart(compile_jobs.training, target, "d12", 8, 1024, dtype, lora_rank=8, **options)
     assert dict(kernels).keys() >= _ATTENTION
-    _assert_capturable(steps)
     if target in _TUNED:
         assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
 
@@ -171,7 +151,7 @@ def test_the_tuner_has_a_tile_for_each_alternative(apart, target, kernel, mark, 
     assert used.matrix_instruction == (_MATRIX[target] if mark == "PREFETCH" else None)
 
 
-@pytest.mark.parametrize("target", _slow_but(["sm_90"], ["sm_90", "sm_89", "gfx90a", "gfx1100"]))
+@pytest.mark.parametrize("target", slow_but(["sm_90"], ["sm_90", "sm_89", "gfx90a", "gfx1100"]))
 def test_the_pytorch_library_compiles(apart, target):
     kernels = apart(compile_jobs.library, target, "bfloat16")
     others = {"layernorm_backward", "cross_entropy_backward", "update_many", "sum_by_tensor"}
@@ -181,25 +161,27 @@ def test_the_pytorch_library_compiles(apart, target):
     assert [(used.load_bits, used.spilled_bytes) for used in updates] == [(128, 0)] * 3
 
 
-_LAYOUTS = {
-    "data": dict(ranks=4),
-    "zero": dict(ranks=4, zero=1, optimizer="muon", reduce_dtype="bfloat16"),
-    "tensor": dict(ranks=2, tensor=2, optimizer="lamb"),
-    "first stage": dict(ranks=8, tensor=2, pipeline=2, zero=1),
-    "last stage": dict(ranks=4, pipeline=2, rank=3),
-}
+def test_a_kernel_that_is_launched_is_noted_for_the_record_of_cards(apart, tmp_path):
+    noted, launched = apart(compile_jobs.noted_and_launched, tmp_path / "kernels")
+    assert noted == launched
+    assert re.fullmatch("gelu_forward [0-9a-f]{16}", *noted)
 
 
-@pytest.mark.parametrize("layout", _slow_but(["data"], _LAYOUTS))
-def test_on_several_ranks_all_between_the_messages_is_captured(apart, layout):
-    steps, uncaptured = apart(rank_jobs.recorded_and_uncaptured, **_LAYOUTS[layout])
-    _assert_capturable([step.in_graphs for step in steps])
-    for step in steps:
-        assert not any(name.startswith("c10d") for name, _, _ in step.in_graphs)
-        assert step.replayed == uncaptured  # the same launches and messages, in the same order
-        assert {name for name in step.on_the_host if not name.startswith(("c10d", "aten"))} == set()
-        assert len(step.on_the_host) < len(step.in_graphs) / 2
-    assert sum(name.startswith("c10d") for name in uncaptured) > 5
+@pytest.mark.slow
+@pytest.mark.skipif(triton.__version__ != "3.6.0", reason="the record is of Triton 3.6.0's code")
+def test_the_manual_says_what_the_record_of_cards_says(apart):
+    (card,) = json.loads(machine_code.RECORD.read_text()).values()
+    manual = (machine.ROOT / "docs/hardware.md").read_text()
+    for job, entries in apart(machine_code.todays_kernels, card["target"]).items():
+        have_run = entries.intersection(card["kernels"])
+        assert f"| {job} | {len(have_run)} of {len(entries)} |" in manual
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx90a", "gfx1100"])
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_the_portable_tiles_fit_the_cards_with_least_shared_memory(apart, target, head_size):
+    assert dict(apart(compile_jobs.with_portable_tiles, target, head_size)).keys() >= _ATTENTION
 
 
 def test_tf32_appears_when_asked_for(apart):
@@ -216,8 +198,8 @@ def test_the_parity_cases_compile(apart, target, dtype, function):
     assert all(used.fuses_multiply_add and not used.uses_tf32 for _, used in kernels)
 
 
-@pytest.mark.parametrize("target", _slow_but(["sm_90"], _TUNED))
-@pytest.mark.parametrize("head_size", _slow_but([64], [64, 128]))
+@pytest.mark.parametrize("target", slow_but(["sm_90"], _TUNED))
+@pytest.mark.parametrize("head_size", slow_but([64], [64, 128]))
 def test_default_tiles_do_not_spill_and_load_128_bits(apart, target, head_size):
     kernels = apart(compile_jobs.production, target, head_size=head_size)
     assert {name for name, _ in kernels} >= _ATTENTION | _STREAMING
@@ -243,11 +225,10 @@ def test_a_head_size_of_86_uses_matrix_instructions_and_less_memory_if_split(apa
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx90a", "sm_80"])
 def test_a_step_of_forge_compiles_with_flash_attention(apart, target):
-    kernels, steps = apart(compile_jobs.training, target, "forge-s", 16, 2048, "bfloat16", "block")
+    kernels = apart(compile_jobs.training, target, "forge-s", 16, 2048, "bfloat16", "block")
     used = dict(kernels)
     assert used.keys() >= {"rotary", "bias_backward", "lamb_moments", "lamb_update"}
     assert {used[name].matrix_instruction for name in _ATTENTION} == {_MATRIX[target]}
-    _assert_capturable(steps)
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ from gpt2._backend.choice import select_backend
 from kernels_triton._support import device, tile_table, tiles
 from kernels_triton._tuning import tuner
 from kernels_triton._tuning.candidates import Search
-from perf.gpu_check import Job, winning_lines
+from perf.gpu_check import winning_lines
+from perf.gpu_jobs import Job
 from tests import machine
 
 _SHAPE = tuner.Shape(batch=1, time=24, heads=2, head_size=16, vocab_size=300, dtype="float16")

@@ -27,6 +27,15 @@ def test_the_plan_is_what_a_run_allocates(recompute):
     assert allocated == pytest.approx(planned, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("seq_len", "rows", "taken"), [(1024, 512, 64), (1024, 134, 67), (64, 4096, 1024)]
+)
+def test_auto_stops_at_a_batch_that_fills_a_gpu(seq_len, rows, taken):
+    sizes = dict(seq_len=seq_len, total_batch_size=rows * seq_len, batch_size="auto")
+    config = TrainConfig(model="d12", dtype="bfloat16", memory_limit=80, kernels="numpy", **sizes)
+    assert plan_run(config, dry=True).settings.batch_size == taken
+
+
 def test_recomputation_saves_memory():
     planner = MemoryPlanner(PRESETS["d12"].config, "bfloat16", 1024)
     none, cheap, block = (planner.plan(64, mode).activations for mode in ("none", "cheap", "block"))

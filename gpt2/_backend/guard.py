@@ -1,0 +1,93 @@
+"""The Triton kernels as commands call them, with the GPU's failures turned into plain errors.
+
+Importing this module imports torch and Triton.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+from triton.runtime.errors import OutOfResources
+
+import kernels_triton
+from gpt2.errors import DeviceError, LostRankError, UserError
+from kernels_triton._support import tiles
+from kernels_triton.memory import Snapshot
+
+log = logging.getLogger(__name__)
+
+# torch's allocator, the driver and BLAS each have their own words for it.
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED")
+
+WHAT_TO_SEND = (
+    "Please send us this message, your command, and the files that `perf/gpu_check.sh OUTDIR` "
+    "writes. Meanwhile, --kernels numpy runs on the CPU"
+)
+
+
+@contextlib.contextmanager
+def explaining_failures(what: str) -> Iterator[None]:
+    """Raise a failure of torch, Triton or the driver as a MemoryError or a DeviceError."""
+    try:
+        yield
+    except (DeviceError, LostRankError, MemoryError, UserError):
+        raise
+    except Exception as error:
+        if any(words in str(error) for words in _OUT_OF_MEMORY):
+            raise MemoryError("the GPU ran out of memory") from error
+        cause = f"{type(error).__name__}: {error}".strip()
+        raise DeviceError(f"{what} failed on the GPU.\n{cause}\n{WHAT_TO_SEND}") from error
+
+
+class GuardedKernels:
+    """Has the functions of `kernels_triton`. A tile that does not fit gives way to a portable one.
+
+    Calling a launcher again is safe, because each launches all its kernels whose tiles may not fit
+    before it adds to any output.
+    """
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(kernels_triton, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with explaining_failures(name), tiles.forced({}) as chosen:
+                try:
+                    return function(*args, **kwargs)
+                except OutOfResources as error:
+                    if not tiles.use_portable(chosen):
+                        raise
+                    log.warning(
+                        "The tile of %s needs more %s than this GPU has (%s, against %s), so it "
+                        "takes a portable one.", name, error.name, error.required, error.limit,
+                    )  # fmt: skip
+                    return function(*args, **kwargs)
+
+        return call
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return explaining_failures("a graph of launches")(kernels_triton.capture(work))
+
+    def snapshot(self, array: Any) -> "_GuardedSnapshot":
+        return _GuardedSnapshot(array)
+
+
+class _GuardedSnapshot(Snapshot):
+    """A GPU works behind the host, so a kernel's failure may only show when a result is read."""
+
+    @explaining_failures("an earlier kernel")
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+
+    @explaining_failures("an earlier kernel")
+    def ready(self) -> bool:
+        return super().ready()
+
+    @explaining_failures("an earlier kernel")
+    def values(self) -> NDArray[Any]:
+        return super().values()
+
+    @explaining_failures("an earlier kernel")
+    def seconds_since(self, earlier: Snapshot) -> float:
+        return super().seconds_since(earlier)
