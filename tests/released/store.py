@@ -36,6 +36,11 @@ RUNS = {
     "mix": dict(data=["text.txt", "table.csv"], data_weights=[1, 3], text_field="line"),
     "muon": dict(data="text.txt", optimizer="muon", architecture="qwen3", n_kv_head=1),
     "lora": dict(model="./muon", data="pairs.jsonl", lora_rank=2, dropout=0.1, tokenizer="./terse"),
+    # Chats of up to three turns, in the plain template, packed several to a row.
+    "chats": dict(data="chats.jsonl", context=128, seq_len=128, total_batch_size=256),
+    "frozen": dict(model="./chats", data="text.txt", context=128, freeze=["wte", "h.0.mlp"]),
+    # It validates on unlike text, so its best checkpoint is older than its newest.
+    "best": dict(data="text.txt", val_data="unlike.txt", val_every=4, keep_best=True),
 }  # fmt: skip
 
 
@@ -56,7 +61,7 @@ class _StopHalfWay(Monitor):
 def _write_local_steps():
     """Two replicas take the first half, and what is expected is that one takes the rest."""
     settings = _BOTH | dict(data="text.txt", local_steps=4, checkpoint_every=20, out="local")
-    relative = "import gpt2._run.plan, pathlib\ngpt2._train.plan.anchored = str\n"
+    relative = "import gpt2._run.plan, pathlib\ngpt2._run.plan.anchored = str\n"
     run_all(
         2, " ".join(as_flags(settings)), prelude=relative + "pathlib.Path.absolute = lambda x: x"
     )
@@ -73,23 +78,45 @@ def _write_expected(name, whole):
     Path("expected", f"{name}.json").write_text(json.dumps(expected) + "\n")
 
 
-def _write():
+def _chat(n):
+    """A chat of one to three turns. Some have a system message, or an answer of weight 0."""
+    messages = [{"role": "system", "content": "Add."}] if n % 5 == 0 else []
+    for turn in range(1 + n % 3):
+        messages.append({"role": "user", "content": f"{n}+{turn}"})
+        messages.append({"role": "assistant", "content": str(n + turn)})
+    if n % 6 == 1:
+        messages[-3]["weight"] = 0
+    return {"messages": messages}
+
+
+def _write_run(name):
+    settings = _BOTH | RUNS[name]
+    train(TrainConfig(**settings, out=name), _StopHalfWay())
+    with TemporaryDirectory() as whole:
+        train(TrainConfig(**settings, out=whole))
+        _write_expected(name, whole)
+
+
+def _write_data():
     Path("text.txt").write_bytes(_TEXT.encode())
     rows = "".join(f'{n};"{line}"\n' for n, line in enumerate(_TEXT.upper().splitlines()))
     Path("table.csv").write_bytes(f"id;line\n{rows}".encode())
     prepare("text.txt", "shards", tokenizer=write_tokenizer(Path("words")))
     pairs = (json.dumps({"prompt": str(n), "completion": str(n * n)}) for n in range(60))
     Path("pairs.jsonl").write_bytes("\n".join(pairs).encode())
+    Path("chats.jsonl").write_bytes("\n".join(json.dumps(_chat(n)) for n in range(60)).encode())
+    Path("unlike.txt").write_bytes(_TEXT[:600].title().encode())
     Path("terse").mkdir()
     template = {"chat_template.jinja": b"{% for m in messages %}{{ m.content }}:{% endfor %}"}
     for name, content in (ByteTokenizer().files() | template).items():
         Path("terse", name).write_bytes(content)
+
+
+def _write():
+    _write_data()
     Path("expected").mkdir()
-    for name, settings in RUNS.items():
-        train(TrainConfig(**_BOTH, **settings, out=name), _StopHalfWay())
-        with TemporaryDirectory() as whole:
-            train(TrainConfig(**_BOTH, **settings, out=whole))
-            _write_expected(name, whole)
+    for name in RUNS:
+        _write_run(name)
     _write_local_steps()
     shutil.rmtree("words")  # a checkpoint has its own copy
     shutil.rmtree("terse")

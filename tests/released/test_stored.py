@@ -2,6 +2,8 @@
 
 format_1_tables/ has a run of format 1 on files that are now read in another way: a CSV that was
 plain text then, a special token that was spelled out, and a small file that was all held out.
+format_2_chats/ has more runs of format 2, written by commit 744d07f: on packed chats of several
+turns, with --freeze, and with --keep-best.
 """
 
 import json
@@ -56,3 +58,10 @@ def test_a_run_can_stop_again_on_its_way(name, expected):
 def test_a_run_and_its_export_write_what_they_did(name, expected):
     export(Path(name), "exported")
     assert sample_of(Path(name)) == sample_of(Path("exported")) == expected["sample"]
+
+
+@pytest.mark.parametrize(("stored", "name"), [(Path(__file__).with_name("format_2_chats"), "best")])
+def test_the_best_checkpoint_outlasts_a_resume(name, expected):
+    train(TrainConfig(out=name, resume=True, kernels="numpy", keep_checkpoints=1))
+    best = Path(name, "checkpoints", "step_00000008")
+    assert sample_of(Path(name)) == sample_of(best) == expected["sample"]
