@@ -9,7 +9,8 @@ from gpt2.errors import UserError
 
 _HELP = """usage: gpt2 COMMAND [options]
 
-Train GPT-2 on fused Triton kernels, or on NumPy where there is no GPU.
+Train a language model from your own text, or fine-tune one for llama.cpp or transformers.
+It runs on an NVIDIA or AMD GPU, or on any laptop without torch.
 
 commands:
 {}
@@ -18,7 +19,9 @@ commands:
 
 examples:
   gpt2 train --data book.txt --out runs/book
-  gpt2 sample --model runs/book --prompt "Once upon a time\""""
+  gpt2 sample --model runs/book --prompt "Once upon a time"
+  gpt2 train --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.csv --out runs/pairs
+  gpt2 export --model runs/pairs --out pairs.gguf"""
 
 
 def run(argv: Sequence[str]) -> int:
