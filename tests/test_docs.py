@@ -1,8 +1,8 @@
-"""The manual's code runs, offline, and its links and flags exist."""
+"""The manual's code runs offline and does its job, and its links and flags exist."""
 
 import gzip
-import importlib
 import json
+import math
 import os
 import re
 import shlex
@@ -10,21 +10,24 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
-from gpt2.config import TrainConfig
+from gpt2.config import SampleConfig, TrainConfig
+from gpt2.sampling import Sampler
 from tests import machine
-from tests.gpt2.builders import run
+from tests.gpt2.builders import read_metrics, run
 from tests.released.surface import flags_of
 
 PAGES = [machine.ROOT / "README.md", *sorted((machine.ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 _NOT_HERE = re.compile(r"\b(pip install|pytest)\b|#.*\b(needs|downloads)\b")
-_TRAINS = re.compile(r"-m gpt2\.train(?!.*--dry-run)")
+_TRAINS = r"-m gpt2\.train (?!.*--dry-run)"
 # Whatever is installed, these names mean this Python and this checkout.
 _PRELUDE = f"""
 python() {{ {shlex.quote(sys.executable)} "$@"; }}
@@ -46,9 +49,97 @@ def offline_commands(page):
         if language == "python":
             yield f"python -c {shlex.quote(block)}"
         elif language == "sh" and not block.startswith("#!"):  # that is for Slurm
-            for line in (line for line in lines_of(block) if not _NOT_HERE.search(line)):
-                command = line.partition(" #")[0]
-                yield f"{command} --steps 3" if _TRAINS.search(command) else command
+            lines = (line for line in lines_of(block) if not _NOT_HERE.search(line))
+            yield from (_shortened(line.partition(" #")[0].strip()) for line in lines)
+
+
+def _shortened(command):
+    if re.search(_TRAINS, command):
+        # A resumed run gets more steps, so that it has some left to take.
+        return f"{command} --sample-tokens 8 --steps {5 if '--resume' in command else 3}"
+    return f"{command} 3" if command.endswith("pytorch_gpt.py") else command
+
+
+def _flag(command, name):
+    found = re.findall(rf' {name} ("[^"]*"|\S+)', command)
+    return found[-1].strip('"') if found else ""
+
+
+def _opens(model):
+    config = SampleConfig(max_tokens=2, stop_at_end=False)
+    assert Sampler(Path(model), kernels="numpy").complete("Once", config)[0]
+
+
+def _trained(command, printed, written):
+    (folder,) = (path.parent for path in written if path.name == "metrics.jsonl")
+    assert folder == Path(_flag(command, "--out") or folder)
+    steps = int(re.findall(r"steps[ =](\d+)", command)[-1])
+    losses = read_metrics(folder, "loss")
+    assert list(losses) == list(range(1, steps + 1))
+    assert all(0 < loss < math.inf for loss in losses.values())
+    # Fine-tuning's rate is too low to show in three steps, and the own loop's rows are noise.
+    if "--model runs/" not in command and "randint" not in command:
+        validation = read_metrics(folder, "val_loss")
+        assert validation[steps] < validation[0] - 0.1
+    assert folder / "checkpoints" / f"step_{steps:08}" / "checkpoint.json" in written
+    assert any("tfevents" in path.name for path in written) == ("--tensorboard" in command)
+    _opens(folder)
+
+
+def _exported(command, printed, written):
+    out = Path(_flag(command, "--out") or "book-hf")  # the API's example has no flags
+    assert any(path.is_relative_to(out) for path in written)
+    if out.suffix == ".gguf":
+        assert "token_embd.weight" in {
+            x.name for x in import_module("gguf").GGUFReader(out).tensors
+        }
+    else:
+        _opens(out)
+
+
+def _sampled(command, printed, written):
+    samples, prompt = printed.split("\n---\n"), _flag(command, "--prompt")
+    assert len(samples) == int(_flag(command, "--num-samples") or 1)
+    assert all(sample.startswith(prompt) and sample[len(prompt) :].strip() for sample in samples)
+
+
+def _made_a_tokenizer(command, printed, written):
+    tokenizer = Tokenizer.from_file(f"{_flag(command, '--out')}/tokenizer.json")
+    assert tokenizer.decode(tokenizer.encode("Once upon a time").ids) == "Once upon a time"
+
+
+def _plotted(command, printed, written):
+    (chart,) = written
+    assert chart.name == (_flag(command, "--out") or "plot.png")
+    assert import_module("matplotlib.image").imread(chart).std() > 0
+
+
+def _prints(pattern):
+    def check(command, printed, written):
+        assert re.search(pattern, printed)
+
+    return check
+
+
+# What a command must leave or print, by a pattern in it. Every command must match at least one.
+_CHECKS = {
+    _TRAINS + r"|TrainConfig\(": _trained,
+    r"gpt2\.export": _exported,
+    r"-m gpt2\.sample": _sampled,
+    r"-m gpt2\.tokenizer": _made_a_tokenizer,
+    r"-m gpt2\.plot": _plotted,
+    r"-m gpt2\.evaluate": _prints(r"loss +\d\.\d+ .*\n.*perplexity +\d"),
+    r"--dry-run": _prints(r"(?s)[\d,]+ parameters.*\nmemory +[\d.]+ GB"),
+    r"gpt2 --help": _prints(r"(?s)usage: gpt2 .*\n  train "),
+    r"hf\.patch": _prints(r"Replaced attention \(2\), norms \(9\), activation \(2\), head"),
+    r"pytorch_gpt\.py": _prints(r"\n +3 +\d\.\d+ +\d\.\d+\n"),
+    # These define a class, set variables, or keep their results in memory.
+    r"class WandB|^export |optimizer\.step\(\)": _prints(r"\A\Z"),
+}
+
+
+def _files():
+    return {(path, path.stat().st_mtime_ns) for path in Path().rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -69,16 +160,23 @@ def a_users_folder(in_an_empty_folder, empty_cache):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(offline_commands(page))], ids=lambda page: page.stem
 )
-def test_offline_commands_run(page, a_users_folder, tmp_path):
-    if missing := [name for name in ("matplotlib", "tensorboard") if not find_spec(name)]:
+def test_offline_commands_do_their_job(page, a_users_folder, tmp_path):
+    if missing := [name for name in ("gguf", "matplotlib", "tensorboard") if not find_spec(name)]:
         pytest.skip(f"needs {missing[0]}")
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
     environment |= {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     for command in offline_commands(page):
+        print(command)  # a failure's report ends with the command that failed
+        checks = [check for pattern, check in _CHECKS.items() if re.search(pattern, command)]
+        assert checks, "add this kind of command to _CHECKS"
+        before = _files()
         done = subprocess.run(
             ["bash", "-c", _PRELUDE + command], env=environment, capture_output=True, timeout=300
         )
-        assert done.returncode == 0, f"{command}\n{done.stderr.decode(errors='replace')}"
+        assert done.returncode == 0, done.stderr.decode(errors="replace")
+        written = {path for path, _ in _files() - before}
+        for check in checks:
+            check(command, done.stdout.decode(errors="replace"), written)
 
 
 @every_page
@@ -88,7 +186,7 @@ def test_commands_and_settings_have_real_flags(page):
             TrainConfig(**{key.replace("-", "_"): x for key, x in tomllib.loads(block).items()})
         for name, rest in re.findall(r"-m (gpt2\.\w+)([^#\n]*)", "\n".join(lines_of(block))):
             used = {word for word in rest.split() if word.startswith("-")}
-            assert used <= set(flags_of(importlib.import_module(name))), name + rest
+            assert used <= set(flags_of(import_module(name))), name + rest
 
 
 def _anchors(page):
