@@ -13,7 +13,8 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
-# A NumPy array or a torch tensor. Outside the kernels it is only sliced, reshaped and copied.
+# A NumPy array or a torch tensor. Outside the kernels it is sliced, reshaped and copied, and an
+# fp32 array may also take elementwise arithmetic, which both libraries write alike.
 Array: TypeAlias = Any
 
 _Item = TypeVar("_Item")

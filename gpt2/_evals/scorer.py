@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.batch import IGNORED, Batch
-from gpt2._model.model import Model, Network
+from gpt2._model.model import Model
 from gpt2._model.predictions import padded_length, target_scores
+from gpt2._model.transformer import Transformer
 from gpt2.errors import UserError
 
 SCORED_TOKENS = 2048  # in one batch, on a CPU or beside training
@@ -45,7 +46,7 @@ class Scorer:
     ) -> None:
         self.model, self.window, self.batch_tokens = model, window, batch_tokens
         self._should_stop = should_stop
-        self._networks: dict[tuple[int, int], Network] = {}  # holds only the latest shape's
+        self._networks: dict[tuple[int, int], Transformer] = {}  # holds only the latest shape's
 
     def _rows(self, request: int, context: ArrayLike, continuation: ArrayLike) -> Iterator[_Row]:
         """A long context loses its start, and a long continuation takes several windows."""
@@ -96,7 +97,7 @@ class Scorer:
                 f"{gigabytes(free)} is free: lower --seq-len"
             )
 
-    def network_for(self, size: int, length: int) -> Network:
+    def network_for(self, size: int, length: int) -> Transformer:
         if (size, length) not in self._networks:
             self._networks.clear()
             if length > self.batch_tokens:

@@ -1,4 +1,4 @@
-"""In 16 bits, the head's matrix is stored less its mean row.
+"""In 16 bits, the head's matrix is stored less its mean row. All that follows from that is here.
 
 Training gives all rows of that matrix a large part in common. It adds the same number to each of a
 token's logits, which softmax ignores, but it uses up the digits: GPT-2's logits lie near -100,
@@ -7,12 +7,12 @@ where bf16 counts in steps of 0.5. Without the common part, those digits tell th
 The mean must be taken out before the weights are rounded. Rounding the plain weights alone costs
 GPT-2 0.1 in a log-probability, even if the logits are then computed exactly.
 
-The fp32 masters, and so the optimizer and the checkpoints, know nothing of this. A tied embedding
-adds the mean row back.
+The fp32 master weights stay as they are, and so do the optimizer and the checkpoints.
 """
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,26 +20,40 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
-from gpt2._model.spec import Spec, WeightReader
-from gpt2._ranks.group import Group
+from gpt2._model.layer_setup import LayerSetup
+from gpt2._model.layers import Embedding
+from gpt2._model.parameters import Bucket, ParameterGroup, Parameters
+from gpt2._model.spec import Layout, Spec, WeightReader
+from gpt2._ranks.mesh import Mesh
 
 
-class Centring:
-    """Keeps `rounded` at `master` less `mean_C`.
-
-    They are flat, and hold this rank's piece of the matrix `whole`, from its element
-    `first_element` on. The ranks of `holders` have the other pieces.
-    """
+class CentredParameters(Parameters):
+    """Parameters among which the head's 16-bit matrix is its master weights less `mean_C`."""
 
     def __init__(
-        self, backend: Backend, whole: Spec, master: Array, rounded: Array,
-        *, first_element: int, holders: Sequence[Group],
-    ) -> None:  # fmt: skip
-        self._kernels, self._whole, self._holders = backend.kernels, whole, holders
-        C = whole.shape[1]
+        self,
+        layout: Layout,
+        groups: Sequence[ParameterGroup],
+        backend: Backend,
+        mesh: Mesh,
+        copies: Collection[str] = (),
+    ) -> None:
+        super().__init__(layout, groups, backend, mesh, copies)
+        bucket, self._whole, place = next(
+            (bucket, whole, place)
+            for bucket in self.buckets
+            for whole, (_, place) in zip(bucket.wholes, bucket.places(), strict=True)
+            if whole.is_head
+        )
+        self._kernels, self._is_trained = backend.kernels, bucket.group.rule is not None
+        self._holders = [mesh.tensor, mesh.data] if bucket.group.is_sharded else [mesh.tensor]
+        C, owned = self._whole.shape[1], bucket.within_owned(place)
         self.mean_C = backend.kernels.zeros((C,), backend.full_dtype)
 
-        # Under ZeRO a piece may start and end in the middle of a row. Then it is cut in three.
+        # Under ZeRO this rank's piece may start and end in the middle of a row. It is then cut in
+        # three: the end of a row, whole rows, and the start of a row.
+        master, rounded = bucket.master[owned], bucket.values[bucket.owned][owned]
+        first_element = bucket.owned.start + owned.start - place.start
         start = min(-first_element % C, len(master))
         stop = start + (len(master) - start) // C * C
         self._whole_rows_NC = master[start:stop].reshape((stop - start) // C, C)
@@ -50,8 +64,27 @@ class Centring:
                 out_NC, x_NC = (flat[low:high].reshape(-1, width) for flat in (rounded, master))
                 self._parts.append((out_NC, x_NC, self.mean_C[column : column + width]))
 
-    def round_again(self) -> None:
-        """After the masters have changed. Any row near the mean will do, so cut rows stay out."""
+    def load(self, read: WeightReader) -> None:
+        if self._is_trained:
+            super().load(read)
+            return
+        # Frozen weights have no master copy on the device, so they are centred on the host.
+        values_VC = np.asarray(read(self._whole), np.float32)
+        mean_C = values_VC.mean(0, dtype=np.float64).astype(np.float32)
+        self._kernels.upload(self.mean_C, mean_C)
+
+        def read_centred(spec: Spec) -> NDArray[Any]:
+            return values_VC - mean_C if spec == self._whole else read(spec)
+
+        super().load(read_centred)
+
+    def finish_update(self) -> None:
+        if self._is_trained:
+            self._centre_and_round()
+        super().finish_update()
+
+    def _centre_and_round(self) -> None:
+        """Any row near the mean will do, so the rows that ZeRO has cut are left out of it."""
         if len(self._whole_rows_NC):
             self._kernels.bias_backward(self.mean_C, self._whole_rows_NC, accumulate=False)  # sums
         else:
@@ -62,13 +95,23 @@ class Centring:
         for out_NC, x_NC, row_C in self._parts:
             self._kernels.subtract_row(out_NC, x_NC, row_C)
 
-    def on_the_host(self, read: WeightReader) -> WeightReader:
-        """For weights that are not trained, and so have no master: a reader that centres them."""
-        values_VC = np.asarray(read(self._whole), np.float32)
-        mean_C = values_VC.mean(0, dtype=np.float64).astype(np.float32)
-        self._kernels.upload(self.mean_C, mean_C)
+    def weights_of(self, bucket: Bucket, data_rank: int = 0) -> dict[str, NDArray[Any]]:
+        tensors = super().weights_of(bucket, data_rank)
+        if self._whole.name in tensors and not self._is_trained:
+            tensors[self._whole.name] += self._kernels.download(self.mean_C)
+        return tensors
 
-        def read_centred(spec: Spec) -> NDArray[Any]:
-            return values_VC - mean_C if spec.name == self._whole.name else read(spec)
 
-        return read_centred
+def embedding_for(setup: LayerSetup) -> Embedding:
+    """The embedding layer. If its matrix is also the centred head's, it adds the mean row back."""
+    embedding = Embedding(setup)
+    if isinstance(setup.parameters, CentredParameters) and setup.config.tied_head:
+        embedding.look_up = functools.partial(embedding.look_up, mean_row_C=setup.parameters.mean_C)
+    return embedding
+
+
+def restore_logits(logits_NV: NDArray[Any], normed_NC: Array, parameters: Parameters) -> None:
+    """Add to a host copy of the logits what centring has taken out of each row, if anything."""
+    if isinstance(parameters, CentredParameters):
+        download = parameters.backend.kernels.download
+        logits_NV += (download(normed_NC) @ download(parameters.mean_C))[:, None]

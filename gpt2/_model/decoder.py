@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import numpy_backend
 from gpt2._backend.interface import Array, Kernels
-from gpt2._model.model import Model, Network
+from gpt2._model.model import Model
 from gpt2._model.predictions import download_logits, padded_length
+from gpt2._model.transformer import Transformer
 from gpt2.config import SampleConfig
 
 _FEWEST_IN_ONE_PASS = 4  # a shorter prompt is quicker to feed one token at a time
@@ -48,12 +49,11 @@ class _Prefill:
 
 
 def _draw_from_head(
-    kernels: Kernels, network: Network, drawn_B: Array, inputs: Array, vocab_size: int
+    kernels: Kernels, network: Transformer, drawn_B: Array, inputs: Array, vocab_size: int
 ) -> None:
-    assert network.head is not None
     settings_3, uniforms_B = inputs[:3], inputs[3:]
     for rows in network.head.chunks:
-        logits_NV = network.head.logits(rows)
+        logits_NV = network.head.logits(network.head.norm.out_NC[rows])
         kernels.draw_tokens(
             drawn_B[rows], logits_NV, uniforms_B[rows], settings_3, vocab_size=vocab_size
         )

@@ -17,7 +17,7 @@ from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
 from gpt2._model.model import Model
 from gpt2._model.sizes import parameter_count
-from gpt2._model.transformer import Reducer, Transformer
+from gpt2._model.transformer import NO_REDUCER, Reducer, Transformer
 from gpt2._settings import Recompute
 
 _Result = TypeVar("_Result")
@@ -71,7 +71,7 @@ class Halves:
 
         return np.concatenate(self._on_both(work))
 
-    def backward(self, accumulate: bool, reducer: Reducer | None = None) -> None:
+    def backward(self, accumulate: bool, reducer: Reducer = NO_REDUCER) -> None:
         """There is no other rank to send gradients to, so the `reducer` has nothing to do."""
         self._on_both(lambda half: half.backward(accumulate and half is self._first))
         for bucket, other in self._buckets:

@@ -1,6 +1,7 @@
 """What every layer is built from."""
 
 import functools
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,7 +20,7 @@ class Cache(Protocol):
 
     @property
     def window(self) -> int:
-        """How many positions it has room for."""
+        """How many positions the cache has room for."""
 
     @property
     def start_1(self) -> Array | None:
@@ -48,8 +49,9 @@ class LayerSetup:
     additions: Additions
     backend: Backend
     parameters: Parameters
+    needs_backward: Set[str]  # the blocks that the backward pass must reach, and "embedding"
     buffers: Buffers
-    ranks: Group  # those that share each layer under tensor parallelism
+    ranks: Group  # the tensor-parallel ranks, which divide each layer
     B: int
     T: int
     cache: Cache | None = None
@@ -58,9 +60,14 @@ class LayerSetup:
     def N(self) -> int:
         return self.B * self.T
 
+    @property
+    def trains(self) -> bool:
+        """Whether the layers can run backward."""
+        return self.buffers.recompute is not None
+
     @functools.cached_property
     def masks(self) -> Masks:
-        """All layers of this setup share them."""
-        drops = self.additions.has_dropout and self.buffers.recompute is not None
+        """The positions and dropout seeds of a micro-batch, which all these layers share."""
+        drops = self.additions.has_dropout and self.trains
         sites = 3 * self.config.n_layer + 1 if drops else 0
         return Masks(self.backend.kernels, self.buffers, self.B, self.T, sites, self.config.n_head)

@@ -8,9 +8,9 @@ Kernels write into their first arguments. A name ends in its array's shape: B ro
 N = B * T, C channels, H heads of size D, F the MLP's width, V the vocabulary. A digit is that very
 size: `start_1` is an array of one number on the device. `dx` is the gradient of `x`.
 
-Layers get their arrays from `buffers.py`. An activation is one that backward reads; "costly" or
-"cheap" says what computing it again would take. Scratch of one name is one array, in which each
-value is dead before the next is written.
+Layers get their arrays from `buffers.py`. An activation is an array that backward reads; "costly"
+or "cheap" says what computing it again would take. Scratch is for short-lived values, so all layers
+that ask for scratch of the same name share one array.
 
 Under tensor parallelism each rank has some of the heads, of the MLP's width and of the vocabulary,
 and `ranks.sum` adds up their results. On one device it does nothing.
@@ -36,19 +36,28 @@ from gpt2._ranks.group import Group
 class Linear:
     """out = x @ weight.T + bias
 
-    Its backward is in three parts, because other layers fuse some of them into their own kernels.
+    Its backward is three methods, for the gradients of x, the weight and the bias. The layer that
+    owns it calls each, unless one of its own kernels computes that gradient on the way.
     """
 
     @staticmethod
     def declare_expanding(
-        name: str, outputs: int, config: ModelConfig, has_bias: bool,
-        stacked: int = 1, first_matrix_parts: int = 1,
-    ) -> list[Spec]:  # fmt: skip
+        name: str,
+        outputs: int,
+        config: ModelConfig,
+        has_bias: bool,
+        stacked: int = 1,
+        first_matrix_parts: int = 1,
+    ) -> list[Spec]:
         """A layer that reads the residual stream. Tensor-parallel ranks divide its outputs."""
         weight = Spec(
-            f"{name}.weight", (outputs, config.n_embd), std=initial_std(config, config.init),
-            axis=0, stacked=stacked, first_matrix_parts=first_matrix_parts,
-        )  # fmt: skip
+            f"{name}.weight",
+            (outputs, config.n_embd),
+            std=initial_std(config, config.init),
+            axis=0,
+            stacked=stacked,
+            first_matrix_parts=first_matrix_parts,
+        )
         bias = Spec(f"{name}.bias", (outputs,), axis=0, stacked=stacked)
         return [weight, bias] if has_bias else [weight]
 
@@ -113,7 +122,7 @@ class Stream:
 
     Where nanoGPT writes `x = x + attention(norm(x))`, we leave the `+`, and the bias of the last
     linear layer, to the next norm. That norm must read every element anyway, so the addition costs
-    no pass over memory. In backward the same norm computes that bias's gradient.
+    no pass over memory.
     """
 
     residual_NC: Array
@@ -130,13 +139,11 @@ class Stream:
 
 
 class BranchEnd:
-    """How a branch joins the stream: with the bias of its last linear layer, and any dropout."""
+    """stream = residual + dropout(branch + bias), with the bias of the branch's last layer."""
 
     def __init__(self, name: str, bias: Parameter | None, setup: LayerSetup) -> None:
         self.kernels, self.bias = setup.backend.kernels, bias
         self.dropout = setup.masks.dropout(name, setup.additions.dropout)
-        # The next norm computes this bias's gradient, unless dropout lies between the two.
-        self.bias_left_to_norm = None if self.dropout.rate else bias
         if self.dropout.rate:
             self.dbranch_NC = setup.buffers.scratch("dbranch", setup.N, setup.config.n_embd)
 
@@ -144,19 +151,17 @@ class BranchEnd:
         return Stream(residual_NC, branch_NC, self.bias, self.dropout)
 
     def backward(self, dstream_NC: Array, accumulate: bool) -> Array:
-        """The branch's gradient. Without dropout it is the stream's own."""
-        if not self.dropout.rate:
-            return dstream_NC
-        self.kernels.dropout_backward(
-            self.dbranch_NC, grad_of(self.bias), dstream_NC, self.dropout.seeds,
-            dropout=self.dropout.rate, accumulate=accumulate,
-        )  # fmt: skip
-        return self.dbranch_NC
-
-    def backward_bias(self, dstream_NC: Array, accumulate: bool) -> None:
-        """Do the norm's part, where no norm follows."""
-        if (dbias_C := grad_of(self.bias_left_to_norm)) is not None:
+        """Compute the bias's gradient, and return the branch's."""
+        dbias_C = grad_of(self.bias)
+        if self.dropout.rate:  # one kernel goes back through the dropout and sums up dbias
+            self.kernels.dropout_backward(
+                self.dbranch_NC, dbias_C, dstream_NC, self.dropout.seeds,
+                dropout=self.dropout.rate, accumulate=accumulate,
+            )  # fmt: skip
+            return self.dbranch_NC
+        if dbias_C is not None:
             self.kernels.bias_backward(dbias_C, dstream_NC, accumulate=accumulate)
+        return dstream_NC
 
 
 class Embedding:
@@ -183,6 +188,9 @@ class Embedding:
         self.own_ids = own_token_ids(setup.config, setup.ranks)
         self.start_1 = None if setup.cache is None else setup.cache.start_1
         self.tokens_BT = setup.buffers.token_ids(setup.B, setup.T)
+        self.look_up: Callable[..., None] = self.kernels.embedding_forward
+        # A tied head's backward comes first, and has already written its part of wte's gradient.
+        self.follows_tied_head = setup.config.tied_head
         self.parameters = setup.parameters
         self.masks, self.end = setup.masks, BranchEnd("embedding", None, setup)
 
@@ -195,42 +203,36 @@ class Embedding:
     def forward(self, out_NC: Array) -> Stream:
         self.parameters.wait_for("wte", "wpe")
         wpe_SC = value_of(self.wpe) if self.ranks.rank == 0 else None  # the sum must hold it once
-        self.kernels.embedding_forward(
+        self.look_up(
             out_NC, self.tokens_BT, self.wte.value, wpe_SC, self.start_1,
-            mean_row_C=self.wte.mean_row, positions_BT=self.masks.positions_BT,
+            positions_BT=self.masks.positions_BT,
             dropout=self.end.dropout.rate, seeds_B=self.end.dropout.seeds,
         )  # fmt: skip
         self.ranks.sum(out_NC)
         return Stream(out_NC)
 
-    def backward(
-        self, dout_NC: Array, accumulate: bool, *, shared_with_head: bool,
-        hand_over: Callable[[Array, Array], None] | None = None,
-    ) -> None:  # fmt: skip
-        """The kernel always adds to wte's gradient, where a tied head has already put its part.
+    def backward(self, dout_NC: Array, accumulate: bool) -> None:
+        dout_NC = self.end.backward(dout_NC, accumulate)
+        if self.wte.grad is not None:
+            keeps = accumulate or self.follows_tied_head
+            self._add_to_rows(self.wte.grad, self.tokens_BT, dout_NC, keeps)
+        self.backward_positions(dout_NC, accumulate)
 
-        With `hand_over`, the caller gets `dout_NC` and the tokens, and will do that addition later.
-        """
-        kernels, dwte_VC, dwpe_SC = self.kernels, self.wte.grad, grad_of(self.wpe)
-        dout_NC, positions_BT = self.end.backward(dout_NC, accumulate), self.masks.positions_BT
-        if hand_over is not None:
-            hand_over(dout_NC, self.tokens_BT)
-            dwte_VC = None
-        if dwte_VC is not None and not accumulate and not shared_with_head:
-            kernels.clear(dwte_VC)
-        if dwte_VC is not None:
-            by_row = dwpe_SC if positions_BT is None else None
-            kernels.embedding_backward(
-                dwte_VC, by_row, dout_NC, self.tokens_BT, accumulate=accumulate
-            )
-        if dwpe_SC is not None and positions_BT is not None:  # these are looked up, as tokens are
-            if not accumulate:
-                kernels.clear(dwpe_SC)
-            kernels.embedding_backward(dwpe_SC, None, dout_NC, positions_BT, accumulate=True)
-        elif dwpe_SC is not None and dwte_VC is None:  # the sum over the rows is all that is left
+    def backward_positions(self, dout_NC: Array, accumulate: bool) -> None:
+        if (dwpe_SC := grad_of(self.wpe)) is None:
+            return
+        if self.masks.positions_BT is not None:  # packed rows look their positions up
+            self._add_to_rows(dwpe_SC, self.masks.positions_BT, dout_NC, accumulate)
+        else:  # the same T vectors are added to every row, as a bias would be
             B, T = self.tokens_BT.shape
             dout_BX = dout_NC.reshape(B, -1)
-            kernels.bias_backward(dwpe_SC[:T].reshape(-1), dout_BX, accumulate=accumulate)
+            self.kernels.bias_backward(dwpe_SC[:T].reshape(-1), dout_BX, accumulate=accumulate)
+
+    def _add_to_rows(self, dtable: Array, ids_BT: Array, dout_NC: Array, keeps: bool) -> None:
+        """Add each token's gradient to its id's row of `dtable`, which is first cleared or kept."""
+        if not keeps:
+            self.kernels.clear(dtable)
+        self.kernels.embedding_backward(dtable, None, dout_NC, ids_BT, accumulate=True)
 
 
 class Norm:
@@ -271,15 +273,17 @@ class Norm:
         return self.out_NC
 
     def backward(
-        self, dstream_NC: Array, dout_NC: Array, added_bias: Parameter | None, accumulate: bool,
-        *, need_output: bool, add_to_stream: bool = True,
-    ) -> None:  # fmt: skip
-        """Add the input's gradient to `dstream_NC`, and with `need_output` write `out_NC` again.
-
-        `added_bias` is the bias that forward added to the stream. It gets its gradient here.
-        """
+        self,
+        dstream_NC: Array,
+        dout_NC: Array,
+        accumulate: bool,
+        *,
+        need_output: bool,
+        add_to_stream: bool = True,
+    ) -> None:
+        """Add the input's gradient to `dstream_NC`. With `need_output`, write `out_NC` again."""
         self.kernels.layernorm_backward(
-            dstream_NC, self.weight.grad, grad_of(self.bias), grad_of(added_bias),
+            dstream_NC, self.weight.grad, grad_of(self.bias), None,
             dout_NC, self.stream_NC, self.mean_N, self.rstd_N, self.weight.value,
             add_to_stream=add_to_stream, accumulate=accumulate,
             out_NC=self.out_NC if need_output else None,
@@ -328,20 +332,24 @@ class QKNorm:
 
 
 class Attention:
-    """stream + projection(causal self-attention(qkv(norm(stream))))
+    """stream + projection(causal_self_attention(qkv(norm(stream))))
 
     In grouped-query attention G heads of queries share each head of keys and values. The 3 of
     `qkv_BT3HD` then grows to G + 2: it has G sets of queries, the keys and the values, each with H
-    heads. Query [g, h] meets key [h], and its result is head h * G + g of `attended_BTHD`.
+    heads. Query head (g, h) attends to key head h, and writes head h * G + g of `attended_BTHD`.
     """
 
     @staticmethod
     def declare(name: str, config: ModelConfig) -> list[Spec]:
         G, H, D = config.queries_per_key, config.kv_heads, config.head_dim
         qkv = Linear.declare_expanding(
-            f"{name}.c_attn", (G + 2) * H * D, config, config.has_qkv_bias,
-            stacked=G + 2, first_matrix_parts=G,
-        )  # fmt: skip
+            f"{name}.c_attn",
+            (G + 2) * H * D,
+            config,
+            config.has_qkv_bias,
+            stacked=G + 2,
+            first_matrix_parts=G,
+        )
         projection = Linear.declare_projection(
             f"{name}.c_proj", G * H * D, config, config.has_projection_bias
         )
@@ -405,9 +413,7 @@ class Attention:
                 self.qkv_BT3HD, self.cos_sin_2SR, start_1, positions_BT=self.masks.positions_BT
             )
 
-    def backward(
-        self, dstream_NC: Array, dbranch_NC: Array, added_bias: Parameter | None, accumulate: bool
-    ) -> None:
+    def backward(self, dstream_NC: Array, dbranch_NC: Array, accumulate: bool) -> None:
         """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
         dqkv_N3C, positions_BT = _by_token(self.dqkv_BT3HD), self.masks.positions_BT
         dbranch_NC = self.end.backward(dbranch_NC, accumulate)
@@ -435,7 +441,7 @@ class Attention:
         with self.ranks.summing(self.dnormed_NC):
             self.projection.backward_weight(dbranch_NC, _by_token(self.attended_BTHD), accumulate)
         self.norm.backward(
-            dstream_NC, self.dnormed_NC, added_bias, accumulate, need_output=self.qkv.needs_input
+            dstream_NC, self.dnormed_NC, accumulate, need_output=self.qkv.needs_input
         )
         # This comes last, because it reads the norm's output, which has only now been rewritten.
         self.qkv.backward_weight(dqkv_N3C, self.norm.out_NC, accumulate)
@@ -492,25 +498,21 @@ class MLP:
         """One kernel is `up`, its bias and GELU. It stores `pre_NF` without the bias."""
         if self.up.adapters:  # which must add their part before GELU
             self.up.forward(self.pre_NF, normed_NC, add_bias=False)
-            self.recompute_cheap()
+            self._activation()
             return
         self.kernels.linear_gelu_forward(
             self.hidden_NF, self.pre_NF, normed_NC, self.up.weight.value, value_of(self.up.bias),
             erf=self.erf,
         )  # fmt: skip
 
-    def backward(
-        self, dstream_NC: Array, dbranch_NC: Array, added_bias: Parameter | None, accumulate: bool
-    ) -> None:
+    def backward(self, dstream_NC: Array, dbranch_NC: Array, accumulate: bool) -> None:
         """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
         dbranch_NC = self.end.backward(dbranch_NC, accumulate)
         self._backward_to_pre(dbranch_NC, accumulate)
         self.up.backward_input(self.dnormed_NC, self.dpre_NF)
         with self.ranks.summing(self.dnormed_NC):
             self.down.backward_weight(dbranch_NC, self.hidden_NF, accumulate)
-        self.norm.backward(
-            dstream_NC, self.dnormed_NC, added_bias, accumulate, need_output=self.up.needs_input
-        )
+        self.norm.backward(dstream_NC, self.dnormed_NC, accumulate, need_output=self.up.needs_input)
         self.up.backward_weight(self.dpre_NF, self.norm.out_NC, accumulate)
 
     def _backward_to_pre(self, dbranch_NC: Array, accumulate: bool) -> None:
@@ -528,7 +530,11 @@ class MLP:
         )  # fmt: skip
 
     def recompute_cheap(self) -> None:
-        """Fill `hidden_NF` again, for `--recompute cheap`."""
+        """Fill `hidden_NF` again, for `--recompute cheap`, if backward reads it."""
+        if self.down.needs_input:
+            self._activation()
+
+    def _activation(self) -> None:
         self.kernels.gelu_forward(self.hidden_NF, self.pre_NF, value_of(self.up.bias), erf=self.erf)
 
 
@@ -548,7 +554,7 @@ class SwiGLU(MLP):
 
     def _up_and_activation(self, normed_NC: Array) -> None:
         self.up.forward(self.pre_NF, normed_NC)
-        self.kernels.swiglu_forward(self.hidden_NF, self.pre_N2F)
+        self._activation()
 
     def _backward_to_pre(self, dbranch_NC: Array, accumulate: bool) -> None:
         self.down.backward_input(self.dhidden_NF, dbranch_NC)
@@ -556,7 +562,7 @@ class SwiGLU(MLP):
         self.kernels.swiglu_backward(dpre_N2F, self.dhidden_NF, self.pre_N2F)
         self.up.backward_bias(self.dpre_NF, accumulate)
 
-    def recompute_cheap(self) -> None:
+    def _activation(self) -> None:
         self.kernels.swiglu_forward(self.hidden_NF, self.pre_N2F)
 
 

@@ -3,49 +3,20 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
-
-from numpy.typing import NDArray
+from typing import Any, TypeVar
 
 from gpt2._backend.choice import Backend
-from gpt2._backend.interface import Array
-from gpt2._data.batch import Batch
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.buffers import Buffers
-from gpt2._model.head import Head
+from gpt2._model.centring import CentredParameters
 from gpt2._model.layer_setup import Additions, Cache, LayerSetup
-from gpt2._model.parameters import FROZEN, ParameterGroup, Parameters
+from gpt2._model.parameters import FROZEN, ParameterGroup, Parameters, group_of
 from gpt2._model.spec import Layout
 from gpt2._model.transformer import Transformer
 from gpt2._ranks.mesh import Mesh
 from gpt2._settings import Recompute
 
 _Layers = TypeVar("_Layers")
-
-
-class Network(Protocol):
-    """What scoring and sampling need of a Transformer, or of one rank's part of it."""
-
-    @property
-    def head(self) -> Head | None:
-        """None on a rank that has no part of the head."""
-
-    def set_tokens(self, tokens_BT: NDArray[Any]) -> None: ...
-
-    def set_batch(self, batch: Batch) -> None: ...
-
-    def forward(self) -> None: ...
-
-
-class Scoring(Protocol):
-    """What validation needs of the layers that a training step has built."""
-
-    def set_batch(self, batch: Batch) -> None: ...
-
-    def forward(self) -> None: ...
-
-    def losses(self) -> Array | None:
-        """Each token's loss, or None on a rank that has no part of the head."""
 
 
 class Model:
@@ -65,10 +36,22 @@ class Model:
         self.config, self.backend, self.kernels = config, backend, backend.kernels
         self.mesh, self.additions = mesh or Mesh(), additions or Additions()
         self.layout: Layout = Transformer.declare(config, self.additions.lora)
-        self.parameters = self._allocate_parameters(groups)
 
-    def _allocate_parameters(self, groups: Sequence[ParameterGroup]) -> Parameters:
-        return Parameters(self.layout, groups, self.backend, self.mesh)
+        held, copies = self._held_modules()
+        holds_head = any(spec.is_head for specs in held.values() for spec in specs)
+        is_centred = holds_head and backend.dtype != backend.full_dtype
+        kind = CentredParameters if is_centred else Parameters
+        self.parameters = kind(held, groups, backend, self.mesh, copies)
+
+        # The backward pass need not go below the first module that is trained, on any rank.
+        self._needs_backward: set[str] = set()
+        for module, specs in self.layout.items():
+            if self._needs_backward or any(group_of(spec, groups).rule for spec in specs):
+                self._needs_backward.add("embedding" if module in ("wte", "wpe") else module)
+
+    def _held_modules(self) -> tuple[Layout, list[str]]:
+        """The modules that this rank holds, and which of them are copies of another rank's."""
+        return self.layout, []
 
     def with_own_gradients(self) -> "Model":
         """A model that reads these same weights, and writes its gradients elsewhere."""
@@ -86,22 +69,20 @@ class Model:
     ) -> _Layers:
         """Layers for B rows of T tokens. With a `recompute` of None they cannot run backward."""
         buffers = Buffers(self.backend, recompute)
-        setup = partial(
-            LayerSetup, self.config, self.additions, self.backend, self.parameters, buffers,
-            self.mesh.tensor, B, T, cache,
-        )  # fmt: skip
+        shared = self.config, self.additions, self.backend, self.parameters, self._needs_backward
+        setup = partial(LayerSetup, *shared, buffers, self.mesh.tensor, B, T, cache)
         return buffers.build(lambda: make_layers(setup()))
 
-    def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Network:
+    def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Transformer:
         return self.build(Transformer, B, T, None, cache)
 
     def captured(
         self, work: Callable[..., None], varies_with: Callable[[], int] = lambda: 0
     ) -> Callable[..., None]:
-        """`work`, made quicker on a GPU, which records its launches as a graph and replays that.
+        """A function that does `work`. A GPU records its launches as a graph, and replays that.
 
-        So `work` must make the same launches whenever it gets the same arguments, and `varies_with`
-        gives the same. Its messages to other ranks are sent between the graphs.
+        There is one graph for each set of arguments and each result of `varies_with`, so those must
+        decide which kernels `work` launches. Messages to other ranks are sent between graphs.
         """
         if not self.backend.uses_graphs:
             return work

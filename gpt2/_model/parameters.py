@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
-from gpt2._model.centring import Centring
 from gpt2._model.spec import ALIGNMENT, Layout, Spec, WeightReader
 from gpt2._ranks.group import Wait
 from gpt2._ranks.mesh import Mesh
@@ -42,6 +41,10 @@ class ParameterGroup:
 FROZEN = ParameterGroup(rule=None)  # no gradients, and no fp32 copy beside 16-bit weights
 
 
+def group_of(spec: Spec, groups: Sequence[ParameterGroup]) -> ParameterGroup:
+    return next(group for group in groups if group.takes(spec))
+
+
 @dataclass(frozen=True)
 class Parameter:
     """One tensor, as views into its bucket. They include any padding rows."""
@@ -49,7 +52,6 @@ class Parameter:
     spec: Spec
     value: Array  # what the model computes with
     grad: Array  # None if it is not trained
-    mean_row: Array | None = None  # what has been taken out of each row of `value`
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,17 +128,13 @@ class Parameters:
         mesh: Mesh,
         copies: Collection[str] = (),
     ) -> None:
-        self._backend, self._mesh = backend, mesh
+        self.backend, self._mesh = backend, mesh
         self.groups = list(groups)
         self.buckets: list[Bucket] = []
-        for module, remaining in layout.items():
+        for module, specs in layout.items():
             for group in groups:
-                taken = [spec for spec in remaining if group.takes(spec)]
-                remaining = [spec for spec in remaining if not group.takes(spec)]
-                if taken:
+                if taken := [spec for spec in specs if group_of(spec, groups) is group]:
                     self.buckets.append(self._allocate(module, group, taken, module in copies))
-            if remaining:
-                raise ValueError(f"no parameter group takes {remaining[0].name}")
 
         self._by_name = _views_by_name(self.buckets)
         self._arriving: dict[Bucket, Wait] = {}
@@ -145,26 +143,10 @@ class Parameters:
             if bucket.group.is_sharded and mesh.data.size > 1:
                 self._sharded.setdefault(bucket.module, []).append(bucket)
 
-        self._centred: tuple[Bucket, Centring] | None = None
-        for bucket in self.buckets:
-            for spec, place in bucket.places():
-                if spec.is_head and backend.dtype != backend.full_dtype:
-                    self._centre(bucket, spec, place)
-
-    def _centre(self, bucket: Bucket, spec: Spec, place: slice) -> None:
-        whole, owned = bucket.wholes[bucket.specs.index(spec)], bucket.within_owned(place)
-        centring = Centring(
-            self._backend, whole, bucket.master[owned], bucket.values[bucket.owned][owned],
-            first_element=bucket.owned.start + owned.start - place.start,
-            holders=[self._mesh.tensor, *([self._mesh.data] if bucket.group.is_sharded else [])],
-        )  # fmt: skip
-        self._centred = bucket, centring
-        self._by_name[spec.name] = dataclasses.replace(self[spec.name], mean_row=centring.mean_C)
-
     def _allocate(
         self, module: str, group: ParameterGroup, wholes: list[Spec], is_copy: bool
     ) -> Bucket:
-        mesh, backend, zeros = self._mesh, self._backend, self._backend.kernels.zeros
+        mesh, backend, zeros = self._mesh, self.backend, self.backend.kernels.zeros
         wholes = sorted(wholes, key=_bucket_order)
         specs = [spec.part(mesh.tensor.rank, mesh.tensor.size) for spec in wholes]
         size = sum(spec.span for spec in specs)
@@ -190,7 +172,7 @@ class Parameters:
         other.buckets = []
         for bucket in self.buckets:
             if bucket.grads is not None:
-                grads = self._backend.kernels.zeros((len(bucket.grads),), self._backend.full_dtype)
+                grads = self.backend.kernels.zeros((len(bucket.grads),), self.backend.full_dtype)
                 bucket = dataclasses.replace(bucket, grads=grads)
             other.buckets.append(bucket)
         other._by_name = _views_by_name(other.buckets)
@@ -214,27 +196,23 @@ class Parameters:
 
     def zeros_like_masters(self, buckets: Sequence[Bucket]) -> dict[Bucket, Array]:
         """A new array for each bucket, laid out like its `master`, for an optimizer's state."""
-        zeros, dtype = self._backend.kernels.zeros, self._backend.full_dtype
+        zeros, dtype = self.backend.kernels.zeros, self.backend.full_dtype
         return {bucket: zeros((len(bucket.master),), dtype) for bucket in buckets}
 
     def load(self, read: WeightReader) -> None:
         """Overwrite every weight. Where there are several ranks, all of them call it."""
-        if self._centred is not None and self._centred[0].group.rule is None:
-            read = self._centred[1].on_the_host(read)
         arrays = {}
         for bucket in self.buckets:
             has_master_copy = bucket.rounded is not None
             arrays[bucket] = [bucket.values, bucket.master] if has_master_copy else [bucket.values]
         self.fill(arrays, read)
-        if self._backend.dtype != self._backend.full_dtype:
+        if self.backend.dtype != self.backend.full_dtype:
             self._mesh.world.meet()
             self.finish_update()
             self._wait_now(self.buckets)
 
     def finish_update(self) -> None:
-        """Bring all that the model computes with into line with the masters, which have changed."""
-        if self._centred is not None and self._centred[0].group.rule is not None:
-            self._centred[1].round_again()
+        """Make the weights that the model computes with follow the changed master weights."""
         if self._sharded:
             self._mesh.data.between_graphs(self._start_fetching)
 
@@ -286,7 +264,7 @@ class Parameters:
             place = bucket.within_owned(place)
             values = values[skipped : skipped + place.stop - place.start]
         if len(values):
-            self._backend.kernels.upload(flat[place], values)
+            self.backend.kernels.upload(flat[place], values)
 
     def assemble(self, bucket: Bucket, flat: Array, data_rank: int = 0) -> dict[str, NDArray[Any]]:
         """Host copies of whole tensors, from an array on each rank that is laid out as for `fill`.
@@ -295,7 +273,7 @@ class Parameters:
         the tensors, and the others get none. Owned slices are joined in the bucket's gradients,
         which are zero afterwards.
         """
-        mesh, kernels = self._mesh, self._backend.kernels
+        mesh, kernels = self._mesh, self.backend.kernels
         self._wait_now([bucket])
         is_slice = len(flat) < len(bucket.values)
         if is_slice:
@@ -314,11 +292,7 @@ class Parameters:
 
     def weights_of(self, bucket: Bucket, data_rank: int = 0) -> dict[str, NDArray[Any]]:
         """Host copies of the fp32 weights, unpadded, on the ranks that `assemble` gives them to."""
-        tensors = self.assemble(bucket, bucket.master, data_rank)
-        for name, values in tensors.items():
-            if self[name].mean_row is not None and self[name].grad is None:  # it has no master
-                values += self._backend.kernels.download(self[name].mean_row)
-        return tensors
+        return self.assemble(bucket, bucket.master, data_rank)
 
     def weights(self) -> dict[str, NDArray[Any]]:
         return {name: x for bucket in self.buckets for name, x in self.weights_of(bucket).items()}

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.batch import Batch
-from gpt2._model.model import Model, Network, Scoring
+from gpt2._model.centring import restore_logits
+from gpt2._model.model import Model
+from gpt2._model.transformer import Transformer
 
 
 def padded_length(tokens: int) -> int:
@@ -20,19 +22,18 @@ def padded_length(tokens: int) -> int:
     return math.ceil(tokens / unit) * unit
 
 
-def download_logits(model: Model, network: Network, rows: int) -> NDArray[Any]:
+def download_logits(model: Model, network: Transformer, rows: int) -> NDArray[Any]:
     """After a forward pass over `rows` tokens: their logits, as (rows, vocab_size)."""
     head = network.head
-    if head is not None:
-        chunks = [model.kernels.download(head.logits(chunk)) for chunk in head.chunks]
+    if model.mesh.is_last:
+        normed_NC = head.norm.out_NC
+        chunks = [model.kernels.download(head.logits(normed_NC[chunk])) for chunk in head.chunks]
         own_NV = np.concatenate(chunks)[:, : len(head.own_ids)]
-        if (mean_row_C := head.linear.weight.mean_row) is not None:
-            normed_NC = model.kernels.download(head.norm.out_NC)
-            own_NV += (normed_NC @ model.kernels.download(mean_row_C))[:, None]
+        restore_logits(own_NV, normed_NC, model.parameters)
         if model.mesh.replica.size == 1:
             return own_NV
     logits_NV = np.zeros((rows, model.config.vocab_size), np.float32)
-    if head is not None:
+    if model.mesh.is_last:
         logits_NV[:, head.own_ids.start : head.own_ids.stop] = own_NV
     return model.mesh.replica.summed(logits_NV)
 
@@ -47,17 +48,18 @@ def logits_of(model: Model, inputs_BT: NDArray[Any]) -> NDArray[Any]:
 
 
 def target_scores(
-    model: Model, network: Network, batch: Batch
+    model: Model, network: Transformer, batch: Batch
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each target's log-probability, and whether greedy sampling would write it, as (B, T)."""
     network.set_batch(batch)
     network.forward()
     kernels, targets_N = model.kernels, batch.targets_BT.ravel()
     scores_2N = np.zeros((2, len(targets_N)))
-    if (head := network.head) is not None:
+    if model.mesh.is_last:
+        head = network.head
         likeliest_N, chunks = kernels.zeros((len(targets_N),), "int32"), []
         for rows in head.chunks:
-            logits_NV = head.logits(rows)
+            logits_NV = head.logits(head.norm.out_NC[rows])
             kernels.likeliest_tokens(likeliest_N[rows], logits_NV, vocab_size=len(head.own_ids))
             chunks.append(kernels.download(head.softmax_statistics(logits_NV, rows)))
         # Each of the P tensor-parallel ranks has seen only its part of the vocabulary.
@@ -76,7 +78,7 @@ def target_scores(
 
 def evaluate_loss(
     model: Model,
-    network: Scoring,
+    network: Transformer,
     batches: Iterable[Batch],
     should_stop: Callable[[], bool] = lambda: False,
 ) -> tuple[float, int]:
@@ -88,7 +90,7 @@ def evaluate_loss(
             break
         network.set_batch(batch)
         network.forward()
-        losses_N = network.losses()
+        losses_N = network.losses() if model.mesh.is_last else None
         if losses_N is not None and model.mesh.tensor.rank == 0:  # the others have the same
             total += float(model.kernels.download(losses_N).sum(dtype="float64"))
             count += batch.scored_tokens

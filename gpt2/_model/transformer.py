@@ -1,40 +1,20 @@
 """The whole model: an embedding, a stack of blocks, and a head. The layers are in `layers.py`."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 from numpy.typing import NDArray
 
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
 from gpt2._model.architecture import ModelConfig
+from gpt2._model.centring import embedding_for
 from gpt2._model.head import Head
 from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.layers import MLPS, Attention, Embedding, Norm, Stream
 from gpt2._model.lora import Lora
-from gpt2._model.parameters import Parameter
+from gpt2._model.skipping_head import SkippingHead
 from gpt2._model.spec import Layout, Spec
-
-
-class TokenGradients(Protocol):
-    def put(self, dout_NC: Array, tokens_BT: Array) -> None: ...
-
-
-class Reducer(Protocol):
-    """Sends gradients to other ranks while backward goes on. See `_parallel/reducing.py`."""
-
-    def start(self, *modules: str) -> None:
-        """Backward calls it as soon as these modules' gradients are complete."""
-
-    def finish(self) -> None:
-        """Wait until every gradient has been summed over all ranks."""
-
-    def seconds_waited(self) -> list[float]:
-        """How long `finish` kept the device waiting in each of the latest steps."""
-
-    @property
-    def tokens(self) -> TokenGradients | None:
-        """If there is one, it adds the tokens' part to the embedding's gradient, after the sum."""
 
 
 class Block:
@@ -52,7 +32,7 @@ class Block:
     def __init__(self, name: str, setup: LayerSetup) -> None:
         self.name = name
         N, C = setup.N, setup.config.n_embd
-        # All else in the block can be computed again from its input.
+        # Every other activation of the block can be computed again from its input.
         self.input_NC = setup.buffers.activation("block input", "checkpoint", N, C)
         ln_1 = Norm(f"{name}.ln_1", setup, self.input_NC)
         ln_2 = Norm(f"{name}.ln_2", setup, self._mlp_input(setup))
@@ -66,14 +46,13 @@ class Block:
         stream = self.attention.forward(stream)
         return self.mlp.forward(stream)
 
-    def backward(self, dstream_NC: Array, added_bias: Parameter | None, accumulate: bool) -> None:
+    def backward(self, dstream_NC: Array, accumulate: bool) -> None:
         """Turn the gradient of the stream after this block into that before it, in place.
 
         The gradient of a sum is that of each of its terms, so `dstream_NC` is also each branch's.
-        The MLP's norm added attention's last bias, so that is where the bias gets its gradient.
         """
-        self.mlp.backward(dstream_NC, dstream_NC, self.attention.end.bias_left_to_norm, accumulate)
-        self.attention.backward(dstream_NC, dstream_NC, added_bias, accumulate)
+        self.mlp.backward(dstream_NC, dstream_NC, accumulate)
+        self.attention.backward(dstream_NC, dstream_NC, accumulate)
 
     def recompute(self) -> None:
         """Fill the activations again, for `--recompute block`."""
@@ -82,7 +61,7 @@ class Block:
 
 
 class ParallelBlock(Block):
-    """GPT-NeoX's other block, in which both read the same input: x = x + attention(x) + mlp(x)."""
+    """GPT-NeoX's block, in which both branches read one input: x = x + attention(x) + mlp(x)."""
 
     def __init__(self, name: str, setup: LayerSetup) -> None:
         super().__init__(name, setup)
@@ -99,55 +78,42 @@ class ParallelBlock(Block):
         with_mlp = self.mlp.forward(Stream(self.input_NC))
         return self.mlp.end.forward(self.with_attention_NC, with_mlp.branch_NC)
 
-    def backward(self, dstream_NC: Array, added_bias: Parameter | None, accumulate: bool) -> None:
+    def backward(self, dstream_NC: Array, accumulate: bool) -> None:
         self.doutput_NC[...] = dstream_NC  # both branches start from it, while dstream_NC changes
-        self.mlp.backward(dstream_NC, self.doutput_NC, None, accumulate)
-        self.attention.end.backward_bias(self.doutput_NC, accumulate)
-        self.attention.backward(dstream_NC, self.doutput_NC, added_bias, accumulate)
+        self.mlp.backward(dstream_NC, self.doutput_NC, accumulate)
+        self.attention.backward(dstream_NC, self.doutput_NC, accumulate)
 
     def recompute(self) -> None:
         self.attention.forward(Stream(self.input_NC), need_output=False)
         self.mlp.forward(Stream(self.input_NC), need_output=False)
 
 
-class Blocks:
-    """Several blocks, one after the other."""
+class Reducer:
+    """Sums the gradients over the data-parallel ranks while the backward pass goes on.
 
-    def __init__(self, layers: Iterable[int], setup: LayerSetup) -> None:
-        kind = ParallelBlock if setup.config.parallel_residual else Block
-        self.blocks = [kind(f"h.{layer}", setup) for layer in layers]
-        self.recompute, self.parameters = setup.buffers.recompute, setup.parameters
-        self.input_NC = self.blocks[0].input_NC
-        self.end = self.blocks[-1].mlp.end  # its branch is still to be added to the output
+    On one device there is nothing to sum, so this base class does nothing. The one for several
+    ranks is in `_parallel/reducing.py`.
+    """
 
-    def forward(self, stream: Stream) -> Stream:
-        for block in self.blocks:
-            self.parameters.wait_for(block.name)
-            stream = block.forward(stream)
-        return stream
+    def after_head(self) -> None:
+        """Called when the head's gradients are complete."""
 
-    def backward(
-        self, dstream_NC: Array, accumulate: bool, reducer: Reducer | None,
-        *, right_after_forward: bool = True, down_to: int = 0,
-    ) -> None:  # fmt: skip
-        """Turn the gradient of the output into that of the input, in place.
+    def after_block(self, name: str) -> None:
+        """Called when this block's gradients are complete."""
 
-        Under `--recompute` the blocks share buffers, so each must fill them again in its turn.
-        Only the last block need not, if no other forward pass has run since its own.
-        """
-        for index, block in reversed(list(enumerate(self.blocks))[down_to:]):
-            was_overwritten = block is not self.blocks[-1] or not right_after_forward
-            if was_overwritten and self.recompute == "cheap":
-                block.attention.recompute_cheap()
-                if block.mlp.down.needs_input:
-                    block.mlp.recompute_cheap()
-            elif was_overwritten and self.recompute == "block":
-                block.recompute()
+    def embedding_backward(self, embedding: Embedding, dout_NC: Array, accumulate: bool) -> None:
+        """Go back through the embedding. Several ranks may put off a part of that."""
+        embedding.backward(dout_NC, accumulate)
 
-            added_bias = self.blocks[index - 1].mlp.end.bias_left_to_norm if index > 0 else None
-            block.backward(dstream_NC, added_bias, accumulate)
-            if reducer is not None:
-                reducer.start(block.name)
+    def finish(self) -> None:
+        """Wait until every gradient has been summed."""
+
+    def seconds_waited(self) -> list[float]:
+        """How long `finish` kept the device waiting in each of the latest steps."""
+        return []
+
+
+NO_REDUCER = Reducer()
 
 
 class Transformer:
@@ -172,21 +138,29 @@ class Transformer:
         return layout
 
     def __init__(self, setup: LayerSetup) -> None:
-        self.config, self.masks = setup.config, setup.masks
-        self.embedding = Embedding(setup)
-        self.blocks = Blocks(range(self.config.n_layer), setup)
-        self.head = Head(setup)
-        self.dstream_NC = setup.buffers.backward_scratch("dstream", setup.N, self.config.n_embd)
+        self.setup, config = setup, setup.config
+        self.embedding = self._make_embedding()
+        kind = ParallelBlock if config.parallel_residual else Block
+        self.blocks = [kind(f"h.{layer}", setup) for layer in self._layers()]
+        self.head = self._make_head()
+        self.dstream_NC = setup.buffers.backward_scratch("dstream", setup.N, config.n_embd)
+        # Under `--recompute` the blocks share buffers, which the last block has written last.
+        self.block_with_activations: Block | None = self.blocks[-1]
 
-        # Backward need not go below the first layer that is trained.
-        trained = {bucket.module for bucket in setup.parameters.trained}
-        self._trains_embedding = not trained.isdisjoint({"wte", "wpe"})
-        is_trained = [self._trains_embedding or x.name in trained for x in self.blocks.blocks]
-        self._first_trained = [*is_trained, True].index(True)
+    # A stage of a pipeline has only some of the parts, and overrides these three methods.
+
+    def _make_embedding(self) -> Embedding:
+        return embedding_for(self.setup)
+
+    def _layers(self) -> Iterable[int]:
+        return range(self.setup.config.n_layer)
+
+    def _make_head(self) -> Head:
+        return SkippingHead(self.setup) if self.setup.trains else Head(self.setup)
 
     @property
     def head_rows(self) -> int:
-        """The launches of the loss depend on it."""
+        """How many tokens the loss is computed for. Its kernel launches depend on that."""
         return self.head.rows_computed
 
     def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
@@ -194,14 +168,16 @@ class Transformer:
         self.embedding.set_tokens(tokens_BT)
 
     def set_batch(self, batch: Batch) -> None:
-        self.masks.set_batch(batch)
+        self.setup.masks.set_batch(batch)
         self.embedding.set_tokens(batch.inputs_BT)
         self.head.set_targets(batch.targets_BT)
 
     def forward(self) -> None:
         """Go from the tokens to the output of the final norm."""
-        stream = self.embedding.forward(self.blocks.input_NC)
-        stream = self.blocks.forward(stream)
+        stream = self.embedding.forward(self.blocks[0].input_NC)
+        for block in self.blocks:
+            self.setup.parameters.wait_for(block.name)
+            stream = block.forward(stream)
         self.head.forward(stream)
 
     def losses(self) -> Array:
@@ -210,20 +186,25 @@ class Transformer:
 
     def loss_and_head_backward(self, dloss_1: Array, accumulate: bool) -> Array:
         """Return each token's loss, and begin the backward pass by going back through the head."""
-        added_bias = self.blocks.end.bias_left_to_norm
-        return self.head.losses_and_backward(self.dstream_NC, dloss_1, added_bias, accumulate)
+        return self.head.losses_and_backward(self.dstream_NC, dloss_1, accumulate)
 
-    def backward(self, accumulate: bool, reducer: Reducer | None = None) -> None:
+    def backward(self, accumulate: bool, reducer: Reducer = NO_REDUCER) -> None:
         """Go on from the head, back through the blocks and the embedding."""
-        hand_over = None
-        if reducer is not None and reducer.tokens is not None:
-            hand_over = reducer.tokens.put
-            reducer.start("ln_f", "wte")
-        elif reducer is not None:
-            reducer.start("ln_f", "lm_head")
-        self.blocks.backward(self.dstream_NC, accumulate, reducer, down_to=self._first_trained)
-        if self._trains_embedding:
-            self.embedding.backward(
-                self.dstream_NC, accumulate,
-                shared_with_head=self.config.tied_head, hand_over=hand_over,
-            )  # fmt: skip
+        reducer.after_head()
+        for block in reversed(self.blocks):
+            if block.name not in self.setup.needs_backward:
+                return
+            if block is not self.block_with_activations:
+                self._recompute(block)
+            block.backward(self.dstream_NC, accumulate)
+            reducer.after_block(block.name)
+        if "embedding" in self.setup.needs_backward:
+            reducer.embedding_backward(self.embedding, self.dstream_NC, accumulate)
+
+    def _recompute(self, block: Block) -> None:
+        """Fill those of the block's activations again that `--recompute` has not kept."""
+        if self.setup.buffers.recompute == "block":
+            block.recompute()
+        elif self.setup.buffers.recompute == "cheap":
+            block.attention.recompute_cheap()
+            block.mlp.recompute_cheap()

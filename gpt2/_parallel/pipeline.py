@@ -1,14 +1,14 @@
 """Pipeline parallelism: each rank holds a stage, which is some of the model's blocks.
 
 The first stage also has the embedding, and the last the head. Activations pass from each stage to
-the next, and their gradients pass back. This file drives the same layers as `transformer.py` and
-`step.py` do, and nothing in it is used on one device.
+the next, and their gradients pass back. A stage is a Transformer whose missing ends are messages,
+and its step is a Step that takes the micro-batches in another order.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from numpy.typing import NDArray
 
@@ -17,13 +17,12 @@ from gpt2._data.batch import Batch
 from gpt2._model.head import Head
 from gpt2._model.layer_setup import Cache, LayerSetup
 from gpt2._model.layers import Embedding, Stream
-from gpt2._model.model import Model, Network
-from gpt2._model.parameters import ParameterGroup, Parameters
-from gpt2._model.transformer import Blocks, Reducer
-from gpt2._parallel.reducing import GradientReducer
+from gpt2._model.model import Model
+from gpt2._model.spec import Layout
+from gpt2._model.transformer import NO_REDUCER, Reducer, Transformer
 from gpt2._ranks.mesh import Mesh
 from gpt2._train.optimizer import Optimizer
-from gpt2._train.step import StepShape, count_scored_tokens, mean_loss
+from gpt2._train.step import Step, StepShape
 from gpt2.errors import UserError
 
 # An array, and the stage that it is sent to or received from.
@@ -54,20 +53,60 @@ def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> lis
     return moves
 
 
-class Stage:
-    """This rank's part of a Transformer, with the activations of one micro-batch."""
+class _FromEarlierStage:
+    """Takes the embedding's place. The stream has already arrived in the first block's input."""
+
+    def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
+        pass
+
+    def forward(self, input_NC: Array) -> Stream:
+        return Stream(input_NC)
+
+    def backward(self, dout_NC: Array, accumulate: bool) -> None:
+        pass
+
+
+class _ToLaterStage:
+    """Takes the head's place. It completes the stream in `output_NC`, which is then sent on."""
+
+    rows_computed = 0
+
+    def __init__(self, setup: LayerSetup, output_NC: Array) -> None:
+        self._kernels, self._output_NC = setup.backend.kernels, output_NC
+
+    def set_targets(self, targets_BT: NDArray[Any]) -> None:
+        pass
+
+    def forward(self, stream: Stream) -> None:
+        stream.add_into(self._output_NC, self._kernels)
+
+
+class Stage(Transformer):
+    """This rank's part of the model, with the activations of one micro-batch."""
 
     def __init__(self, mesh: Mesh, setup: LayerSetup) -> None:
-        self.mesh, self.kernels, self.masks = mesh, setup.backend.kernels, setup.masks
-        self.embedding = Embedding(setup) if mesh.is_first else None
-        self.blocks = Blocks(mesh.layers(setup.config.n_layer), setup)
-        self.head = Head(setup) if mesh.is_last else None
+        self.mesh, shape = mesh, (setup.N, setup.config.n_embd)
+        self.output_NC = None if mesh.is_last else setup.buffers.scratch("output", *shape)
+        super().__init__(setup)
+        if not mesh.is_last:  # other micro-batches go forward before this one goes back
+            self.block_with_activations = None
+        if setup.trains:  # one micro-batch's gradient may be sent while another's is received
+            self.dstream_NC = setup.buffers.activation("dstream", "checkpoint", *shape)
 
-        buffers, shape = setup.buffers, (setup.N, setup.config.n_embd)
-        self.output_NC = None if mesh.is_last else buffers.scratch("output", *shape)
-        # This is not shared, since one micro-batch's may be sent while another's is received.
-        trains = buffers.recompute is not None
-        self.dstream_NC = buffers.activation("dstream", "checkpoint", *shape) if trains else None
+    def _make_embedding(self) -> Embedding:
+        if not self.mesh.is_first:
+            return cast(Embedding, _FromEarlierStage())
+        embedding = super()._make_embedding()
+        embedding.follows_tied_head = False  # the head has a copy of the matrix, on the last stage
+        return embedding
+
+    def _layers(self) -> Iterable[int]:
+        return self.mesh.layers(self.setup.config.n_layer)
+
+    def _make_head(self) -> Head:
+        if self.mesh.is_last:
+            return super()._make_head()
+        return cast(Head, _ToLaterStage(self.setup, self.output_NC))
 
     def with_earlier(self, array: Array) -> list[Message]:
         """A message to or from the stage before this one, if there is such a stage."""
@@ -77,133 +116,78 @@ class Stage:
         """A message to or from the stage after this one, if there is such a stage."""
         return [] if self.mesh.is_last else [(array, self.mesh.pipeline.rank + 1)]
 
-    def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
-        if self.embedding is not None:
-            self.embedding.set_tokens(tokens_BT)
-
-    def set_batch(self, batch: Batch) -> None:
-        self.masks.set_batch(batch)
-        self.set_tokens(batch.inputs_BT)
-        if self.head is not None:
-            self.head.set_targets(batch.targets_BT)
-
     def forward(self) -> None:
         """Run all the stages in turn, as validation and sampling do. Every stage calls it."""
-        self.mesh.pipeline.exchange([], self.with_earlier(self.blocks.input_NC))
-        self.forward_own_layers()
+        self.mesh.pipeline.exchange([], self.with_earlier(self.blocks[0].input_NC))
+        super().forward()
         self.mesh.pipeline.exchange(self.with_later(self.output_NC), [])
-
-    def forward_own_layers(self) -> None:
-        if self.embedding is not None:
-            self.embedding.forward(self.blocks.input_NC)
-        stream = self.blocks.forward(Stream(self.blocks.input_NC))
-        if self.head is not None:
-            self.head.forward(stream)
-        else:
-            stream.add_into(self.output_NC, self.kernels)
-
-    def losses(self) -> Array | None:
-        return None if self.head is None else self.head.losses()
-
-    def loss_and_head_backward(self, dloss_1: Array, accumulate: bool) -> Array:
-        """As `Transformer.loss_and_head_backward`, on the last stage."""
-        assert self.head is not None
-        added_bias = self.blocks.end.bias_left_to_norm
-        return self.head.losses_and_backward(self.dstream_NC, dloss_1, added_bias, accumulate)
-
-    def backward(self, accumulate: bool, reducer: Reducer | None) -> None:
-        """Turn `dstream_NC` from the gradient of this stage's output into that of its input."""
-        if self.head is None:  # no norm has added the last bias, so none computes its gradient
-            self.blocks.end.backward_bias(self.dstream_NC, accumulate)
-        elif reducer is not None:
-            reducer.start("ln_f", "lm_head")
-        self.blocks.backward(
-            self.dstream_NC, accumulate, reducer, right_after_forward=self.mesh.is_last
-        )
-        if self.embedding is not None:
-            self.embedding.backward(self.dstream_NC, accumulate, shared_with_head=False)
 
 
 class PipelinedModel(Model):
     """The weights of this rank's stage. A tied head is a copy of the first stage's embedding."""
 
-    def _allocate_parameters(self, groups: Sequence[ParameterGroup]) -> Parameters:
+    def _held_modules(self) -> tuple[Layout, list[str]]:
         config, mesh = self.config, self.mesh
         held = {f"h.{layer}" for layer in mesh.layers(config.n_layer)}
         if mesh.is_first:
             held |= {"wte", "wpe"}
         if mesh.is_last:
             held |= {"ln_f", "wte" if config.tied_head else "lm_head"}
-        layout = {name: x for name, x in self.layout.items() if name in held}
-        return Parameters(layout, groups, self.backend, mesh, [] if mesh.is_first else ["wte"])
+        layout = {name: specs for name, specs in self.layout.items() if name in held}
+        return layout, [] if mesh.is_first else ["wte"]
 
-    def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Network:
+    def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Transformer:
         return self.build(partial(Stage, self.mesh), B, T, None, cache)
 
 
-class PipelineStep:
-    """Takes training steps as `Step` does, with several micro-batches on their way at once."""
+class PipelineStep(Step):
+    """A step with several micro-batches on their way at once."""
 
-    def __init__(self, model: Model, optimizer: Optimizer, shape: StepShape) -> None:
-        self.model, self.optimizer, self.shape = model, optimizer, shape
-        B, T, pipeline = shape.batch_size, shape.seq_len, model.mesh.pipeline
-        self.reducer = GradientReducer(model, B, T, in_16_bits=shape.reduces_in_16_bits)
+    def __init__(
+        self, model: Model, optimizer: Optimizer, reducer: Reducer, shape: StepShape
+    ) -> None:
+        pipeline = model.mesh.pipeline
         count = in_flight(pipeline.rank, pipeline.size, shape.micro_batches)
 
         def make_slots(setup: LayerSetup) -> list[Stage]:
-            """Each micro-batch in flight has a slot, and masks. They share the scratch."""
+            """Each micro-batch in flight has activations and masks. They share the scratch."""
             return [Stage(model.mesh, dataclasses.replace(setup)) for _ in range(count)]
 
-        self.slots = model.build(make_slots, B, T, shape.recompute)
-        self.network = first = self.slots[0]
+        # The last stage has only one slot, so the loss is always that of the first.
+        self.slots = model.build(make_slots, shape.batch_size, shape.seq_len, shape.recompute)
+        super().__init__(model, self.slots[0], optimizer, reducer, shape)
+        self._forward = model.captured(Transformer.forward)  # of a slot, with no messages
+        self._backward = model.captured(Transformer.backward)
 
-        # As in `Step`, these replay graphs. The last stage has only one slot.
-        self._forward = model.captured(Stage.forward_own_layers)
-        loss = partial(mean_loss, model, first, optimizer.status)
-        self._loss = model.captured(loss, lambda: first.head.rows_computed if first.head else 0)
-        self._backward = model.captured(Stage.backward)
-        self._update = model.captured(optimizer.update)
-
-    def run(self, batch: Batch, lr: float) -> None:
-        """Update the weights once, by the gradient of the batch's mean loss."""
-        if batch.count(self.shape.batch_size) > self.shape.micro_batches:
-            raise UserError("a pipeline takes at most --total-batch-size tokens in a step")
-        self._forward_and_backward(batch)
-        self.reducer.finish()
-        if self.model.config.tied_head:
-            self._sum_tied_gradients()
-        self.optimizer.set_lr(lr)
-        self._update()
-
-    def _forward_and_backward(self, batch: Batch) -> None:
+    def _compute_gradients(self, batch: Batch) -> None:
         """Between two moves, the result of the first leaves as the input of the second arrives."""
-        pipeline, status = self.model.mesh.pipeline, self.optimizer.status
-        size, count = self.shape.batch_size, batch.count(self.shape.batch_size)
+        mesh, size = self.model.mesh, self.shape.batch_size
+        if (count := batch.count(size)) > self.shape.micro_batches:
+            raise UserError("a pipeline takes at most --total-batch-size tokens in a step")
         outgoing: list[Message] = []
-        moves = one_forward_one_backward(pipeline.rank, pipeline.size, count)
-        for kind, index in moves:
-            stage = self.slots[index % len(self.slots)]
+        for kind, index in one_forward_one_backward(mesh.pipeline.rank, mesh.pipeline.size, count):
+            stage, accumulate = self.slots[index % len(self.slots)], index > 0
             if kind == "forward":
-                pipeline.exchange(outgoing, stage.with_earlier(stage.blocks.input_NC))
+                mesh.pipeline.exchange(outgoing, stage.with_earlier(stage.blocks[0].input_NC))
                 stage.set_batch(batch.micro_batch(index, size))
                 self._forward(stage)
                 outgoing = stage.with_later(stage.output_NC)
             else:
-                accumulate = index > 0
-                is_last = index == count - 1
-                pipeline.exchange(outgoing, stage.with_later(stage.dstream_NC))
-                if stage.head is not None:
+                mesh.pipeline.exchange(outgoing, stage.with_later(stage.dstream_NC))
+                if mesh.is_last:
                     if index == 0:
-                        count_scored_tokens(self.model, status, batch)
+                        self._count_scored_tokens(batch)
                     self._loss(accumulate)
-                self._backward(stage, accumulate, self.reducer if is_last else None)
-                if stage.head is None:  # the update sums the loss over all ranks
-                    self.model.kernels.clear(status.loss_1)
+                self._backward(
+                    stage, accumulate, self.reducer if index == count - 1 else NO_REDUCER
+                )
                 outgoing = stage.with_earlier(stage.dstream_NC)
-        pipeline.exchange(outgoing, [])
+        mesh.pipeline.exchange(outgoing, [])
+        if not mesh.is_last:  # the update sums the loss over all ranks
+            self.model.kernels.clear(self.optimizer.status.loss_1)
+        self.reducer.finish()
 
-    def _sum_tied_gradients(self) -> None:
-        """This comes after the other sums, so that both copies get the very same bits."""
+        # A tied matrix's two gradients are summed last, so that both copies get the same bits.
         for bucket in self.model.parameters.trained:
-            if bucket.module == "wte":
-                self.model.mesh.ends.sum(bucket.grads[bucket.owned])
+            if bucket.module == "wte" and self.model.config.tied_head:
+                mesh.ends.sum(bucket.grads[bucket.owned])

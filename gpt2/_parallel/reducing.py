@@ -4,15 +4,17 @@ import functools
 from collections import deque
 
 from gpt2._backend.interface import Array, Snapshot
+from gpt2._model.layers import Embedding
 from gpt2._model.model import Model
 from gpt2._model.parameters import Bucket
+from gpt2._model.transformer import Reducer
 from gpt2._ranks.group import Wait
 
-WATCHED_STEPS = 8  # the latest steps, for which it is known how long they waited for other ranks
+WATCHED_STEPS = 8  # for how many of the latest steps the waiting time is kept
 
 
 def shares_token_gradients(model: Model, tokens: int) -> bool:
-    """Whether `_TokenGradients` pays: it does if it is smaller than the embedding's gradient."""
+    """Whether `_TokenGradients` pays, which it does if it is smaller than wte's gradient."""
     mesh, embedding = model.mesh, model.parameters.get("wte.weight")
     if mesh.data.size == 1 or mesh.pipeline.size > 1 or not model.config.tied_head:
         return False
@@ -45,27 +47,38 @@ class _TokenGradients:
         )
 
 
-class GradientReducer:
-    """Sums in the background, so that a module's gradients travel while backward goes on.
-
-    On one device there is nothing to sum, and it does nothing.
-    """
+class GradientReducer(Reducer):
+    """Sums in the background, so that a module's gradients travel while backward goes on."""
 
     def __init__(self, model: Model, B: int, T: int, *, in_16_bits: bool) -> None:
         self._kernels, self._ranks, self._in_16_bits = model.kernels, model.mesh.data, in_16_bits
         self._by_module: dict[str, list[Bucket]] = {}
-        for bucket in model.parameters.trained if self._ranks.size > 1 else ():
+        for bucket in model.parameters.trained:
             self._by_module.setdefault(bucket.module, []).append(bucket)
         self._started: dict[str, list[Wait]] = {}
 
         self.tokens = _TokenGradients(model, B, T) if shares_token_gradients(model, B * T) else None
         if self.tokens is not None:
             self._add_tokens = model.captured(self.tokens.add_up)
-        self._marker_1 = model.kernels.zeros((1,), "int32") if self._by_module else None
+        self._marker_1 = model.kernels.zeros((1,), "int32")  # its snapshots tell the device's time
         self._waits: deque[tuple[Snapshot, Snapshot]] = deque(maxlen=WATCHED_STEPS)
 
-    def start(self, *modules: str) -> None:
-        """Begin to sum the gradients of those of these modules that the model trains."""
+    def after_head(self) -> None:
+        self._start("ln_f", "lm_head" if self.tokens is None else "wte")
+
+    def after_block(self, name: str) -> None:
+        self._start(name)
+
+    def embedding_backward(self, embedding: Embedding, dout_NC: Array, accumulate: bool) -> None:
+        if self.tokens is None:
+            embedding.backward(dout_NC, accumulate)
+        else:
+            dout_NC = embedding.end.backward(dout_NC, accumulate)
+            self.tokens.put(dout_NC, embedding.tokens_BT)
+            embedding.backward_positions(dout_NC, accumulate)
+
+    def _start(self, *modules: str) -> None:
+        """Begin to sum the gradients of those of these modules that this rank trains."""
         if any(module in self._by_module for module in modules):
             self._ranks.between_graphs(functools.partial(self._start_now, modules))
 
@@ -80,8 +93,6 @@ class GradientReducer:
 
     def finish(self) -> None:
         """Sum the gradients that were not started, and wait for all the sums."""
-        if not self._by_module:
-            return
         before = self._kernels.snapshot(self._marker_1)
         self._start_now(tuple(module for module in self._by_module if module not in self._started))
         waits = [wait for started in self._started.values() for wait in started]
@@ -95,5 +106,4 @@ class GradientReducer:
             self._add_tokens()
 
     def seconds_waited(self) -> list[float]:
-        """How long the device waited for the sums in each of the latest steps."""
         return [after.seconds_since(before) for before, after in self._waits]

@@ -114,8 +114,8 @@ def _layernorm_backward(b: _Builder) -> Workload:
     b.call(forward.function, forward.arguments)
     saved = "stream_NC", "mean_N", "rstd_N", "weight_C", "bias_C"
     arguments = {name: forward.arguments[name] for name in saved}
-    arguments |= b.narrow("dstream_NC dout_NC out_NC") | b.wide("dweight_C dbias_C dbranch_bias_C")
-    arguments |= {"add_to_stream": True, "accumulate": False}
+    arguments |= b.narrow("dstream_NC dout_NC out_NC") | b.wide("dweight_C dbias_C")
+    arguments |= {"dbranch_bias_C": None, "add_to_stream": True, "accumulate": False}
     return Workload("layernorm_backward", arguments)
 
 

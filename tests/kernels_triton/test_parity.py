@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import kernels_ref
 import kernels_triton
+from gpt2._backend.interface import Kernels
 from kernels_triton._support import device, tile_table, tiles
 from tests import machine
 from tests.kernels_triton import cases
@@ -34,7 +35,8 @@ def _params(shapes):
 def test_every_kernel_has_cases():
     memory = {"clear", "download", "free_bytes", "snapshot", "upload", "zeros"}
     memory |= {"capture", "between_graphs"}
-    assert {builder.__name__ for builder in SHAPES} == set(kernels_ref.__all__) - memory
+    names = {*kernels_ref.__all__, *(name for name in vars(Kernels) if not name.startswith("_"))}
+    assert {builder.__name__ for builder in SHAPES} == names - memory
 
 
 @pytest.mark.parametrize("dtype", machine.DTYPES)

@@ -44,7 +44,7 @@ def _masks_in_order(config, batch):
         return is_kept(end.dropout.seeds[:, None, None], times[:, None], columns, 0.2)
 
     yield of_stream(network.embedding.end)
-    for block in network.blocks.blocks:
+    for block in network.blocks:
         yield is_kept(block.attention.dropout.seeds[:, :, None, None], times[:, None], times, 0.3)
         yield of_stream(block.attention.end)
         yield of_stream(block.mlp.end)
