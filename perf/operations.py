@@ -82,8 +82,8 @@ class Maker:
         b, backward = self.kernel("layernorm_backward", **{x: getattr(f, x) for x in shared})
 
         def with_norm(norm: Callable[..., Tensor]) -> Callable[..., Any]:
-            def formula(x: Tensor, y: Tensor, y_bias: Tensor, gain: Tensor, shift: Tensor) -> Any:
-                total = x + y + y_bias
+            def formula(x: Tensor, y: Tensor, gain: Tensor, shift: Tensor) -> Any:
+                total = x + y + f.branch_bias_C  # whose gradient is another kernel's work
                 return total, norm(total, gain, shift, 1e-5)
 
             return formula
@@ -94,10 +94,10 @@ class Maker:
 
             others["liger"] = with_norm(liger_layer_norm)
         return Operation(
-            [f.residual_NC, f.branch_NC, f.branch_bias_C, f.weight_C, f.bias_C],
+            [f.residual_NC, f.branch_NC, f.weight_C, f.bias_C],
             with_norm(lambda x, *rest: functional.layer_norm(x, x.shape[1:], *rest)),
             forward, [f.stream_NC, f.out_NC], backward, [b.dstream_NC.clone(), b.dout_NC],
-            [b.dstream_NC, b.dstream_NC, b.dbranch_bias_C, b.dweight_C, b.dbias_C],
+            [b.dstream_NC, b.dstream_NC, b.dweight_C, b.dbias_C],
             moved_bytes=(4 * f.out_NC.nbytes, 5 * f.out_NC.nbytes), other_formulas=others,
         )  # fmt: skip
 
