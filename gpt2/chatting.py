@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from gpt2._backend.choice import select_backend
-from gpt2._data.chat_format import ChatFormat
+from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._settings import DType, KernelChoice, Name
 from gpt2.config import SampleConfig

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpt2._backend.choice import select_backend
-from gpt2._data.background import Progress, Watcher
-from gpt2._data.example_files import ExampleReader, are_examples
-from gpt2._data.opener import Opener
-from gpt2._data.summary import describe_inputs
+from gpt2._data.chat.example_files import ExampleReader, are_examples
+from gpt2._data.tokens.opener import Opener
+from gpt2._data.tokens.summary import describe_inputs
 from gpt2._evals import answers, hellaswag, perplexity
 from gpt2._evals.names import OLD_MMLU, task_names
 from gpt2._evals.scorer import SCORED_TOKENS, Report, Scorer
 from gpt2._extras import require_library
 from gpt2._inference.loaded_model import LoadedModel
+from gpt2._io.background import Progress, Watcher
 from gpt2._settings import DType, KernelChoice, Name, as_text, as_texts
 from gpt2.config import DataConfig
 from gpt2.errors import UserError

@@ -11,7 +11,6 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from gpt2._data.tokenizers import Tokenizer, open_tokenizer
 from gpt2._extras import require_library
 from gpt2._formats import gguf_model, gguf_tokenizer, hf_families, huggingface, llmc_files, peft
 from gpt2._formats.sources import ModelSource, open_model
@@ -20,6 +19,7 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.sizes import specs
 from gpt2._model.spec import WeightReader
 from gpt2._settings import DType, Name, as_text
+from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpt2._data.background import Progress
 from gpt2._formats.metrics import Record
+from gpt2._io.background import Progress
 
 __all__ = ["Monitor", "Progress", "Start"]
 

@@ -7,17 +7,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt2._data import holding_out, shards
-from gpt2._data.background import Watcher
-from gpt2._data.corpus import Corpus
-from gpt2._data.holding_out import VAL_FRACTION
-from gpt2._data.opener import Opener
-from gpt2._data.shards import Shard
-from gpt2._data.summary import describe_inputs
-from gpt2._data.token_store import SHARD_TOKENS
-from gpt2._data.tokenizers import open_tokenizer
+from gpt2._data.files import shards
+from gpt2._data.files.shards import Shard
+from gpt2._data.tokens import holding_out
+from gpt2._data.tokens.corpus import Corpus
+from gpt2._data.tokens.holding_out import VAL_FRACTION
+from gpt2._data.tokens.opener import Opener
+from gpt2._data.tokens.summary import describe_inputs
+from gpt2._data.tokens.token_store import SHARD_TOKENS
 from gpt2._io import files
+from gpt2._io.background import Watcher
 from gpt2._settings import Name, as_text, as_texts
+from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 

@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpt2._data import chunks, safe_cuts
-from gpt2._data.background import Progress, Watcher
-from gpt2._data.documents import open_documents
-from gpt2._data.opener import Opener
-from gpt2._data.token_stream import open_location
-from gpt2._data.tokenizer_files import END_OF_TEXT, WHOLE, TokenizerFiles
-from gpt2._data.tokenizers import ByteTokenizer
+from gpt2._data.files.documents import open_documents
+from gpt2._data.tokens import chunks
+from gpt2._data.tokens.opener import Opener
+from gpt2._data.tokens.token_stream import open_location
 from gpt2._io import files
+from gpt2._io.background import Progress, Watcher
 from gpt2._settings import Name, as_texts
+from gpt2._tokenizer import safe_cuts
+from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, WHOLE, TokenizerFiles
+from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._data.loader import Loader
-from gpt2._data.opener import Opener
-from gpt2._data.text import builtin_text
-from gpt2._data.token_stream import cores
-from gpt2._data.tokenizers import open_tokenizer
+from gpt2._data.files.text import builtin_text
+from gpt2._data.tokens.loader import Loader
+from gpt2._data.tokens.opener import Opener
+from gpt2._data.tokens.token_stream import cores
+from gpt2._tokenizer.tokenizers import open_tokenizer
 from perf.measure import OURS, Result
 from tests.gpt2.builders import write_shard, write_tokenizer
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._data.packing import PackedRows, batch_of
+from gpt2._data.chat.packing import PackedRows, batch_of
 from gpt2._model.model import Model
 from gpt2._run.plan import plan_run
 from gpt2._train.optimizer import UpdateReport, parameter_groups

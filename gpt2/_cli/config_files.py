@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt2._cli import neox_yaml
-from gpt2._data.text import read_text
+from gpt2._data.files.text import read_text
 from gpt2._io.files import reading
 from gpt2._settings import checked, settings_of
 from gpt2.config import TrainConfig

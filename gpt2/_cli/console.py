@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpt2._cli.running import harmless
-from gpt2._data.background import Progress
 from gpt2._formats.metrics import Record
+from gpt2._io.background import Progress
 from gpt2._model.sizes import flops_per_token
 from gpt2._run.plan import RunPlan
 from gpt2._run.report import describe_plan, line

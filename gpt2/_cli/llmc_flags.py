@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizers import open_tokenizer
+from gpt2._data.tokens.opener import Opener
 from gpt2._formats import llmc_files
 from gpt2._model.presets import PRESETS
+from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.errors import UserError
 
 _TRAIN, _VAL = (f"dev/data/tinyshakespeare/tiny_shakespeare_{x}.bin" for x in ("train", "val"))

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from gpt2._cli.console import DataDisplay
 from gpt2._cli.parser import DATA, TOKENIZERS, Parser, take_reading
 from gpt2._cli.running import harmless
-from gpt2._data.holding_out import VAL_FRACTION
-from gpt2._data.token_store import SHARD_TOKENS
+from gpt2._data.tokens.holding_out import VAL_FRACTION
+from gpt2._data.tokens.token_store import SHARD_TOKENS
 from gpt2.preparing import prepare
 
 

@@ -1,8 +1,8 @@
 """Loss and perplexity on the scored tokens of questions and chats, as training counts them."""
 
-from gpt2._data import packing
 from gpt2._data.batch import IGNORED
-from gpt2._data.example_files import Input
+from gpt2._data.chat import packing
+from gpt2._data.chat.example_files import Input
 from gpt2._evals.perplexity import metrics_of
 from gpt2._evals.scorer import Report, Scorer
 from gpt2._model.predictions import target_scores

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import documents, llmc_header
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
+from gpt2._data.files import documents, llmc_header
+from gpt2._data.tokens.opener import Opener
 from gpt2._evals.scorer import Report, Scorer
 from gpt2._io.files import read_small
+from gpt2._tokenizer.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
 from gpt2.errors import UserError
 
 NAME = "hellaswag"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.corpus import Corpus
+from gpt2._data.tokens.corpus import Corpus
 from gpt2._evals.scorer import Report, Scorer
 from gpt2.errors import UserError
 

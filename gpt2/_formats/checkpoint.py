@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import tokenizers
-from gpt2._data.corpus import Piece
-from gpt2._data.feed import FeedState
-from gpt2._data.fingerprints import Fingerprint
-from gpt2._data.tokenizer_files import FILE_NAMES
+from gpt2._data.tokens.corpus import Piece
+from gpt2._data.tokens.feed import FeedState
+from gpt2._data.tokens.fingerprints import Fingerprint
 from gpt2._formats.tensor_file import TensorFiles
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, parse_json, read_small, sha256_of, sync
@@ -24,6 +22,8 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.lora import Lora
 from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
+from gpt2._tokenizer import tokenizers
+from gpt2._tokenizer.tokenizer_files import FILE_NAMES
 from gpt2.errors import DivergedError, UserError
 
 FORMAT_VERSION = 2

@@ -8,8 +8,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from gpt2._data.tokenizer_files import TokenizerFiles
-from gpt2._data.tokenizers import Tokenizer
+from gpt2._tokenizer.tokenizer_files import TokenizerFiles
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError
 
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5  # llama.cpp's kinds of token

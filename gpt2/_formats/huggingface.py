@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.tokenizer_files import WHOLE, TokenizerFiles
-from gpt2._data.tokenizers import Tokenizer
 from gpt2._formats.hf_families import FAMILIES, family_of
 from gpt2._formats.tensor_file import TensorFiles, for_storing, numpy_type
 from gpt2._io import hub
@@ -18,6 +16,8 @@ from gpt2._io.files import json_bytes, read_json
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
+from gpt2._tokenizer.tokenizer_files import WHOLE, TokenizerFiles
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)

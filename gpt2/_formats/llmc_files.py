@@ -9,14 +9,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import llmc_header
-from gpt2._data.llmc_header import KINDS
-from gpt2._data.tokenizers import Tokenizer
+from gpt2._data.files import llmc_header
+from gpt2._data.files.llmc_header import KINDS
 from gpt2._formats.tensor_file import as_float32, for_storing, numpy_type
 from gpt2._io.files import reading, refuse_lfs_pointer
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.sizes import parameter_count, specs
 from gpt2._model.spec import Spec, WeightReader
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError
 
 _MODEL_TYPES = {1: "float32", 3: "float32", 5: "bfloat16"}  # by version

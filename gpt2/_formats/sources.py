@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from gpt2._data.tokenizer_files import VOCAB, WHOLE
-from gpt2._data.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer, open_tokenizer
 from gpt2._formats import huggingface, llmc_files, peft
 from gpt2._formats.checkpoint import MANIFEST, Base, Checkpoint, read_checkpoint
 from gpt2._formats.run_folder import RunFolder
@@ -21,6 +19,8 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.lora import Lora, is_adapter
 from gpt2._model.presets import FINE_TUNING, PRESETS, Recipe
 from gpt2._model.spec import WeightReader, random_weights
+from gpt2._tokenizer.tokenizer_files import VOCAB, WHOLE
+from gpt2._tokenizer.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer, open_tokenizer
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpt2._data.tokenizers import Tokenizer
 from gpt2._model.decoder import Decoder
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import SampleConfig
 from gpt2.errors import DivergedError, UserError
 

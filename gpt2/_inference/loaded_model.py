@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import Ledger, gigabytes
-from gpt2._data.tokenizers import TextStream, encode_prompt, open_tokenizer
 from gpt2._formats.sources import open_model
 from gpt2._inference.generation import first_token, generate
 from gpt2._inference.stopping import UpToAStop
@@ -14,6 +13,7 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
 from gpt2._model.model import Model
 from gpt2._settings import Name, as_text
+from gpt2._tokenizer.tokenizers import TextStream, encode_prompt, open_tokenizer
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 

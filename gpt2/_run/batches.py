@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import fingerprints, mixing
-from gpt2._data.background import Watcher
+from gpt2._data import mixing
 from gpt2._data.batch import IGNORED, Batch
-from gpt2._data.corpus import Corpus, JoinedCorpus
-from gpt2._data.documents import Reading
-from gpt2._data.feed import Feed, FeedState
-from gpt2._data.loader import Loader, OtherDataError
-from gpt2._data.opener import Opener
+from gpt2._data.files.documents import Reading
+from gpt2._data.tokens import fingerprints
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus
+from gpt2._data.tokens.feed import Feed, FeedState
+from gpt2._data.tokens.loader import Loader, OtherDataError
+from gpt2._data.tokens.opener import Opener
 from gpt2._formats.checkpoint import DataState, Manifest
+from gpt2._io.background import Watcher
 from gpt2._run.example_batches import ExampleBatches
 from gpt2._run.plan import RunPlan
 from gpt2.errors import UserError

@@ -2,9 +2,9 @@
 
 import logging
 
-from gpt2._data.feed import Feed
-from gpt2._data.locations import describe
-from gpt2._data.summary import describe_inputs
+from gpt2._data.files.locations import describe
+from gpt2._data.tokens.feed import Feed
+from gpt2._data.tokens.summary import describe_inputs
 from gpt2._run.batches import Batches
 from gpt2._run.example_batches import ExampleBatches
 

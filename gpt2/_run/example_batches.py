@@ -9,9 +9,9 @@ import numpy as np
 
 from gpt2._data import mixing
 from gpt2._data.batch import Batch
-from gpt2._data.example_files import Example
-from gpt2._data.packing import PackedRows, batch_of
-from gpt2._data.summary import counted
+from gpt2._data.chat.example_files import Example
+from gpt2._data.chat.packing import PackedRows, batch_of
+from gpt2._data.tokens.summary import counted
 from gpt2._formats.checkpoint import DataState, Manifest
 from gpt2._run.examples import Examples
 from gpt2._run.plan import RunPlan

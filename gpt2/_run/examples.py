@@ -4,15 +4,15 @@ import dataclasses
 import zlib
 from dataclasses import dataclass
 
-from gpt2._data import packing
-from gpt2._data.background import Watcher
-from gpt2._data.example_files import Example, ExampleReader, Input
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizer_files import TEMPLATE
-from gpt2._data.tokenizers import Tokenizer
+from gpt2._data.chat import packing
+from gpt2._data.chat.example_files import Example, ExampleReader, Input
+from gpt2._data.tokens.opener import Opener
 from gpt2._formats.checkpoint import Manifest
+from gpt2._io.background import Watcher
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.presets import Recipe
+from gpt2._tokenizer.tokenizer_files import TEMPLATE
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 

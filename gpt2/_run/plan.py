@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend, select_backend
 from gpt2._backend.ledger import gigabytes
-from gpt2._data.background import Watcher
 from gpt2._data.batch import Batch
-from gpt2._data.example_files import are_examples
-from gpt2._data.opener import anchored
-from gpt2._data.tokenizers import Tokenizer, open_tokenizer
+from gpt2._data.chat.example_files import are_examples
+from gpt2._data.tokens.opener import anchored
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.checkpoint import Base, Checkpoint
 from gpt2._formats.sources import ModelSource, open_model
+from gpt2._io.background import Watcher
 from gpt2._model.architecture import ARCHITECTURES, INITIALISATION, ModelConfig
 from gpt2._model.layer_setup import Additions
 from gpt2._model.lora import is_adapter
@@ -31,6 +30,7 @@ from gpt2._ranks.world import World
 from gpt2._run.examples import Examples, read_examples
 from gpt2._run.memory import MemoryPlan, MemoryPlanner
 from gpt2._settings import flag, given_in, values_of
+from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
 from gpt2._train.freezing import check_freezing, lora_for
 from gpt2._train.schedules import learning_rate
 from gpt2._train.step import StepShape

@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt2._data.background import Watcher
 from gpt2._formats.checkpoint import Checkpoint, DataState, Manifest
 from gpt2._formats.run_folder import RunFolder
+from gpt2._io.background import Watcher
 from gpt2._parallel.drivers import model_for, step_for
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._ranks.launch import may_be_restarted

@@ -12,7 +12,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from gpt2._data.tokenizers import ByteTokenizer
 from gpt2._formats import checkpoint
 from gpt2._formats.checkpoint import Checkpoint, Manifest, Tensors
 from gpt2._formats.run_folder import RunFolder
@@ -21,6 +20,7 @@ from gpt2._model.model import Model
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._ranks.world import World
 from gpt2._run.plan import RunPlan
+from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2._train.optimizer import Optimizer
 from gpt2.errors import UserError
 

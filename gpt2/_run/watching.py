@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gpt2._data.background import Progress
-from gpt2._data.opener import Opener
+from gpt2._data.tokens.opener import Opener
 from gpt2._evals import hellaswag
 from gpt2._evals.scorer import Scorer
 from gpt2._formats.metrics import Record
 from gpt2._inference.generation import first_token, generate
+from gpt2._io.background import Progress
 from gpt2._model.decoder import Decoder
 from gpt2._model.predictions import evaluate_loss
 from gpt2._ranks.world import StoppedError

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gpt2 import train
-from gpt2._data import datasets
+from gpt2._data.files import datasets
 from gpt2._formats import llmc_files
 from gpt2._formats.hf_families import require_expressible
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig

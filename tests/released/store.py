@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 from unittest import mock
 
 from gpt2._cli.train_flags import as_flags
-from gpt2._data.tokenizers import ByteTokenizer
 from gpt2._formats.checkpoint import FORMAT_VERSION
 from gpt2._formats.run_folder import RunFolder
+from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.monitor import Monitor
 from gpt2.preparing import prepare

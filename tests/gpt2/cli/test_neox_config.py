@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from gpt2 import train
 from gpt2._cli import train_flags
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizers import ByteTokenizer
+from gpt2._data.tokens.opener import Opener
 from gpt2._run.plan import plan_run
 from gpt2._settings import values_of
+from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 from tests import machine

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizers import ByteTokenizer
+from gpt2._data.tokens.opener import Opener
+from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.config import DataConfig
 
 

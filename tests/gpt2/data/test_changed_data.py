@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._data import fingerprints
+from gpt2._data.tokens import fingerprints
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.monitor import Monitor

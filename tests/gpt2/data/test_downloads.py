@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from gpt2 import prepare
-from gpt2._data import datasets
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizers import ByteTokenizer, open_tokenizer
+from gpt2._data.files import datasets
+from gpt2._data.tokens.opener import Opener
 from gpt2._io import http
+from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.monitor import Monitor

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from gpt2._data.example_files import ExampleReader, are_examples
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizers import open_tokenizer
+from gpt2._data.chat.example_files import ExampleReader, are_examples
+from gpt2._data.tokens.opener import Opener
 from gpt2._run.plan import plan_run
+from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.chatting import Chat
 from gpt2.config import DataConfig, SampleConfig, TrainConfig
 from gpt2.errors import UserError

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizers import ByteTokenizer
+from gpt2._data.tokens.opener import Opener
+from gpt2._tokenizer.tokenizers import ByteTokenizer
 from tests.gpt2.builders import history, run, write_shard
 from tests.gpt2.data.reading import as_bytes, ids_in, tokens_of
 from tests.gpt2.data.test_text import write

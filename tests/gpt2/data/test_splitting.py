@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2 import prepare
-from gpt2._data import holding_out, mixing, token_store
-from gpt2._data.loader import Loader
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizers import ByteTokenizer
+from gpt2._data import mixing
+from gpt2._data.tokens import holding_out, token_store
+from gpt2._data.tokens.loader import Loader
+from gpt2._data.tokens.opener import Opener
+from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2._train.step import Step
 from gpt2.errors import UserError
 from gpt2.evaluation import evaluate

@@ -10,8 +10,8 @@ from collections import deque
 import pytest
 
 from gpt2 import prepare
-from gpt2._data import records
-from gpt2._data.documents import Reading, open_documents
+from gpt2._data.files import records
+from gpt2._data.files.documents import Reading, open_documents
 from gpt2.errors import UserError
 from tests.gpt2.data.reading import as_bytes, tokens_of
 from tests.gpt2.data.test_text import tiny_pieces, write  # noqa: F401

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._data import records, text
+from gpt2._data.files import records, text
 from gpt2.errors import UserError
 from tests.gpt2.data.reading import as_bytes, tokens_of
 

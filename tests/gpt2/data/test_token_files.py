@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._data import opener
-from gpt2._data.loader import Loader
-from gpt2._data.tokenizers import ByteTokenizer
+from gpt2._data.tokens import opener
+from gpt2._data.tokens.loader import Loader
+from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.errors import UserError
 from tests import machine
 from tests.gpt2.builders import write_llmc, write_shard

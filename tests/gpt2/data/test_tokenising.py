@@ -17,9 +17,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2 import prepare
-from gpt2._data import chunks, text, token_store
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizers import ByteTokenizer, open_tokenizer
+from gpt2._data.files import text
+from gpt2._data.tokens import chunks, token_store
+from gpt2._data.tokens.opener import Opener
+from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
 from gpt2.errors import UserError
 from tests import machine
 from tests.gpt2.builders import read_metrics, run, write_tokenizer
@@ -210,7 +211,7 @@ def test_readers_that_share_a_cache_take_turns(encoded):
 def test_training_starts_before_a_late_fault_and_goes_on_once_that_is_mended(monkeypatch, capsys):
     monkeypatch.setattr(token_store, "SHARD_TOKENS", 1000)
     monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 100)
-    monkeypatch.setattr("gpt2._data.holding_out.MAX_VAL_TOKENS", 100)
+    monkeypatch.setattr("gpt2._data.tokens.holding_out.MAX_VAL_TOKENS", 100)
     lines = [json.dumps({"text": f"document number {n}"}) for n in range(400)]
     Path("a.jsonl").write_text("\n".join([*lines[:300], "oops", *lines[300:]]))
     assert run("--data a.jsonl --steps 30 --out a") == 2

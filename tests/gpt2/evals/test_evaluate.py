@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from gpt2 import evaluate, llmc
-from gpt2._data.opener import Opener
-from gpt2._data.tokenizers import open_tokenizer
+from gpt2._data.tokens.opener import Opener
 from gpt2._evals import hellaswag
 from gpt2._evals.names import task_names
 from gpt2._evals.scorer import Scorer
 from gpt2._model.architecture import ModelConfig
+from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 from gpt2.evaluation import harness_model

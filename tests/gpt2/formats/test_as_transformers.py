@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gpt2 import export, tokenizer
-from gpt2._data import chunks
-from gpt2._data.tokenizers import TextStream, encode_prompt, open_tokenizer
+from gpt2._data.tokens import chunks
 from gpt2._formats.sources import open_model
 from gpt2._io import hub
+from gpt2._tokenizer.tokenizers import TextStream, encode_prompt, open_tokenizer
 from gpt2.errors import UserError
 from gpt2.evaluation import evaluate, harness_model
 from gpt2.exporting import export as export_api

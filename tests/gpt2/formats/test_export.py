@@ -10,11 +10,11 @@ import torch
 
 from gpt2 import export
 from gpt2._backend.choice import numpy_backend
-from gpt2._data.tokenizers import open_tokenizer
 from gpt2._formats import huggingface
 from gpt2._formats.sources import open_model
 from gpt2._model.model import Model
 from gpt2._model.predictions import logits_of
+from gpt2._tokenizer.tokenizers import open_tokenizer
 from tests import machine
 from tests.gpt2.builders import (
     BYTES,

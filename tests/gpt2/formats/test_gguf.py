@@ -15,12 +15,12 @@ import requests
 import torch
 
 from gpt2 import export
-from gpt2._data.tokenizers import open_tokenizer
 from gpt2._formats import gguf_tokenizer, huggingface
 from gpt2._formats.sources import open_model
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.model import Model
 from gpt2._model.predictions import logits_of
+from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.tokenizing import make_tokenizer
 from tests.compare import assert_close
 from tests.gpt2.builders import backend_for, lively_weights, model_on, random_rows

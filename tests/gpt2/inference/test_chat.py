@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from gpt2 import chat
-from gpt2._data.chat_format import ChatFormat
-from gpt2._data.tokenizers import ByteTokenizer, open_tokenizer
+from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
+from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
 from gpt2.chatting import Chat
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError

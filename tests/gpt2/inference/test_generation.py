@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import kernels_ref
 from gpt2 import sample
-from gpt2._data.tokenizers import ByteTokenizer, TextStream
 from gpt2._inference import loaded_model
 from gpt2._inference.generation import generate
 from gpt2._inference.stopping import UpToAStop
 from gpt2._model.decoder import Decoder
+from gpt2._tokenizer.tokenizers import ByteTokenizer, TextStream
 from gpt2.config import SampleConfig
 from gpt2.sampling import Sampler
 from tests import oracle

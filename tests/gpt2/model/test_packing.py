@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2._data.batch import IGNORED
-from gpt2._data.example_files import Example
-from gpt2._data.packing import PackedRows, batch_of
+from gpt2._data.chat.example_files import Example
+from gpt2._data.chat.packing import PackedRows, batch_of
 from gpt2._formats.sources import open_model
 from gpt2._model.folded import folded_transformer
 from gpt2._model.transformer import Transformer

@@ -106,7 +106,7 @@ def test_errors_reach_every_rank_and_are_printed_once():
         f"{FLAGS} --steps 1 --out diverges",
         f"{FLAGS} --data ids.bin --steps 99 --out late",
     ]
-    code = "import gpt2._data.opener as o; o._SCANNED_TOKENS = 9\n"
+    code = "import gpt2._data.tokens.opener as o; o._SCANNED_TOKENS = 9\n"
     first, second = run_all(2, *commands, prelude=code)
     for output in (first, second):
         assert re.findall(r"status (\d)", output) == ["2", "2", "1", "2", "2"]
@@ -120,7 +120,7 @@ def test_errors_reach_every_rank_and_are_printed_once():
 def test_one_ranks_bad_validation_data_stops_a_shared_layer_cleanly():
     fault = """
 import os
-from gpt2._data.loader import Loader
+from gpt2._data.tokens.loader import Loader
 from gpt2.errors import UserError
 batches, calls = Loader.batches, iter(range(99))
 def failing(*args):

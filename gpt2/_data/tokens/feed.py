@@ -3,8 +3,8 @@
 import functools
 from dataclasses import dataclass, field
 
-from gpt2._data import holding_out, token_store
-from gpt2._data.corpus import Corpus, JoinedCorpus, Piece
+from gpt2._data.tokens import holding_out, token_store
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, Piece
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import llmc_header
+from gpt2._data.files import llmc_header
 from gpt2._io.files import reading
 from gpt2.errors import UserError
 

@@ -8,17 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
 
-from gpt2._data import datasets, documents, locations, megatron, sorting_files, text, token_files
-from gpt2._data.background import Background, Progress, Watcher
-from gpt2._data.corpus import Corpus, JoinedCorpus, RemoteCorpus, Source, TextCorpus
-from gpt2._data.documents import Reading
-from gpt2._data.downloads import Downloads
-from gpt2._data.locations import Found, Location, base_name, describe, name_of
-from gpt2._data.shards import Shard
-from gpt2._data.token_store import TokenStore
-from gpt2._data.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
+from gpt2._data.files import (
+    datasets,
+    documents,
+    locations,
+    megatron,
+    sorting_files,
+    text,
+    token_files,
+)
+from gpt2._data.files.documents import Reading
+from gpt2._data.files.downloads import Downloads
+from gpt2._data.files.locations import Found, Location, base_name, describe, name_of
+from gpt2._data.files.shards import Shard
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, RemoteCorpus, Source, TextCorpus
+from gpt2._data.tokens.token_store import TokenStore
 from gpt2._io import files
+from gpt2._io.background import Background, Progress, Watcher
 from gpt2._settings import flag, shares
+from gpt2._tokenizer.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 

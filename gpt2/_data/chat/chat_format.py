@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.tokenizer_files import TokenizerFiles
-from gpt2._data.tokenizers import Tokenizer
+from gpt2._tokenizer.tokenizer_files import TokenizerFiles
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError
 
 Message = Mapping[str, str]  # a "role", such as "user", and its "content"

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from gpt2._data.corpus import Corpus, JoinedCorpus, Piece, sum_if_known
-from gpt2._data.shards import Shard
+from gpt2._data.files.shards import Shard
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, Piece, sum_if_known
 from gpt2.errors import UserError
 
 VAL_FRACTION = 0.1

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpt2._data.background import Background, Progress
-from gpt2._data.corpus import Source
-from gpt2._data.locations import describe
+from gpt2._data.files.locations import describe
+from gpt2._data.tokens.corpus import Source
 from gpt2._io import files
+from gpt2._io.background import Background, Progress
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt2._data.downloads import file_name
+from gpt2._data.files.downloads import file_name
 from gpt2._io import files, http
 from gpt2._io.hub import Repository
 from gpt2.errors import UserError

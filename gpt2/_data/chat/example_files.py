@@ -12,14 +12,15 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import conversations, datasets, documents, locations, sorting_files
-from gpt2._data.background import Progress
-from gpt2._data.chat_format import ChatFormat
-from gpt2._data.documents import Reading
-from gpt2._data.locations import Location, describe, name_of
-from gpt2._data.opener import Opener
-from gpt2._data.records import BadRowError, Record
+from gpt2._data.chat import conversations
+from gpt2._data.chat.chat_format import ChatFormat
+from gpt2._data.files import datasets, documents, locations, sorting_files
+from gpt2._data.files.documents import Reading
+from gpt2._data.files.locations import Location, describe, name_of
+from gpt2._data.files.records import BadRowError, Record
+from gpt2._data.tokens.opener import Opener
 from gpt2._io import files, http
+from gpt2._io.background import Progress
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 

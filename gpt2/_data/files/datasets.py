@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.tokenizer_files import END_OF_TEXT
-from gpt2._data.tokenizers import Tokenizer
+from gpt2._tokenizer.tokenizer_files import END_OF_TEXT
+from gpt2._tokenizer.tokenizers import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import chunks
-from gpt2._data.background import Background, Progress
-from gpt2._data.documents import Reading, open_documents
-from gpt2._data.locations import Location, name_of
-from gpt2._data.tokenizer_files import END_OF_TEXT
-from gpt2._data.tokenizers import Tokenizer
+from gpt2._data.files.documents import Reading, open_documents
+from gpt2._data.files.locations import Location, name_of
+from gpt2._data.tokens import chunks
 from gpt2._io import http
+from gpt2._io.background import Background, Progress
 from gpt2._io.files import reading
+from gpt2._tokenizer.tokenizer_files import END_OF_TEXT
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError
 
 # A chunk's place: the number of its file, and its own number in that file.

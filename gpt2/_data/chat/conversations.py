@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpt2._data.chat_format import Message
+from gpt2._data.chat.chat_format import Message
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 

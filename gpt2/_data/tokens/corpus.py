@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import shards
-from gpt2._data.background import Background
-from gpt2._data.downloads import Downloads, cached_path
-from gpt2._data.locations import Location
-from gpt2._data.shards import Shard
-from gpt2._data.token_store import TokenStore
+from gpt2._data.files import shards
+from gpt2._data.files.downloads import Downloads, cached_path
+from gpt2._data.files.locations import Location
+from gpt2._data.files.shards import Shard
+from gpt2._data.tokens.token_store import TokenStore
 from gpt2._io import files, http
+from gpt2._io.background import Background
 from gpt2.errors import UserError
 
 _BYTES_PER_TOKEN = 4  # for guessing the size of text that has not been tokenised

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import safe_cuts
-from gpt2._data.tokenizer_files import END_OF_TEXT, TokenizerFiles, unspell
+from gpt2._tokenizer import safe_cuts
+from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, TokenizerFiles, unspell
 from gpt2.errors import UserError
 
 if TYPE_CHECKING:

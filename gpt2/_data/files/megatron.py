@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt2._data import shards
-from gpt2._data.shards import Shard
+from gpt2._data.files import shards
+from gpt2._data.files.shards import Shard
 from gpt2._io.files import reading, refuse_lfs_pointer
 from gpt2.errors import UserError
 

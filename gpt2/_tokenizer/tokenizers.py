@@ -10,8 +10,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import safe_cuts
-from gpt2._data.tokenizer_files import (
+from gpt2._io import hub
+from gpt2._io.files import json_bytes, read_small
+from gpt2._tokenizer import safe_cuts
+from gpt2._tokenizer.tokenizer_files import (
     END_OF_TEXT,
     MERGES,
     SIDE_FILES,
@@ -20,9 +22,7 @@ from gpt2._data.tokenizer_files import (
     TokenizerFiles,
     spell,
 )
-from gpt2._data.vocabularies import LibraryVocabulary, PlainVocabulary, vocabulary_of
-from gpt2._io import hub
-from gpt2._io.files import json_bytes, read_small
+from gpt2._tokenizer.vocabularies import LibraryVocabulary, PlainVocabulary, vocabulary_of
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from gpt2._data.documents import Fragment
-from gpt2._data.tokenizer_files import END_OF_TEXT
+from gpt2._data.files.documents import Fragment
+from gpt2._tokenizer.tokenizer_files import END_OF_TEXT
 from gpt2.errors import UserError
 
 CHUNK_CHARACTERS = 1 << 18

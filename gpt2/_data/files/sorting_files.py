@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpt2._data import documents, text
-from gpt2._data.documents import Reading
-from gpt2._data.locations import Location, base_name, name_of
+from gpt2._data.files import documents, text
+from gpt2._data.files.documents import Reading
+from gpt2._data.files.locations import Location, base_name, name_of
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json", re.IGNORECASE

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote, urlsplit
 
-from gpt2._data import llmc_header, shards
-from gpt2._data.background import Background, Progress
+from gpt2._data.files import llmc_header, shards
 from gpt2._io import files, http
+from gpt2._io.background import Background, Progress
 from gpt2.errors import UserError
 
 _PIECE_BYTES = 1 << 20

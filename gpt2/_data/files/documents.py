@@ -12,9 +12,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
-from gpt2._data import records
-from gpt2._data.records import Record
-from gpt2._data.text import decoded, refusing_junk
+from gpt2._data.files import records
+from gpt2._data.files.records import Record
+from gpt2._data.files.text import decoded, refusing_junk
 from gpt2._io.files import reading
 from gpt2.config import DataConfig
 from gpt2.errors import UserError

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.batch import IGNORED, Batch
-from gpt2._data.example_files import Example
+from gpt2._data.chat.example_files import Example
 from gpt2._data.shuffle import shuffled
 from gpt2.errors import UserError
 

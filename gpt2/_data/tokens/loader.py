@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.corpus import Corpus
-from gpt2._data.shards import Shard, require_whole
+from gpt2._data.files.shards import Shard, require_whole
 from gpt2._data.shuffle import shuffled
+from gpt2._data.tokens.corpus import Corpus
 from gpt2.errors import UserError
 
 _AHEAD = 2  # shards that are fetched or tokenised before they are needed

@@ -20,14 +20,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import chunks, llmc_header, shards, text
-from gpt2._data.background import Background, Progress
-from gpt2._data.documents import Reading, kind_by_name
-from gpt2._data.locations import Location, name_of
-from gpt2._data.shards import Shard
-from gpt2._data.token_stream import Encoded, TokenStream
-from gpt2._data.tokenizers import Tokenizer
+from gpt2._data.files import llmc_header, shards, text
+from gpt2._data.files.documents import Reading, kind_by_name
+from gpt2._data.files.locations import Location, name_of
+from gpt2._data.files.shards import Shard
+from gpt2._data.tokens import chunks
+from gpt2._data.tokens.token_stream import Encoded, TokenStream
 from gpt2._io import files
+from gpt2._io.background import Background, Progress
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Finding, downloading and reading data files: text, records and token ids."""

@@ -1,0 +1,1 @@
+"""From files of text or token ids to shuffled rows of tokens, for pretraining."""
