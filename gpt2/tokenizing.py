@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpt2._data.files.documents import open_documents
 from gpt2._data.tokens import chunks
 from gpt2._data.tokens.opener import Opener
 from gpt2._data.tokens.token_stream import open_location
@@ -88,7 +87,7 @@ def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[st
             limit = None if most is None else total + (most - total) // (len(sources) - done)
             assert source.location is not None
             with contextlib.closing(open_location(source.location, opener.background, {})) as file:
-                fragments = open_documents(file, source.name, training.how).fragments
+                fragments = training.how.open(file, source.name).fragments
                 if training.how.separator:
                     fragments = chunks.separated(fragments, training.how.separator)
                 cuts = safe_cuts.ANYWHERE if most is None else safe_cuts.LIKE_GPT2

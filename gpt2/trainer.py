@@ -14,14 +14,14 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike, NDArray
 
-from gpt2._formats.checkpoint import DataState
+from gpt2._data.source import BatchSource
+from gpt2._data.state import DataState
 from gpt2._formats.metrics import Record
 from gpt2._model.predictions import evaluate_loss, logits_of
 from gpt2._ranks.world import StoppedError
 from gpt2._run import own_rows
-from gpt2._run.batches import Batches, open_batches, opener_for
+from gpt2._run.batches import open_batches, opener_for
 from gpt2._run.best import BestSoFar
-from gpt2._run.data_report import describe_data, warn_of_unbalanced_data
 from gpt2._run.idle_flags import warn_of_idle_flags
 from gpt2._run.network_watch import NetworkWatch
 from gpt2._run.other_logs import TensorBoardLog
@@ -76,7 +76,7 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
 
 
 def _training_loop(
-    run: Run, batches: Batches, evaluator: Evaluator, best: BestSoFar, monitor: Monitor
+    run: Run, batches: BatchSource, evaluator: Evaluator, best: BestSoFar, monitor: Monitor
 ) -> None:
     """The ranks meet before each round. A round is one step, except under `--local-steps`."""
     settings, length = run.settings, run.settings.local_steps or 1
@@ -128,7 +128,7 @@ def _is_due(run: Run, every: int, after: int) -> bool:
 
 def _load(
     start: StartingPoint, monitor: Monitors, stack: contextlib.ExitStack
-) -> tuple[Run, Batches, Evaluator]:
+) -> tuple[Run, BatchSource, Evaluator]:
     """Open the data and load the model, in the order that finds mistakes and starts soonest."""
     plan, settings = start.plan, start.plan.settings
     if settings.tensorboard and plan.mesh.world.leads:
@@ -136,8 +136,8 @@ def _load(
     require_tokenizer_for_samples(plan)
     saved = start.checkpoint.manifest if start.checkpoint else None
     opener = stack.enter_context(opener_for(plan, saved, monitor.waiting))
-    batches = open_batches(plan, opener, saved)
-    start, settings = dataclasses.replace(start, plan=batches.plan), batches.plan.settings
+    plan, batches = open_batches(plan, opener, saved)
+    start, settings = dataclasses.replace(start, plan=plan), plan.settings
     examples = load_hellaswag(plan, opener)
 
     # Data that is at hand is checked before the weights, which may take long to download. Data
@@ -158,21 +158,21 @@ def _load(
     return run, batches, evaluator
 
 
-def _begin(run: Run, batches: Batches, monitor: Monitor) -> bool:
+def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
     """Open the folder and tell the monitors. Returns whether the latest step is validated."""
     step, settings = run.log.steps_done, run.plan.stored_settings()
     folder = run.begin()
     start = StartOfLongRun(
-        folder=folder.path, settings=settings, data=describe_data(batches), step=step,
+        folder=folder.path, settings=settings, data=batches.describe(), step=step,
         records=run.output.records(), _plan=run.plan,  # type: ignore[arg-type]
     )  # fmt: skip
-    warn_of_unbalanced_data(batches)
+    batches.warn_if_unbalanced()
     monitor.started(start)
     run.log.on_step = monitor.stepped
     return run.world.any(run.output.is_validated)
 
 
-def _save(run: Run, batches: Batches) -> None:
+def _save(run: Run, batches: BatchSource) -> None:
     if run.outer is not None and run.outer.is_in_round:  # only an error leads here
         return
     run.log.read()
@@ -182,7 +182,7 @@ def _save(run: Run, batches: Batches) -> None:
 
 
 @contextlib.contextmanager
-def _saving_at_the_end(run: Run, batches: Batches, monitor: Monitors) -> Iterator[None]:
+def _saving_at_the_end(run: Run, batches: BatchSource, monitor: Monitors) -> Iterator[None]:
     """Save when the block ends: also if a monitor stops it, or if the data or a monitor fails."""
     try:
         with run.world.sharing_errors():

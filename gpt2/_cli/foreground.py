@@ -94,7 +94,7 @@ def _print_plan(config: TrainConfig, launched: int) -> None:
     if plan.settings.epochs is not None:  # only the data can say how many steps that is
         saved = checkpoint.manifest if checkpoint else None
         with opener_for(plan, saved, DataDisplay()) as opener:
-            plan = open_batches(plan, opener, saved).plan
+            plan, _ = open_batches(plan, opener, saved)
     if checkpoint is None:
         warn_of_idle_flags(plan)
     print(harmless("\n".join([*describe_plan(plan), *describe_costs(plan)])), flush=True)

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.tokens.corpus import Piece
-from gpt2._data.tokens.feed import FeedState
-from gpt2._data.tokens.fingerprints import Fingerprint
+from gpt2._data.state import DataState
+from gpt2._formats import format_1
 from gpt2._formats.tensor_file import TensorFiles
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, parse_json, read_small, sha256_of, sync
@@ -36,36 +35,6 @@ Tensors = Mapping[str, NDArray[Any]]
 
 class DamagedError(UserError):
     """A checkpoint's file is missing, or is not what was written."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataState:
-    """What a resumed run knows of its data. It is empty for a run that was handed its batches."""
-
-    began_in_format: int = FORMAT_VERSION  # whose rules for reading and splitting the run keeps
-    is_field_named: bool = False  # whether the user gave --text-field
-    feeds: list[FeedState] = field(default_factory=list)
-    files: list[Fingerprint] = field(default_factory=list)
-    last_rows_sha256: str = ""  # a checksum of the last step's rows
-    # A run on examples has no feeds, but these: a checksum of all their tokens, and whether some
-    # were held out for validation.
-    examples_sha256: str = ""
-    holds_out_examples: bool = False
-
-    @property
-    def is_known(self) -> bool:
-        return bool(self.feeds or self.examples_sha256)
-
-    @staticmethod
-    def of(stored: dict[str, Any]) -> "DataState":
-        feeds = [
-            FeedState(
-                x["shard_rows"], [Piece(*piece) for piece in x["held_out"]], x["is_one_shard"]
-            )
-            for x in stored["feeds"]
-        ]
-        files = [Fingerprint(*each) for each in stored["files"]]
-        return dataclasses.replace(DataState(**stored), feeds=feeds, files=files)
 
 
 @dataclass(frozen=True)
@@ -208,20 +177,13 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return fields
 
 
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had one source of data, and knew nothing of its files."""
-    feed = {"shard_rows": fields["shard_rows"], "held_out": [], "is_one_shard": False}
-    data = {"feeds": [feed], "files": [], "last_rows_sha256": fields["last_rows_sha256"]}
-    return fields | {"data": data | {"began_in_format": 1}}
-
-
 def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
     """A checkpoint whose files have passed their checksums. Raises DamagedError if one fails."""
     fields = _read_manifest(folder / MANIFEST)
     try:
         files, name = fields["files"], fields["tokenizer"]
         if fields["format_version"] == 1:
-            fields = _from_format_1(fields)
+            fields = format_1.upgraded_manifest(fields)
         fields = {"lora": None, "base": None, "replicas": []} | fields
         stored = {each.name: fields[each.name] for each in dataclasses.fields(Manifest)}
         stored["data"] = DataState.of(fields["data"])

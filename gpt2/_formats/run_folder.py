@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpt2._formats import checkpoint
+from gpt2._formats import checkpoint, format_1
 from gpt2._formats.metrics import Metrics
 from gpt2._formats.validations import Validations
 from gpt2._io import files
@@ -103,8 +103,8 @@ class RunFolder:
     def read_settings(self) -> dict[str, Any]:
         settings = files.read_json(self.path / _SETTINGS)
         checkpoint.require_known_version(self.path / _SETTINGS, settings)
-        del settings["format_version"]
-        return settings
+        version = settings.pop("format_version")
+        return format_1.upgraded_settings(settings) if version == 1 else settings
 
     def require_own(self) -> None:
         """Refuse a folder in which another program has put a settings.json."""

@@ -46,8 +46,8 @@ class Background:
                 future.set_result(work())
             except BaseException as error:
                 future.set_exception(error)
-        for call in self._last_calls:
-            call()
+        for cleanup in self._cleanups:
+            cleanup()
 
     def submit(self, work: Callable[[], _T]) -> Future[_T]:
         self.pause(0)
@@ -65,6 +65,15 @@ class Background:
             finally:
                 self._watcher(None)
         return future.result()
+
+    def run(self, work: Callable[[], _T]) -> _T:
+        """Run a job and wait for its result, while the watcher shows its progress."""
+        return self.result(self.submit(work))
+
+    def report(self, progress: Progress) -> None:
+        """Called by a job to publish its progress. Raises CancelledError after `close`."""
+        self.pause(0)
+        self.progress = progress
 
     def pause(self, seconds: float) -> None:
         """For jobs: sleep, but give up as soon as their work is no longer wanted."""
@@ -89,9 +98,9 @@ class Background:
         finally:
             lock.release()
 
-    def close(self, finally_: Sequence[Callable[[], None]] = ()) -> None:
-        """Drop the jobs. The thread calls `finally_` once the running one has given up."""
-        self._last_calls = finally_
+    def close(self, cleanups: Sequence[Callable[[], None]] = ()) -> None:
+        """Drop the jobs. The thread calls `cleanups` once the running one has given up."""
+        self._cleanups = cleanups
         self._closed.set()
         self._jobs.put(None)
         if self._thread.ident is not None:

@@ -15,6 +15,7 @@ from gpt2._backend.choice import Backend, select_backend
 from gpt2._backend.ledger import gigabytes
 from gpt2._data.batch import Batch
 from gpt2._data.chat.example_files import are_examples
+from gpt2._data.chat.examples import Examples, read_examples
 from gpt2._data.tokens.opener import anchored
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.checkpoint import Base, Checkpoint
@@ -27,7 +28,6 @@ from gpt2._model.presets import Recipe
 from gpt2._model.spec import WeightReader, random_weights
 from gpt2._ranks.mesh import Mesh, divisors
 from gpt2._ranks.world import World
-from gpt2._run.examples import Examples, read_examples
 from gpt2._run.memory import MemoryPlan, MemoryPlanner
 from gpt2._settings import flag, given_in, values_of
 from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
@@ -215,8 +215,10 @@ def plan_run(
 
     examples, saved = None, checkpoint.manifest if checkpoint else None
     if opens_data and (saved.data.examples_sha256 if saved else are_examples(config.data, config)):
-        examples = read_examples(config, architecture, tokenizer, saved, watcher)
-        config, recipe = examples.with_defaults(config, source.recipe)
+        sizes = architecture.vocab_size, architecture.context
+        examples = read_examples(config, tokenizer, *sizes, saved.data if saved else None, watcher)
+        config, rows = examples.with_defaults(config), examples.batch_size(source.recipe.batch_size)
+        recipe = dataclasses.replace(source.recipe, batch_size=rows)
         source = dataclasses.replace(source, recipe=recipe)
         tokenizer, seq_len = examples.tokenizer, examples.seq_len
 

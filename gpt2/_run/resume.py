@@ -53,9 +53,6 @@ def _saved_settings(folder: RunFolder, checkpoint: Checkpoint | None, ranks: int
         if stored["world_size"] != ranks:
             dropped |= {"tensor_parallel", "pipeline_parallel"}
         kept = {name: value for name, value in stored.items() if name not in dropped}
-        # A run of format 1 could store true for a count of 1.
-        numbers = {n for n, each in settings_of(TrainConfig).items() if bool not in each.kinds}
-        kept |= {name: 1 for name in numbers if kept.get(name) is True}
         return values_of(TrainConfig(**kept))
     except (KeyError, TypeError, UserError) as error:
         raise UserError(f"the settings in {folder.path} are damaged: {error}") from error

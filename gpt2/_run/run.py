@@ -6,7 +6,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt2._formats.checkpoint import Checkpoint, DataState, Manifest
+from gpt2._data.state import DataState
+from gpt2._formats.checkpoint import Checkpoint, Manifest
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io.background import Watcher
 from gpt2._parallel.drivers import model_for, step_for

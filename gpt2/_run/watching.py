@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from gpt2._data.source import BatchSource
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals import hellaswag
 from gpt2._evals.scorer import Scorer
@@ -16,7 +17,6 @@ from gpt2._io.background import Progress
 from gpt2._model.decoder import Decoder
 from gpt2._model.predictions import evaluate_loss
 from gpt2._ranks.world import StoppedError
-from gpt2._run.batches import Batches
 from gpt2._run.plan import BYTES_IN_A_SAMPLE, RunPlan
 from gpt2._run.run import Run
 from gpt2.config import SampleConfig
@@ -127,7 +127,7 @@ class Evaluator:
     """Validates a model in training and draws samples from it, without disturbing its training."""
 
     def __init__(
-        self, run: Run, batches: Batches, examples: list[hellaswag.Example], monitor: Monitor
+        self, run: Run, batches: BatchSource, examples: list[hellaswag.Example], monitor: Monitor
     ) -> None:
         self._run, self._batches, self._examples, self._monitor = run, batches, examples, monitor
         self._decoder = None
@@ -166,7 +166,7 @@ class Evaluator:
         if record is None:  # the run will validate this step when it is resumed
             return None
         stored = dict(record)
-        if self._batches.is_of_format_1:  # its file keeps one form of line from start to end
+        if not self._batches.logs_val_tokens:
             del stored["val_tokens"]
         self._run.output.write(stored)
         self._monitor.replay([record])

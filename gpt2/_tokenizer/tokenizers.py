@@ -74,9 +74,6 @@ class Tokenizer(Protocol):
     def with_files(self, more: Mapping[str, bytes]) -> "Tokenizer":
         """The same tokenizer with more files beside its own, such as a chat template."""
 
-    def as_in_format_1(self) -> "Tokenizer":
-        """The same vocabulary, reading text as it did for runs of format 1."""
-
 
 class ByteTokenizer:
     """UTF-8 bytes, and one more id for the end of a text."""
@@ -112,9 +109,6 @@ class ByteTokenizer:
         other.side_files = {**self.side_files, **more}
         return other
 
-    def as_in_format_1(self) -> Tokenizer:
-        return self
-
 
 class FileTokenizer:
     """Built on first use, from files in a folder, on Hugging Face, or already in `files`.
@@ -122,37 +116,31 @@ class FileTokenizer:
     So training on token files, with no samples, needs neither the files nor a network.
     """
 
-    def __init__(
-        self,
-        source: Path | str,
-        files: Mapping[str, bytes] | None = None,
-        is_of_format_1: bool = False,
-    ) -> None:
+    _parser = TokenizerFiles
+
+    def __init__(self, source: Path | str, files: Mapping[str, bytes] | None = None) -> None:
         self.name = "gpt2" if source in hub.OPENAI_MODELS.values() else None
-        self._source, self._files, self._is_of_format_1 = source, files, is_of_format_1
+        self.source, self._files = source, files
 
     @property
     def description(self) -> str:
         if self.name:
             return "gpt2: GPT-2's pieces of words"
-        return f"the one in {self._source}"
+        return f"the one in {self.source}"
 
     def files(self) -> Mapping[str, bytes]:
         if self._files is None and self.name:  # OpenAI's other files add nothing to these two
-            self._files = {n: read_small(hub.fetch(self._source, n)) for n in (VOCAB, MERGES)}
+            self._files = {n: read_small(hub.fetch(self.source, n)) for n in (VOCAB, MERGES)}
         if self._files is None:
-            self._files = _read_files(self._source, hub.fetch(self._source, WHOLE, VOCAB))
+            self._files = _read_files(self.source, hub.fetch(self.source, WHOLE, VOCAB))
         return self._files
 
     def with_files(self, more: Mapping[str, bytes]) -> Tokenizer:
-        return FileTokenizer(self._source, {**self.files(), **more}, self._is_of_format_1)
-
-    def as_in_format_1(self) -> Tokenizer:
-        return FileTokenizer(self._source, self._files, is_of_format_1=True)
+        return FileTokenizer(self.source, {**self.files(), **more})
 
     @functools.cached_property
     def _vocabulary(self) -> PlainVocabulary | LibraryVocabulary:
-        return vocabulary_of(TokenizerFiles(str(self._source), self.files()), self._is_of_format_1)
+        return vocabulary_of(self._parser(str(self.source), self.files()))
 
     @property
     def vocab_size(self) -> int:

@@ -85,16 +85,12 @@ class PlainVocabulary:
 
 
 class LibraryVocabulary:
-    """Any tokenizer that Hugging Face's `tokenizers` runs.
+    """Any tokenizer that Hugging Face's `tokenizers` runs."""
 
-    With `as_in_format_1`, it reads text as it did for runs of that format: special tokens are
-    spelled out, and no token starts a document.
-    """
-
-    def __init__(self, files: TokenizerFiles, as_in_format_1: bool = False) -> None:
+    def __init__(self, files: TokenizerFiles) -> None:
         from tokenizers import Tokenizer
 
-        whole = files.stored_tokenizer() if as_in_format_1 else files.whole_tokenizer()
+        whole = files.whole_tokenizer()
         self.size: int = max(whole.get_vocab().values(), default=0) + 1
         self.size_without_added: int = whole.get_vocab_size(with_added_tokens=False)
         names = [files.special_token("eos_token"), *_USUAL_END_NAMES]
@@ -105,7 +101,7 @@ class LibraryVocabulary:
                 'name one as "eos_token" in a tokenizer_config.json beside it'
             )
         self.end_of_text: int = next(token for token in ids if token is not None)
-        self.start_ids = () if as_in_format_1 else files.start_ids(whole)
+        self.start_ids = files.start_ids(whole)
         self._between = [self.end_of_text]
         if self.start_ids != (self.end_of_text,):
             self._between += self.start_ids
@@ -113,7 +109,7 @@ class LibraryVocabulary:
         # The library can spell out all special tokens or none. Only <|endoftext|> is to stay text,
         # so the others are made ordinary added tokens, which always get their ids.
         described = json.loads(whole.to_str())
-        if not as_in_format_1 and not files.config.get("split_special_tokens"):
+        if not files.config.get("split_special_tokens"):
             for token in described["added_tokens"]:
                 token["special"] = token["content"] == END_OF_TEXT
         self._tokenizer = Tokenizer.from_str(json.dumps(described))
@@ -150,11 +146,9 @@ class LibraryVocabulary:
         return text.encode()
 
 
-def vocabulary_of(
-    files: TokenizerFiles, as_in_format_1: bool = False
-) -> PlainVocabulary | LibraryVocabulary:
+def vocabulary_of(files: TokenizerFiles) -> PlainVocabulary | LibraryVocabulary:
     if files.is_bare_pair:
         vocab, merges = files.vocab_and_merges
         if PlainVocabulary.fits(vocab, merges):
             return PlainVocabulary(files.origin, vocab)
-    return LibraryVocabulary(files, as_in_format_1)
+    return LibraryVocabulary(files)

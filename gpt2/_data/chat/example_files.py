@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 # Examples are held in memory, and are tokenised at each start.
 _MOST_BYTES, _MOST_TOKENS = 10**9, 2 * 10**8
-_SUFFIXES = (".parquet", *documents.JSON_SUFFIXES, *documents.TABLE_SUFFIXES)
 # A template that writes the date gets this one, so that a run resumes on the same tokens.
 _DATE = datetime.datetime(2024, 7, 26)
 
@@ -62,15 +61,15 @@ def _expand(pattern: str, config: DataConfig) -> tuple[list[Location], list[Loca
     found = expand(pattern)
     if not found.in_folder:
         return list(found.locations), []
-    how, tables, others = Reading.of(config), list[Location](), list[Location]()
+    tables, others = list[Location](), list[Location]()
     for location in found.locations:
-        if sorting_files.is_text_to_train_on(location, None, how):
+        if sorting_files.is_text_to_train_on(location, None, config.encoding):
             (tables if _holds_records(location) else others).append(location)
     return tables, others
 
 
 def _holds_records(location: Location) -> bool:
-    return documents.suffix_of(locations.base_name(location)) in _SUFFIXES
+    return documents.suffix_of(locations.base_name(location)) in documents.RECORD_SUFFIXES
 
 
 def _records(file: IO[bytes], name: str, config: DataConfig) -> Iterator[Record]:
@@ -136,10 +135,8 @@ class ExampleReader:
             )
         found = Input(describe([locations.name_of_pattern(pattern) for pattern in patterns]))
         planned = [each for pattern in patterns for each in self._files_of(pattern)]
-        background = self._opener.background
         for path, name, split in planned:
-            job = background.submit(functools.partial(self._read, path, name, found))
-            examples = background.result(job)
+            examples = self._opener.background.run(functools.partial(self._read, path, name, found))
             (found.validation if split == "validation" else found.training).extend(examples)
         if not found.training:
             raise UserError(f"{found.name} holds no questions or chats")
@@ -152,7 +149,7 @@ class ExampleReader:
             log.warning(
                 "Leaving out what holds no records: %s.", describe(list(map(name_of, others)))
             )
-        splits = sorting_files.splits_of(found, False, self._opener.how) if found else []
+        splits = sorting_files.splits_of(found, are_tokens=False)
         for location, split in zip(found, splits, strict=True):
             if split == "test":
                 log.warning("Leaving out the test split: %s.", name_of(location))
@@ -170,8 +167,7 @@ class ExampleReader:
         with files.reading(path), path.open("rb") as file:
             size = path.stat().st_size
             for where, record in _records(file, name, self._config):
-                background.pause(0)
-                background.progress = Progress(f"tokenising {name}", file.tell(), size)
+                background.report(Progress(f"tokenising {name}", file.tell(), size))
                 form = conversations.form_of(record, forms)
                 if form is None:
                     wanted = " or ".join(map(str, forms))

@@ -24,6 +24,7 @@ Fragment = str | None
 
 PLAIN_TEXT = "plain text"
 JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+RECORD_SUFFIXES = (".parquet", *JSON_SUFFIXES, *TABLE_SUFFIXES)
 _PARQUET = re.compile(rb"PAR1[\x00-\x1f]")
 _COMPRESSIONS = {
     ".gz": re.compile(rb"\x1f\x8b\x08"),
@@ -31,23 +32,6 @@ _COMPRESSIONS = {
     ".bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"),
     ".xz": re.compile(rb"\xfd7zXZ\x00"),
 }
-
-
-@dataclass(frozen=True)
-class Reading:
-    """All that decides which documents a file gives."""
-
-    encoding: str | None = None
-    field: str = "text"
-    is_field_named: bool = False  # whether the user gave --text-field
-    separator: str | None = None
-    # A run of format 1 goes on reading as it began: tables are plain text, and so on.
-    as_in_format_1: bool = False
-
-    @staticmethod
-    def of(config: DataConfig) -> "Reading":
-        is_named = "text_field" in config.stated or config.text_field != DataConfig.text_field
-        return Reading(config.encoding, config.text_field, is_named, config.document_separator)
 
 
 @dataclass(frozen=True)
@@ -71,16 +55,6 @@ def suffix_of(name: str) -> str:
     if suffix in (*_COMPRESSIONS, ".zstd", ".gzip"):
         return os.path.splitext(stem)[1]  # noqa: PTH122
     return suffix
-
-
-def kind_by_name(name: str, how: Reading) -> str:
-    """What a file will be read as, if its content holds no surprise."""
-    suffix = suffix_of(name)
-    if suffix in JSON_SUFFIXES:
-        return f'JSON records, field "{how.field}"'
-    if suffix in TABLE_SUFFIXES and not how.as_in_format_1:
-        return f'a table, column "{how.field}"'
-    return f'Parquet, column "{how.field}"' if suffix == ".parquet" else PLAIN_TEXT
 
 
 def _decompressed(file: IO[bytes], start: bytes) -> Any:
@@ -119,48 +93,77 @@ def _text_of(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str] 
     return decoded(_decompressed(file, start), name, encoding)
 
 
-def open_documents(file: IO[bytes], name: str, how: Reading) -> Documents:
-    """A text file is one document. The other kinds have one for each record."""
-    with _clean_errors(name):
-        pieces, suffix = _text_of(file, name, how.encoding), suffix_of(name)
-        if pieces is None:
-            found = records.from_parquet(file, name, how.field)
-            return Documents(kind_by_name("a.parquet", how), _of_records(found, name, how))
-        if not how.as_in_format_1:
-            pieces = refusing_junk(pieces, name)
+@dataclass(frozen=True)
+class Reading:
+    """The settings that decide which documents a file gives."""
+
+    encoding: str | None = None
+    field: str = "text"
+    is_field_named: bool = False  # whether the user gave --text-field
+    separator: str | None = None
+
+    @staticmethod
+    def of(config: DataConfig) -> "Reading":
+        is_named = "text_field" in config.stated or config.text_field != DataConfig.text_field
+        return Reading(config.encoding, config.text_field, is_named, config.document_separator)
+
+    def kind_by_name(self, name: str) -> str:
+        """What a file will be read as, in words, judging by its extension alone."""
+        suffix = suffix_of(name)
         if suffix in JSON_SUFFIXES:
-            found = records.from_json(pieces, name)
-            return Documents(kind_by_name(name, how), _of_records(found, name, how))
-        if suffix in TABLE_SUFFIXES and not how.as_in_format_1:
-            return _open_table(pieces, name, how)
-        if how.is_field_named and not how.as_in_format_1:  # as for the part-00000 that Spark writes
+            return f'JSON records, field "{self.field}"'
+        if suffix in TABLE_SUFFIXES:
+            return f'a table, column "{self.field}"'
+        return f'Parquet, column "{self.field}"' if suffix == ".parquet" else PLAIN_TEXT
+
+    def open(self, file: IO[bytes], name: str) -> Documents:
+        """A file's documents: one for plain text, and one per record for the other kinds."""
+        with _clean_errors(name):
+            if (pieces := _text_of(file, name, self.encoding)) is not None:
+                return self._open_text(pieces, name)
+            found = records.from_parquet(file, name, self.field)
+            return Documents(self.kind_by_name("a.parquet"), _of_records(found, name, self.field))
+
+    def _open_text(self, pieces: Iterator[str], name: str) -> Documents:
+        pieces, suffix = refusing_junk(pieces, name), suffix_of(name)
+        if suffix in JSON_SUFFIXES:
+            return self._as_json(pieces, name)
+        if suffix in TABLE_SUFFIXES:
+            return self._as_table(pieces, name)
+        if self.is_field_named:  # JSON may have no extension, like the part-00000 of Spark
             start = next(pieces, "")
             pieces = itertools.chain([start], pieces)
             if re.match(r'\s*\[?\s*\{\s*"', start):
-                found = records.from_json(pieces, name)
-                return Documents(kind_by_name("a.json", how), _of_records(found, name, how))
+                return self._as_json(pieces, name)
+        return self._as_plain_text(pieces, name)
+
+    def _as_plain_text(self, pieces: Iterator[str], name: str) -> Documents:
         return Documents(PLAIN_TEXT, _of_text(pieces, name))
 
+    def _as_json(self, pieces: Iterator[str], name: str) -> Documents:
+        found = records.from_json(pieces, name)
+        return Documents(self.kind_by_name("a.json"), _of_records(found, name, self.field))
 
-def _open_table(pieces: Iterator[str], name: str, how: Reading) -> Documents:
-    lines = records.lines(pieces, name)
-    first = list(itertools.islice(lines, records.HEADER_LINES))
-    header = records.find_header([line[:100_000] for line in first], how.field)
-    if header is None:
-        columns = re.split(r"\s*[,;\t]\s*", "".join(first).strip().partition("\n")[0][:2000])
-        problem = records.missing_field(name, how.field, columns)
-        if how.is_field_named:
-            raise problem
-        warning = f"{problem}. Until then it is read as plain text, with all columns and quotes."
-        return Documents(PLAIN_TEXT, _of_text(itertools.chain(first, lines), name), warning)
+    def _as_table(self, pieces: Iterator[str], name: str) -> Documents:
+        lines = records.lines(pieces, name)
+        first = list(itertools.islice(lines, records.HEADER_LINES))
+        header = records.find_header(first, self.field)
+        if header is None:
+            columns = re.split(r"\s*[,;\t]\s*", "".join(first).strip().partition("\n")[0][:2000])
+            problem = records.missing_field(name, self.field, columns)
+            if self.is_field_named:
+                raise problem
+            notice = f"{problem}. Until then it is read as plain text, with all columns and quotes."
+            return Documents(PLAIN_TEXT, _of_text(itertools.chain(first, lines), name), notice)
 
-    if header.columns.count(how.field) > 1:
-        raise UserError(f'{name} has several columns named "{how.field}": rename all but one')
-    found = records.from_table(itertools.chain(first[header.line :], lines), name, header)
-    notice = None
-    if any(line.strip(",;\t \n") for line in first[: header.line - 1]):
+        if header.columns.count(self.field) > 1:
+            raise UserError(f'{name} has several columns named "{self.field}": rename all but one')
+        found = records.from_table(itertools.chain(first[header.line :], lines), name, header)
+        kind, fragments = self.kind_by_name(name), _of_records(found, name, self.field)
+        if not any(line.strip(",;\t \n") for line in first[: header.line - 1]):
+            return Documents(kind, fragments)
         notice = f"Line {header.line} of {name} is taken as its header. What is above is left out."
-    return Documents(kind_by_name(name, how), _of_records(found, name, how), notice)
+        return Documents(kind, fragments, notice)
 
 
 def _of_text(pieces: Iterable[str], name: str) -> Iterator[Fragment]:
@@ -168,15 +171,15 @@ def _of_text(pieces: Iterable[str], name: str) -> Iterator[Fragment]:
         yield from pieces
 
 
-def _of_records(found: Iterable[Record], name: str, how: Reading) -> Iterator[Fragment]:
+def _of_records(found: Iterable[Record], name: str, field: str) -> Iterator[Fragment]:
     with _clean_errors(name):
         for index, (where, record) in enumerate(found):
-            if how.field not in record:
-                raise records.missing_field(where, how.field, record)
-            text = record[how.field]
+            if field not in record:
+                raise records.missing_field(where, field, record)
+            text = record[field]
             if not isinstance(text, str):
                 raise UserError(
-                    f'in {where}, "{how.field}" is not text: mend it, or change --text-field'
+                    f'in {where}, "{field}" is not text: mend it, or change --text-field'
                 )
             try:
                 text.encode()
@@ -196,23 +199,24 @@ def open_records(
         pieces = _text_of(file, name, encoding)
         if pieces is None:
             yield from records.from_parquet(file, name)
-        elif suffix_of(name) not in TABLE_SUFFIXES:
-            yield from records.from_json(refusing_junk(pieces, name), name)
+        elif suffix_of(name) in TABLE_SUFFIXES:
+            yield from _table_records(refusing_junk(pieces, name), name, columns)
         else:
-            lines = records.lines(refusing_junk(pieces, name), name)
-            first = list(itertools.islice(lines, records.HEADER_LINES))
-            starts = [line[:100_000] for line in first]
-            found = [header for x in columns if (header := records.find_header(starts, x))]
-            if not found:
-                names = "".join(starts).strip().partition("\n")[0][:200]
-                raise UserError(f'{name} has no column "{columns[0]}": its header is {names}')
-            header = min(found, key=lambda header: header.line)
-            for column in columns:
-                if header.columns.count(column) > 1:
-                    raise UserError(f'{name} has several columns named "{column}": rename one')
-            yield from records.from_table(
-                itertools.chain(first[header.line :], lines), name, header
-            )
+            yield from records.from_json(refusing_junk(pieces, name), name)
+
+
+def _table_records(pieces: Iterator[str], name: str, columns: Sequence[str]) -> Iterator[Record]:
+    lines = records.lines(pieces, name)
+    first = list(itertools.islice(lines, records.HEADER_LINES))
+    headers = [header for column in columns if (header := records.find_header(first, column))]
+    if not headers:
+        names = "".join(first).strip().partition("\n")[0][:200]
+        raise UserError(f'{name} has no column "{columns[0]}": its header is {names}')
+    header = min(headers, key=lambda header: header.line)
+    for column in columns:
+        if header.columns.count(column) > 1:
+            raise UserError(f'{name} has several columns named "{column}": rename one')
+    return records.from_table(itertools.chain(first[header.line :], lines), name, header)
 
 
 def all_records(path: Path) -> Iterator[Record]:

@@ -77,7 +77,7 @@ class Downloads:
             with io.BufferedReader(http.RemoteFile(url, self._background.pause)) as remote:
                 return remote.read(llmc_header.BYTES)
 
-        return self._background.result(self._background.submit(peek))
+        return self._background.run(peek)
 
     def _fetch(self, url: str, needed: bool) -> None:
         path = cached_path(url)

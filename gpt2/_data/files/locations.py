@@ -1,10 +1,11 @@
 """From what the user typed to files and URLs: folders, globs, ranges and hf:// patterns."""
 
 import fnmatch
+import functools
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -111,30 +112,31 @@ def _glob(pattern: str) -> list[Path]:
 
 
 def _without_runs(paths: list[Path]) -> list[Path]:
-    holds_a_run: dict[Path, bool] = {}
+    holds_a_run = functools.cache(_holds_a_run)
 
     def is_of_a_run(path: Path) -> bool:
-        for index, part in enumerate(path.parts):
-            if _OF_A_RUN.fullmatch(part):
-                folder = Path(*path.parts[:index])
-                if folder not in holds_a_run:
-                    holds_a_run[folder] = _holds_a_run(folder)
-                if holds_a_run[folder]:
-                    return True
-        return False
+        depths = [depth for depth, part in enumerate(path.parts) if _OF_A_RUN.fullmatch(part)]
+        return any(holds_a_run(Path(*path.parts[:depth])) for depth in depths)
 
     return [path for path in paths if not is_of_a_run(path)]
 
 
-def expand_local(pattern: str, as_in_format_1: bool = False) -> Found:
+def _inode(path: Path) -> object:
+    """A key that is equal for all links to one file."""
+    stat = path.stat()
+    return (stat.st_dev, stat.st_ino) if stat.st_ino else path
+
+
+def expand_local(
+    pattern: str,
+    matching: Callable[[str], list[Path]] = _glob,
+    identity: Callable[[Path], object] = _inode,
+) -> Found:
+    """The files of a path, a folder or a glob. Those with the same `identity` count once."""
     path = Path(pattern).expanduser()
     matches = [path] if pattern else []
     if pattern and not os.path.lexists(path):
-        globs = _numbered(str(path))
-        if as_in_format_1:
-            matches = [Path(name) for each in globs for name in glob.glob(each, recursive=True)]  # noqa: PTH207
-        else:
-            matches = [match for each in globs for match in _glob(each)]
+        matches = [match for each in _numbered(str(path)) for match in matching(each)]
         matches = sorted(_without_runs(matches), key=lambda match: match.parts)
     if not matches:
         raise UserError(f"no such file: {pattern}")
@@ -152,10 +154,7 @@ def expand_local(pattern: str, as_in_format_1: bool = False) -> Found:
         for each in paths:
             if not each.is_file():
                 raise UserError(f"{each} is not a regular file: save the data to one first")
-            # A file that a link also leads to counts once.
-            stat = each.stat()
-            is_known_by_number = stat.st_ino != 0 and not as_in_format_1
-            unique.setdefault((stat.st_dev, stat.st_ino) if is_known_by_number else each, each)
+            unique.setdefault(identity(each), each)
     return Found(list(unique.values()), in_folder)
 
 

@@ -164,7 +164,8 @@ def find_header(first_lines: list[str], field: str) -> Header | None:
     """The first line in which some delimiter gives a column named `field`, in any case."""
     for number, line in enumerate(first_lines, 1):
         for delimiter in _DELIMITERS:
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+            row = next(csv.reader([line[:100_000]], delimiter=delimiter), [])
+            cells = [cell.strip() for cell in row]
             if field not in cells:
                 cells = [field if cell.casefold() == field.casefold() else cell for cell in cells]
             if field in cells:

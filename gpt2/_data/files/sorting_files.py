@@ -5,51 +5,42 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpt2._data.files import documents, text
-from gpt2._data.files.documents import Reading
 from gpt2._data.files.locations import Location, base_name, name_of
 
-_ABOUT_THE_DATA = re.compile(
+ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json", re.IGNORECASE
 )
-_DATA_SUFFIXES = (".txt", ".parquet", *documents.JSON_SUFFIXES, *documents.TABLE_SUFFIXES)
+_DATA_SUFFIXES = (".txt", *documents.RECORD_SUFFIXES)
 # Pictures that are stored as text; and what cannot be looked into because it is at a URL.
 _PICTURES_IN_TEXT = (".svg", ".eps", ".ps", ".xpm", ".drawio", ".excalidraw")
 _BINARY = re.compile(
     r"\.(png|jpe?g|gif|webp|bmp|tiff?|ico|mp[34]|wav|flac|ogg|webm|pdf|zip|tar|docx?|xlsx?|arrow"
     r"|pkl|pt|pth|safetensors|h5|npz|db|sqlite)"
 )
-_VALIDATION = re.compile(r"(?<![a-z])val(id(ation)?)?(?![a-z])", re.IGNORECASE)
+VALIDATION = re.compile(r"(?<![a-z])val(id(ation)?)?(?![a-z])", re.IGNORECASE)
 _TRAINING = re.compile(r"(?<![a-z ])train(ing)?(?![a-z ])", re.IGNORECASE)
 _TEST = re.compile(r"(?<![a-z ])test(?![a-z ])", re.IGNORECASE)
 
 
-def is_text_to_train_on(location: Location, start: bytes | None, how: Reading) -> bool:
+def is_text_to_train_on(location: Location, start: bytes | None, encoding: str | None) -> bool:
     """For a file that was found in a folder. `start` has its first bytes, unless it is at a URL."""
     name = base_name(location)
     suffix = documents.suffix_of(name)
-    if _ABOUT_THE_DATA.fullmatch(name):
-        return False
-    if not how.as_in_format_1 and suffix in _PICTURES_IN_TEXT:
+    if ABOUT_THE_DATA.fullmatch(name) or suffix in _PICTURES_IN_TEXT:
         return False
     if start is None:
-        return how.as_in_format_1 or not _BINARY.fullmatch(suffix)
-    if suffix == ".txt" or suffix in documents.JSON_SUFFIXES:
-        return True  # and if it is not text after all, the user should hear of it
-    if suffix in documents.TABLE_SUFFIXES and not how.as_in_format_1:
-        return True
-    return documents.has_magic(start) or not text.why_not_text(start, how.encoding)
+        return not _BINARY.fullmatch(suffix)
+    if suffix in (".txt", *documents.JSON_SUFFIXES, *documents.TABLE_SUFFIXES):
+        return True  # if it is not text after all, reading it gives an error that says so
+    return documents.has_magic(start) or not text.why_not_text(start, encoding)
 
 
-def splits_of(locations: Sequence[Location], are_tokens: bool, how: Reading) -> list[str]:
+def splits_of(locations: Sequence[Location], are_tokens: bool) -> list[str]:
     """For each file "train", "validation" or "test", as its name or its folder's says.
 
     Text is only sorted like this if some file is marked as for training, since a book's title may
     hold any of those words.
     """
-    if how.as_in_format_1:
-        marked = [are_tokens and _VALIDATION.search(base_name(each)) for each in locations]
-        return ["validation" if mark and not all(marked) else "train" for mark in marked]
-
     paths = [Path(name_of(location)).parts for location in locations]
     has_folders = len({parts[:-1] for parts in paths}) > 1
     splits, has_training = [], False
@@ -60,7 +51,7 @@ def splits_of(locations: Sequence[Location], are_tokens: bool, how: Reading) -> 
             names.append(parts[-2])
         if not are_tokens and documents.suffix_of(parts[-1]) not in _DATA_SUFFIXES:
             names = []
-        if any(map(_VALIDATION.search, names)):
+        if any(map(VALIDATION.search, names)):
             splits.append("validation")
         elif any(map(_TRAINING.search, names)):
             splits.append("train")

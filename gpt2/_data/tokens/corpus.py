@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from gpt2._data.files import shards
 from gpt2._data.files.downloads import Downloads, cached_path
 from gpt2._data.files.locations import Location
 from gpt2._data.files.shards import Shard
+from gpt2._data.state import Piece
 from gpt2._data.tokens.token_store import TokenStore
 from gpt2._io import files, http
 from gpt2._io.background import Background
@@ -40,18 +41,10 @@ class Size:
     documents: int | None = None
 
 
-class Piece(NamedTuple):
-    """The first tokens of some files in a row. In text, they run on from one file to the next."""
-
-    first_file: int
-    last_file: int
-    tokens: int
-
-
 class Corpus:
     """Shards that are all at hand, one for each file. Subclasses fetch or make theirs."""
 
-    is_at_hand = True  # whether no shard ever has to be fetched or made
+    is_local = True  # whether no shard ever has to be fetched or made
 
     def __init__(
         self, name: str, ready: Sequence[Shard] = (), sources: Sequence[Source] = ()
@@ -66,7 +59,7 @@ class Corpus:
         """Whether `shard` would answer without a long wait."""
         return True
 
-    def expect(self, indices: Sequence[int]) -> None:
+    def prefetch(self, indices: Sequence[int]) -> None:
         """Take note that these shards, if they exist, will be asked for next."""
 
     def length(self) -> int | None:
@@ -85,7 +78,7 @@ class Corpus:
         for index in itertools.count():
             if (shard := self.shard(index)) is None:
                 return
-            self.expect([index + 1])
+            self.prefetch([index + 1])
             yield shard
 
     def sizes(self, wait: bool = True) -> list[Size]:
@@ -118,7 +111,7 @@ class Corpus:
 class RemoteCorpus(Corpus):
     """Token files at URLs. `open_file` takes a downloaded one, and its URL."""
 
-    is_at_hand = False
+    is_local = False
 
     def __init__(
         self,
@@ -154,7 +147,7 @@ class RemoteCorpus(Corpus):
     def has(self, index: int) -> bool:
         return index >= len(self._urls) or cached_path(self._urls[index]).exists()
 
-    def expect(self, indices: Sequence[int]) -> None:
+    def prefetch(self, indices: Sequence[int]) -> None:
         self._downloads.prefetch(self, [self._urls[i] for i in indices if i < len(self._urls)])
 
     def length(self) -> int:
@@ -178,7 +171,7 @@ class RemoteCorpus(Corpus):
 class TextCorpus(Corpus):
     """Text that is tokenised only as far as is asked for, or expected."""
 
-    is_at_hand = False
+    is_local = False
 
     def __init__(
         self, name: str, sources: Sequence[Source], store: TokenStore, background: Background
@@ -197,7 +190,7 @@ class TextCorpus(Corpus):
     def has(self, index: int) -> bool:
         return index < len(self._store.counts) or self._store.done
 
-    def expect(self, indices: Sequence[int]) -> None:
+    def prefetch(self, indices: Sequence[int]) -> None:
         for index in indices:
             if not self._store.is_ready(index):
                 self._make(index)  # a fault comes again when its shard is asked for
@@ -242,7 +235,7 @@ class TextCorpus(Corpus):
             stop = min([start + piece.tokens, *starts[piece.last_file + 1 : piece.last_file + 2]])
             if stop <= ready or store.done:
                 return self._stored(start, min(stop, ready))
-        return self._background.result(self._background.submit(lambda: store.read_ahead(*piece)))
+        return self._background.run(lambda: store.read_ahead(*piece))
 
     def _stored(self, start: int, stop: int) -> NDArray[Any]:
         parts = [np.empty(0, np.uint16)]
@@ -272,7 +265,7 @@ class JoinedCorpus(Corpus):
 
     def __init__(self, name: str, parts: Sequence[Corpus]) -> None:
         super().__init__(name, sources=[source for part in parts for source in part.sources])
-        self.parts, self.is_at_hand = parts, all(part.is_at_hand for part in parts)
+        self.parts, self.is_local = parts, all(part.is_local for part in parts)
         self._first_files = [0, *itertools.accumulate(len(part.sources) for part in parts)]
 
     def _find_shard(self, index: int) -> tuple[int, int]:
@@ -301,10 +294,10 @@ class JoinedCorpus(Corpus):
         number, index = self._find_shard(index)
         return self.parts[number].has(index)
 
-    def expect(self, indices: Sequence[int]) -> None:
+    def prefetch(self, indices: Sequence[int]) -> None:
         found = [self._find_shard(index) for index in indices]
         for number, part in enumerate(self.parts):
-            part.expect([index for owner, index in found if owner == number])
+            part.prefetch([index for owner, index in found if owner == number])
 
     def length(self) -> int | None:
         return sum_if_known([part.length() for part in self.parts])
@@ -330,14 +323,16 @@ class JoinedCorpus(Corpus):
         own = [piece for piece in pieces if self._find_file(piece.first_file) == number]
         return self.parts[number].gaps(index, [self._within(number, piece) for piece in own])
 
-    def tokens_before_each_file(self) -> list[int]:
-        """About how many tokens the first epoch takes before it meets any of each file's."""
-        before, found = 0, []
+    def inputs_beyond(self, tokens: int) -> list[str]:
+        """The inputs that the first `tokens` tokens of the first epoch probably do not reach."""
+        before, reached_at = 0, dict[str, int]()
         for part in self.parts:
-            starts = [0, *itertools.accumulate(size.tokens for size in part.sizes(wait=False))]
-            found += [before + part.first_token_of_shard(start) for start in starts[:-1]]
-            before += starts[-1]
-        return found
+            start = 0
+            for source, size in zip(part.sources, part.sizes(wait=False), strict=True):
+                reached_at.setdefault(source.input, before + part.first_token_of_shard(start))
+                start += size.tokens
+            before += start
+        return [name for name, token in reached_at.items() if token >= tokens]
 
 
 def sum_if_known(counts: list[int | None]) -> int | None:

@@ -1,19 +1,10 @@
 """One source of a run's rows: its corpus, less what is held out of it for validation."""
 
 import functools
-from dataclasses import dataclass, field
 
+from gpt2._data.state import FeedState, Piece
 from gpt2._data.tokens import holding_out, token_store
-from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, Piece
-
-
-@dataclass(frozen=True)
-class FeedState:
-    """What a resumed run must know of a source to find the same rows again, and quickly."""
-
-    shard_rows: list[int] = field(default_factory=list)  # of each shard that has been reached
-    held_out: list[Piece] = field(default_factory=list)
-    is_one_shard: bool = False
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus
 
 
 class Feed:
@@ -30,26 +21,22 @@ class Feed:
         seq_len: int,
         share_to_hold_out: float,
         saved: FeedState | None = None,
-        as_in_format_1: bool = False,
     ) -> None:
         self.whole, self.own_validation, self.saved = whole, own_validation, saved
         self._seq_len, self._share = seq_len, share_to_hold_out
-        self._as_in_format_1 = as_in_format_1
         # An input that brings its own validation data gives none of its training data.
         self._spared = {each.input for each in own_validation.sources} if own_validation else set()
 
     @property
     def holds_out(self) -> bool:
         """Whether validation needs any of the training files."""
-        if self._as_in_format_1:
-            return self._share > 0 and self.own_validation is None
         if self.saved is not None:
             return bool(self.saved.held_out)
         return self._share > 0 and any(s.input not in self._spared for s in self.whole.sources)
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
-        if self._as_in_format_1 or not self.holds_out:
+        if not self.holds_out:
             return []
         if self.saved is not None:
             return self.saved.held_out
@@ -58,26 +45,20 @@ class Feed:
     @functools.cached_property
     def is_one_shard(self) -> bool:
         """Whether several small inputs are shuffled as one, so that all are met from the start."""
-        if self.saved is not None or self._as_in_format_1:
-            return self.saved is not None and self.saved.is_one_shard
+        if self.saved is not None:
+            return self.saved.is_one_shard
         whole, limit = self.whole, token_store.SHARD_TOKENS
-        at_hand = [part for part in whole.parts if part.is_at_hand]
-        if len({source.input for source in whole.sources}) == 1 or not at_hand:
+        local = [part for part in whole.parts if part.is_local]
+        if len({source.input for source in whole.sources}) == 1 or not local:
             return False  # text alone is in one shard anyway, if it is small
-        if sum(part.tokens() or 0 for part in at_hand) > limit:
+        if sum(part.tokens() or 0 for part in local) > limit:
             return False
         sizes = whole.sizes()
         return all(size.is_exact for size in sizes) and sum(size.tokens for size in sizes) <= limit
 
     @functools.cached_property
-    def _split_of_format_1(self) -> tuple[Corpus, Corpus]:
-        return holding_out.split_as_in_format_1(self.whole, self._seq_len)
-
-    @functools.cached_property
     def training(self) -> Corpus:
         """This may wait for the first shard."""
-        if self._as_in_format_1 and self.holds_out:
-            return self._split_of_format_1[0]
         corpus = holding_out.Remainder(self.whole, self.pieces) if self.pieces else self.whole
         if self.is_one_shard:
             return Corpus(corpus.name, [holding_out.joined(list(corpus), corpus.name)])
@@ -86,8 +67,6 @@ class Feed:
     def validation(self) -> list[Corpus]:
         """The held-out pieces, and the data's own validation files."""
         parts = [] if self.own_validation is None else [self.own_validation]
-        if self._as_in_format_1 and self.holds_out:
-            return [self._split_of_format_1[1]]
         if self.pieces:
             parts.insert(0, holding_out.held_out(self.whole, self.pieces))
         return parts

@@ -8,9 +8,9 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from gpt2._data.files.locations import describe
+from gpt2._data.state import Fingerprint
 from gpt2._data.tokens.corpus import Source
 from gpt2._io import files
 from gpt2._io.background import Background, Progress
@@ -19,13 +19,6 @@ log = logging.getLogger(__name__)
 
 _WHOLE_BYTES = 1 << 28  # in all, given to the smallest files first
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
-
-
-class Fingerprint(NamedTuple):
-    name: str
-    size: int | None  # None for a URL or for built-in text, which are taken never to change
-    digest: str = ""
-    changed_at: int | None = None  # in nanoseconds, if only samples were hashed
 
 
 def _sampled_digest(path: Path, size: int) -> str:
@@ -47,8 +40,7 @@ def take(sources: Sequence[Source], background: Background) -> list[Fingerprint]
     found = [Fingerprint(source.name, None) for source in sources]
     budget = _WHOLE_BYTES
     for done, index in enumerate(sorted(paths, key=lambda index: stats[index].st_size)):
-        background.pause(0)
-        background.progress = Progress("checking the files", done, len(paths), in_bytes=False)
+        background.report(Progress("checking the files", done, len(paths), in_bytes=False))
         path, size = paths[index], stats[index].st_size
         name = str(path.absolute())
         budget -= size

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from gpt2._data.files.shards import Shard
-from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, Piece, sum_if_known
+from gpt2._data.state import Piece
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, sum_if_known
 from gpt2.errors import UserError
 
 VAL_FRACTION = 0.1
@@ -29,7 +30,11 @@ def choose_pieces(
         group = next(group for group in groups if largest in group)
         pieces = [_piece_of(corpus, group, sizes, seq_len + 1)]
         if pieces[0].tokens <= seq_len:
-            raise too_short(corpus, total, seq_len)
+            raise UserError(
+                f"{corpus.name} is too short: it has {total:,} tokens, and a row each for training "
+                f"and validation needs {2 * (seq_len + 1):,} in one piece. Add data, or lower "
+                "--seq-len"
+            )
     return pieces
 
 
@@ -96,13 +101,6 @@ def _piece_of(corpus: Corpus, group: list[int], sizes: list[int], tokens: int) -
     return piece._replace(tokens=len(corpus.read(piece)) // 2)
 
 
-def too_short(corpus: Corpus, tokens: int, seq_len: int) -> UserError:
-    return UserError(
-        f"{corpus.name} is too short: it has {tokens:,} tokens, and a row each for training "
-        f"and validation needs {2 * (seq_len + 1):,} in one piece. Add data, or lower --seq-len"
-    )
-
-
 def held_out(corpus: Corpus, pieces: Sequence[Piece]) -> Corpus:
     """The pieces as a corpus in memory, so that a download that they came from can be evicted."""
     sources = [corpus.sources[piece.first_file] for piece in pieces]
@@ -117,17 +115,12 @@ class Remainder(JoinedCorpus):
 
     def __init__(self, whole: Corpus, pieces: Sequence[Piece]) -> None:
         super().__init__(whole.name, [whole])
-        self._pieces = pieces
-
-    def _gaps(self, index: int) -> list[tuple[int, int]]:
-        return self.gaps(index, self._pieces)
-
-    def _held_tokens(self) -> int:
-        return sum(piece.tokens for piece in self._pieces)
+        self._pieces, self._held_tokens = pieces, sum(piece.tokens for piece in pieces)
 
     def _kept(self, index: int, count: int) -> list[tuple[int, int]]:
         """Where the parts of a shard start and stop that are not held out."""
-        edges = [0, *(min(edge, count) for gap in self._gaps(index) for edge in gap), count]
+        gaps = self.gaps(index, self._pieces)
+        edges = [0, *(min(edge, count) for gap in gaps for edge in gap), count]
         return [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b] or [(0, 0)]
 
     def shard(self, index: int) -> Shard | None:
@@ -137,7 +130,7 @@ class Remainder(JoinedCorpus):
         return joined([shard.part(*span) for span in self._kept(index, shard.count)], shard.name)
 
     def tokens(self) -> int | None:
-        return sum_if_known([super().tokens(), -self._held_tokens()])
+        return sum_if_known([super().tokens(), -self._held_tokens])
 
     def counts(self) -> list[int]:
         kept = [self._kept(index, count) for index, count in enumerate(super().counts())]
@@ -153,34 +146,3 @@ def joined(parts: Sequence[Shard], name: str) -> Shard:
         return np.concatenate([part.open() for part in parts], dtype=np.int32, casting="unsafe")
 
     return Shard(name, sum(part.count for part in parts), open_all)
-
-
-class _RemainderOfFormat1(Remainder):
-    """A corpus without the first `taken[i]` tokens of its shard i."""
-
-    def __init__(self, whole: Corpus, taken: list[int]) -> None:
-        super().__init__(whole, ())
-        self._taken = taken
-
-    def _gaps(self, index: int) -> list[tuple[int, int]]:
-        return [(0, count) for count in self._taken[index : index + 1]]
-
-    def _held_tokens(self) -> int:
-        return sum(self._taken)
-
-
-def split_as_in_format_1(corpus: Corpus, seq_len: int) -> tuple[Corpus, Corpus]:
-    """The training and validation data of a run of format 1, which held out the first tenth."""
-    first: list[Shard] = []
-    total, enough = 0, max(MAX_VAL_TOKENS, seq_len + 1) / VAL_FRACTION
-    while total < enough and (shard := corpus.shard(len(first))) is not None:
-        first.append(shard)
-        total += shard.count
-    wanted = max(min(int(total * VAL_FRACTION), MAX_VAL_TOKENS), seq_len + 1)
-    taken, validation = [], []
-    for shard in first:
-        taken.append(min(wanted, shard.count) if shard.rows(seq_len) else 0)
-        wanted -= taken[-1]
-        if taken[-1]:
-            validation.append(Shard.of(shard.name, shard.open()[: taken[-1]].copy()))
-    return _RemainderOfFormat1(corpus, taken), Corpus(corpus.name, validation)

@@ -96,7 +96,7 @@ class Loader:
             raise OtherDataError(self.corpus.name)
         if self._turn != (epoch, turn) and epoch * starts[-1] + starts[turn + 1] < self._needed:
             self._turn = epoch, turn
-            self.corpus.expect(self._coming(epoch, turn))
+            self.corpus.prefetch(self._coming(epoch, turn))
         return epoch, index, row - starts[turn]
 
     def _coming(self, epoch: int, turn: int) -> list[int]:

@@ -3,10 +3,10 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from gpt2._data.files import (
     datasets,
@@ -32,7 +32,6 @@ from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_T = TypeVar("_T")
 _SCANNED_TOKENS = 1 << 26  # checked at the start; the loader checks the rest as it reads them
 
 
@@ -84,7 +83,7 @@ class Opener:
         self.close()
 
     def close(self) -> None:
-        self.background.close(finally_=[store.close for store in self._stores])
+        self.background.close([store.close for store in self._stores])
 
     def open(self, patterns: Sequence[str]) -> tuple[JoinedCorpus, JoinedCorpus | None]:
         """The data, and the validation data that comes with it, if any. None at all is built in."""
@@ -137,10 +136,6 @@ class Opener:
             self._notices.add(key)
             log.warning("%s", notice)
 
-    def _in_background(self, work: Callable[[], _T]) -> _T:
-        """Do work that may take long, while the watcher shows its progress."""
-        return self.background.result(self.background.submit(work))
-
     def _add_shakespeare(self, *both: Files) -> None:
         name, path = datasets.SHAKESPEARE, self.download(datasets.SHAKESPEARE_URL)
         raw = files.read_small(path)
@@ -173,10 +168,13 @@ class Opener:
             return locations.expand_remote(pattern)
         if index := megatron.index_of(Path(pattern).expanduser()):
             return Found([index], in_folder=False)
-        return locations.expand_local(pattern, self.how.as_in_format_1)
+        return self._expand_local(pattern)
+
+    def _expand_local(self, pattern: str) -> Found:
+        return locations.expand_local(pattern)
 
     def _add_files(self, pattern: str, typed: str, training: Files, validation: Files) -> None:
-        self._in_background(lambda: self._sort_files(pattern, typed, training, validation))
+        self.background.run(lambda: self._sort_files(pattern, typed, training, validation))
 
     def _sort_files(self, pattern: str, typed: str, training: Files, validation: Files) -> None:
         """Tell what each of a pattern's files is, and add it to the data that it belongs to."""
@@ -185,15 +183,16 @@ class Opener:
         tokens: dict[Location, tuple[str, Shard | None]] = {}
         texts: dict[Location, str] = {}
         for done, location in enumerate(found.locations):
-            self.background.pause(0)
-            self.background.progress = Progress("opening", done, len(found.locations), False)
+            self.background.report(Progress("opening", done, len(found.locations), False))
             if location in indices:
                 continue
             start = token_files.first_bytes(location) if isinstance(location, Path) else None
             if opened := self._as_token_file(location, start):
                 tokens[location] = opened
-            elif not found.in_folder or self._is_text(location, start):
-                texts[location] = documents.kind_by_name(name_of(location), self.how)
+            elif not found.in_folder or self._is_text(
+                location, start and start[: text.START_BYTES]
+            ):
+                texts[location] = self.how.kind_by_name(name_of(location))
         if found.in_folder:
             if tokens or indices:
                 texts = {}
@@ -219,11 +218,14 @@ class Opener:
             targets[split].texts.append(Source(name_of(location), location, typed, kind))
 
     def _is_text(self, location: Location, start: bytes | None) -> bool:
-        start = None if start is None else start[: text.START_BYTES]
-        return sorting_files.is_text_to_train_on(location, start, self.how)
+        return sorting_files.is_text_to_train_on(location, start, self.how.encoding)
+
+    def _splits_of(self, found: list[Location], are_tokens: bool) -> list[str]:
+        return sorting_files.splits_of(found, are_tokens)
 
     def _without_tests(self, found: list[Location], are_tokens: bool) -> list[tuple[Location, str]]:
-        pairs = list(zip(found, sorting_files.splits_of(found, are_tokens, self.how), strict=True))
+        """Each file with its split, "train" or "validation". The test split is left out."""
+        pairs = list(zip(found, self._splits_of(found, are_tokens), strict=True))
         if tests := [name_of(location) for location, split in pairs if split == "test"]:
             log.warning("Leaving out the test split: %s.", describe(tests))
         return [(location, split) for location, split in pairs if split != "test"]
@@ -267,7 +269,7 @@ class Opener:
         may_be_records = self.how.is_field_named and by_name == documents.PLAIN_TEXT
         if isinstance(location, Path) and (is_table or may_be_records):
             with files.reading(location), location.open("rb") as file:
-                opened = documents.open_documents(file, name, self.how)
+                opened = self.how.open(file, name)
             kind = opened.kind
             if opened.notice:
                 self._notify(kind, opened.notice)
@@ -299,7 +301,7 @@ class Opener:
         if found.urls:
             parts.append(RemoteCorpus(name, found.urls, self._downloads, self._open_download))
         if found.texts:
-            self._stores.append(self._in_background(lambda: self._store_for(found)))
+            self._stores.append(self.background.run(lambda: self._store_for(found)))
             text_name = describe([source.name for source in found.texts])
             parts.append(TextCorpus(text_name, found.texts, self._stores[-1], self.background))
         return JoinedCorpus(name, parts)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from gpt2._data.files import documents
 from gpt2._data.files.locations import describe
-from gpt2._data.tokens.corpus import Corpus, Piece, Size, Source
+from gpt2._data.state import Piece
+from gpt2._data.tokens.corpus import Corpus, Size, Source
 
 _MOST_INPUTS = 8  # a shell's glob may give thousands, which are then summed up on one line
 

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.files import llmc_header, shards, text
-from gpt2._data.files.documents import Reading, kind_by_name
+from gpt2._data.files.documents import Reading
 from gpt2._data.files.locations import Location, name_of
 from gpt2._data.files.shards import Shard
 from gpt2._data.tokens import chunks
@@ -153,14 +153,14 @@ class TokenStore:
     def _key(self) -> str:
         is_small = sum(size or 0 for size in self.sizes) <= _HASHED_AT_ONCE_BYTES
         vocabulary = self._tokenizer.files()
+        # Leaving out the first of these keys would orphan the caches that users already have.
+        how = {"as_in_format_1": False} | dataclasses.asdict(self._how)
         facts = [
-            _VERSION, self.shard_tokens, chunks.CHUNK_CHARACTERS, text.PIECE_BYTES,
-            dataclasses.asdict(self._how),
+            *(_VERSION, self.shard_tokens, chunks.CHUNK_CHARACTERS, text.PIECE_BYTES, how),
             {name: hashlib.sha256(raw).hexdigest() for name, raw in vocabulary.items()},
-            [kind_by_name(name_of(source), self._how) for source in self.sources],
-            [self._digest(index) if is_small or size is None else size
-             for index, size in enumerate(self.sizes)],
-        ]  # fmt: skip
+            [self._how.kind_by_name(name_of(source)) for source in self.sources],
+            [self._digest(n) if is_small or x is None else x for n, x in enumerate(self.sizes)],
+        ]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
 
     def _load(self) -> bool:

@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.files.documents import Reading, open_documents
+from gpt2._data.files.documents import Reading
 from gpt2._data.files.locations import Location, name_of
 from gpt2._data.tokens import chunks
 from gpt2._io import http
@@ -79,7 +79,7 @@ class TokenStream:
                 f"pass --document-separator '{END_OF_TEXT}'.",
             )
 
-        documents = open_documents(file, name, self._how)
+        documents = self._how.open(file, name)
         if documents.notice:
             self._notify(documents.kind, documents.notice)
         fragments = documents.fragments

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from gpt2._data.files.shards import Shard
 from gpt2._data.shuffle import shuffled
 from gpt2._data.tokens.corpus import Corpus
-from gpt2._data.tokens.holding_out import split_as_in_format_1
 from gpt2._data.tokens.loader import Loader
+from gpt2._formats.format_1 import split_off_start
 from gpt2.errors import UserError
 from tests.gpt2.data.reading import ids_in
 
@@ -30,7 +30,7 @@ class Numbered(Corpus):
         self.opened.append(index)
         return super().shard(index)
 
-    def expect(self, indices):
+    def prefetch(self, indices):
         self.expected += indices
 
 
@@ -114,6 +114,6 @@ def test_format_1_validates_on_a_capped_first_tenth_that_training_never_sees(
     monkeypatch, cap, count, opened
 ):
     monkeypatch.setattr("gpt2._data.tokens.holding_out.MAX_VAL_TOKENS", cap)
-    training, validation = split_as_in_format_1(corpus := Numbered(60, 940, 1000), seq_len=4)
+    training, validation = split_off_start(corpus := Numbered(60, 940, 1000), seq_len=4)
     assert len(corpus.opened) == opened
     assert (ids_in(validation), ids_in(training)) == (list(range(count)), list(range(count, 2000)))

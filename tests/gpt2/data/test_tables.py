@@ -11,7 +11,7 @@ import pytest
 
 from gpt2 import prepare
 from gpt2._data.files import records
-from gpt2._data.files.documents import Reading, open_documents
+from gpt2._data.files.documents import Reading
 from gpt2.errors import UserError
 from tests.gpt2.data.reading import as_bytes, tokens_of
 from tests.gpt2.data.test_text import tiny_pieces, write  # noqa: F401
@@ -108,7 +108,7 @@ def test_memory_does_not_grow_with_the_file(name):
     content = table([["text"], *zip(texts)]) if name == "a.csv" else json.dumps(texts)
     file = io.BytesIO(content.encode())
     tracemalloc.start()
-    (last,) = deque(enumerate(open_documents(file, name, Reading()).fragments), maxlen=1)
+    (last,) = deque(enumerate(Reading().open(file, name).fragments), maxlen=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert last == (19_998, texts[0]) and peak < len(content) / 4

@@ -95,7 +95,7 @@ def test_losses_and_weights_are_those_of_a_plain_implementation(folder):
     names = ("n_layer", "n_head", "n_embd", "context", "seq_len", "steps", "total_batch_size", "lr")
     plan = plan_run(TrainConfig(kernels="numpy", **{name: stored[name] for name in names}))
     with opener_for(plan, None, None) as opener:
-        losses, shared = _plain_diloco(plan, open_batches(plan, opener, None))
+        losses, shared = _plain_diloco(*open_batches(plan, opener, None))
     assert list(read_metrics(folder / "adamw", "loss").values()) == pytest.approx(losses, abs=1e-4)
     for name, values in weights_of("adamw").items():
         # A change of 0.03 that is nearly a tie may round the other way in bf16, by 2e-4.

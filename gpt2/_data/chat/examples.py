@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 from gpt2._data.chat import packing
 from gpt2._data.chat.example_files import Example, ExampleReader, Input
+from gpt2._data.state import DataState
 from gpt2._data.tokens.opener import Opener
-from gpt2._formats.checkpoint import Manifest
 from gpt2._io.background import Watcher
-from gpt2._model.architecture import ModelConfig
-from gpt2._model.presets import Recipe
 from gpt2._tokenizer.tokenizer_files import TEMPLATE
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
@@ -36,7 +34,7 @@ class Examples:
         """The example whose question the samples answer."""
         return (self.validation or self.inputs[0].training)[0]
 
-    def with_defaults(self, config: TrainConfig, recipe: Recipe) -> tuple[TrainConfig, Recipe]:
+    def with_defaults(self, config: TrainConfig) -> TrainConfig:
         config = dataclasses.replace(
             config, loss_on=config.loss_on or "answers", seq_len=self.seq_len,
             epochs=config.epochs or (None if config.steps else _EPOCHS),
@@ -49,8 +47,11 @@ class Examples:
                     "--patience"
                 )
             config = dataclasses.replace(config, val_every=0)
-        rows = max(min(recipe.batch_size, _STEP_TOKENS // self.seq_len), 1)
-        return config, dataclasses.replace(recipe, batch_size=rows)
+        return config
+
+    def batch_size(self, most: int) -> int:
+        """The default number of rows in a micro-batch."""
+        return max(min(most, _STEP_TOKENS // self.seq_len), 1)
 
 
 def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
@@ -62,10 +63,15 @@ def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
 
 
 def read_examples(
-    config: TrainConfig, model: ModelConfig, tokenizer: Tokenizer, saved: Manifest | None,
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    context: int,
+    saved: DataState | None,
     watcher: Watcher | None,
-) -> Examples:  # fmt: skip
-    with Opener(tokenizer, model.vocab_size, config, watcher) as opener:
+) -> Examples:
+    """Read all the examples, choose a row length for them, and hold some out for validation."""
+    with Opener(tokenizer, vocab_size, config, watcher) as opener:
         reader = ExampleReader(opener)
         patterns = [[each] for each in config.data] if config.data_weights else [config.data]
         inputs = [reader.read(each) for each in patterns]
@@ -78,7 +84,7 @@ def read_examples(
     seq_len = packing.row_length_for(everything, _STEP_TOKENS)
     if config.total_batch_size:  # which is likely to be a power of two
         seq_len = 1 << (seq_len - 1).bit_length()
-    seq_len = config.seq_len or min(seq_len, model.context)
+    seq_len = config.seq_len or min(seq_len, context)
     for each in inputs:
         each.training = packing.those_that_fit(each.training, seq_len, each.name)
     if validation:
@@ -86,7 +92,7 @@ def read_examples(
 
     holds_out = not validation and config.val_every != 0 and not config.overfit_single_batch
     if saved is not None:
-        holds_out = saved.data.holds_out_examples
+        holds_out = saved.holds_out_examples
     held_out: list[Example] = []
     if holds_out:
         for each in inputs:

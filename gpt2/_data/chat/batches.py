@@ -1,61 +1,48 @@
-"""The batches of a run on questions and chats. `batches.py` has those of a run on text."""
+"""The batches of a run on questions and chats."""
 
 import functools
 import hashlib
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
-
 from gpt2._data import mixing
 from gpt2._data.batch import Batch
 from gpt2._data.chat.example_files import Example
+from gpt2._data.chat.examples import Examples
 from gpt2._data.chat.packing import PackedRows, batch_of
+from gpt2._data.source import BatchPlan, BatchSource
+from gpt2._data.state import DataState
 from gpt2._data.tokens.summary import counted
-from gpt2._formats.checkpoint import DataState, Manifest
-from gpt2._run.examples import Examples
-from gpt2._run.plan import RunPlan
 from gpt2.errors import UserError
 
 _SHOWN_CHARACTERS = 300  # of each stretch of the example that the start shows
 
 
-class ExampleBatches:
-    """A step's batch depends only on the examples, the seed and the step's number."""
+class ExampleBatches(BatchSource):
+    """Rows packed with examples. `saved` is the state of a resumed run."""
 
-    has_documents = True
-    is_of_format_1 = False
-
-    def __init__(self, plan: RunPlan, examples: Examples, saved: Manifest | None) -> None:
+    def __init__(self, plan: BatchPlan, examples: Examples, saved: DataState | None) -> None:
         self.plan, self._examples, self._saved = plan, examples, saved
-        settings = plan.settings
-        self._inputs = [
-            PackedRows(x.training, settings.seq_len, settings.seed) for x in examples.inputs
-        ]
-        self._shares = mixing.whole_shares(settings.data_weights or [1])
+        self.has_documents = True
+        seed = plan.settings.seed
+        self._inputs = [PackedRows(each.training, plan.seq_len, seed) for each in examples.inputs]
+        self._shares = mixing.whole_shares(plan.settings.data_weights or [1])
         self._training = mixing.Mix(self._inputs, self._shares)
-        if settings.epochs is not None:
-            self.plan = plan.with_epochs(sum(map(len, self._inputs)), saved.step if saved else 0)
 
     def training_batch(self, step: int) -> Batch:
-        """This data-parallel rank's rows of a step, which counts from 1."""
-        plan = self.plan
-        if plan.settings.overfit_single_batch:
-            first_rows = self._training.rows(0, plan.settings.batch_size)
-            return batch_of(np.tile(first_rows, (plan.shape.micro_batches, 1, 1)))
-        own = plan.mesh.data.own(plan.rows_per_step)
-        start = (step - 1) * plan.rows_per_step + own.start
-        return batch_of(self._training.rows(start, own.stop - own.start))
+        return batch_of(self.plan.rows_of_step(self._training, step))
 
     def validation_batches(self, is_last: bool = False) -> Iterator[Batch]:
-        """This data-parallel rank's share of a validation, in micro-batches."""
-        settings, ranks = self.plan.settings, self.plan.mesh.data
-        packed = PackedRows(self._examples.validation, settings.seq_len, seed=0)
-        count = min(max(settings.val_tokens // settings.seq_len, 1), len(packed))
-        if is_last and len(packed) * settings.seq_len <= settings.whole_val_tokens:
+        plan, ranks = self.plan, self.plan.mesh.data
+        packed = PackedRows(self._examples.validation, plan.seq_len, seed=0)
+        count = min(max(plan.val_tokens // plan.seq_len, 1), len(packed))
+        if is_last and len(packed) * plan.seq_len <= plan.whole_val_tokens:
             count = len(packed)
-        batches = batch_of(packed.rows(0, count)).split(settings.batch_size)
+        batches = batch_of(packed.rows(0, count)).split(plan.batch_size)
         return itertools.islice(batches, ranks.rank, None, ranks.size)
+
+    def rows_per_epoch(self) -> int:
+        return sum(map(len, self._inputs))
 
     @functools.cached_property
     def _sha256(self) -> str:
@@ -69,16 +56,10 @@ class ExampleBatches:
         are_held_out = self._examples.are_held_out
         return DataState(examples_sha256=self._sha256, holds_out_examples=are_held_out)
 
-    def is_arriving(self) -> bool:
-        return False
-
-    def can_validate_while_waiting(self) -> bool:
-        return False
-
     def check(self) -> None:
         if len(set(self.plan.mesh.world.gather(self._sha256))) > 1:
             raise UserError("the ranks have read different examples: give all the same files")
-        is_same = self._saved is None or self._saved.data.examples_sha256 == self._sha256
+        is_same = self._saved is None or self._saved.examples_sha256 == self._sha256
         if not is_same and not self.plan.settings.accept_changed_data:
             raise UserError(
                 "the run's examples have changed. Put them back as they were; or pass "
@@ -88,7 +69,7 @@ class ExampleBatches:
     def describe(self) -> str:
         """A few lines for each input, and one example as the model sees it."""
         plan, examples, lines = self.plan, self._examples, []
-        taken = mixing.rows_of_each(plan.settings.steps * plan.rows_per_step, self._shares)
+        taken = mixing.rows_of_each(plan.steps * plan.rows_per_step, self._shares)
         for each, packed, rows in zip(examples.inputs, self._inputs, taken, strict=True):
             tokens = sum(example.length for example in each.training)
             scored = sum(int(example.is_scored.sum()) for example in each.training)
@@ -99,9 +80,8 @@ class ExampleBatches:
                 f"  training takes {rows / len(packed):,.3g} epochs (passes)",
             ]
         if examples.validation:
-            origin = (
-                " that are held out" if not plan.settings.val_data and examples.are_held_out else ""
-            )
+            is_held_out = examples.are_held_out and not plan.settings.val_data
+            origin = " that are held out" if is_held_out else ""
             lines.append(f"validation on {counted(len(examples.validation), 'example')}{origin}")
         whose = "a plain chat template" if examples.has_plain_template else "its chat template"
         lines.append(f"the model sees an example through {whose}; [[this part]] is scored:")
@@ -110,11 +90,9 @@ class ExampleBatches:
 
     def _marked(self, example: Example) -> str:
         text, pairs = "", zip(example.ids.tolist(), example.is_scored.tolist(), strict=True)
+        half = _SHOWN_CHARACTERS // 2
         for is_scored, stretch in itertools.groupby(pairs, lambda pair: pair[1]):
-            piece, half = (
-                self.plan.tokenizer.decode([x for x, _ in stretch]),
-                _SHOWN_CHARACTERS // 2,
-            )
+            piece = self.plan.tokenizer.decode([token for token, _ in stretch])
             if len(piece) > _SHOWN_CHARACTERS + 20:
                 piece = f"{piece[:half]} (...) {piece[-half:]}"
             text += f"[[{piece}]]" if is_scored else piece

@@ -1,0 +1,262 @@
+"""The batches of a run on text or token ids."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._data import mixing
+from gpt2._data.batch import IGNORED, Batch
+from gpt2._data.files import locations
+from gpt2._data.source import BatchPlan, BatchSource
+from gpt2._data.state import DataState, FeedState, Fingerprint
+from gpt2._data.tokens import fingerprints
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus
+from gpt2._data.tokens.feed import Feed
+from gpt2._data.tokens.loader import Loader, OtherDataError
+from gpt2._data.tokens.opener import Opener
+from gpt2._data.tokens.summary import describe_inputs
+from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_MANY_EPOCHS = 4  # up to about here, a repeated token is worth almost as much as a new one
+# Validation data that must be fetched or tokenised is sampled from this much of its start.
+_SPREAD_TOKENS = 10_000_000
+
+
+class TokenBatches(BatchSource):
+    """Finds a run's files, and starts to fetch them. `saved` is the state of a resumed run."""
+
+    _feed_type = Feed
+
+    def __init__(self, plan: BatchPlan, opener: Opener, saved: DataState | None) -> None:
+        self.plan, self._opener, self._saved = plan, opener, saved
+        self.has_documents = False
+        self._recent_rows: dict[int, NDArray[Any]] = {}  # by step
+        settings = plan.settings
+        if saved is not None and not saved.is_known:
+            raise UserError(
+                "this run was trained by a loop of your own, so it does not know its data. Go on "
+                "with Trainer, or start a new run from its weights with --model and another --out"
+            )
+        inputs = [[each] for each in settings.data] if settings.data_weights else [settings.data]
+        opened = [opener.open(patterns) for patterns in inputs]
+        self._shares = mixing.whole_shares(settings.data_weights or [1])
+        self._val_data: Corpus | None = None
+        if settings.val_data:
+            whole, its_own_validation = opener.open(settings.val_data)
+            self._val_data = its_own_validation or whole
+        self._sources = [source for whole, _ in opened for source in whole.sources]
+
+        splits = settings.val_every and not settings.val_data and not settings.overfit_single_batch
+        share = 1 / len(opened) if splits else 0
+        self._feeds = [
+            self._feed_type(whole, own, plan.seq_len, share, state)
+            for (whole, own), state in zip(opened, self._saved_states(len(opened)), strict=True)
+        ]
+        self._start_fetching()
+
+    def _saved_states(self, count: int) -> list[FeedState] | list[None]:
+        """Each feed's saved state, or None if it starts afresh. Refuses changed files."""
+        saved = self._saved
+        if saved is None:
+            return [None] * count
+        change = fingerprints.what_changed(saved.files, self._fingerprints) if saved.files else None
+        if not self.plan.settings.accept_changed_data:
+            if change is not None:
+                raise UserError(
+                    f"the run's data has changed: {change}. Put it back as it was; or pass "
+                    "--accept-changed-data to go on, in another order and with another split"
+                )
+            return saved.feeds
+        if change is not None:
+            return [None] * count
+        return [dataclasses.replace(state, shard_rows=[]) for state in saved.feeds]
+
+    @functools.cached_property
+    def _fingerprints(self) -> list[Fingerprint]:
+        background = self._opener.background
+        return background.run(lambda: fingerprints.take(self._sources, background))
+
+    def _separate_validation(self) -> list[Corpus]:
+        """The validation data that is not held out of the training files."""
+        if self._val_data:
+            return [self._val_data]
+        return [feed.own_validation for feed in self._feeds if feed.own_validation]
+
+    def _start_fetching(self) -> None:
+        if self.plan.settings.val_every:
+            for corpus in self._separate_validation():
+                corpus.prefetch([0])
+        if self._saved is None:
+            for feed in self._feeds:
+                feed.whole.prefetch([0])
+
+    def rows_per_epoch(self) -> int:
+        counts = [count for feed in self._feeds for count in feed.training.counts()]
+        return sum(max(count - 1, 0) // self.plan.seq_len for count in counts)
+
+    def _rows_needed(self) -> list[int]:
+        """How many rows the whole run takes from each feed."""
+        return mixing.rows_of_each(self.plan.steps * self.plan.rows_per_step, self._shares)
+
+    @functools.cached_property
+    def _training(self) -> mixing.Mix[Loader]:
+        plan, loaders = self.plan, []
+        seed = None if plan.settings.overfit_single_batch else plan.settings.seed
+        for feed, needed in zip(self._feeds, self._rows_needed(), strict=True):
+            known = feed.saved.shard_rows if feed.saved else ()
+            loaders.append(
+                Loader(feed.training, plan.seq_len, plan.vocab_size, seed, known, needed)
+            )
+        return mixing.Mix(loaders, self._shares)
+
+    @functools.cached_property
+    def _validation(self) -> Loader:
+        plan, feeds = self.plan, self._feeds
+        parts = [self._val_data] if self._val_data else [x for f in feeds for x in f.validation()]
+        if not parts and not plan.settings.overfit_single_batch:
+            raise UserError(
+                "this run began without validation, so it has trained on all of its data: pass "
+                "--val-data, or --val-every 0"
+            )
+        parts = parts or [feeds[0].whole]
+        corpus, needed = JoinedCorpus(parts[0].name, parts), plan.val_tokens // plan.seq_len
+        return Loader(corpus, plan.seq_len, plan.vocab_size, seed=None, needed=needed)
+
+    def training_batch(self, step: int) -> Batch:
+        # The run may stop before it takes this step. It then saves the state after the previous
+        # step, or under local steps after the previous round, so those rows are kept.
+        earliest = step - (self.plan.settings.local_steps or 1)
+        self._recent_rows = {n: x for n, x in self._recent_rows.items() if earliest <= n < step}
+        self._recent_rows[step] = rows = self.plan.rows_of_step(self._training, step)
+        return Batch.of_rows(rows)
+
+    def _spreads_validation(self) -> bool:
+        """Whether validation takes rows from all over its data, and not from the start.
+
+        A given number of tokens from a single file comes from its start, as in llm.c, so that the
+        two losses can be compared.
+        """
+        return self.plan.whole_val_tokens > 0 or len(self._validation.corpus.sources) > 1
+
+    def validation_batches(self, is_last: bool = False) -> Iterator[Batch]:
+        plan, loader, ranks = self.plan, self._validation, self.plan.mesh.data
+        most_rows = plan.whole_val_tokens // plan.seq_len
+        is_whole = is_last and most_rows > 0 and loader.available(most_rows + 1) <= most_rows
+        tokens, among = plan.whole_val_tokens if is_whole else plan.val_tokens, 0
+        if self._spreads_validation():
+            among = 2**62 if loader.corpus.is_local else _SPREAD_TOKENS // plan.seq_len
+        for rows in loader.batches(plan.batch_size, tokens, ranks.rank, ranks.size, among):
+            yield Batch.of_rows(rows).padded(plan.batch_size)
+        if is_whole and ranks.rank == 0:
+            yield from self._ends_of_shards().split(plan.batch_size)
+
+    def _ends_of_shards(self) -> Batch:
+        """The validation tokens that are left over after each shard's last whole row."""
+        seq_len, shards = self.plan.seq_len, list(self._validation.corpus)
+        inputs_BT = np.zeros((len(shards), seq_len), np.int32)
+        targets_BT = np.full((len(shards), seq_len), IGNORED, np.int32)
+        for row, shard in enumerate(shards):
+            rest = shard.open()[shard.rows(seq_len) * seq_len :]
+            shard.check(rest, self.plan.vocab_size)
+            inputs_BT[row, : len(rest[1:])], targets_BT[row, : len(rest[1:])] = rest[:-1], rest[1:]
+        has_targets = targets_BT[:, 0] != IGNORED
+        return Batch(inputs_BT[has_targets], targets_BT[has_targets])
+
+    def state(self, step: int) -> DataState:
+        own = [loader.shard_rows for loader in self._training.loaders]
+        of_all_ranks = self.plan.mesh.world.gather(own)
+        furthest = [max(each, key=len) for each in zip(*of_all_ranks, strict=True)]
+        return DataState(
+            is_field_named=self._opener.how.is_field_named,
+            feeds=[
+                FeedState(list(shard_rows), feed.pieces, feed.is_one_shard)
+                for feed, shard_rows in zip(self._feeds, furthest, strict=True)
+            ],
+            files=self._fingerprints,
+            last_rows_sha256=self._digest(self._recent_rows[step]),
+        )
+
+    def _digest(self, rows: NDArray[Any]) -> str:
+        """A checksum of a step's rows that does not depend on how the ranks share them."""
+        mesh = self.plan.mesh
+        if self.plan.settings.overfit_single_batch:  # the other rows depend on --batch-size
+            rows = rows[:1] if mesh.data.rank == 0 else rows[:0]
+        own = b"".join(hashlib.sha256(row.astype("<i4").data).digest() for row in rows)
+        everyone = mesh.world.gather(own if mesh.replica.rank == 0 else b"")
+        return hashlib.sha256(b"".join(everyone)).hexdigest()
+
+    def is_arriving(self) -> bool:
+        return self.plan.mesh.world.any(not all(feed.whole.has(0) for feed in self._feeds))
+
+    def can_validate_while_waiting(self) -> bool:
+        is_separate = not any(feed.holds_out for feed in self._feeds)
+        return is_separate and bool(self._separate_validation()) and self.is_arriving()
+
+    def check(self) -> None:
+        plan, settings, name = self.plan, self.plan.settings, self._feeds[0].whole.name
+        if settings.val_every:
+            self._validation.rows(0, 1)
+        step = 1 if self._saved is None else plan.steps_done
+        self.training_batch(step)
+        rows = self._recent_rows[step]
+        _ = self._fingerprints  # taken now, since the files may change before the first checkpoint
+        if self._saved is not None:
+            is_same = self._digest(rows) == self._saved.last_rows_sha256
+            if not is_same and not settings.accept_changed_data:
+                raise OtherDataError(name)
+            return
+
+        has_documents = True
+        with contextlib.suppress(UserError):  # a run on token ids needs no tokenizer
+            has_documents = plan.tokenizer.end_of_text in rows
+        self.has_documents |= plan.mesh.world.any(has_documents)
+        needed = plan.batch_size if settings.overfit_single_batch else 1
+        if min(loader.available(needed) for loader in self._training.loaders) < needed:
+            raise UserError(
+                f"{name} is too short: --overfit-single-batch needs "
+                f"{plan.batch_size * plan.seq_len + 1:,} tokens"
+            )
+
+    def describe(self) -> str:
+        settings, lines = self.plan.settings, []
+        for feed, share, rows in zip(self._feeds, self._shares, self._rows_needed(), strict=True):
+            lines += describe_inputs(feed.whole, feed.pieces)
+            facts = (
+                [f"{share / sum(self._shares):.1%} of the rows"] if settings.data_weights else []
+            )
+            if (total := feed.training.tokens()) and not settings.overfit_single_batch:
+                epochs = rows * self.plan.seq_len / total
+                facts.append(f"{epochs:,.3g} epochs (passes) over {total:,} tokens")
+            if facts:
+                lines.append("  training takes " + ", which is ".join(facts))
+        for corpus in self._separate_validation():
+            lines += [f"validation on {line}" for line in describe_inputs(corpus)]
+        return "\n".join(lines)
+
+    def warn_if_unbalanced(self) -> None:
+        if self.plan.settings.overfit_single_batch:
+            return
+        for feed, rows in zip(self._feeds, self._rows_needed(), strict=True):
+            tokens, total = rows * self.plan.seq_len, feed.training.tokens()
+            if total and tokens / total > _MANY_EPOCHS + 0.5:
+                log.warning(
+                    "This run passes over %s %.0f times, so the model may learn it by heart. Watch "
+                    "for the validation loss to rise; fewer --steps or more data would help.",
+                    feed.whole.name,
+                    tokens / total,
+                )
+            if not feed.is_one_shard and (unreached := feed.whole.inputs_beyond(tokens)):
+                log.warning(
+                    "This run is likely to end before it reaches %s, since the first pass takes "
+                    "large inputs in turn. --data-weights mixes them from the first step.",
+                    locations.describe(unreached),
+                )
