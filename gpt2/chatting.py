@@ -61,7 +61,7 @@ class Chat:
             max_tokens=min(config.max_tokens, self._model.window - len(ids) + 1),
             seed=config.seed + len(asked) // 2,
         )
-        pieces = self._model.go_on(ids, config, self._format.end_ids)
+        pieces = self._model.stream_from_ids(ids, config, self._format.end_ids)
         answer = {"role": "assistant", "content": ""}
         self.messages = [*asked, answer]
         for piece in pieces:

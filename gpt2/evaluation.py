@@ -8,7 +8,7 @@ from gpt2._backend.choice import select_backend
 from gpt2._data.chat.example_files import ExampleReader, are_examples
 from gpt2._data.tokens.opener import Opener
 from gpt2._data.tokens.summary import describe_inputs
-from gpt2._evals import answers, hellaswag, perplexity
+from gpt2._evals import hellaswag, perplexity
 from gpt2._evals.names import OLD_MMLU, task_names
 from gpt2._evals.scorer import SCORED_TOKENS, Report, Scorer
 from gpt2._extras import require_library
@@ -66,23 +66,9 @@ def evaluate(
     try:
         with Opener(loaded.tokenizer, loaded.model.config.vocab_size, reading, watcher) as opener:
             examples = hellaswag.load(files.get(hellaswag.NAME), opener) if names != others else []
-            if data and are_examples(data, reading):
-                found = ExampleReader(opener).read(data)
-                if found.validation:
-                    _log.info("Scoring only the validation data that comes with it.")
-                results["data"] = answers.evaluate(
-                    scorer, found, limit, _reporter(watch, "the data")
-                )
-                _log.info("Read %s: %s.", found.name, ", ".join(map(str, found.forms)))
-            elif data:
-                whole, held_out = opener.open(data)
-                opener.warn_of_idle_flags()
-                if held_out:
-                    _log.info("Scoring only the validation data that comes with it.")
+            if data:
                 report = _reporter(watch, "the data")
-                results["data"] = perplexity.evaluate(scorer, held_out or whole, limit, report)
-                for line in describe_inputs(held_out or whole):
-                    _log.info("Read %s.", line)
+                results["data"] = _loss_on_data(scorer, opener, data, limit, report)
         if examples:
             report = _reporter(watch, hellaswag.NAME)
             results[hellaswag.NAME] = hellaswag.evaluate(scorer, examples[:limit], report)
@@ -115,6 +101,28 @@ def harness_model(
     return HarnessModel(loaded, _scorer(loaded, None))
 
 
+def _loss_on_data(
+    scorer: Scorer, opener: Opener, data: list[str], limit: int | None, report: Report
+) -> dict[str, float]:
+    """Loss and perplexity on `--data`, or on the validation split that comes with it."""
+    notice = "Scoring only the validation data that comes with it."
+    if are_examples(data, opener.config):
+        found = ExampleReader(opener).read(data)
+        if found.validation:
+            _log.info(notice)
+        metrics = perplexity.of_examples(scorer, found, limit, report)
+        _log.info("Read %s: %s.", found.name, ", ".join(map(str, found.forms)))
+        return metrics
+    whole, validation = opener.open(data)
+    opener.warn_of_idle_flags()
+    if validation:
+        _log.info(notice)
+    metrics = perplexity.of_corpus(scorer, validation or whole, limit, report)
+    for line in describe_inputs(validation or whole):
+        _log.info("Read %s.", line)
+    return metrics
+
+
 def _scorer(loaded: LoadedModel, seq_len: int | None) -> Scorer:
     if seq_len is not None and not 0 < seq_len <= loaded.model.config.context:
         raise UserError(f"--seq-len must be from 1 to {loaded.model.config.context}")
@@ -123,6 +131,4 @@ def _scorer(loaded: LoadedModel, seq_len: int | None) -> Scorer:
 
 
 def _reporter(watch: Watcher, name: str) -> Report:
-    return lambda done, total: watch(
-        Progress(f"scoring {name}", done, total or None, in_bytes=False)
-    )
+    return lambda done, total: watch(Progress(f"scoring {name}", done, total or None, False))

@@ -64,8 +64,9 @@ def export(
     elif source.trained_length < source.config.context:
         _log.warning(
             "This model was trained on %d of its %d positions, and writes nonsense past them.",
-            source.trained_length, source.config.context,
-        )  # fmt: skip
+            source.trained_length,
+            source.config.context,
+        )
     return written
 
 
@@ -78,16 +79,25 @@ def _checked_tokenizer(source: ModelSource, name: Name | None) -> Iterator[Token
         raise UserError(f"{error}. --tokenizer none exports without one") from error
 
 
+@contextlib.contextmanager
+def _hf_folder(
+    path: Path, source: ModelSource, config: ModelConfig, tokenizer: Name | None
+) -> Iterator[tuple[Path, Tokenizer | None]]:
+    """A temporary folder that holds the tokenizer's files, and becomes `path` after the block."""
+    hf_families.require_expressible(config)
+    with _checked_tokenizer(source, tokenizer) as chosen:
+        contents = huggingface.tokenizer_files(config, chosen) if chosen else {}
+    with files.filling(path) as folder:
+        for name, content in contents.items():
+            (folder / name).write_bytes(content)
+        yield folder, chosen
+
+
 def _write_hf(
     path: Path, source: ModelSource, config: ModelConfig, dtype: str, tokenizer: Name | None
 ) -> list[Path]:
-    hf_families.require_expressible(config)
-    with _checked_tokenizer(source, tokenizer) as chosen:
-        beside = huggingface.tokenizer_files(config, chosen) if chosen else {}
-    with files.filling(path) as folder:
+    with _hf_folder(path, source, config, tokenizer) as (folder, chosen):
         huggingface.write(folder, config, _with_zeros_for_missing(source), dtype, chosen)
-        for name, content in beside.items():
-            (folder / name).write_bytes(content)
     return [path]
 
 
@@ -99,21 +109,16 @@ def _write_peft(
             "--format peft is for LoRA adapters on a trained model, and this model has none: use "
             "--format hf"
         )
-    hf_families.require_expressible(config)
-    with _checked_tokenizer(source, tokenizer) as chosen:
-        beside = huggingface.tokenizer_files(config, chosen) if chosen else {}
-    identity = source.base().identity
-    assert identity is not None
-    base = identity()
-    if base.revision is None and not Path(base.name, "config.json").exists():
-        _log.warning(
-            "PEFT cannot open the base, %s. Export that as hf, and load the adapters onto it.",
-            base.name,
-        )
-    with files.filling(path) as folder:
+    with _hf_folder(path, source, config, tokenizer) as (folder, _):
+        identity = source.base().identity
+        assert identity is not None
+        base = identity()
+        if base.revision is None and not Path(base.name, "config.json").exists():
+            _log.warning(
+                "PEFT cannot open the base, %s. Export that as hf, and load the adapters onto it.",
+                base.name,
+            )
         peft.write(folder, config, source.lora, source.unmerged(), dtype, base.name, base.revision)
-        for name, content in beside.items():
-            (folder / name).write_bytes(content)
     return [path]
 
 
@@ -166,10 +171,7 @@ def _write_llmc_tokenizer(model_path: Path, content: bytes) -> Path:
         if not path.exists():
             files.write_bytes(path, content)
             break
-        if (
-            path.is_file()
-            and path.stat().st_size == len(content)
-            and files.read_small(path) == content
-        ):
+        is_same_size = path.is_file() and path.stat().st_size == len(content)
+        if is_same_size and files.read_small(path) == content:
             break
     return path

@@ -103,9 +103,13 @@ def figure_of(
 
 
 def plot(
-    runs: Name | Sequence[Name], out: str | os.PathLike[str],
-    *, x: _Axis = "step", smooth: int | None = None, lr: bool = False,
-) -> None:  # fmt: skip
+    runs: Name | Sequence[Name],
+    out: str | os.PathLike[str],
+    *,
+    x: _Axis = "step",
+    smooth: int | None = None,
+    lr: bool = False,
+) -> None:
     """Save `figure_of(runs)`, in the format that the name of `out` ends in."""
     figure, path = figure_of(runs, x=x, smooth=smooth, lr=lr), Path(out).expanduser()
     kind = path.suffix.lower()[1:]

@@ -1,6 +1,5 @@
 """Making a tokenizer from your own text."""
 
-import contextlib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,13 +53,10 @@ def make_tokenizer(
     files.require_new_folder(folder, out)
 
     with Opener(ByteTokenizer(), 2**32, reading, watcher) as opener:
-        if vocab_size is None:
-            texts = _texts(opener, patterns, most=None)
-            work = lambda: _of_characters(texts)  # noqa: E731
-        else:
-            texts = _texts(opener, patterns, most=_MOST_CHARACTERS)
-            work = lambda: _of_byte_pairs(texts, vocab_size)  # noqa: E731
-        tokenizer = opener.background.result(opener.background.submit(work))
+        texts = _texts(opener, patterns, most=None if characters else _MOST_CHARACTERS)
+        tokenizer = opener.background.run(
+            lambda: _of_byte_pairs(texts, vocab_size) if vocab_size else _of_characters(texts)
+        )
 
     size: int = tokenizer.get_vocab_size()
     if vocab_size is not None and size < vocab_size:
@@ -86,7 +82,7 @@ def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[st
         for done, source in enumerate(sources):
             limit = None if most is None else total + (most - total) // (len(sources) - done)
             assert source.location is not None
-            with contextlib.closing(open_location(source.location, opener.background, {})) as file:
+            with open_location(source.location, opener.background, {}) as file:
                 fragments = training.how.open(file, source.name).fragments
                 if training.how.separator:
                     fragments = chunks.separated(fragments, training.how.separator)
@@ -95,8 +91,7 @@ def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[st
                     if limit is not None and total > limit:
                         was_cut = True
                         break
-                    opener.background.pause(0)
-                    opener.background.progress = Progress("reading the text", total, None)
+                    opener.background.report(Progress("reading the text", total, None))
                     total += sum(map(len, chunk))
                     yield from chunk
         if not total:

@@ -19,17 +19,20 @@ from gpt2.monitor import Monitor, Start
 _SECONDS_BETWEEN_LINES = 2.0  # where there is no terminal to redraw
 
 
-def _bar(description: str, **task: Any) -> Any:
+def _bar(description: str, total: int | None, completed: int = 0, transient: bool = False) -> Any:
     from rich.console import Console
     from rich.progress import BarColumn, TextColumn
     from rich.progress import Progress as Bars
 
     bar = Bars(
-        BarColumn(bar_width=None), TextColumn("{task.description}", markup=False),
-        console=Console(stderr=True), redirect_stdout=False, refresh_per_second=4,
-        transient=task.pop("transient", False),
-    )  # fmt: skip
-    bar.add_task(description, **task)
+        BarColumn(bar_width=None),
+        TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+        refresh_per_second=4,
+        transient=transient,
+    )
+    bar.add_task(description, total=total, completed=completed)
     bar.start()
     return bar
 
@@ -59,10 +62,8 @@ class DataDisplay:
             self._bar = None
         elif sys.stderr.isatty():
             self._bar = self._bar or _bar("", total=None, transient=True)
-            self._bar.update(
-                0, completed=progress.done, total=progress.total,
-                description=_describe_progress(progress),
-            )  # fmt: skip
+            text = _describe_progress(progress)
+            self._bar.update(0, completed=progress.done, total=progress.total, description=text)
         elif time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             print(_describe_progress(progress), file=sys.stderr)

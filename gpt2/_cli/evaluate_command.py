@@ -75,19 +75,16 @@ def run(argv: Sequence[str]) -> int:
     parser.add_training_flags("tokenizer")
     parser.add_reading_flags()
     parser.add_training_flags("kernels", "require_gpu", "dtype")
-    args = parser.parse_args(argv)
-    if args.json:  # a bad path should not wait until the end
-        with files.writing(args.json):
-            args.json.parent.mkdir(parents=True, exist_ok=True)
-    results = evaluate(
-        args.model, tasks=args.tasks, task_data=dict(args.task_data), data=args.data,
-        limit=args.limit, seq_len=args.seq_len, tokenizer=args.tokenizer,
-        reading=take_reading(vars(args)), watcher=DataDisplay(),
-        kernels=args.kernels, dtype=args.dtype, require_gpu=args.require_gpu,
-    )  # fmt: skip
+    given = vars(parser.parse_args(argv))
+    json_path, reading = given.pop("json"), take_reading(given)
+    if json_path:  # a bad path should fail before the scoring, and not after it
+        with files.writing(json_path):
+            json_path.parent.mkdir(parents=True, exist_ok=True)
+    given["task_data"] = dict(given["task_data"])
+    results = evaluate(**given, reading=reading, watcher=DataDisplay())
     for task, metrics in results.items():
         _print_scores(task, metrics)
-    if args.json:
+    if json_path:
         finite = {task: files.nulled(metrics) for task, metrics in results.items()}
-        files.write_bytes(args.json, files.json_bytes(finite))
+        files.write_bytes(json_path, files.json_bytes(finite))
     return 0

@@ -29,9 +29,9 @@ _log = logging.getLogger("gpt2.llmc")
 def run(argv: Sequence[str]) -> int:
     if "--help" in argv or argv == ["-h"]:  # with a value, -h is llm.c's HellaSwag
         print(as_typed(f"usage: python -m gpt2.llmc [FLAG VALUE]... [--dry-run]\n\n{__doc__}"))
-        for program, defaults in (("train_gpt2.cu", CUDA_FLAGS), ("train_gpt2.py", PYTHON_FLAGS)):
+        for program, known in (("train_gpt2.cu", CUDA_FLAGS), ("train_gpt2.py", PYTHON_FLAGS)):
             print(f"{program}'s flags and defaults:")
-            print(*(f"  {name} {value}" for name, value in defaults.items()), sep="\n")
+            print(*(f"  {name} {flag.default}" for name, flag in known.items()), sep="\n")
         return 0
     if "--version" in argv:
         print(VERSION)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpt2._data.tokens.opener import Opener
 from gpt2._formats import llmc_files
@@ -14,59 +14,100 @@ from gpt2.errors import UserError
 
 _TRAIN, _VAL = (f"dev/data/tinyshakespeare/tiny_shakespeare_{x}.bin" for x in ("train", "val"))
 _EXPORTED_GPT2 = "gpt2_124M_bf16.bin"
-
-# Each program's flags, with its own defaults. A default's type is the flag's.
-CUDA_FLAGS: dict[str, Any] = {
-    "-i": _TRAIN, "-j": _VAL, "-e": _EXPORTED_GPT2, "-o": "", "-y": 0, "-n": 0, "-nk": 0, "-nm": 0,
-    "-b": 4, "-t": 1024, "-d": -1, "-x": -1, "-k": "cosine", "-l": 3e-4, "-u": 0, "-q": 1.0,
-    "-c": 0.0, "-sl": 0.0, "-sg": 0.0, "-v": 20, "-m": 20, "-s": 20, "-g": 64, "-h": 0, "-a": 0,
-    "-f": 1, "-w": 1, "-ge": 0, "-r": 1, "-z": 0, "-lg": -1,
-    "-pn": 1, "-pr": 0, "-pg": 8, "-pi": "mpi", "-ps": "", "-pf": "",
-}  # fmt: skip
-PYTHON_FLAGS: dict[str, Any] = {
-    "--input_bin": _VAL, "--input_val_bin": "", "--output_dir": "", "--model": "gpt2",
-    "--batch_size": 4, "--sequence_length": 64, "--total_batch_size": 256, "--num_iterations": 10,
-    "--learning_rate": 1e-4, "--warmup_iters": 0, "--learning_rate_decay_frac": 1.0,
-    "--weight_decay": 0.0, "--grad_clip": 1.0, "--val_loss_every": 0, "--val_max_steps": 20,
-    "--sample_every": 0, "--overfit_single_batch": 1, "--tensorcores": 0, "--dtype": "float32",
-    "--device": "", "--compile": 0, "--flash": 0, "--zero_stage": 0, "--inference_only": 0,
-    "--write_tensors": 1,
-}  # fmt: skip
-
-_RENAMED = {
-    "-i": "data", "-j": "val_data", "-o": "out", "-n": "checkpoint_every",
-    "-nk": "keep_checkpoints", "-nm": "keep_every", "-b": "batch_size", "-t": "seq_len",
-    "-k": "lr_schedule", "-l": "lr", "-u": "warmup_steps", "-q": "final_lr_frac",
-    "-c": "weight_decay", "-sl": "skip_loss_z", "-sg": "skip_grad_z", "-v": "val_every",
-    "-s": "sample_every", "-z": "zero", "--zero_stage": "zero",
-    "--input_bin": "data", "--input_val_bin": "val_data", "--output_dir": "out",
-    "--model": "model", "--batch_size": "batch_size", "--sequence_length": "seq_len",
-    "--total_batch_size": "total_batch_size", "--num_iterations": "steps", "--learning_rate": "lr",
-    "--warmup_iters": "warmup_steps", "--learning_rate_decay_frac": "final_lr_frac",
-    "--weight_decay": "weight_decay", "--grad_clip": "grad_clip", "--val_loss_every": "val_every",
-    "--sample_every": "sample_every", "--dtype": "dtype",
-}  # fmt: skip
-
 _HELLASWAG = "dev/data/hellaswag/hellaswag_val.bin"
-_NO_EFFECT = {
-    "-w": "master weights are always fp32",
-    "-ge": "GELU is fused wherever that was measured to be faster",
-    "-lg": "GPU statistics are not logged",
-    **dict.fromkeys(
-        ("-pr", "-pg", "-pi", "-ps", "-pf"), "ranks come from torchrun, srun or mpirun"
-    ),
-    "--compile": "the kernels are always fused",
-    "--flash": "attention never stores its scores",
-    "--write_tensors": "`python -m gpt2.export --format llmc` writes llm.c's files",
+_BY_LAUNCHER = "ranks come from torchrun, srun or mpirun"
+
+
+class Flag(NamedTuple):
+    """One of llm.c's flags. `_from_cuda` and `_from_python` handle those with only a default."""
+
+    default: Any  # llm.c's own, whose type is the flag's
+    setting: str | None = None  # the field of TrainConfig that takes its value unchanged
+    no_effect: str | None = None  # why it means nothing here
+
+
+CUDA_FLAGS = {
+    "-i": Flag(_TRAIN, "data"),
+    "-j": Flag(_VAL, "val_data"),
+    "-e": Flag(_EXPORTED_GPT2),
+    "-o": Flag("", "out"),
+    "-y": Flag(0),
+    "-n": Flag(0, "checkpoint_every"),
+    "-nk": Flag(0, "keep_checkpoints"),
+    "-nm": Flag(0, "keep_every"),
+    "-b": Flag(4, "batch_size"),
+    "-t": Flag(1024, "seq_len"),
+    "-d": Flag(-1),
+    "-x": Flag(-1),
+    "-k": Flag("cosine", "lr_schedule"),
+    "-l": Flag(3e-4, "lr"),
+    "-u": Flag(0, "warmup_steps"),
+    "-q": Flag(1.0, "final_lr_frac"),
+    "-c": Flag(0.0, "weight_decay"),
+    "-sl": Flag(0.0, "skip_loss_z"),
+    "-sg": Flag(0.0, "skip_grad_z"),
+    "-v": Flag(20, "val_every"),
+    "-m": Flag(20),
+    "-s": Flag(20, "sample_every"),
+    "-g": Flag(64),
+    "-h": Flag(0),
+    "-a": Flag(0),
+    "-f": Flag(1),
+    "-w": Flag(1, no_effect="master weights are always fp32"),
+    "-ge": Flag(0, no_effect="GELU is fused wherever that was measured to be faster"),
+    "-r": Flag(1),
+    "-z": Flag(0, "zero"),
+    "-lg": Flag(-1, no_effect="GPU statistics are not logged"),
+    "-pn": Flag(1),
+    "-pr": Flag(0, no_effect=_BY_LAUNCHER),
+    "-pg": Flag(8, no_effect=_BY_LAUNCHER),
+    "-pi": Flag("mpi", no_effect=_BY_LAUNCHER),
+    "-ps": Flag("", no_effect=_BY_LAUNCHER),
+    "-pf": Flag("", no_effect=_BY_LAUNCHER),
 }
+PYTHON_FLAGS = {
+    "--input_bin": Flag(_VAL, "data"),
+    "--input_val_bin": Flag("", "val_data"),
+    "--output_dir": Flag("", "out"),
+    "--model": Flag("gpt2", "model"),
+    "--batch_size": Flag(4, "batch_size"),
+    "--sequence_length": Flag(64, "seq_len"),
+    "--total_batch_size": Flag(256, "total_batch_size"),
+    "--num_iterations": Flag(10, "steps"),
+    "--learning_rate": Flag(1e-4, "lr"),
+    "--warmup_iters": Flag(0, "warmup_steps"),
+    "--learning_rate_decay_frac": Flag(1.0, "final_lr_frac"),
+    "--weight_decay": Flag(0.0, "weight_decay"),
+    "--grad_clip": Flag(1.0, "grad_clip"),
+    "--val_loss_every": Flag(0, "val_every"),
+    "--val_max_steps": Flag(20),
+    "--sample_every": Flag(0, "sample_every"),
+    "--overfit_single_batch": Flag(1),
+    "--tensorcores": Flag(0),
+    "--dtype": Flag("float32", "dtype"),
+    "--device": Flag(""),
+    "--compile": Flag(0, no_effect="the kernels are always fused"),
+    "--flash": Flag(0, no_effect="attention never stores its scores"),
+    "--zero_stage": Flag(0, "zero"),
+    "--inference_only": Flag(0),
+    "--write_tensors": Flag(
+        1, no_effect="`python -m gpt2.export --format llmc` writes llm.c's files"
+    ),
+}
+_FLAGS = CUDA_FLAGS | PYTHON_FLAGS
 
 # Layers, width and heads of the sizes that are not our presets.
 _GPT2_SIZES = {"d60": (60, 1920, 30), "d72": (72, 2880, 30), "d84": (84, 3456, 36)}
 _GPT3_SIZES = {
-    "c384": (6, 384, 6), "c768": (12, 768, 12), "c1024": (24, 1024, 16), "c1536": (24, 1536, 16),
-    "c2048": (24, 2048, 16), "c2560": (32, 2560, 32), "c4096": (32, 4096, 32),
+    "c384": (6, 384, 6),
+    "c768": (12, 768, 12),
+    "c1024": (24, 1024, 16),
+    "c1536": (24, 1536, 16),
+    "c2048": (24, 2048, 16),
+    "c2560": (32, 2560, 32),
+    "c4096": (32, 4096, 32),
     "c12288": (96, 12288, 96),
-}  # fmt: skip
+}
 
 
 @dataclass
@@ -83,15 +124,15 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     given = {}
     for index in range(0, len(words), 2):
         name, *value = words[index : index + 2]
-        if (default := (CUDA_FLAGS | PYTHON_FLAGS).get(name)) is None:
+        if name not in _FLAGS:
             hint = "" if name.startswith("-") else ". Quote a pattern, or the shell expands it"
             raise UserError(f"{name} is not a flag of train_gpt2.cu or train_gpt2.py{hint}")
         if not value:
             raise UserError(f"{name} needs a value, as every flag of llm.c does")
         try:
-            given[name] = type(default)(value[0])
+            given[name] = type(_FLAGS[name].default)(value[0])
         except ValueError as error:
-            kind = "a whole number" if isinstance(default, int) else "a number"
+            kind = "a whole number" if isinstance(_FLAGS[name].default, int) else "a number"
             raise UserError(f"{name} takes {kind}, not {value[0]}") from error
     return given
 
@@ -104,9 +145,10 @@ def translate(argv: Sequence[str], ranks: int = 1) -> Translation:
         raise UserError(f"{mixed[0]} is train_gpt2.cu's, and cannot join train_gpt2.py's flags")
     if given.get("-pn", ranks) != ranks:
         raise UserError(f"-pn {given['-pn']} needs that many processes: start them with torchrun")
-    flags = (CUDA_FLAGS if cuda else PYTHON_FLAGS) | given | {"-pn": ranks}
-    renamed = {_RENAMED[n]: value for n, value in flags.items() if n in _RENAMED and value != ""}
-    notes = [f"{name} has no effect: {_NO_EFFECT[name]}." for name in given if name in _NO_EFFECT]
+    known = CUDA_FLAGS if cuda else PYTHON_FLAGS
+    flags = {name: flag.default for name, flag in known.items()} | given | {"-pn": ranks}
+    renamed = {x.setting: flags[n] for n, x in known.items() if x.setting and flags[n] != ""}
+    notes = [f"{name} has no effect: {why}." for name in given if (why := known[name].no_effect)]
     translation = Translation(cuda, renamed, notes)
     (_from_cuda if cuda else _from_python)(flags, translation)
     return translation

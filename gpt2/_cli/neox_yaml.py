@@ -12,27 +12,52 @@ log = logging.getLogger(__name__)
 
 # In these tables, a key inside a section is written with a dot.
 _RENAMED = {
-    "hidden_dropout": "dropout", "attention_dropout": "attention_dropout",
-    "num_layers": "n_layer", "hidden_size": "n_embd", "num_attention_heads": "n_head",
-    "max_position_embeddings": "context", "seq_length": "seq_len", "num_kv_heads": "n_kv_head",
-    "gpt_j_residual": "parallel_residual", "rotary_emb_base": "rotary_base", "init_method": "init",
-    "output_layer_init_method": "output_init", "init_method_std": "init_std",
-    "padded_vocab_size": "vocab_size", "data_path": "data", "split": "split", "seed": "seed",
-    "train_iters": "steps", "train_micro_batch_size_per_gpu": "batch_size",
-    "gradient_accumulation_steps": "micro_batches", "optimizer.params.lr": "lr",
-    "optimizer.params.eps": "eps", "weight_decay": "weight_decay", "gradient_clipping": "grad_clip",
-    "zero_optimization.stage": "zero", "model_parallel_size": "tensor_parallel", "save": "out",
-    "checkpoint_factor": "checkpoint_every", "save_interval": "checkpoint_every",
-    "keep_last_n_checkpoints": "keep_checkpoints", "eval_interval": "val_every",
+    "hidden_dropout": "dropout",
+    "attention_dropout": "attention_dropout",
+    "num_layers": "n_layer",
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "context",
+    "seq_length": "seq_len",
+    "num_kv_heads": "n_kv_head",
+    "gpt_j_residual": "parallel_residual",
+    "rotary_emb_base": "rotary_base",
+    "init_method": "init",
+    "output_layer_init_method": "output_init",
+    "init_method_std": "init_std",
+    "padded_vocab_size": "vocab_size",
+    "data_path": "data",
+    "split": "split",
+    "seed": "seed",
+    "train_iters": "steps",
+    "train_micro_batch_size_per_gpu": "batch_size",
+    "gradient_accumulation_steps": "micro_batches",
+    "optimizer.params.lr": "lr",
+    "optimizer.params.eps": "eps",
+    "weight_decay": "weight_decay",
+    "gradient_clipping": "grad_clip",
+    "zero_optimization.stage": "zero",
+    "model_parallel_size": "tensor_parallel",
+    "save": "out",
+    "checkpoint_factor": "checkpoint_every",
+    "save_interval": "checkpoint_every",
+    "keep_last_n_checkpoints": "keep_checkpoints",
+    "eval_interval": "val_every",
     "eval_iters": "val_steps",
-}  # fmt: skip
+}
 
 # NeoX's own, for keys that a file leaves out and where ours differ.
 _DEFAULTS = {
-    "seed": 1234, "weight_decay": 0.01, "split": "969,30,1", "warmup": 0.01,
-    "keep_last_n_checkpoints": 0, "hidden_dropout": 0.1, "attention_dropout": 0.1,
-    "lr_decay_style": "linear", "optimizer.params.betas": [0.9, 0.999],
-}  # fmt: skip
+    "seed": 1234,
+    "weight_decay": 0.01,
+    "split": "969,30,1",
+    "warmup": 0.01,
+    "keep_last_n_checkpoints": 0,
+    "hidden_dropout": 0.1,
+    "attention_dropout": 0.1,
+    "lr_decay_style": "linear",
+    "optimizer.params.betas": [0.9, 0.999],
+}
 
 # NeoX changed these defaults, and its cosine, in August 2023.
 _LATER_DEFAULTS = {"weight_decay": 0.1, "hidden_dropout": 0, "attention_dropout": 0}
@@ -42,17 +67,29 @@ _LATER_KEYS = ("rope_fusion", "layernorm_fusion", "rmsnorm_fusion", "use_flashat
 # Keys that would change the mathematics, with the values at which they do not.
 _ONLY: dict[str, list[Any]] = {
     "norm": ["layernorm", "rmsnorm"],
-    "mlp_type": ["regular", "llama"], "use_qk_layernorm": [False],
-    "lr_decay_style": ["cosine"], "pos_emb": ["learned", "rotary"], "data_impl": ["mmap", "infer"],
-    "optimizer.type": ["adam", "adamw", "lamb"], "optimizer.params.bias_correction": [True],
-    "optimizer.params.min_coeff": [0.01], "optimizer.params.max_coeff": [10],
-    "optimizer.params.eps_inside_sqrt": [False], "zero_optimization.stage": [0, 1],
+    "mlp_type": ["regular", "llama"],
+    "use_qk_layernorm": [False],
+    "lr_decay_style": ["cosine"],
+    "pos_emb": ["learned", "rotary"],
+    "data_impl": ["mmap", "infer"],
+    "optimizer.type": ["adam", "adamw", "lamb"],
+    "optimizer.params.bias_correction": [True],
+    "optimizer.params.min_coeff": [0.01],
+    "optimizer.params.max_coeff": [10],
+    "optimizer.params.eps_inside_sqrt": [False],
+    "zero_optimization.stage": [0, 1],
     "tokenizer_type": ["hftokenizer", "gpt2bpetokenizer", "hfgpt2tokenizer"],
-    "checkpoint_scale": ["linear"], "use_bnb_optimizer": [False], "eod_mask_loss": [False],
-    "gpt_j_tied": [False], "weight_by_num_documents": [False], "finetune": [False],
-    "fp16_lm_cross_entropy": [False], "precision": ["fp16", "bfloat16", "fp32"],
-    "fp16.type": ["fp16", "bfloat16"], "use_mup": [False],
-}  # fmt: skip
+    "checkpoint_scale": ["linear"],
+    "use_bnb_optimizer": [False],
+    "eod_mask_loss": [False],
+    "gpt_j_tied": [False],
+    "weight_by_num_documents": [False],
+    "finetune": [False],
+    "fp16_lm_cross_entropy": [False],
+    "precision": ["fp16", "bfloat16", "fp32"],
+    "fp16.type": ["fp16", "bfloat16"],
+    "use_mup": [False],
+}
 
 # They tune DeepSpeed, its launcher or its logs, or are for NeoX's other programs.
 _NO_EFFECT = set(
@@ -74,10 +111,10 @@ _NO_EFFECT = set(
 )
 
 
-def _as_written(value: Any) -> Any:
+def _with_numbers(value: Any) -> Any:
     """YAML 1.1 takes 1e-8 for a string, and NeoX's users mean a number."""
     if isinstance(value, list):
-        return [_as_written(item) for item in value]
+        return [_with_numbers(item) for item in value]
     if isinstance(value, str) and "e" in value.lower() and value[0] in "0123456789.+-":
         with contextlib.suppress(ValueError):
             return float(value)
@@ -90,7 +127,7 @@ def _flattened(section: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         if isinstance(value, dict) and prefix.count(".") < 2:
             flat |= _flattened(value, f"{prefix}{key}.")
         elif value is not None:
-            flat[f"{prefix}{key}"] = _as_written(value)
+            flat[f"{prefix}{key}"] = _with_numbers(value)
     return flat
 
 
@@ -160,8 +197,11 @@ def translate(merged: Mapping[str, Any], era: str | None = None) -> dict[str, An
     reason = f", as the files have {keys.later_keys[0]}" if keys.is_later and not era else ""
     log.info(
         "Following the defaults and the cosine of GPT-NeoX %s August 2023%s. --neox-era %s follows "
-        "the others.", when, reason, other,
-    )  # fmt: skip
+        "the others.",
+        when,
+        reason,
+        other,
+    )
     return settings
 
 

@@ -27,6 +27,7 @@ from gpt2.sampling import Sampler
 log = logging.getLogger(__name__)
 
 _MOST_PROMPT_BYTES = 1 << 24
+_MODEL_FLAGS = ("tokenizer", "kernels", "require_gpu", "dtype")
 
 
 def _read_prompt(name: str) -> str:
@@ -55,17 +56,14 @@ def run(argv: Sequence[str]) -> int:
     )
     for declared in settings_of(SampleConfig).values():
         add_flag(parser, declared)
-    parser.add_training_flags("tokenizer", "kernels", "require_gpu", "dtype")
+    parser.add_training_flags(*_MODEL_FLAGS)
     args = parser.parse_args(argv)
     config = SampleConfig(**{name: getattr(args, name) for name in settings_of(SampleConfig)})
     if args.prompt_file is not None:
         args.prompt = _read_prompt(args.prompt_file)
     elif args.prompt == "-":
         log.info("The prompt is a dash. `--prompt-file -` reads it from standard input.")
-    sampler = Sampler(
-        args.model, tokenizer=args.tokenizer,
-        kernels=args.kernels, dtype=args.dtype, require_gpu=args.require_gpu,
-    )  # fmt: skip
+    sampler = Sampler(args.model, **{name: getattr(args, name) for name in _MODEL_FLAGS})
 
     def show(text: str) -> None:
         print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -25,9 +25,11 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--model", help="the model that --state was computed with")
     parser.add_argument("--state", help="an llm.c debug state to compare logits and gradients with")
     parser.add_argument(
-        "--tolerance", type=float, default=debug_state.TOLERANCE,
+        "--tolerance",
+        type=float,
+        default=debug_state.TOLERANCE,
         help="the largest relative error that passes, with --state (default: %(default)s)",
-    )  # fmt: skip
+    )
     parser.add_training_flags("kernels", "require_gpu")
     args = parser.parse_args(argv)
     if (args.model is None) != (args.state is None):

@@ -43,9 +43,9 @@ class Batch:
 
     def with_dropout(self, seed: int, step: int, first_row: int) -> "Batch":
         """`first_row` is where this batch starts among the rows of all ranks."""
-        of_step = mixed(mixed(np.array([seed % 2**64], np.uint64)) + np.uint64(step))
+        step_seed = mixed(mixed(np.array([seed % 2**64], np.uint64)) + np.uint64(step))
         rows_B = np.arange(first_row, first_row + len(self), dtype=np.uint64)
-        return dataclasses.replace(self, seeds_B=mixed(of_step + rows_B))
+        return dataclasses.replace(self, seeds_B=mixed(step_seed + rows_B))
 
     @property
     def scored_tokens(self) -> int:

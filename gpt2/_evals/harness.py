@@ -79,9 +79,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         config = SampleConfig(
             max_tokens=options["max_gen_toks"],
             temperature=float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0,
-            top_k=int(options.get("top_k") or 0), top_p=float(options.get("top_p") or 1.0),
+            top_k=int(options.get("top_k") or 0),
+            top_p=float(options.get("top_p") or 1.0),
             seed=next(self._seeds),
-        )  # fmt: skip
+        )
         text = ""
         for _, piece in self._model.stream(context, config):
             text += piece
@@ -111,11 +112,16 @@ def _local_task(manager: Any, name: str, path: Path, folder: Path) -> str:
     lines = [json.dumps(example, default=str) + "\n" for example in _examples(path)]
     (examples := folder / f"{name}.jsonl").write_text("".join(lines), encoding="ascii")
     task = {
-        "include": str(manager.task_index[name].yaml_path), "task": name, "dataset_path": "json",
-        "dataset_name": None, "test_split": _SPLIT, "num_fewshot": 0, "fewshot_config": None,
+        "include": str(manager.task_index[name].yaml_path),
+        "task": name,
+        "dataset_path": "json",
+        "dataset_name": None,
+        "test_split": _SPLIT,
+        "num_fewshot": 0,
+        "fewshot_config": None,
         "dataset_kwargs": {"data_files": {_SPLIT: str(examples)}, "cache_dir": str(folder)},
         **dict.fromkeys(("training_split", "validation_split", "fewshot_split")),
-    }  # fmt: skip
+    }
     (definition := folder / f"{name}.yaml").write_text(json.dumps(task), encoding="ascii")
     return str(definition)
 

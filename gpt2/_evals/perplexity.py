@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2._data.batch import IGNORED
+from gpt2._data.chat import packing
+from gpt2._data.chat.example_files import Input
 from gpt2._data.tokens.corpus import Corpus
 from gpt2._evals.scorer import Report, Scorer
+from gpt2._model.predictions import target_scores
 from gpt2.errors import UserError
 
 
@@ -22,8 +26,8 @@ def _rows(corpus: Corpus, window: int, vocab_size: int) -> Iterator[NDArray[Any]
             yield row
 
 
-def evaluate(
-    scorer: Scorer, corpus: Corpus, limit: int | None = None, report: Report | None = None
+def of_corpus(
+    scorer: Scorer, corpus: Corpus, limit: int | None, report: Report
 ) -> dict[str, float]:
     """On the first `limit` windows, or on all. The standard error treats windows as independent."""
     rows = itertools.islice(_rows(corpus, scorer.window, scorer.model.config.vocab_size), limit)
@@ -32,15 +36,36 @@ def evaluate(
         losses += [-x.log_probability for x in scorer.score([(row[:1], row[1:]) for row in some])]
         counts += [len(row) - 1 for row in some]
         done += sum(counts[-len(some) :])
-        if report:
-            bounds = corpus.tokens(), limit and limit * scorer.window
-            report(done, min(filter(None, bounds), default=0))
+        bounds = corpus.tokens(), limit and limit * scorer.window
+        report(done, min(filter(None, bounds), default=0))
     if not done:
         raise UserError(f"{corpus.name} is too short: it needs two tokens")
-    return metrics_of(losses, counts)
+    return _metrics(losses, counts)
 
 
-def metrics_of(losses: list[float], counts: list[int]) -> dict[str, float]:
+def of_examples(
+    scorer: Scorer, found: Input, limit: int | None, report: Report
+) -> dict[str, float]:
+    """On the first `limit` examples, or on all. The standard error treats rows as independent."""
+    examples = (found.validation or found.training)[:limit]
+    T = packing.row_length_for(examples, scorer.window)
+    examples = packing.drop_too_long(examples, T, found.name)
+    packed = packing.PackedRows(examples, T, seed=0)
+    size = min(max(scorer.batch_tokens // T, 1), len(packed))
+    network = scorer.network_for(size, T)
+    losses, counts = list[float](), list[int]()
+    for start in range(0, len(packed), size):
+        count = min(size, len(packed) - start)
+        batch = packing.batch_of(packed.rows(start, count)).padded(size)
+        log_probabilities_BT, _ = target_scores(scorer.model, network, batch)
+        is_scored_BT = batch.targets_BT != IGNORED
+        losses += (-log_probabilities_BT).sum(1, where=is_scored_BT)[:count].tolist()
+        counts += is_scored_BT.sum(1)[:count].tolist()
+        report(start + count, len(packed))
+    return _metrics(losses, counts) | {"examples": len(examples)}
+
+
+def _metrics(losses: list[float], counts: list[int]) -> dict[str, float]:
     """From the summed loss of each row, and its number of scored tokens."""
     done = sum(counts)
     loss = sum(losses) / done

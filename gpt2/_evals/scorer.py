@@ -74,7 +74,7 @@ class Scorer:
         totals_2R = np.zeros((2, len(requests)))  # log-probabilities, and tokens not ranked first
         done, total = 0, sum(map(self._length, own))
         for length, group in itertools.groupby(own, self._length):
-            for size in self._score_alike(list(group), length, totals_2R):
+            for size in self._score_same_length(list(group), length, totals_2R):
                 done += size * length
                 if report:
                     report(done, total)
@@ -104,7 +104,9 @@ class Scorer:
             self._networks[size, length] = self.model.for_inference(size, length)
         return self._networks[size, length]
 
-    def _score_alike(self, rows: list[_Row], length: int, totals_2R: NDArray[Any]) -> Iterator[int]:
+    def _score_same_length(
+        self, rows: list[_Row], length: int, totals_2R: NDArray[Any]
+    ) -> Iterator[int]:
         """Yields each batch's size, once that is added to the totals."""
         batches = math.ceil(len(rows) / max(self.batch_tokens // length, 1))
         size = math.ceil(len(rows) / batches)

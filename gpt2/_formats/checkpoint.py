@@ -195,9 +195,8 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
     except (KeyError, TypeError) as error:
         raise DamagedError(f"{folder / MANIFEST} is incomplete: {error!r}") from error
     tokenizer_files = [file for file in files if file in FILE_NAMES]
-    wanted = [
-        f for f in files if with_optimizer or f in tokenizer_files or f.startswith(f"{WEIGHTS}-")
-    ]
+    weights = {file: digest for file, digest in files.items() if file.startswith(f"{WEIGHTS}-")}
+    wanted = [f for f in files if with_optimizer or f in tokenizer_files or f in weights]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda file: _check_file(folder / file, files[file]), wanted))
 
@@ -210,7 +209,6 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
         tokenizer = tokenizers.FileTokenizer(hub.OPENAI_MODELS.get(name, folder), contents)
     else:
         tokenizer = tokenizers.open_tokenizer(name or str(folder))
-    weights = {file: digest for file, digest in files.items() if file.startswith(f"{WEIGHTS}-")}
     base_sha256 = stored["base"] and stored["base"].sha256
     weights_sha256 = _digest(weights | {"base": base_sha256, "lora": fields["lora"]})
     return Checkpoint(

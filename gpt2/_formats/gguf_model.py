@@ -22,11 +22,19 @@ log = logging.getLogger(__name__)
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
 _Q8_BLOCK = 32  # Q8_0 gives this many weights of a row one scale, and each of them 8 bits
 _NAMES = {
-    "wte": "token_embd", "wpe": "position_embd", "ln_f": "output_norm", "lm_head": "output",
-    "ln_1": "attn_norm", "attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output",
-    "attn.q_norm": "attn_q_norm", "attn.k_norm": "attn_k_norm",
-    "ln_2": "ffn_norm", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down",
-}  # fmt: skip
+    "wte": "token_embd",
+    "wpe": "position_embd",
+    "ln_f": "output_norm",
+    "lm_head": "output",
+    "ln_1": "attn_norm",
+    "attn.c_attn": "attn_qkv",
+    "attn.c_proj": "attn_output",
+    "attn.q_norm": "attn_q_norm",
+    "attn.k_norm": "attn_k_norm",
+    "ln_2": "ffn_norm",
+    "mlp.c_fc": "ffn_up",
+    "mlp.c_proj": "ffn_down",
+}
 _UNSTACKED = {"attn.c_attn": ["attn_q", "attn_k", "attn_v"], "mlp.c_fc": ["ffn_gate", "ffn_up"]}
 
 
@@ -103,7 +111,7 @@ def _tensors(config: ModelConfig, spec: Spec, values: NDArray[Any]) -> list[NDAr
     return parts
 
 
-def _slowing_of_pairs(config: ModelConfig) -> dict[str, NDArray[Any]]:
+def _rope_scaling_factors(config: ModelConfig) -> dict[str, NDArray[Any]]:
     if config.rotary_scaling == 1:
         return {}
     plain_R = config.rotary_base ** -(np.arange(config.rotary_pairs) / config.rotary_pairs)
@@ -143,7 +151,7 @@ def write(
     else:
         vocabulary.add_to(writer)
 
-    extras = _slowing_of_pairs(config)
+    extras = _rope_scaling_factors(config)
     shapes = {name: values.shape for name, values in extras.items()}
     for spec in specs(config):
         shapes |= _shapes(config, spec)

@@ -64,11 +64,8 @@ def _step_name(step: dict[str, Any]) -> str | None:
 def _splitting(described: dict[str, Any]) -> str | None:
     """llama.cpp does not normalise. NFC is let through, since ordinary text is already in it."""
     model, first = described["model"], described["pre_tokenizer"]
-    if (
-        model["type"] != "BPE"
-        or first is None
-        or described["normalizer"] not in (None, {"type": "NFC"})
-    ):
+    is_normalised = described["normalizer"] not in (None, {"type": "NFC"})
+    if model["type"] != "BPE" or first is None or is_normalised:
         return None
     steps: tuple[Any, ...] = tuple(map(_step_name, first.get("pretokenizers", [first])))
     name = _SPLITTINGS.get(steps)

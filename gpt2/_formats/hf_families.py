@@ -29,6 +29,9 @@ class Family(ABC):
     keys: ClassVar[dict[str, tuple[str, Any]]]
     # Keys that would change the mathematics, with the one value at which they do not.
     fixed: ClassVar[Stored]
+    # Other spellings of keys, each with the spelling that we read.
+    aliases: ClassVar[dict[str, str]] = {}
+    is_rotary: ClassVar[bool] = True
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
@@ -36,7 +39,9 @@ class Family(ABC):
     @classmethod
     def read(cls, stored: Stored, origin: str) -> ModelConfig:
         """The architecture that a config.json describes. Raises UserError if we lack it."""
-        stored = cls._with_one_spelling(stored, origin)
+        if cls.is_rotary:
+            stored = _with_rope_parameters(stored, origin)
+        stored = stored | {key: stored[x] for x, key in cls.aliases.items() if x in stored}
         for key, wanted in (cls.fixed | {"is_causal": True, "quantization_config": None}).items():
             if stored.get(key, wanted) != wanted:
                 raise _unsupported(origin, stored, key, wanted)
@@ -46,11 +51,6 @@ class Family(ABC):
             return ModelConfig(**fields)
         except UserError as error:
             raise UserError(f"the config.json of {origin} describes no model: {error}") from error
-
-    @classmethod
-    @abstractmethod
-    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
-        """The config with each setting under the key that we look for."""
 
     @classmethod
     @abstractmethod
@@ -108,7 +108,7 @@ def _gelu_name(config: ModelConfig) -> str:
     return next(name for name, form in _GELUS.items() if form == config.gelu)
 
 
-def _unless_usual(mlp_width: Any, width: Any) -> Any:
+def _unless_default_width(mlp_width: Any, width: Any) -> Any:
     """None for GPT-2's own MLP of four widths, so that such a model equals its preset."""
     return None if isinstance(width, int) and mlp_width == 4 * width else mlp_width
 
@@ -130,32 +130,32 @@ def _renamed(spec: Spec, names: dict[str, str]) -> tuple[str, str]:
 class GPT2(Family):
     model_type, model_class, prefix = "gpt2", "GPT2LMHeadModel", "transformer."
     keys: ClassVar = {
-        "n_layer": ("n_layer", 12), "n_head": ("n_head", 12), "n_embd": ("n_embd", 768),
-        "vocab_size": ("vocab_size", 50257), "context": ("n_positions", 1024),
-        "norm_eps": ("layer_norm_epsilon", 1e-5), "tied_head": ("tie_word_embeddings", True),
-    }  # fmt: skip
+        "n_layer": ("n_layer", 12),
+        "n_head": ("n_head", 12),
+        "n_embd": ("n_embd", 768),
+        "vocab_size": ("vocab_size", 50257),
+        "context": ("n_positions", 1024),
+        "norm_eps": ("layer_norm_epsilon", 1e-5),
+        "tied_head": ("tie_word_embeddings", True),
+    }
     fixed: ClassVar = {
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
         "add_cross_attention": False,
     }
-
-    @classmethod
-    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
-        """transformers also knows GPT-2's sizes by the names that other models have for them."""
-        aliases = {
-            "hidden_size": "n_embd",
-            "max_position_embeddings": "n_positions",
-            "num_attention_heads": "n_head",
-            "num_hidden_layers": "n_layer",
-        }
-        return stored | {aliases[key]: value for key, value in stored.items() if key in aliases}
+    aliases: ClassVar = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+    is_rotary = False
 
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
         return {
             "gelu": _read_gelu(stored, origin, "activation_function", "gelu_new"),
-            "mlp_width": _unless_usual(stored.get("n_inner"), stored.get("n_embd", 768)),
+            "mlp_width": _unless_default_width(stored.get("n_inner"), stored.get("n_embd", 768)),
         }
 
     def _other_keys(self) -> Stored:
@@ -182,31 +182,34 @@ class GPT2(Family):
 
 
 _NEOX_NAMES = {
-    "wte": "embed_in", "ln_f": "final_layer_norm", "h": "layers", "ln_1": "input_layernorm",
-    "ln_2": "post_attention_layernorm", "attn.c_attn": "attention.query_key_value",
-    "attn.c_proj": "attention.dense", "mlp.c_fc": "mlp.dense_h_to_4h",
+    "wte": "embed_in",
+    "ln_f": "final_layer_norm",
+    "h": "layers",
+    "ln_1": "input_layernorm",
+    "ln_2": "post_attention_layernorm",
+    "attn.c_attn": "attention.query_key_value",
+    "attn.c_proj": "attention.dense",
+    "mlp.c_fc": "mlp.dense_h_to_4h",
     "mlp.c_proj": "mlp.dense_4h_to_h",
-}  # fmt: skip
+}
 
 
 class NeoX(Family):
     model_type, model_class, prefix = "gpt_neox", "GPTNeoXForCausalLM", "gpt_neox."
     keys: ClassVar = {
-        "n_layer": ("num_hidden_layers", 44), "n_head": ("num_attention_heads", 64),
-        "n_embd": ("hidden_size", 6144), "vocab_size": ("vocab_size", 50432),
-        "context": ("max_position_embeddings", 2048), "norm_eps": ("layer_norm_eps", 1e-5),
-        "tied_head": ("tie_word_embeddings", False), "rotary_fraction": ("rotary_pct", 0.25),
+        "n_layer": ("num_hidden_layers", 44),
+        "n_head": ("num_attention_heads", 64),
+        "n_embd": ("hidden_size", 6144),
+        "vocab_size": ("vocab_size", 50432),
+        "context": ("max_position_embeddings", 2048),
+        "norm_eps": ("layer_norm_eps", 1e-5),
+        "tied_head": ("tie_word_embeddings", False),
+        "rotary_fraction": ("rotary_pct", 0.25),
         "rotary_base": ("rotary_emb_base", 10000),
         "parallel_residual": ("use_parallel_residual", True),
-    }  # fmt: skip
+    }
     fixed: ClassVar = {"rope_type": "default"}
-
-    @classmethod
-    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
-        """transformers 5 writes the rotary settings under new names, and reads the old ones too."""
-        stored = _with_rope_parameters(stored, origin)
-        older = {"partial_rotary_factor": "rotary_pct", "rope_theta": "rotary_emb_base"}
-        return stored | {older[key]: value for key, value in stored.items() if key in older}
+    aliases: ClassVar = {"partial_rotary_factor": "rotary_pct", "rope_theta": "rotary_emb_base"}
 
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
@@ -215,7 +218,7 @@ class NeoX(Family):
         width = stored.get("hidden_size", 6144)
         return {
             "gelu": _read_gelu(stored, origin, "hidden_act", "gelu"),
-            "mlp_width": _unless_usual(stored.get("intermediate_size"), width),
+            "mlp_width": _unless_default_width(stored.get("intermediate_size"), width),
             "biases": "all" if stored.get("attention_bias", True) else "mlp",
         }
 
@@ -246,11 +249,18 @@ def _swap_row_groups(values: NDArray[Any], outer: int, inner: int) -> NDArray[An
 
 
 _LLAMA_NAMES = {
-    "wte": "embed_tokens", "ln_f": "norm", "h": "layers", "ln_1": "input_layernorm",
-    "ln_2": "post_attention_layernorm", "attn.c_attn": "self_attn", "mlp.c_fc": "mlp",
-    "attn.c_proj": "self_attn.o_proj", "mlp.c_proj": "mlp.down_proj",
-    "attn.q_norm": "self_attn.q_norm", "attn.k_norm": "self_attn.k_norm",
-}  # fmt: skip
+    "wte": "embed_tokens",
+    "ln_f": "norm",
+    "h": "layers",
+    "ln_1": "input_layernorm",
+    "ln_2": "post_attention_layernorm",
+    "attn.c_attn": "self_attn",
+    "mlp.c_fc": "mlp",
+    "attn.c_proj": "self_attn.o_proj",
+    "mlp.c_proj": "mlp.down_proj",
+    "attn.q_norm": "self_attn.q_norm",
+    "attn.k_norm": "self_attn.k_norm",
+}
 _LLAMA3_SCALING = {
     "rotary_scaling": "factor",
     "rotary_original_context": "original_max_position_embeddings",
@@ -262,24 +272,27 @@ _LLAMA3_SCALING = {
 class Llama(Family):
     model_type, model_class, prefix = "llama", "LlamaForCausalLM", "model."
     keys: ClassVar[dict[str, tuple[str, Any]]] = {
-        "n_layer": ("num_hidden_layers", 32), "n_head": ("num_attention_heads", 32),
-        "n_kv_head": ("num_key_value_heads", None), "head_size": ("head_dim", None),
-        "n_embd": ("hidden_size", 4096), "mlp_width": ("intermediate_size", 11008),
-        "vocab_size": ("vocab_size", 32000), "context": ("max_position_embeddings", 2048),
-        "norm_eps": ("rms_norm_eps", 1e-6), "tied_head": ("tie_word_embeddings", False),
+        "n_layer": ("num_hidden_layers", 32),
+        "n_head": ("num_attention_heads", 32),
+        "n_kv_head": ("num_key_value_heads", None),
+        "head_size": ("head_dim", None),
+        "n_embd": ("hidden_size", 4096),
+        "mlp_width": ("intermediate_size", 11008),
+        "vocab_size": ("vocab_size", 32000),
+        "context": ("max_position_embeddings", 2048),
+        "norm_eps": ("rms_norm_eps", 1e-6),
+        "tied_head": ("tie_word_embeddings", False),
         "rotary_base": ("rope_theta", 10000),
-    }  # fmt: skip
+    }
     fixed: ClassVar[Stored] = {"hidden_act": "silu", "partial_rotary_factor": 1}
     block: ClassVar = ARCHITECTURES["llama"]
     # Which biases the model has, by whether its config has attention_bias and mlp_bias.
     biases: ClassVar[dict[tuple[bool, bool], Biases]] = {
-        (False, False): "none", (True, False): "attention",
-        (False, True): "mlp", (True, True): "all",
-    }  # fmt: skip
-
-    @classmethod
-    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
-        return _with_rope_parameters(stored, origin)
+        (False, False): "none",
+        (True, False): "attention",
+        (False, True): "mlp",
+        (True, True): "all",
+    }
 
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
@@ -354,9 +367,11 @@ class Qwen2(Llama):
 
     model_type, model_class = "qwen2", "Qwen2ForCausalLM"
     keys: ClassVar = Llama.keys | {
-        "n_kv_head": ("num_key_value_heads", 32), "mlp_width": ("intermediate_size", 22016),
-        "vocab_size": ("vocab_size", 151936), "context": ("max_position_embeddings", 32768),
-    }  # fmt: skip
+        "n_kv_head": ("num_key_value_heads", 32),
+        "mlp_width": ("intermediate_size", 22016),
+        "vocab_size": ("vocab_size", 151936),
+        "context": ("max_position_embeddings", 32768),
+    }
     fixed: ClassVar = Llama.fixed | {"use_sliding_window": False}
     biases: ClassVar[dict[tuple[bool, bool], Biases]] = dict.fromkeys(Llama.biases, "qkv")
 

@@ -38,8 +38,9 @@ def read_config(source: Path | str) -> ModelConfig:
     if config.tied_head and has_weights and _has_own_head(_open_weights(source, config), config):
         log.warning(
             "The config of %s ties its head to its embedding, but the two differ. As in "
-            "transformers, the head is used.", source,
-        )  # fmt: skip
+            "transformers, the head is used.",
+            source,
+        )
         return dataclasses.replace(config, tied_head=False)
     return config
 
@@ -113,9 +114,8 @@ def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype:
         room, total = room - size, total + size
     by_tensor: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        name = (
-            f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else _SINGLE
-        )
+        numbered = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        name = numbered if len(shards) > 1 else _SINGLE
         tensors: dict[str, NDArray[Any]] = {}
         for spec in shard:
             parts = [for_storing(x, spec.name, dtype) for x in family.to_theirs(spec, read(spec))]

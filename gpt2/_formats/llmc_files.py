@@ -24,15 +24,23 @@ DTYPES = ("float32", "bfloat16")
 
 # In the files' order. A block's tensor holds that of every layer before the next tensor starts.
 _TENSORS = {
-    "wte": "wte.weight", "wpe": "wpe.weight",
-    "ln1w": "h.{}.ln_1.weight", "ln1b": "h.{}.ln_1.bias",
-    "qkvw": "h.{}.attn.c_attn.weight", "qkvb": "h.{}.attn.c_attn.bias",
-    "attprojw": "h.{}.attn.c_proj.weight", "attprojb": "h.{}.attn.c_proj.bias",
-    "ln2w": "h.{}.ln_2.weight", "ln2b": "h.{}.ln_2.bias",
-    "fcw": "h.{}.mlp.c_fc.weight", "fcb": "h.{}.mlp.c_fc.bias",
-    "fcprojw": "h.{}.mlp.c_proj.weight", "fcprojb": "h.{}.mlp.c_proj.bias",
-    "lnfw": "ln_f.weight", "lnfb": "ln_f.bias",
-}  # fmt: skip
+    "wte": "wte.weight",
+    "wpe": "wpe.weight",
+    "ln1w": "h.{}.ln_1.weight",
+    "ln1b": "h.{}.ln_1.bias",
+    "qkvw": "h.{}.attn.c_attn.weight",
+    "qkvb": "h.{}.attn.c_attn.bias",
+    "attprojw": "h.{}.attn.c_proj.weight",
+    "attprojb": "h.{}.attn.c_proj.bias",
+    "ln2w": "h.{}.ln_2.weight",
+    "ln2b": "h.{}.ln_2.bias",
+    "fcw": "h.{}.mlp.c_fc.weight",
+    "fcb": "h.{}.mlp.c_fc.bias",
+    "fcprojw": "h.{}.mlp.c_proj.weight",
+    "fcprojb": "h.{}.mlp.c_proj.bias",
+    "lnfw": "ln_f.weight",
+    "lnfb": "ln_f.bias",
+}
 
 
 def tensors(config: ModelConfig) -> Iterator[tuple[str, list[Spec]]]:

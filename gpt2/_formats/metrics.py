@@ -4,7 +4,8 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from gpt2._io.files import nulled, reading, replacing, sync, writing
 Record = dict[str, float]
 
 _COUNTS = ("step", "val_tokens")  # these stay integers
-_AS_WE_WRITE_IT = re.compile(rb'\{"step": ([0-9]{1,30}),[^{}]*\}\n')
+_OWN_LINE = re.compile(rb'\{"step": ([0-9]{1,30}),[^{}]*\}\n')
 
 
 def _line(record: Record) -> bytes:
@@ -70,9 +71,7 @@ class Metrics:
         is_validated = False
         with replacing(self.path) as temporary, temporary.open("wb") as file:
             for line in self._lines() if step > 0 else ():
-                if match := _AS_WE_WRITE_IT.fullmatch(
-                    line
-                ):  # parsing would take five times as long
+                if match := _OWN_LINE.fullmatch(line):  # five times as fast as parsing
                     its_step = int(match[1])
                 elif record := _parse(line):
                     its_step, line = int(record["step"]), _line(record)
@@ -86,3 +85,36 @@ class Metrics:
     def sync(self) -> None:
         with writing(self.path):
             sync(self.path)
+
+
+class Validations:
+    """The validation records after step 0, in order."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._records: list[Record] = []
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Record) -> None:
+        if record["step"] > 0:
+            self._records.append(record)
+
+    def comparable(self) -> list[Record]:
+        """Those that scored the usual number of tokens. A run's last one may score more."""
+        counts = Counter(record.get("val_tokens") for record in reversed(self._records))
+        usual = max(counts, key=counts.__getitem__, default=None)
+        return [record for record in self._records if record.get("val_tokens") == usual]
+
+    def best_first(self) -> list[Record]:
+        finite = [record for record in self.comparable() if math.isfinite(record["val_loss"])]
+        return sorted(finite, key=lambda record: record["val_loss"])
+
+    @property
+    def best_step(self) -> int:
+        """0 if there is none yet."""
+        return next((int(record["step"]) for record in self.best_first()), 0)
+
+    @property
+    def since_best(self) -> int:
+        best_step = self.best_step
+        return sum(record["step"] > best_step for record in self.comparable())

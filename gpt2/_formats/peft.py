@@ -22,12 +22,21 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 # Each of these changes the arithmetic, unless it is empty or off.
 _UNSUPPORTED = (
-    "use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "use_qalora",
-    "layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens",
-    "arrow_config", "use_bdlora",
-)  # fmt: skip
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "lora_bias",
+    "use_qalora",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "use_bdlora",
+)
 # The other ways to start an adapter also change the base model's weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class _Layer(NamedTuple):
@@ -81,11 +90,11 @@ def read(
     stored: dict[str, Any], weights: Path, config: ModelConfig, origin: str
 ) -> tuple[Lora, WeightReader]:
     """The adapters of a base model with this `config`, and a reader of their matrices."""
-    for key, allowed in (("peft_type", ["LORA"]), ("bias", ["none"])):
-        if stored.get(key, allowed[0]) not in allowed:
-            raise UserError(f"{origin} has {key} = {stored[key]}; only {allowed[0]} is supported")
+    for key, allowed in (("peft_type", "LORA"), ("bias", "none")):
+        if stored.get(key, allowed) != allowed:
+            raise UserError(f"{origin} has {key} = {stored[key]}; only {allowed} is supported")
     refused = [key for key in _UNSUPPORTED if stored.get(key)]
-    if stored.get("init_lora_weights", True) not in _PLAIN_STARTS:
+    if stored.get("init_lora_weights", True) not in _PLAIN_INITS:
         refused.append("init_lora_weights")
     if refused:
         raise UserError(
@@ -93,11 +102,8 @@ def read(
             "merge_and_unload makes a plain model of it"
         )
     rank, alpha = stored.get("r", 8), stored.get("lora_alpha", 8)
-    if (
-        type(rank) is not int
-        or type(alpha) not in (int, float)
-        or not (rank > 0 < alpha < math.inf)
-    ):
+    are_numbers = type(rank) is int and type(alpha) in (int, float)
+    if not (are_numbers and rank > 0 and 0 < alpha < math.inf):
         raise UserError(f"the r and the lora_alpha of {origin} must be numbers above 0")
     if stored.get("use_rslora"):
         alpha *= math.sqrt(rank)
@@ -128,9 +134,14 @@ def read(
 
 
 def write(
-    folder: Path, config: ModelConfig, lora: Lora, read: WeightReader, dtype: str,
-    base_name: str, revision: str | None,
-) -> None:  # fmt: skip
+    folder: Path,
+    config: ModelConfig,
+    lora: Lora,
+    read: WeightReader,
+    dtype: str,
+    base_name: str,
+    revision: str | None,
+) -> None:
     """Fill a folder with what `PeftModel.from_pretrained` reads."""
     from safetensors.numpy import save
 

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt2._formats import checkpoint, format_1
-from gpt2._formats.metrics import Metrics
-from gpt2._formats.validations import Validations
+from gpt2._formats.metrics import Metrics, Validations
 from gpt2._io import files
 from gpt2.errors import UserError
 
@@ -101,14 +100,14 @@ class RunFolder:
             lock.release()
 
     def read_settings(self) -> dict[str, Any]:
-        settings = files.read_json(self.path / _SETTINGS)
-        checkpoint.require_known_version(self.path / _SETTINGS, settings)
+        settings = files.read_json(self.settings_path)
+        checkpoint.require_known_version(self.settings_path, settings)
         version = settings.pop("format_version")
         return format_1.upgraded_settings(settings) if version == 1 else settings
 
     def require_own(self) -> None:
         """Refuse a folder in which another program has put a settings.json."""
-        if (self.path / _SETTINGS).exists() and not self.metrics.path.exists():
+        if self.settings_path.exists() and not self.metrics.path.exists():
             self.read_settings()
 
     def require_no_lost_checkpoints(self) -> None:
@@ -116,7 +115,7 @@ class RunFolder:
 
         From format 2 on, a run makes their folder at its start, so its absence is no accident.
         """
-        version = files.read_json(self.path / _SETTINGS).get("format_version")
+        version = files.read_json(self.settings_path).get("format_version")
         if version != 1 and not (self.path / _CHECKPOINTS).is_dir() and self._has_steps():
             raise UserError(
                 f"{self.path / _CHECKPOINTS} is missing, though the run has taken steps. Put it "
@@ -141,7 +140,7 @@ class RunFolder:
                 "The run has no checkpoint, so it starts again. Its metrics are kept in %s.", kept
             )
         content = {"format_version": checkpoint.FORMAT_VERSION, **settings}
-        files.write_bytes(self.path / _SETTINGS, files.json_bytes(content))
+        files.write_bytes(self.settings_path, files.json_bytes(content))
         with files.writing(self.path):
             (self.path / _CHECKPOINTS).mkdir(exist_ok=True)
         return self.metrics.keep_until(step)
@@ -221,8 +220,9 @@ class RunFolder:
                 continue
             log.info(
                 "Using the checkpoint with the best validation loss: %.4f, at step %d.",
-                record["val_loss"], step,
-            )  # fmt: skip
+                record["val_loss"],
+                step,
+            )
             return found
         log.warning("No checkpoint of %s has a validation, so the newest is used.", self.path)
         return None

@@ -56,9 +56,16 @@ class ModelSource:
 
         identity = Base(str(folder.absolute()), None, checkpoint.weights_sha256)
         source = ModelSource(
-            saved.model, checkpoint.tokenizer, FINE_TUNING, unmerged, saved.trained_length,
-            saved.documents, lambda: identity, saved.lora, unmerged, base,
-        )  # fmt: skip
+            saved.model,
+            checkpoint.tokenizer,
+            weights=unmerged,
+            trained_length=saved.trained_length,
+            documents=saved.documents,
+            identity=lambda: identity,
+            lora=saved.lora,
+            unmerged=unmerged,
+            base=base,
+        )
         return source._with_merged_weights()
 
     def _with_merged_weights(self) -> "ModelSource":
@@ -136,9 +143,12 @@ def _from_huggingface(source: Path | str) -> ModelSource:
         else:
             log.info("%s has no tokenizer, so %s is assumed.", source, tokenizer.name)
     return ModelSource(
-        config, tokenizer, weights=lambda: huggingface.read_weights(source, config),
-        trained_length=config.context, identity=_once(_identity_of_huggingface, source),
-    )  # fmt: skip
+        config,
+        tokenizer,
+        weights=lambda: huggingface.read_weights(source, config),
+        trained_length=config.context,
+        identity=_once(_identity_of_huggingface, source),
+    )
 
 
 def _from_peft(source: Path | str) -> ModelSource:
@@ -167,18 +177,25 @@ def _from_peft(source: Path | str) -> ModelSource:
 
     has_tokenizer = hub.fetch_optional(source, [WHOLE, VOCAB])
     return dataclasses.replace(
-        base, tokenizer=FileTokenizer(source) if has_tokenizer else base.tokenizer,
-        identity=identity, lora=lora, unmerged=unmerged, base=lambda: base,
-    )._with_merged_weights()  # fmt: skip
+        base,
+        tokenizer=FileTokenizer(source) if has_tokenizer else base.tokenizer,
+        identity=identity,
+        lora=lora,
+        unmerged=unmerged,
+        base=lambda: base,
+    )._with_merged_weights()
 
 
 def _from_llmc(path: Path) -> ModelSource:
     file = llmc_files.open_model(path)
     config = file.config
     return ModelSource(
-        config, _likely_tokenizer(config), weights=file.weights, trained_length=config.context,
+        config,
+        _likely_tokenizer(config),
+        weights=file.weights,
+        trained_length=config.context,
         identity=functools.cache(lambda: _identity(path, [sha256_of(path)], path)),
-    )  # fmt: skip
+    )
 
 
 def _find_base(base: Base, folder: Path) -> ModelSource:

@@ -23,7 +23,7 @@ TIMEOUT_SECONDS = 30.0  # of silence
 FIRST_WAIT_SECONDS = 0.5  # doubles with each failure in a row
 _LONGEST_WAIT_SECONDS = 60.0
 _ATTEMPTS = 16  # in a row with no new byte: about nine minutes of waiting
-_ATTEMPTS_AT_A_SILENT_HOST = 3  # one that never answered is more likely mistyped, or out of reach
+_ATTEMPTS_AT_AN_UNKNOWN_HOST = 3  # one that never answered is more likely mistyped, or out of reach
 _HINTS = {
     401: "It may be private or mistyped; for Hugging Face, set HF_TOKEN",
     403: "Access is refused; for Hugging Face, accept the terms and set HF_TOKEN",
@@ -37,7 +37,7 @@ class ChangedError(UserError):
     """The server no longer has the file that was being read."""
 
 
-class _PassingError(Exception):
+class _TransientError(Exception):
     def __init__(self, cause: str, wait: float = 0.0) -> None:
         super().__init__(cause)
         self.wait = wait
@@ -71,23 +71,23 @@ def _get(url: str, **headers: str) -> Any:
     response.close()
     if status in (408, 425, 429) or status >= 500:
         asked = response.headers.get("Retry-After", "")
-        raise _PassingError(f"HTTP {status}", min(int(asked), 300) if asked.isdecimal() else 0)
+        raise _TransientError(f"HTTP {status}", min(int(asked), 300) if asked.isdecimal() else 0)
     raise UserError(
         f"cannot download {shown(url)}: HTTP {status}. {_HINTS.get(status, '')}".strip()
     )
 
 
-def _persevering(url: str, pause: Pause, attempt: Callable[[], _T]) -> _T:
+def _with_retries(url: str, pause: Pause, attempt: Callable[[], _T]) -> _T:
     import requests
     import urllib3
 
     for failures in itertools.count(1):
         try:
             return attempt()
-        except (_PassingError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            cause = str(error) if isinstance(error, _PassingError) else type(error).__name__
+        except (_TransientError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            cause = str(error) if isinstance(error, _TransientError) else type(error).__name__
             known = urlsplit(url).netloc in _answered
-            if failures >= (_ATTEMPTS if known else _ATTEMPTS_AT_A_SILENT_HOST):
+            if failures >= (_ATTEMPTS if known else _ATTEMPTS_AT_AN_UNKNOWN_HOST):
                 raise UserError(
                     f"cannot download {shown(url)}: {cause}, {failures} times in a row. "
                     "Check the address and the network"
@@ -116,7 +116,7 @@ class RemoteFile(io.RawIOBase):
 
     def connect(self) -> None:
         """Learn `size` and `version` without reading."""
-        _persevering(self.url, self._pause, self._connect)
+        _with_retries(self.url, self._pause, self._connect)
 
     def _connect(self) -> None:
         if self._response is not None:
@@ -145,7 +145,7 @@ class RemoteFile(io.RawIOBase):
         self._unwanted = self._position - int(start or 0)
         if self._unwanted < 0:
             self._disconnect()
-            raise _PassingError("the server sent the wrong range")
+            raise _TransientError("the server sent the wrong range")
 
     def _disconnect(self) -> None:
         if self._response is not None:
@@ -159,7 +159,7 @@ class RemoteFile(io.RawIOBase):
                 count = min(self._unwanted, 1 << 20) or most
                 piece: bytes = self._response.raw.read1(count, decode_content=True)
                 if not piece and self.size is not None:
-                    raise _PassingError("the connection ended early")
+                    raise _TransientError("the connection ended early")
                 if not piece or not self._unwanted:
                     return piece
                 self._unwanted -= len(piece)
@@ -172,7 +172,7 @@ class RemoteFile(io.RawIOBase):
         self._pause(0)
         if not len(buffer) or (self.size is not None and self._position >= self.size):
             return 0
-        piece = _persevering(self.url, self._pause, lambda: self._read(len(buffer)))
+        piece = _with_retries(self.url, self._pause, lambda: self._read(len(buffer)))
         buffer[: len(piece)] = piece
         self._position += len(piece)
         return len(piece)

@@ -156,9 +156,12 @@ class Repository:
         kept = files.cache_folder() / "listings" / f"{key}.json"
         try:
             entries = HfApi().list_repo_tree(
-                self.name, folder or None, recursive=True, revision=self.revision,
+                self.name,
+                folder or None,
+                recursive=True,
+                revision=self.revision,
                 repo_type=self.kind,
-            )  # fmt: skip
+            )
             paths = [entry.path for entry in entries if isinstance(entry, RepoFile)]
         except Exception as error:
             paths, cause = [], f"cannot list {self.name} on Hugging Face: {_first_line(error)}"

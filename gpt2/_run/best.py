@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from gpt2._formats.metrics import Record
-from gpt2._formats.validations import Validations
+from gpt2._formats.metrics import Record, Validations
 from gpt2._run.run import Run
 
 log = logging.getLogger(__name__)

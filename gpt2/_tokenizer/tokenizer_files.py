@@ -172,8 +172,10 @@ class TokenizerFiles:
             log.warning(
                 "The %s of %s is not in GPT-2's style, but its config names the class %s, under "
                 "which transformers 5 gives other ids. Here the file itself is followed.",
-                WHOLE, self.origin, kind,
-            )  # fmt: skip
+                WHOLE,
+                self.origin,
+                kind,
+            )
 
         known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         for entry in self._added_tokens:

@@ -206,8 +206,9 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
     if END_OF_TEXT in prompt:
         log.warning(
             "The prompt spells out %s, which stays text and is not the end-of-text token. An empty "
-            "prompt starts a new document.", END_OF_TEXT,
-        )  # fmt: skip
+            "prompt starts a new document.",
+            END_OF_TEXT,
+        )
     return [*tokenizer.start_ids, *tokenizer.encode(prompt).tolist()]
 
 

@@ -49,17 +49,20 @@ class PlainVocabulary:
         self.end_of_text = vocab[END_OF_TEXT]
         ranks = {unspell(token): rank for token, rank in vocab.items() if token != END_OF_TEXT}
         self._build = functools.partial(
-            tiktoken.Encoding, origin, pat_str=r50k_pat_str, mergeable_ranks=ranks,
+            tiktoken.Encoding,
+            origin,
+            pat_str=r50k_pat_str,
+            mergeable_ranks=ranks,
             special_tokens={END_OF_TEXT: self.end_of_text},
-        )  # fmt: skip
-        self._of_thread = threading.local()
+        )
+        self._per_thread = threading.local()
 
     @property
     def _encoding(self) -> "tiktoken.Encoding":
         """Each thread has its own, since a shared pattern matcher is a quarter slower."""
-        if not hasattr(self._of_thread, "encoding"):
-            self._of_thread.encoding = self._build()
-        return cast("tiktoken.Encoding", self._of_thread.encoding)
+        if not hasattr(self._per_thread, "encoding"):
+            self._per_thread.encoding = self._build()
+        return cast("tiktoken.Encoding", self._per_thread.encoding)
 
     def encode(self, texts: Sequence[str]) -> NDArray[Any]:
         if len(texts) > 1 and any(END_OF_TEXT in text for text in texts):
@@ -121,10 +124,10 @@ class LibraryVocabulary:
         try:
             encoded = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
         except Exception as error:  # the library raises nothing more specific
-            raise UserError(self._why_not(texts, error)) from error
+            raise UserError(self._explain_failure(texts, error)) from error
         return _joined([np.array(each.ids, np.uint32) for each in encoded], self._between)
 
-    def _why_not(self, texts: Sequence[str], error: Exception) -> str:
+    def _explain_failure(self, texts: Sequence[str], error: Exception) -> str:
         characters = sorted({character for text in texts for character in text})
         unknown = [each for each in characters if self._tokenizer.token_to_id(each) is None]
         if self._decoder_kind == "Fuse" and unknown:  # it has a token for each character

@@ -31,7 +31,7 @@ PLAIN_TEMPLATE = (
 )
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
 
@@ -47,7 +47,7 @@ def _compiled(source: str, now: datetime.datetime) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
+    environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = now.strftime
     # transformers' own tag only marks the answers, so it becomes a block that changes nothing.
     source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
@@ -116,12 +116,9 @@ class ChatFormat:
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         try:
             self._compiled = self._compiled or _compiled(self.template, self._now)
-            return str(
-                self._compiled.render(
-                    messages=messages, add_generation_prompt=add_generation_prompt,
-                    tools=None, documents=None, **self._variables,
-                )
-            )  # fmt: skip
+            variables: dict[str, Any] = {"tools": None, "documents": None, **self._variables}
+            variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+            return str(self._compiled.render(variables))
         except Exception as error:  # a template may fail in any way
             raise UserError(
                 f"the model's chat template fails on this conversation: {error}"
@@ -178,10 +175,9 @@ class ChatFormat:
         What the template writes around a stand-in for the answer, it writes around the real one.
         """
         stand_in = uuid.uuid4().hex
-        changed = [*messages[:index], {**messages[index], "content": stand_in}]
-        before, found, after = self._text([*changed, *messages[index + 1 :]], False).partition(
-            stand_in
-        )
+        changed = list(messages)
+        changed[index] = {**messages[index], "content": stand_in}
+        before, found, after = self._text(changed, False).partition(stand_in)
         if not found:
             raise UserError("the model's chat template leaves out an answer of this conversation")
         prompt = self._text(messages[:index], True) if index else None

@@ -5,7 +5,7 @@ import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpt2._data.chat.chat_format import Message
 from gpt2.config import DataConfig
@@ -16,8 +16,7 @@ _ROLES |= {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model":
 _ROLES |= {"bot": "assistant", "developer": "system"}
 
 
-@dataclass(frozen=True)
-class Conversation:
+class Conversation(NamedTuple):
     messages: list[Message]
     answers: list[int]  # the messages that the model is to learn to write
 
@@ -92,9 +91,8 @@ def _turns(value: Any, name: str) -> list[tuple[Message, bool]]:
     """Each message, and whether it is an answer to learn. OpenAI marks others by a weight of 0."""
     turns: list[tuple[Message, bool]] = []
     for number, turn in enumerate(_as_list(value, name), 1):
-        keys = (
-            ("from", "value") if isinstance(turn, dict) and "from" in turn else ("role", "content")
-        )
+        is_sharegpt = isinstance(turn, dict) and "from" in turn
+        keys = ("from", "value") if is_sharegpt else ("role", "content")
         if not isinstance(turn, dict) or keys[0] not in turn:
             raise UserError(f'message {number} of "{name}" needs a "role" and a "content"')
         role = _ROLES.get(str(turn[keys[0]]).lower())
@@ -112,7 +110,7 @@ def _turns(value: Any, name: str) -> list[tuple[Message, bool]]:
     return turns
 
 
-def _spells_messages(value: Any) -> bool:
+def _is_message_list(value: Any) -> bool:
     """Whether a text is a whole list of messages, as a table's cell holds one."""
     with contextlib.suppress(UserError):
         if isinstance(value, str) and value.lstrip().startswith("["):
@@ -123,10 +121,12 @@ def _spells_messages(value: Any) -> bool:
     return False
 
 
-def _side(record: Mapping[str, Any], name: str, role: str) -> list[tuple[Message, bool]]:
+def _prompt_or_completion(
+    record: Mapping[str, Any], name: str, role: str
+) -> list[tuple[Message, bool]]:
     """A prompt or a completion, which is a text or a list of messages."""
     value = _field(record, name)
-    if isinstance(value, list) or _spells_messages(value):
+    if isinstance(value, list) or _is_message_list(value):
         return _turns(value, name)
     return [({"role": role, "content": _as_text(value, name)}, role == "assistant")]
 
@@ -136,7 +136,7 @@ def conversation_in(record: Mapping[str, Any], form: Form) -> Conversation:
     if len(form.fields) == 1:
         turns = _turns(_field(record, form.fields[0]), form.fields[0])
     else:
-        asked = [message for message, _ in _side(record, form.fields[0], "user")]
+        asked = [message for message, _ in _prompt_or_completion(record, form.fields[0], "user")]
         if form == _ALPACA and (more := _field(record, "input")) not in (None, ""):
             text = f"{asked[-1]['content']}\n\n{_as_text(more, 'input')}"
             asked[-1] = {"role": "user", "content": text}
@@ -144,7 +144,8 @@ def conversation_in(record: Mapping[str, Any], form: Form) -> Conversation:
             raise UserError('"history" is not supported: store such chats as "messages"')
         if not any(message["content"].strip() for message in asked):
             raise UserError(f'"{form.fields[0]}" is empty')
-        turns = [(message, False) for message in asked] + _side(record, form.fields[1], "assistant")
+        turns = [(message, False) for message in asked]
+        turns += _prompt_or_completion(record, form.fields[1], "assistant")
 
     system = _field(record, "system")
     if system and isinstance(system, str) and turns and turns[0][0]["role"] != "system":

@@ -101,8 +101,10 @@ def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:
     if form is not None and conversations.has_field(record, "text") and not config.loss_on:
         log.info(
             'The "text" of %s is read as it stands. With --loss-on answers, its other fields are '
-            "read as %s.", name, form,
-        )  # fmt: skip
+            "read as %s.",
+            name,
+            form,
+        )
         return False
     return form is not None
 
@@ -146,9 +148,8 @@ class ExampleReader:
         """Each file on the disk, with its name and its split."""
         found, others = _expand(pattern, self._config)
         if others:
-            log.warning(
-                "Leaving out what holds no records: %s.", describe(list(map(name_of, others)))
-            )
+            names = describe([name_of(location) for location in others])
+            log.warning("Leaving out what holds no records: %s.", names)
         splits = sorting_files.splits_of(found, are_tokens=False)
         for location, split in zip(found, splits, strict=True):
             if split == "test":
@@ -178,17 +179,14 @@ class ExampleReader:
                     )
                 found.forms[form] = None
                 try:
-                    examples.append(
-                        self._example(conversations.conversation_in(record, form), where)
-                    )
+                    conversation = conversations.conversation_in(record, form)
+                    examples.append(self._example(conversation, where))
                 except UserError as error:
                     raise UserError(f"in {where}, {error}") from error
         return examples
 
     def _example(self, conversation: conversations.Conversation, where: str) -> Example:
-        listed, is_answer = self.chat.encode_with_answers(
-            conversation.messages, conversation.answers
-        )
+        listed, is_answer = self.chat.encode_with_answers(*conversation)
         ids = np.array(listed, np.int32)
         is_answer[0] = False  # nothing comes before it to predict it from
         if not is_answer.any():

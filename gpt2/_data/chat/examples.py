@@ -36,9 +36,11 @@ class Examples:
 
     def with_defaults(self, config: TrainConfig) -> TrainConfig:
         config = dataclasses.replace(
-            config, loss_on=config.loss_on or "answers", seq_len=self.seq_len,
+            config,
+            loss_on=config.loss_on or "answers",
+            seq_len=self.seq_len,
             epochs=config.epochs or (None if config.steps else _EPOCHS),
-        )  # fmt: skip
+        )
         if not self.validation:
             if config.val_every or config.keep_best or config.patience:
                 raise UserError(
@@ -86,9 +88,9 @@ def read_examples(
         seq_len = 1 << (seq_len - 1).bit_length()
     seq_len = config.seq_len or min(seq_len, context)
     for each in inputs:
-        each.training = packing.those_that_fit(each.training, seq_len, each.name)
+        each.training = packing.drop_too_long(each.training, seq_len, each.name)
     if validation:
-        validation = packing.those_that_fit(validation, seq_len, "the validation data")
+        validation = packing.drop_too_long(validation, seq_len, "the validation data")
 
     holds_out = not validation and config.val_every != 0 and not config.overfit_single_batch
     if saved is not None:
@@ -103,6 +105,11 @@ def read_examples(
     if chat.is_plain:
         tokenizer = tokenizer.with_files({TEMPLATE: chat.template.encode()})
     return Examples(
-        inputs=inputs, validation=validation or held_out, are_held_out=holds_out, seq_len=seq_len,
-        tokenizer=tokenizer, has_plain_template=chat.is_plain, end_ids=chat.end_ids,
-    )  # fmt: skip
+        inputs=inputs,
+        validation=validation or held_out,
+        are_held_out=holds_out,
+        seq_len=seq_len,
+        tokenizer=tokenizer,
+        has_plain_template=chat.is_plain,
+        end_ids=chat.end_ids,
+    )

@@ -24,7 +24,7 @@ def row_length_for(examples: Sequence[Example], most: int) -> int:
     return min(longest + -longest % _SHORTEST_ROW, most)
 
 
-def those_that_fit(examples: Sequence[Example], seq_len: int, name: str) -> list[Example]:
+def drop_too_long(examples: Sequence[Example], seq_len: int, name: str) -> list[Example]:
     """An example is never cut, since the model would learn to stop in the middle of an answer."""
     fitting = [example for example in examples if example.length <= seq_len]
     if len(fitting) < len(examples):

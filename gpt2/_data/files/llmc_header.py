@@ -6,9 +6,14 @@ BYTES = 1024
 MODEL, DEBUG_STATE, TOKENIZER, EVALUATION = 20240326, 20240327, 20240328, 20240522
 TOKENS_16, TOKENS_32 = 20240520, 20240801
 KINDS = {
-    MODEL: "model", DEBUG_STATE: "debug state", TOKENIZER: "tokenizer", TOKENS_16: "token shard",
-    TOKENS_32: "token shard", EVALUATION: "evaluation file", 20240527: "optimizer state",
-}  # fmt: skip
+    MODEL: "model",
+    DEBUG_STATE: "debug state",
+    TOKENIZER: "tokenizer",
+    TOKENS_16: "token shard",
+    TOKENS_32: "token shard",
+    EVALUATION: "evaluation file",
+    20240527: "optimizer state",
+}
 
 
 def pack(magic: int, *values: int) -> bytes:

@@ -20,11 +20,11 @@ _MOST_URLS = 1_000_000
 _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 _LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 # What a run writes to its folder. That is never data, even where the folder lies among the data.
-_OF_A_RUN = re.compile(
+_RUN_OUTPUT = re.compile(
     r"settings\.json|metrics.*\.jsonl|checkpoints|base|tensorboard|main\.log|DONE_\d+"
 )
 # A path on the hub that ends like this is a file. Any other may be a folder, as 20231101.en is.
-_SURELY_A_FILE = re.compile(r".*\.(txt|jsonl?|csv|tsv|parquet|bin|npy|gz|zst|bz2|xz)")
+_DATA_FILE = re.compile(r".*\.(txt|jsonl?|csv|tsv|parquet|bin|npy|gz|zst|bz2|xz)")
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,9 @@ def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
         is_run = _holds_a_run(real)
         for listed in (folders, names):
             kept = [name for name in listed if not name.startswith(".") and name not in _LITTER]
-            listed[:] = sorted(name for name in kept if not (is_run and _OF_A_RUN.fullmatch(name)))
+            listed[:] = sorted(
+                name for name in kept if not (is_run and _RUN_OUTPUT.fullmatch(name))
+            )
         yield Path(parent), names
 
 
@@ -115,7 +117,7 @@ def _without_runs(paths: list[Path]) -> list[Path]:
     holds_a_run = functools.cache(_holds_a_run)
 
     def is_of_a_run(path: Path) -> bool:
-        depths = [depth for depth, part in enumerate(path.parts) if _OF_A_RUN.fullmatch(part)]
+        depths = [depth for depth, part in enumerate(path.parts) if _RUN_OUTPUT.fullmatch(part)]
         return any(holds_a_run(Path(*path.parts[:depth])) for depth in depths)
 
     return [path for path in paths if not is_of_a_run(path)]
@@ -171,7 +173,7 @@ def expand_remote(pattern: str) -> Found:
     if glob.has_magic(wanted[0]):
         listed = repository.files_under(re.split(r"[*?\[{]", path)[0].rpartition("/")[0])
         wanted = [name for each in wanted for name in listed if _matches(name, each)]
-    elif path.endswith("/") or not _SURELY_A_FILE.fullmatch(wanted[0]):
+    elif path.endswith("/") or not _DATA_FILE.fullmatch(wanted[0]):
         inside = [name for each in wanted for name in repository.files_under(each)]
         if inside or not wanted[0] or path.endswith("/"):
             wanted, in_folder = [name for name in inside if not _is_hidden(name)], True

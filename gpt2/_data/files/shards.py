@@ -68,6 +68,18 @@ def mapped(path: Path, name: str, dtype: Any, offset: int, count: int) -> Shard:
     return Shard(name, count, open_tokens) if count else Shard.of(name, np.empty(0, dtype))
 
 
+def after_header(path: Path, name: str, dtype: Any, offset: int, count: int) -> Shard:
+    """As `mapped`, for a file whose header states `count`. Refuses a file of another size."""
+    with reading(path):
+        size, expected = path.stat().st_size, offset + count * np.dtype(dtype).itemsize
+    if size != expected:
+        raise UserError(
+            f"{name} has {size:,} bytes, but the {count:,} tokens in its header need "
+            f"{expected:,}: copy or download it again"
+        )
+    return mapped(path, name, dtype, offset, count)
+
+
 def id_type(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 2**16 else "<u4"
 
@@ -96,16 +108,11 @@ def stated_size(start: bytes) -> int | None:
 
 def open_llmc(path: Path, name: str) -> Shard:
     with reading(path), path.open("rb") as file:
-        start, size = file.read(llmc_header.BYTES), path.stat().st_size
+        start = file.read(llmc_header.BYTES)
     if len(start) < llmc_header.BYTES or not is_llmc(start):
         raise UserError(f"{name} is cut off inside its header: copy or download it again")
     magic, version, count, *_ = llmc_header.unpack(start)
     known_version, dtype = _FORMATS[magic]
     if version != known_version:
         raise UserError(f"{name} is a version {version} token file; only {known_version} is known")
-    if size != (expected := stated_size(start)):
-        raise UserError(
-            f"{name} has {size:,} bytes, but the {count:,} tokens in its header need "
-            f"{expected:,}: copy or download it again"
-        )
-    return mapped(path, name, dtype, llmc_header.BYTES, count)
+    return after_header(path, name, dtype, llmc_header.BYTES, count)

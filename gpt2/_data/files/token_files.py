@@ -98,13 +98,7 @@ def _open_npy(path: Path, name: str) -> Shard:
             shape, by_columns, dtype = read_header(file)
         except Exception as error:  # its parser lets several of Python's own errors through
             raise UserError(f"{name} is not a whole .npy file: {error}") from error
-        offset, size = file.tell(), path.stat().st_size
+        offset = file.tell()
     if dtype.kind not in "iu" or (by_columns and len(shape) > 1):
         raise UserError(f"{name} should hold integers in C order, but holds {dtype} of {shape}")
-    count = math.prod(shape)
-    if size != (expected := offset + count * dtype.itemsize):
-        raise UserError(
-            f"{name} has {size:,} bytes, but the {count:,} tokens in its header need "
-            f"{expected:,}: copy or download it again"
-        )
-    return shards.mapped(path, name, dtype, offset, count)
+    return shards.after_header(path, name, dtype, offset, math.prod(shape))

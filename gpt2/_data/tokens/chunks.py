@@ -31,7 +31,7 @@ def separated(fragments: Iterable[Fragment], separator: str) -> Iterator[Fragmen
     yield held
 
 
-def noticing_literals(
+def watching_for_end_of_text(
     fragments: Iterable[Fragment], found: Callable[[], None]
 ) -> Iterator[Fragment]:
     """Call `found` where the text spells out the end-of-text token."""

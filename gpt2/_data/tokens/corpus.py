@@ -23,7 +23,7 @@ _BYTES_PER_TOKEN = 4  # for guessing the size of text that has not been tokenise
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """One file of a corpus."""
 
     name: str
@@ -47,7 +47,7 @@ class Corpus:
     is_local = True  # whether no shard ever has to be fetched or made
 
     def __init__(
-        self, name: str, ready: Sequence[Shard] = (), sources: Sequence[Source] = ()
+        self, name: str, ready: Sequence[Shard] = (), sources: Sequence[SourceFile] = ()
     ) -> None:
         self.name, self._ready, self.sources = name, ready, sources
 
@@ -116,7 +116,7 @@ class RemoteCorpus(Corpus):
     def __init__(
         self,
         name: str,
-        sources: Sequence[Source],
+        sources: Sequence[SourceFile],
         downloads: Downloads,
         open_file: Callable[..., Shard],
     ) -> None:
@@ -174,7 +174,7 @@ class TextCorpus(Corpus):
     is_local = False
 
     def __init__(
-        self, name: str, sources: Sequence[Source], store: TokenStore, background: Background
+        self, name: str, sources: Sequence[SourceFile], store: TokenStore, background: Background
     ) -> None:
         super().__init__(name, sources=sources)
         self._store, self._background = store, background

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpt2._data.files.locations import describe
 from gpt2._data.state import Fingerprint
-from gpt2._data.tokens.corpus import Source
+from gpt2._data.tokens.corpus import SourceFile
 from gpt2._io import files
 from gpt2._io.background import Background, Progress
 
@@ -30,7 +30,7 @@ def _sampled_digest(path: Path, size: int) -> str:
     return digest.hexdigest()
 
 
-def take(sources: Sequence[Source], background: Background) -> list[Fingerprint]:
+def take(sources: Sequence[SourceFile], background: Background) -> list[Fingerprint]:
     """For the background thread."""
     paths = {n: s.location for n, s in enumerate(sources) if isinstance(s.location, Path)}
     stats = {}
@@ -70,8 +70,9 @@ def what_changed(saved: Sequence[Fingerprint], now: Sequence[Fingerprint]) -> st
         if touched:
             log.warning(
                 "%s has been copied or written to since the run stopped. Its size and samples of "
-                "it are the same, so it is taken to be unchanged.", describe(touched),
-            )  # fmt: skip
+                "it are the same, so it is taken to be unchanged.",
+                describe(touched),
+            )
         return None
 
     shorter, longer = sorted([saved, now], key=len)

@@ -69,7 +69,7 @@ def _groups(
             group, tokens = [], 0
         group.append(file)
         tokens += sizes[file]
-        if tokens >= enough and not _next_is_a_later_download(corpus, file):
+        if tokens >= enough and not _next_is_a_download(corpus, file):
             yield group
             group, tokens = [], 0
     if group:
@@ -87,7 +87,7 @@ def _is_download(corpus: Corpus, file: int) -> bool:
     return isinstance(corpus.sources[file].location, str) and not corpus.joins_files(file)
 
 
-def _next_is_a_later_download(corpus: Corpus, file: int) -> bool:
+def _next_is_a_download(corpus: Corpus, file: int) -> bool:
     """An input's token files at URLs are one group, so that only its first must be fetched."""
     return file + 1 < len(corpus.sources) and _is_download(corpus, file + 1)
 

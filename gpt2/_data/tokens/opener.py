@@ -5,6 +5,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +22,7 @@ from gpt2._data.files.documents import Reading
 from gpt2._data.files.downloads import Downloads
 from gpt2._data.files.locations import Found, Location, base_name, describe, name_of
 from gpt2._data.files.shards import Shard
-from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, RemoteCorpus, Source, TextCorpus
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, RemoteCorpus, SourceFile, TextCorpus
 from gpt2._data.tokens.token_store import TokenStore
 from gpt2._io import files
 from gpt2._io.background import Background, Progress, Watcher
@@ -47,11 +48,11 @@ class Files:
     """The files of one corpus. Token files come first in it, as only text is of unknown length."""
 
     how: Reading
-    shards: list[tuple[Source, Shard]] = field(default_factory=list)
-    urls: list[Source] = field(default_factory=list)  # of token files
-    texts: list[Source] = field(default_factory=list)
+    shards: list[tuple[SourceFile, Shard]] = field(default_factory=list)
+    urls: list[SourceFile] = field(default_factory=list)  # of token files
+    texts: list[SourceFile] = field(default_factory=list)
 
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[SourceFile]:
         return [*(source for source, _ in self.shards), *self.urls, *self.texts]
 
 
@@ -65,7 +66,7 @@ class Opener:
         config: DataConfig = DataConfig(),  # noqa: B008  (it is frozen)
         watcher: Watcher | None = None,
         shard_tokens: int | None = None,  # of tokenised text
-        how: Reading | None = None,  # if not as `config` says, for a resumed run
+        how: Reading | None = None,  # overrides `config`, for a resumed run
     ) -> None:
         self.tokenizer, self.vocab_size, self.config = tokenizer, vocab_size, config
         self.how = how or Reading.of(config)
@@ -96,14 +97,14 @@ class Opener:
         if not patterns:
             name = "Python's help text"
             shard = Shard.of(name, self.tokenizer.encode(text.builtin_text()))
-            training.shards.append((Source(name, None, name, documents.PLAIN_TEXT), shard))
+            training.shards.append((SourceFile(name, None, name, documents.PLAIN_TEXT), shard))
         for pattern in patterns:
             if pattern == datasets.SHAKESPEARE:
                 self._add_shakespeare(training, validation)
             elif pattern in datasets.DATASETS:
                 self._add_dataset(pattern, training, validation, is_alone=len(patterns) == 1)
             else:
-                self._add_files(pattern, pattern, training, validation)
+                self.background.run(partial(self._add_files, pattern, training, validation))
         return training, validation
 
     def download(self, url: str) -> Path:
@@ -142,7 +143,7 @@ class Opener:
         if hashlib.sha256(raw).hexdigest() != datasets.SHAKESPEARE_SHA256:
             files.remove(path)
             raise UserError(f"{datasets.SHAKESPEARE_URL} did not give the known text: try again")
-        source = Source(name, None, name, "plain text with a document for each speech")
+        source = SourceFile(name, None, name, "plain text with a document for each speech")
         parts = datasets.shakespeare_ids(raw.decode(), self.tokenizer)
         for found, ids in zip(both, parts, strict=True):
             found.shards.append((source, Shard.of(name, ids)))
@@ -158,12 +159,9 @@ class Opener:
             )
         for found, pattern in zip(both, (dataset.training, dataset.validation), strict=True):
             found.how = dataclasses.replace(self.how, separator=separator)
-            self._add_files(pattern, name, found, found)
+            self.background.run(partial(self._add_files, pattern, found, found, name))
 
     def _expand(self, pattern: str) -> Found:
-        self.background.progress = Progress(
-            f"listing {locations.name_of_pattern(pattern)}", 0, None
-        )
         if locations.is_remote(pattern):
             return locations.expand_remote(pattern)
         if index := megatron.index_of(Path(pattern).expanduser()):
@@ -173,12 +171,10 @@ class Opener:
     def _expand_local(self, pattern: str) -> Found:
         return locations.expand_local(pattern)
 
-    def _add_files(self, pattern: str, typed: str, training: Files, validation: Files) -> None:
-        self.background.run(lambda: self._sort_files(pattern, typed, training, validation))
-
-    def _sort_files(self, pattern: str, typed: str, training: Files, validation: Files) -> None:
+    def _add_files(self, pattern: str, training: Files, validation: Files, typed: str = "") -> None:
         """Tell what each of a pattern's files is, and add it to the data that it belongs to."""
-        found, typed = self._expand(pattern), locations.name_of_pattern(typed)
+        self.background.report(Progress(f"listing {locations.name_of_pattern(pattern)}", 0, None))
+        found, typed = self._expand(pattern), locations.name_of_pattern(typed or pattern)
         indices = megatron.indices_among(found.locations)
         tokens: dict[Location, tuple[str, Shard | None]] = {}
         texts: dict[Location, str] = {}
@@ -208,14 +204,14 @@ class Opener:
         targets = {"train": training, "validation": validation}
         for location, split in self._without_tests(list(tokens), are_tokens=True):
             kind, shard = tokens[location]
-            source = Source(name_of(location), location, typed, kind)
+            source = SourceFile(name_of(location), location, typed, kind)
             if shard is None:
                 targets[split].urls.append(source)
             else:
                 targets[split].shards.append((source, shard))
         for location, split in self._without_tests(list(texts), are_tokens=False):
             kind = self._kind_of_text(location, texts[location])
-            targets[split].texts.append(Source(name_of(location), location, typed, kind))
+            targets[split].texts.append(SourceFile(name_of(location), location, typed, kind))
 
     def _is_text(self, location: Location, start: bytes | None) -> bool:
         return sorting_files.is_text_to_train_on(location, start, self.how.encoding)
@@ -235,7 +231,9 @@ class Opener:
         parts = megatron.open_dataset(index, shares(self.config.split))
         for found, shard in zip(both, parts, strict=True):
             if shard is not None:
-                source = Source(shard.name, index.with_suffix(".bin"), typed, "a Megatron dataset")
+                source = SourceFile(
+                    shard.name, index.with_suffix(".bin"), typed, "a Megatron dataset"
+                )
                 found.shards.append((source, shard))
 
     def _as_token_file(
@@ -309,6 +307,11 @@ class Opener:
     def _store_for(self, found: Files) -> TokenStore:
         texts = [source.location for source in found.texts if source.location is not None]
         return TokenStore(
-            texts, self.tokenizer, found.how, self.background, notify=self._notify,
-            workers=self.config.workers, shard_tokens=self._shard_tokens,
-        )  # fmt: skip
+            texts,
+            self.tokenizer,
+            found.how,
+            self.background,
+            notify=self._notify,
+            workers=self.config.workers,
+            shard_tokens=self._shard_tokens,
+        )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpt2._data.files import documents
 from gpt2._data.files.locations import describe
 from gpt2._data.state import Piece
-from gpt2._data.tokens.corpus import Corpus, Size, Source
+from gpt2._data.tokens.corpus import Corpus, Size, SourceFile
 
 _MOST_INPUTS = 8  # a shell's glob may give thousands, which are then summed up on one line
 
@@ -17,7 +17,7 @@ def counted(count: float, noun: str, plural: str | None = None) -> str:
     return f"{number} {noun if count == 1 else plural or noun + 's'}"
 
 
-def _kinds(sources: Sequence[Source]) -> str:
+def _kinds(sources: Sequence[SourceFile]) -> str:
     if len(sources) == 1:
         return sources[0].kind
     counts = Counter((source.kind, documents.suffix_of(source.name)) for source in sources)

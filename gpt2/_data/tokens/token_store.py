@@ -132,9 +132,14 @@ class TokenStore:
 
     def _new_stream(self, sources: Sequence[Location]) -> TokenStream:
         return TokenStream(
-            sources, self.sizes, self._tokenizer, self._how, self._background, self._notify,
+            sources,
+            self.sizes,
+            self._tokenizer,
+            self._how,
+            self._background,
+            self._notify,
             self._workers,
-        )  # fmt: skip
+        )
 
     def _notify(self, key: str, notice: str) -> None:
         self._notices.setdefault(key, notice)
@@ -144,9 +149,8 @@ class TokenStore:
         """A file's SHA-256. What is at a URL is taken never to change."""
         source = self.sources[index]
         if index not in self._digests:
-            self._background.progress = Progress(
-                "checking the files", index, len(self.sizes), False
-            )
+            progress = Progress("checking the files", index, len(self.sizes), in_bytes=False)
+            self._background.progress = progress
             self._digests[index] = files.sha256_of(source) if isinstance(source, Path) else source
         return self._digests[index]
 
@@ -241,11 +245,10 @@ class TokenStore:
         state = copy.deepcopy(self._state)
         self._write_shard(len(state.counts), state)
         finished = len(self.sources) if state.done else state.places[-1][0]
-        newly_finished = range(len(state.digests), finished)
         for index in range(len(state.digests), min(finished + 1, len(self.sources))):
             if _stamp(self.sources[index]) != self._stamps[index]:
                 raise UserError(f"{self.sources[index]} changed while it was read: start again")
-        state.digests += [self._digest(index) for index in newly_finished]
+        state.digests += [self._digest(index) for index in range(len(state.digests), finished)]
         state.stamps = self._stamps[: finished + 1]
         state.versions, state.notices = dict(self._stream.versions), dict(self._notices)
         content = vars(state)

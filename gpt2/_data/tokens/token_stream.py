@@ -85,7 +85,7 @@ class TokenStream:
         fragments = documents.fragments
         if self._how.separator:
             fragments = chunks.separated(fragments, self._how.separator)
-        fragments = chunks.noticing_literals(fragments, on_literal)
+        fragments = chunks.watching_for_end_of_text(fragments, on_literal)
         return chunks.chunked(fragments, self._tokenizer.cuts, name)
 
     def _chunks(self) -> Iterator[tuple[Place, chunks.Chunk]]:

@@ -102,7 +102,7 @@ def test_flags_keep_their_meaning(flags, expected):
 @pytest.mark.parametrize("name", [*CUDA_FLAGS, *PYTHON_FLAGS])
 def test_no_flag_is_dropped_silently(name):
     base = CUDA.split() if name in CUDA_FLAGS else ["--input_val_bin", "val.bin"]
-    default = (CUDA_FLAGS | PYTHON_FLAGS)[name]
+    default = (CUDA_FLAGS | PYTHON_FLAGS)[name].default
     value = "other" if isinstance(default, str) else 0 if default == 1 else 7
     try:
         after = translate([*base, name, str(value)])

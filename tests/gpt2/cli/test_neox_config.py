@@ -79,11 +79,30 @@ def test_llamas_keys_give_llamas_sizes(keys, mlp_width, biases):
 def test_keys_become_our_settings_and_flags_override_them(caplog):
     caplog.set_level("INFO", "gpt2")
     expected = dict(
-        n_layer=5, n_embd=32, context=32, rotary_fraction=0.5, tied_head=False, gelu="erf",
-        parallel_residual=True, optimizer="lamb", lr=0.012, eps=1e-8, beta1=0.8, weight_decay=0.01,
-        batch_size=3, micro_batches=2, zero=1, dtype="bfloat16", recompute="block", seed=1234,
-        checkpoint_every=50, data=("ids",), split="6,3,1", out="ckpt", resume=True,
-    )  # fmt: skip
+        n_layer=5,
+        n_embd=32,
+        context=32,
+        rotary_fraction=0.5,
+        tied_head=False,
+        gelu="erf",
+        parallel_residual=True,
+        optimizer="lamb",
+        lr=0.012,
+        eps=1e-8,
+        beta1=0.8,
+        weight_decay=0.01,
+        batch_size=3,
+        micro_batches=2,
+        zero=1,
+        dtype="bfloat16",
+        recompute="block",
+        seed=1234,
+        checkpoint_every=50,
+        data=("ids",),
+        split="6,3,1",
+        out="ckpt",
+        resume=True,
+    )
     assert values_of(_config("--n-layer", "5")).items() >= expected.items()
     assert caplog.messages == [
         "These keys have no effect here: gas, zero_optimization.reduce_bucket_size, "

@@ -100,7 +100,7 @@ def test_a_later_process_resumes_a_part_unless_the_file_has_changed(server, chan
 
 def test_waits_double_and_heed_the_server(server, monkeypatch):
     monkeypatch.setattr(http, "FIRST_WAIT_SECONDS", 1)
-    answers = iter([http._PassingError("HTTP 500")] * 8 + [http._PassingError("HTTP 429", 200)])
+    answers = iter([http._TransientError("HTTP 500")] * 8 + [http._TransientError("HTTP 429", 200)])
     http._answered.add(server.url[7:])
     waits = []
 
@@ -108,7 +108,7 @@ def test_waits_double_and_heed_the_server(server, monkeypatch):
         if error := next(answers, None):
             raise error
 
-    http._persevering(server.url, waits.append, attempt)
+    http._with_retries(server.url, waits.append, attempt)
     assert waits == pytest.approx(
         [0.875 * w for w in (1, 2, 4, 8, 16, 32, 60, 60)] + [200], rel=0.15
     )

@@ -52,9 +52,11 @@ def _trained(folder, kind):
     if kind == "neox":
         tokenizer.normalizer = normalizers.NFKC()
     trainer = trainers.BpeTrainer(
-        vocab_size=1500, special_tokens=["<|endoftext|>"], show_progress=False,
+        vocab_size=1500,
+        special_tokens=["<|endoftext|>"],
+        show_progress=False,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-    )  # fmt: skip
+    )
     rng = np.random.default_rng(0)
     tokenizer.train_from_iterator(["".join(rng.choice(PIECES, 50)) for _ in range(400)], trainer)
     if kind == "merges":
@@ -235,9 +237,11 @@ def test_prepare_writes_shards_of_a_fixed_size_after_a_capped_prefix(capsys):
     assert _prepare("*.txt --name book --shard-tokens 4000 --val-fraction 0.2") == 0
     listed = re.findall(r"(\w+\.bin): ([\d,]+)", capsys.readouterr().out)
     assert listed == [
-        ("book_val_000000.bin", "1,978"), ("book_train_000001.bin", "2,022"),
-        ("book_train_000002.bin", "4,000"), ("book_train_000003.bin", "1,890"),
-    ]  # fmt: skip
+        ("book_val_000000.bin", "1,978"),
+        ("book_train_000001.bin", "2,022"),
+        ("book_train_000002.bin", "4,000"),
+        ("book_train_000003.bin", "1,890"),
+    ]
     assert tokens_of("out/*val*", "out/*train*") == as_bytes(BOOK)
     assert (
         prepare.main(

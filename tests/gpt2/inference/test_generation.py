@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import kernels_ref
 from gpt2 import sample
 from gpt2._inference import loaded_model
-from gpt2._inference.generation import generate
-from gpt2._inference.stopping import UpToAStop
+from gpt2._inference.generation import StopFilter, generate
 from gpt2._model.decoder import Decoder
 from gpt2._tokenizer.tokenizers import ByteTokenizer, TextStream
 from gpt2.config import SampleConfig
@@ -127,7 +126,7 @@ def test_each_sample_ends_alone_at_its_end_or_before_a_stop_string(model, monkey
 
 @given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1), max_size=2))
 def test_a_stop_string_is_found_across_pieces(pieces, stops):
-    cutter, whole = UpToAStop(stops), "".join(pieces)
+    cutter, whole = StopFilter(stops), "".join(pieces)
     passed = "".join(map(cutter.add, pieces)) + cutter.finish("")
     assert not any(stop in passed for stop in stops)
     assert passed == whole or whole.startswith(tuple(passed + stop for stop in stops))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._formats.validations import Validations
+from gpt2._formats.metrics import Validations
 from gpt2._run import watching
 from tests.gpt2.builders import history, read_metrics, run, weights_of
 from tests.gpt2.parallel.jobs import run_all
