@@ -42,7 +42,7 @@ class Chat:
         self.messages = [] if system is None else [{"role": "system", "content": system}]
 
     def reset(self) -> None:
-        """Forget all but the system's message."""
+        """Forget the conversation, except for the system message."""
         self.messages = [message for message in self.messages if message["role"] == "system"]
 
     def reply(self, text: str, config: SampleConfig = _DEFAULTS) -> str:
@@ -50,7 +50,7 @@ class Chat:
         return "".join(self.stream(text, config))
 
     def stream(self, text: str, config: SampleConfig = _DEFAULTS) -> Iterator[str]:
-        """The same, in pieces as they are drawn. An answer that is cut short is kept as it is."""
+        """Yield the answer in pieces as it is generated. A partial answer stays in `messages`."""
         if config.num_samples != 1:
             raise UserError("a chat has one answer to each message: leave num_samples at 1")
         asked = [*self.messages, {"role": "user", "content": text}]
@@ -69,7 +69,7 @@ class Chat:
             yield piece
 
     def _ids_that_fit(self, messages: list[dict[str, str]], max_tokens: int) -> list[int]:
-        """The earliest exchanges are left out, until there is room for an answer."""
+        """The conversation's ids. The earliest turns are dropped until an answer has room."""
         window = self._model.window
         room = window - min(max_tokens, window // 4)
         system = messages[:1] if messages[0]["role"] == "system" else []

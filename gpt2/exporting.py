@@ -72,7 +72,7 @@ def export(
 
 @contextlib.contextmanager
 def _checked_tokenizer(source: ModelSource, name: Name | None) -> Iterator[Tokenizer | None]:
-    """Errors of the tokenizer, also in the block, name the way to do without it."""
+    """The tokenizer to export, or None. Errors in the block suggest `--tokenizer none`."""
     try:
         yield None if name == "none" else _loaded_tokenizer(source, name)
     except UserError as error:
@@ -148,6 +148,7 @@ _WRITERS = {"hf": _write_hf, "peft": _write_peft, "gguf": _write_gguf, "llmc": _
 
 
 def _with_zeros_for_missing(source: ModelSource) -> WeightReader:
+    """A reader of the model's weights that gives zeros for the biases that it lacks."""
     read, present = source.reader(TrainConfig.seed), {spec.name for spec in specs(source.config)}
     return lambda spec: read(spec) if spec.name in present else np.zeros(spec.shape, np.float32)
 

@@ -1,4 +1,4 @@
-"""How a program watches a run."""
+"""The callbacks through which a program watches a run."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,40 +13,40 @@ __all__ = ["Monitor", "Progress", "Start"]
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
-    """What `Monitor.started` is told."""
+    """The state of a run when it starts, as passed to `Monitor.started`."""
 
     folder: Path
     settings: dict[str, Any]  # as in settings.json, with no choice left open
-    data: str  # in words, with a line for each input
-    step: int  # that the run resumes after, or 0
+    data: str  # a description, with a line for each input
+    step: int  # the step that the run resumes after, or 0
     records: list[Record]  # the lines of metrics.jsonl up to that step
     _plan: Any = field(repr=False)  # the whole plan, from which the console writes its report
 
     def _each_record(self) -> Iterable[Record]:
-        """The same records, for those who need only one at a time."""
+        """Iterate over `records`. A subclass may stream them from the disk."""
         return self.records
 
 
 class Monitor:
-    """This one does nothing: override what you need."""
+    """The base class of monitors. Its methods do nothing: override those that you need."""
 
     def waiting(self, progress: Progress | None) -> None:
-        """The run is held up by its data, or with None no longer is. May come before `started`."""
+        """Called while the run waits for data, and with None after. May precede `started`."""
 
     def started(self, start: Start) -> None:
-        """Everything is checked and loaded."""
+        """Called once, when the data is checked and the model is loaded."""
 
     def stepped(self, record: Record) -> None:
-        """An update has finished. `record` is its line of metrics.jsonl."""
+        """Called after each step. `record` is its line of metrics.jsonl."""
 
     def validated(self, step: int, loss: float) -> None:
-        """Step 0 is the model before any update."""
+        """Called after each validation. Step 0 is the model before any update."""
 
     def scored(self, step: int, task: str, accuracy: float) -> None:
-        """Follows a validation, where HellaSwag is asked for."""
+        """Called after a validation with a task's accuracy, if `--hellaswag` is on."""
 
     def sampled(self, step: int, text: str) -> None:
-        """The model wrote `text`."""
+        """Called with each sample that the model writes during training."""
 
     def should_stop(self) -> bool:
         """Asked before each step, and while waiting. True saves a checkpoint and ends the run."""
@@ -57,7 +57,7 @@ class Monitor:
         return False
 
     def close(self) -> None:
-        """The run has ended, in whatever way. It may never have started."""
+        """Called when the run has ended for any reason, even if it never started."""
 
     def replay(self, records: Iterable[Record]) -> None:
         """Pass lines of metrics.jsonl to the methods above."""

@@ -1,4 +1,4 @@
-"""Curves of one or several runs."""
+"""Plotting the loss and throughput of one or several runs."""
 
 import array
 import math
@@ -21,13 +21,13 @@ __all__ = ["figure_of", "plot"]
 
 _PANELS = {"loss": "training loss", "val_loss": "validation loss", "tokens_per_second": "tokens/s"}
 _AXES = {"step": "step", "tokens": "tokens", "seconds": "seconds of training"}
-_MOST_POINTS = 200  # a longer curve is drawn faintly, under the medians of its stretches
+_MOST_POINTS = 200  # a longer curve is drawn faintly, under a smoothed one
 
 _Axis = Literal["step", "tokens", "seconds"]
 
 
 def _curves(run: str, keys: Sequence[str], axis: _Axis) -> dict[str, NDArray[Any]]:
-    """Each panel's points, as rows of a place on the axis and a finite value."""
+    """Each panel's points, as rows of (x, y), without those whose y is not finite."""
     path, place = Path(run).expanduser(), 0.0
     numbers = {key: array.array("d") for key in keys}
     for record in Metrics(path) if path.is_file() else RunFolder(path).metrics:
@@ -50,7 +50,7 @@ def _curves(run: str, keys: Sequence[str], axis: _Axis) -> dict[str, NDArray[Any
 
 
 def _outline(points_N2: NDArray[Any]) -> NDArray[Any]:
-    """A very long curve's lowest and highest point in each stretch, which draw the same picture."""
+    """Thin a very long curve to the lowest and highest point of each bin, which look the same."""
     if len(points_N2) <= 20_000:
         return points_N2
     stretches = np.array_split(points_N2, 5000)
@@ -58,7 +58,7 @@ def _outline(points_N2: NDArray[Any]) -> NDArray[Any]:
 
 
 def _smoothed(points_N2: NDArray[Any], window: int | None) -> NDArray[Any]:
-    """The mean of each point and those before it in the window. With none, medians of stretches."""
+    """A moving average over `window` points; or with no window, the median of each of 100 bins."""
     if window is None:
         return np.array([np.median(x, 0) for x in np.array_split(points_N2, _MOST_POINTS // 2)])
     sums, stops = np.cumsum([0, *points_N2[:, 1]]), np.arange(len(points_N2)) + 1

@@ -31,7 +31,7 @@ _COPY_TOKENS = 1 << 22
 
 @dataclass(frozen=True)
 class Prepared:
-    """Each shard's path, with its number of tokens."""
+    """The shards that `prepare` wrote: each one's path, with its number of tokens."""
 
     training: dict[Path, int]
     validation: dict[Path, int]
@@ -118,12 +118,13 @@ def _content(shard: Shard, vocab_size: int) -> Iterator[bytes]:
 
 
 def _holds(path: Path, content: Iterator[bytes]) -> bool:
+    """Whether the file has exactly this content."""
     with files.reading(path), path.open("rb") as file:
         return all(file.read(len(piece)) == piece for piece in content) and not file.read(1)
 
 
 def _write(planned: dict[Path, Shard], folder: Path, name: str, vocab_size: int) -> None:
-    """Shards of an earlier call stay if they are the same, and are never replaced."""
+    """Write the shards. Identical ones from an earlier call are kept, and others are an error."""
     present = {path for split in ("val", "train") for path in folder.glob(f"{name}_{split}_*.bin")}
     for path in sorted(present):
         if path not in planned or not _holds(path, _content(planned[path], vocab_size)):

@@ -1,4 +1,4 @@
-"""Text from a trained model."""
+"""Generating text from a trained model."""
 
 from collections.abc import Iterator
 
@@ -30,7 +30,7 @@ class Sampler:
     def stream(
         self, prompt: str = "", config: SampleConfig = _DEFAULTS
     ) -> Iterator[tuple[int, str]]:
-        """Pieces of the continuations as they are drawn, each after the number of its sample."""
+        """Yield (sample number, piece of text) as the continuations are generated."""
         return self._model.stream(prompt, config)
 
     def complete(self, prompt: str = "", config: SampleConfig = _DEFAULTS) -> list[str]:

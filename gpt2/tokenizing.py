@@ -22,7 +22,7 @@ __all__ = ["make_tokenizer"]
 
 _log = logging.getLogger(__name__)
 
-_MOST_CHARACTERS = 200_000_000  # that merges are learnt from; more hardly changes them
+_MOST_CHARACTERS = 200_000_000  # to learn merges from; more text hardly changes them
 _LARGEST_VOCABULARY = 1_000_000
 
 
@@ -104,6 +104,7 @@ def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[st
 
 
 def _of_byte_pairs(texts: Iterable[str], vocab_size: int) -> Any:
+    """Train a byte-level BPE like GPT-2's."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
     tokenizer = Tokenizer(models.BPE())
@@ -120,6 +121,7 @@ def _of_byte_pairs(texts: Iterable[str], vocab_size: int) -> Any:
 
 
 def _of_characters(texts: Iterable[str]) -> Any:
+    """Make a tokenizer with one token for each character, in sorted order."""
     from tokenizers import Tokenizer, decoders, models
 
     seen: set[str] = set()

@@ -27,6 +27,7 @@ _SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop")
 
 
 def _messages(is_typed: bool) -> Iterator[str]:
+    """Yield the messages on standard input, with prompts if `is_typed` at a terminal."""
     if is_typed:
         with contextlib.suppress(ImportError):  # Windows has none
             importlib.import_module("readline")  # with it, `input` lets the user edit the line

@@ -42,7 +42,7 @@ def _read(path: Path) -> str:
 
 
 def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """The earlier settings with the later ones in their place."""
+    """`earlier` updated with `later`, without the earlier settings that would now conflict."""
     dropped = set()
     if "steps" in later or "epochs" in later:  # they are two ways to say one thing
         dropped |= {"steps", "epochs"}
@@ -58,7 +58,7 @@ def read_configs(names: Sequence[str], neox_era: str | None = None) -> dict[str,
     settings: dict[str, Any] = {}
     if neox_era is not None and not yaml:
         log.warning("--neox-era has no effect: --config names no YAML file.")
-    if yaml:  # NeoX merges its files first: none of them need be whole
+    if yaml:  # NeoX merges its files first, since each may hold only part of a run
         merged = {k: x for path in yaml for k, x in neox_yaml.parse(str(path), _read(path)).items()}
         origin = " and ".join(map(str, yaml))
         try:

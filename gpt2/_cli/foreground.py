@@ -63,7 +63,7 @@ class _Signals(Monitor):
         return self.should_stop()
 
     def status(self, result: TrainResult) -> int:
-        """The exit status. A run that stopped with no signal here did so for another rank's."""
+        """The exit status. If the run stopped with no signal here, another rank received one."""
         return 0 if result.finished else 128 + (self.number or signal.SIGTERM)
 
     def close(self) -> None:
@@ -72,7 +72,7 @@ class _Signals(Monitor):
 
 
 def _follow(config: TrainConfig, signals: _Signals) -> int:
-    """Train as one of the ranks after the first, which print nothing."""
+    """Train as a rank other than 0, which prints nothing."""
     try:
         return signals.status(train(config, signals))
     except (UserError, DivergedError) as error:

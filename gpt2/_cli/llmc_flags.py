@@ -112,6 +112,8 @@ _GPT3_SIZES = {
 
 @dataclass
 class Translation:
+    """The settings that a command line of llm.c stands for, and warnings about it."""
+
     cuda: bool  # whether the flags were those of train_gpt2.cu
     settings: dict[str, Any]
     notes: list[str] = field(default_factory=list)
@@ -200,6 +202,7 @@ def _model(name: str, notes: list[str]) -> dict[str, Any]:
 
 
 def _tokens(pattern: str) -> int:
+    """How many tokens the local token files of a pattern hold."""
     with Opener(open_tokenizer("gpt2"), 2**18) as opener:
         if (count := opener.open([pattern])[0].tokens()) is None:
             raise UserError(f"-1 needs the length of {pattern}, which is no local token file")
@@ -207,6 +210,7 @@ def _tokens(pattern: str) -> int:
 
 
 def _epoch(pattern: str, tokens_per_step: int) -> int:
+    """The number of steps in one epoch, which is what `-x -1` means."""
     return max(_tokens(pattern) // max(tokens_per_step, 1), 1)
 
 

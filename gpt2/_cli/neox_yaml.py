@@ -46,7 +46,7 @@ _RENAMED = {
     "eval_iters": "val_steps",
 }
 
-# NeoX's own, for keys that a file leaves out and where ours differ.
+# NeoX's defaults, where they differ from ours.
 _DEFAULTS = {
     "seed": 1234,
     "weight_decay": 0.01,
@@ -91,7 +91,7 @@ _ONLY: dict[str, list[Any]] = {
     "use_mup": [False],
 }
 
-# They tune DeepSpeed, its launcher or its logs, or are for NeoX's other programs.
+# These keys tune DeepSpeed, its launcher or its logs, or are for NeoX's other programs.
 _NO_EFFECT = set(
     """
     gas num_workers distributed_backend launcher deepspeed deepspeed_mpi deepspeed_slurm hostfile
@@ -112,7 +112,7 @@ _NO_EFFECT = set(
 
 
 def _with_numbers(value: Any) -> Any:
-    """YAML 1.1 takes 1e-8 for a string, and NeoX's users mean a number."""
+    """Convert strings such as "1e-8" to numbers: YAML 1.1 reads them as text."""
     if isinstance(value, list):
         return [_with_numbers(item) for item in value]
     if isinstance(value, str) and "e" in value.lower() and value[0] in "0123456789.+-":
@@ -147,7 +147,7 @@ def parse(name: str, text: str) -> dict[str, Any]:
 
 
 class _Keys:
-    """Notes which keys have been used."""
+    """The merged keys with NeoX's defaults. It records which keys have been read."""
 
     def __init__(self, merged: Mapping[str, Any], era: str | None) -> None:
         self.given = _flattened(merged)
@@ -176,7 +176,7 @@ class _Keys:
 
 
 def translate(merged: Mapping[str, Any], era: str | None = None) -> dict[str, Any]:
-    """Our settings. Keys with no effect are announced, and those whose effect we lack refused."""
+    """Our settings for NeoX's keys. Names the keys with no effect, and refuses unsupported ones."""
     keys = _Keys(merged, era)
     for key, values in _ONLY.items():
         value = keys.get(key, values[0])
@@ -219,7 +219,7 @@ def _model(keys: _Keys) -> dict[str, Any]:
     fraction = keys.number("rotary_pct", 1.0)
     tensor = keys.number("model_parallel_size", 1)
     return {
-        "model": "d12",  # of which nothing is left
+        "model": "d12",  # any preset would do, since the keys replace its sizes
         "rotary_fraction": fraction if keys.word("pos_emb") == "rotary" else 0.0,
         "tied_head": not keys.switch("no_weight_tying"),
         "vocab_multiple": keys.number("make_vocab_size_divisible_by", 128) * tensor,
@@ -227,7 +227,7 @@ def _model(keys: _Keys) -> dict[str, Any]:
 
 
 def _block(keys: _Keys) -> dict[str, Any]:
-    """The norm, the MLP and the biases."""
+    """The settings of a block: its norm, its MLP and its biases."""
     norm = keys.word("norm", "layernorm")
     epsilons = {
         "layernorm": keys.number("layernorm_epsilon", 1e-5),
@@ -260,7 +260,7 @@ def _block(keys: _Keys) -> dict[str, Any]:
 
 
 def _mlp_width(keys: _Keys, activation: str) -> int | None:
-    """The hidden layer's width as NeoX works it out, or None for GPT-2's four widths."""
+    """The MLP's width as NeoX computes it, or None for the default of 4 * hidden_size."""
     width = keys.number("hidden_size", 0)
     size = keys.number("intermediate_size", 0) or int(keys.number("expansion_factor", 4) * width)
     if activation == "silu":

@@ -32,7 +32,7 @@ def as_typed(text: str) -> str:
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes its description from the first paragraph of a docstring, and ends with the rest."""
+    """A command's parser. A docstring's first paragraph opens its help, and the rest ends it."""
 
     def __init__(self, command: str, docstring: str | None, usage: str = "[options]") -> None:
         description, _, examples = as_typed(docstring or "").partition("\n\n")
@@ -62,7 +62,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def take_reading(given: dict[str, Any]) -> DataConfig:
-    """Remove the flags of DataConfig from the parsed ones, and return them as one."""
+    """Remove the flags of DataConfig from the parsed ones, and return them as a DataConfig."""
     stated = {name: given.pop(name) for name in settings_of(DataConfig) if name in given}
     return DataConfig(**stated, stated=frozenset(stated))
 

@@ -31,7 +31,7 @@ _MODEL_FLAGS = ("tokenizer", "kernels", "require_gpu", "dtype")
 
 
 def _read_prompt(name: str) -> str:
-    """The text without its last line end, which `echo` and editors add."""
+    """The prompt in a file or on standard input, without the last line end that editors add."""
     path = Path(name).expanduser()
     with reading(path), contextlib.ExitStack() as stack:
         file = sys.stdin.buffer if name == "-" else stack.enter_context(path.open("rb"))

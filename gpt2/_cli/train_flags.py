@@ -43,7 +43,7 @@ def add_all(parser: Parser, shown: Sequence[str] | None = None) -> None:
 
 
 def config_from(flags: dict[str, Any]) -> TrainConfig:
-    """The settings that the parsed flags of `add_all` give, with the files that they name."""
+    """The TrainConfig of the parsed flags of `add_all`, over any --config files that they name."""
     given = overridden(read_configs(flags.pop("config"), flags.pop("neox_era")), flags)
     return TrainConfig(**given, stated=frozenset(given))
 
@@ -62,7 +62,7 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
 
 
 def parse(argv: Sequence[str] | None, docstring: str | None = None) -> tuple[TrainConfig, bool]:
-    """The settings, and whether this is a dry run."""
+    """Parse training's command line. Returns the settings, and whether this is a dry run."""
     parser = Parser("train", docstring)
     parser.add_argument(
         "--dry-run",

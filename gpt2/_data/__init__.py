@@ -1,1 +1,1 @@
-"""From files to batches of tokens."""
+"""From files to batches of tokens. Start with `batch.py` and `source.py`."""

@@ -22,7 +22,7 @@ class Batch:
     targets_BT: NDArray[Any]
     # If the rows are packed with examples: each token's position, which is 0 where one starts.
     positions_BT: NDArray[Any] | None = None
-    # If the model is to drop some values: a random number for each row, from which it draws.
+    # Under dropout: the seed of each row's dropout masks.
     seeds_B: NDArray[Any] | None = None
 
     @staticmethod
@@ -42,7 +42,10 @@ class Batch:
         )
 
     def with_dropout(self, seed: int, step: int, first_row: int) -> "Batch":
-        """`first_row` is where this batch starts among the rows of all ranks."""
+        """This batch with a dropout seed for each row.
+
+        `first_row` is its offset among all ranks' rows, so the seeds do not depend on the layout.
+        """
         step_seed = mixed(mixed(np.array([seed % 2**64], np.uint64)) + np.uint64(step))
         rows_B = np.arange(first_row, first_row + len(self), dtype=np.uint64)
         return dataclasses.replace(self, seeds_B=mixed(step_seed + rows_B))
@@ -53,11 +56,12 @@ class Batch:
         return int(np.count_nonzero(self.targets_BT != IGNORED))
 
     def padded(self, multiple: int) -> "Batch":
-        """This batch with rows that are not scored added, up to a multiple of `multiple` rows."""
+        """This batch, padded with unscored rows to a multiple of `multiple` rows."""
         missing = -len(self) % multiple
         return self.with_blank_rows(missing) if missing else self
 
     def with_blank_rows(self, missing: int) -> "Batch":
+        """This batch with `missing` more rows, whose targets are all IGNORED."""
         more_rows, T = ((0, missing), (0, 0)), self.inputs_BT.shape[1]
         positions_BT, seeds_B = self.positions_BT, self.seeds_B
         if positions_BT is not None:
@@ -78,4 +82,5 @@ class Batch:
         return self[index * size : (index + 1) * size].padded(size)
 
     def split(self, size: int) -> Iterator["Batch"]:
+        """All the micro-batches of `size` rows, in order."""
         return (self.micro_batch(index, size) for index in range(self.count(size)))

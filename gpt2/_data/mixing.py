@@ -1,4 +1,4 @@
-"""Mixing the rows of several loaders in fixed proportions."""
+"""Mixing the rows of several datasets in fixed proportions, for `--data-weights`."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, Protocol, TypeVar
@@ -6,10 +6,11 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-_PRECISION = 2**24  # the weights become whole shares of about this, so that no rounding can drift
+_PRECISION = 2**24  # about the sum of the integer shares; integers keep rounding from drifting
 
 
 def whole_shares(weights: Sequence[float]) -> list[int]:
+    """The weights as integers in the same proportions."""
     fractions = [weight / max(weights) for weight in weights]
     return [max(round(each / sum(fractions) * _PRECISION), 1) for each in fractions]
 
@@ -33,10 +34,10 @@ _Rows = TypeVar("_Rows", bound=Rows)
 
 
 class Mix(Generic[_Rows]):
-    """An endless list of rows, in which each source has its share of every stretch.
+    """An endless list of rows, drawn from several loaders in proportion to their shares.
 
-    Of the first n rows, the first source has n * share, rounded down. The rows that are left go to
-    the other sources by the same rule. So where a row comes from follows from its number alone.
+    Of the first n rows, the first loader gives n * share, rounded down. The remaining rows go to
+    the other loaders by the same rule. So a row's number alone decides where it comes from.
     """
 
     def __init__(self, loaders: Sequence[_Rows], shares: Sequence[int]) -> None:

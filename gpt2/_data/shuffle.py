@@ -1,4 +1,4 @@
-"""Random orders that take no memory, and that no library's version can change."""
+"""Random permutations that take no memory, and do not depend on any library's version."""
 
 import hashlib
 from typing import Any
@@ -19,8 +19,8 @@ def mixed(x: NDArray[Any]) -> NDArray[Any]:
 def shuffled(start: int, stop: int, count: int, *key: int) -> NDArray[Any]:
     """Items `start` to `stop` of the permutation of `range(count)` that `key` picks.
 
-    A Feistel network permutes the numbers of some even count of bits. One that lands at or past
-    `count` goes through again, which keeps it a permutation.
+    A Feistel network permutes all numbers of an even bit width. A result at or past `count` goes
+    through the network again (cycle walking), which keeps it a permutation.
     """
     keys = np.frombuffer(hashlib.shake_256(repr(key).encode()).digest(8 * _ROUNDS), "<u8")
     if count <= 256:  # so few bits would mix poorly

@@ -1,1 +1,1 @@
-"""Judging a model: its loss on data, its scores on tasks, and its agreement with llm.c."""
+"""Evaluating a model: its loss on data, its scores on tasks, and its agreement with llm.c."""

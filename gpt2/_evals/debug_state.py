@@ -1,4 +1,4 @@
-"""llm.c's own test of a trainer: logits, loss and every gradient against what PyTorch gave."""
+"""llm.c's own test of a trainer: comparing logits, loss and gradients with PyTorch's."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Difference:
+    """The relative error of one tensor."""
+
     name: str
     rms: float  # over the reference's RMS
     worst: float  # of one element, over the reference's largest
@@ -42,7 +44,7 @@ def _difference(name: str, pairs: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -
 
 
 def compare_with_state(name: str, state_file: str, backend: Backend) -> Iterator[Difference]:
-    """For the logits, the loss, and the gradient of each of llm.c's sixteen tensors."""
+    """Yield the error of the logits, the loss, and each of llm.c's sixteen gradients."""
     source = open_model(name)
     llmc_files.require_expressible(source.config, "float32")
     state = llmc_files.open_debug_state(Path(state_file).expanduser(), source.config)

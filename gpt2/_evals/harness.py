@@ -1,4 +1,4 @@
-"""Our model for EleutherAI's lm-evaluation-harness, which this module alone imports."""
+"""An adapter for EleutherAI's lm-evaluation-harness, which only this module imports."""
 
 import contextlib
 import difflib
@@ -27,7 +27,7 @@ _SPLIT = "examples"
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
-    """Pass one as the `model` of `lm_eval.simple_evaluate`."""
+    """Our model, as the `model` argument of `lm_eval.simple_evaluate`."""
 
     def __init__(self, model: LoadedModel, scorer: Scorer, report: Report | None = None) -> None:
         super().__init__()
@@ -46,9 +46,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return [*start, *tokenizer.encode(string).tolist()]
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """The harness's own split, unless the continuation has merged into the context's end.
+        """Tokenise as the harness does, unless the continuation merges into the context.
 
-        It would then have no token, and so a probability of 1. It is encoded by itself instead.
+        It would then have no token of its own, and so a probability of 1. It is encoded separately
+        instead.
         """
         context_ids, continuation_ids = super()._encode_pair(context, continuation)
         if continuation and not continuation_ids:
@@ -92,7 +93,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
 
 def _examples(path: Path) -> list[dict[str, Any]]:
-    """PIQA, as its authors publish it, keeps its labels in a file beside the examples."""
+    """A task's examples in a local file. PIQA keeps its labels in a second file beside them."""
     examples = [record for _, record in documents.all_records(path)]
     if not examples:
         raise UserError(f"{path} holds no examples")
@@ -106,7 +107,7 @@ def _examples(path: Path) -> list[dict[str, Any]]:
 
 
 def _local_task(manager: Any, name: str, path: Path, folder: Path) -> str:
-    """The path of a task that is the harness's own, but for its examples."""
+    """Write a copy of a task's definition that reads local examples, and return its path."""
     if name not in manager.all_subtasks:
         raise UserError(f"--task-data needs a single task, and {name} is a group of them")
     lines = [json.dumps(example, default=str) + "\n" for example in _examples(path)]
@@ -129,7 +130,7 @@ def _local_task(manager: Any, name: str, path: Path, folder: Path) -> str:
 def run_tasks(
     model: HarnessModel, names: Sequence[str], data: Mapping[str, str], limit: int | None
 ) -> dict[str, dict[str, float]]:
-    """Each task's metrics, with no examples in the prompt unless the task itself has some."""
+    """Run the harness, and return each task's metrics. Tasks are zero-shot by default."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     manager = TaskManager()
     for name in (name for name in names if name not in manager.all_tasks):

@@ -22,7 +22,7 @@ _MARKER = 65535
 
 
 class UnavailableError(UserError):
-    """The examples cannot be downloaded. The message ends where the name of a flag can follow."""
+    """The examples cannot be downloaded. The caller appends its own flag to the message."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,11 @@ def _from_records(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
 
 
 def _from_llmc(path: Path, raw: bytes) -> Iterator[Example]:
-    """An example: a marker, its size, number, label and endings, then runs after their lengths."""
+    """The examples in llm.c's .bin.
+
+    Each is a marker, its size, number, label and count of endings; then the context and each
+    ending, as a length followed by that many ids.
+    """
     damaged = UserError(f"{path} is cut off or damaged: copy it again")
     _, version, count, *_ = llmc_header.unpack(raw)
     if len(raw) < llmc_header.BYTES or len(raw) % 2 or version != 1:
@@ -70,7 +74,7 @@ def _from_llmc(path: Path, raw: bytes) -> Iterator[Example]:
 
 
 def load(source: str | None, opener: Opener) -> list[Example]:
-    """The examples in JSON Lines, Parquet or llm.c's .bin; or with no `source`, downloaded."""
+    """The examples in JSON Lines, Parquet or llm.c's .bin. With no `source`, downloads them."""
     try:
         path = Path(source).expanduser() if source else opener.download(URL)
     except UserError as error:
@@ -93,7 +97,7 @@ def load(source: str | None, opener: Opener) -> list[Example]:
 def evaluate(
     scorer: Scorer, examples: Sequence[Example], report: Report | None = None
 ) -> dict[str, float]:
-    """acc_norm picks the ending with the least mean loss, and acc that with the least sum."""
+    """The accuracies. acc picks the ending by its summed loss, and acc_norm by its mean loss."""
     requests = [(example.context, ending) for example in examples for ending in example.endings]
     scores, right = iter(scorer.score(requests, report)), np.zeros(2)
     for example in examples:

@@ -1,4 +1,4 @@
-"""What `--tasks` means."""
+"""Expanding the names that `--tasks` takes."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ OLD_MMLU = "hendrycksTest-"
 
 
 def task_names(given: Sequence[str]) -> list[str]:
-    """Today's names, each once. `forge` stands for FORGE's ten, and commas may divide names."""
+    """The harness's names for these tasks, each once. `forge` stands for FORGE's ten tasks."""
     names = [name for each in given for name in each.split(",") if name]
     names = [task for name in names for task in (FORGE_TASKS if name == "forge" else [name])]
     return list(dict.fromkeys(name.replace(OLD_MMLU, "mmlu_") for name in names))

@@ -1,4 +1,4 @@
-"""Loss and perplexity on a corpus, in windows that do not overlap."""
+"""Loss and perplexity, on a corpus or on the answers of questions and chats."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ from gpt2.errors import UserError
 
 
 def _rows(corpus: Corpus, window: int, vocab_size: int) -> Iterator[NDArray[Any]]:
-    """Every token is a target once, but the first of each shard."""
+    """Yield windows in which every token is a target once, except the first of each shard."""
     for shard in corpus:
         tokens = shard.open()
         for start in range(0, shard.count - 1, window):
@@ -29,7 +29,7 @@ def _rows(corpus: Corpus, window: int, vocab_size: int) -> Iterator[NDArray[Any]
 def of_corpus(
     scorer: Scorer, corpus: Corpus, limit: int | None, report: Report
 ) -> dict[str, float]:
-    """On the first `limit` windows, or on all. The standard error treats windows as independent."""
+    """The metrics on a corpus's first `limit` windows, or on all. Windows do not overlap."""
     rows = itertools.islice(_rows(corpus, scorer.window, scorer.model.config.vocab_size), limit)
     losses, counts, done = list[float](), list[int](), 0
     while some := list(itertools.islice(rows, max(scorer.batch_tokens // scorer.window, 1))):
@@ -46,7 +46,7 @@ def of_corpus(
 def of_examples(
     scorer: Scorer, found: Input, limit: int | None, report: Report
 ) -> dict[str, float]:
-    """On the first `limit` examples, or on all. The standard error treats rows as independent."""
+    """The metrics on the scored tokens of the first `limit` examples, or of all."""
     examples = (found.validation or found.training)[:limit]
     T = packing.row_length_for(examples, scorer.window)
     examples = packing.drop_too_long(examples, T, found.name)
@@ -66,7 +66,7 @@ def of_examples(
 
 
 def _metrics(losses: list[float], counts: list[int]) -> dict[str, float]:
-    """From the summed loss of each row, and its number of scored tokens."""
+    """The metrics from each row's summed loss and token count. Rows are taken as independent."""
     done = sum(counts)
     loss = sum(losses) / done
     spread = np.square(np.array(losses) - loss * np.array(counts)).sum()

@@ -1,4 +1,4 @@
-"""The log-probabilities of continuations, in batches of similar length."""
+"""Scoring the log-probabilities of continuations, in batches of similar length."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ from gpt2.errors import UserError
 
 SCORED_TOKENS = 2048  # in one batch, on a CPU or beside training
 
-Report = Callable[[int, int], None]  # is told how much is done, and the total or 0
+Report = Callable[[int, int], None]  # called with the progress, and the total or 0
 
 
 @dataclass
@@ -30,25 +30,25 @@ class Score:
 class _Row:
     request: int
     tokens: NDArray[Any]
-    scored: int  # how many of the last ones
+    scored: int  # how many of the last tokens are scored
 
 
 class Scorer:
-    """The model sees at most `window` tokens. Where there are several ranks, all call it alike."""
+    """Scores continuations, seeing at most `window` tokens. All ranks must make the same calls."""
 
     def __init__(
         self,
         model: Model,
         window: int,
         batch_tokens: int = SCORED_TOKENS,
-        should_stop: Callable[[], bool] = lambda: False,  # if it says so, the scores mean nothing
+        should_stop: Callable[[], bool] = lambda: False,  # True ends early, with partial scores
     ) -> None:
         self.model, self.window, self.batch_tokens = model, window, batch_tokens
         self._should_stop = should_stop
-        self._networks: dict[tuple[int, int], Network] = {}  # holds only the latest shape's
+        self._networks: dict[tuple[int, int], Network] = {}
 
     def _rows(self, request: int, context: ArrayLike, continuation: ArrayLike) -> Iterator[_Row]:
-        """A long context loses its start, and a long continuation takes several windows."""
+        """A request's rows. A long context is cut, and a long continuation takes several rows."""
         tokens = np.concatenate([context, continuation], dtype=np.int64, casting="unsafe")
         if not np.size(context):
             raise ValueError("a continuation needs at least one token before it")
@@ -67,7 +67,7 @@ class Scorer:
     def score(
         self, requests: Sequence[tuple[ArrayLike, ArrayLike]], report: Report | None = None
     ) -> list[Score]:
-        """Each request is the ids of a context, and those of its continuation."""
+        """Score each request: a pair of a context's ids and its continuation's."""
         mesh = self.model.mesh
         rows = [row for index, pair in enumerate(requests) for row in self._rows(index, *pair)]
         own = sorted(rows, key=self._length, reverse=True)[mesh.data.rank :: mesh.data.size]
@@ -83,9 +83,9 @@ class Scorer:
         ]
 
     def _require_room(self, length: int) -> None:
-        """A modern model's whole context can be too long to score in one row."""
+        """Refuse a row that would not fit in memory, as a modern model's whole context may not."""
         model, ledger = self.model, Ledger()
-        if model.mesh.everyone.size > 1:  # it is being trained on such rows
+        if model.mesh.everyone.size > 1:  # it is in training, on rows this long
             return
         planned = Model(model.config, ledger.backend(model.backend.dtype))
         ledger.take()
@@ -97,6 +97,7 @@ class Scorer:
             )
 
     def network_for(self, size: int, length: int) -> Network:
+        """The model's buffers for batches of this shape. Only the latest shape is kept."""
         if (size, length) not in self._networks:
             self._networks.clear()
             if length > self.batch_tokens:
@@ -107,7 +108,7 @@ class Scorer:
     def _score_same_length(
         self, rows: list[_Row], length: int, totals_2R: NDArray[Any]
     ) -> Iterator[int]:
-        """Yields each batch's size, once that is added to the totals."""
+        """Add these rows' scores to `totals_2R`, and yield the size of each finished batch."""
         batches = math.ceil(len(rows) / max(self.batch_tokens // length, 1))
         size = math.ceil(len(rows) / batches)
         network = self.network_for(size, length)

@@ -28,7 +28,7 @@ from gpt2.errors import DivergedError, UserError
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WEIGHTS = "weights"
-_WRITERS = 3  # files on their way to the disk at once, each of which is in host memory twice
+_WRITERS = 3  # how many files are written at once; each is in host memory twice
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -39,12 +39,12 @@ class DamagedError(UserError):
 
 @dataclass(frozen=True)
 class Base:
-    """The model that a checkpoint's frozen weights are in."""
+    """The base model, which holds the frozen weights that a checkpoint leaves out."""
 
     name: str  # a Hugging Face id, or an absolute path
     revision: str | None  # the commit, for an id
     sha256: str  # of the checksums of its weights' files
-    from_checkpoint: str | None = None  # the way to it, or to the run's own copy of it
+    from_checkpoint: str | None = None  # the relative path to it, or to the run's own copy of it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class Manifest:
     settings: dict[str, Any]
     optimizer: dict[str, Any]  # from `Optimizer.counters`
     data: DataState
-    bad_steps: int  # the latest steps in a row that were not finite
+    bad_steps: int  # how many of the latest steps in a row were not finite
     lora: Lora | None = None
     base: Base | None = None  # None if the checkpoint holds every weight
     # Under local steps: `optimizer` for each replica after the first.
@@ -67,6 +67,8 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint whose files have been verified. Its tensors are read on demand."""
+
     folder: Path
     manifest: Manifest
     tokenizer: tokenizers.Tokenizer
@@ -75,7 +77,7 @@ class Checkpoint:
     sha256: str  # of everything in it
 
     def weights(self, read_base: WeightReader | None = None) -> WeightReader:
-        """Its weights and any adapters' matrices. `read_base` gives those that it does not hold."""
+        """A reader of the weights and any adapters. `read_base` supplies those not stored here."""
         config, lora = self.manifest.model, self.manifest.lora
         wanted = specs(config) + (lora.specs(specs(config), config) if lora else [])
         if read_base is None:
@@ -85,13 +87,14 @@ class Checkpoint:
         return lambda spec: read(spec) if spec.name in held else read_base(spec)
 
     def holds(self, kind: str) -> bool:
+        """Whether the checkpoint has tensors of this kind, such as "weights"."""
         return any(name.startswith(f"{kind}-") for name in self.files)
 
     def _files_of(self, kind: str) -> TensorFiles:
         return TensorFiles(self.folder / name for name in self.files if name.startswith(f"{kind}-"))
 
     def tensors(self, kind: str, wanted: Iterable[Spec]) -> WeightReader:
-        """The weights of these parameters, or one kind of the optimizer's state for them."""
+        """A reader of one kind of tensor, weights or optimizer state, for these parameters."""
         stored = self._files_of(kind)
         for spec in wanted:
             stored.require(spec.name, spec.shape)
@@ -99,7 +102,10 @@ class Checkpoint:
 
 
 def _digest(content: dict[str, Any]) -> str:
-    """The manifest's checksum. All format versions share it, so damage never looks like one."""
+    """A manifest's checksum.
+
+    All format versions compute it alike, so that corruption is not mistaken for a newer format.
+    """
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
@@ -122,9 +128,9 @@ def write_file(path: Path, content: bytes) -> str:
 
 
 def write_parts(folder: Path, parts: Iterable[tuple[str, int, Tensors]]) -> dict[str, str]:
-    """A file for each kind, number and tensors. Returns their checksums, by name.
+    """Write a safetensors file for each (kind, number, tensors), and return their checksums.
 
-    All of `parts` is taken even after a failure, since other ranks may share in making them.
+    `parts` is consumed to its end even after a failure, since producing it may involve other ranks.
     """
     from safetensors.numpy import save
 
@@ -178,7 +184,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
 
 
 def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
-    """A checkpoint whose files have passed their checksums. Raises DamagedError if one fails."""
+    """Open a checkpoint and verify its checksums. Raises DamagedError if one fails."""
     fields = _read_manifest(folder / MANIFEST)
     try:
         files, name = fields["files"], fields["tokenizer"]

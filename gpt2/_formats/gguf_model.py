@@ -61,6 +61,7 @@ def require_runnable(config: ModelConfig) -> None:
 
 
 def _describe(writer: Any, config: ModelConfig) -> None:
+    """Write the architecture's sizes into the file's metadata."""
     writer.add_block_count(config.n_layer)
     writer.add_context_length(config.context)
     writer.add_vocab_size(config.vocab_size)
@@ -98,13 +99,13 @@ def _shapes(config: ModelConfig, spec: Spec) -> dict[str, tuple[int, ...]]:
 
 
 def _tensors(config: ModelConfig, spec: Spec, values: NDArray[Any]) -> list[NDArray[Any]]:
-    """The values that go with `_shapes`."""
+    """The values of the tensors that `_shapes` names, in its order."""
     family = family_of(config)
     if not isinstance(family, Llama):
         return [values] * len(_shapes(config, spec))
     parts = family.to_theirs(spec, values)
     if _architecture(config) == "llama" and ".c_attn." in spec.name:
-        # We rotate element i of a head with element i + D/2. This one rotates 2i with 2i + 1.
+        # We rotate element i of a head with element i + D/2. llama.cpp rotates 2i with 2i + 1.
         for index, part in enumerate(parts[:2]):
             by_half = part.reshape(-1, 2, config.rotary_pairs, *part.shape[1:])
             parts[index] = by_half.swapaxes(1, 2).reshape(part.shape)
@@ -112,6 +113,7 @@ def _tensors(config: ModelConfig, spec: Spec, values: NDArray[Any]) -> list[NDAr
 
 
 def _rope_scaling_factors(config: ModelConfig) -> dict[str, NDArray[Any]]:
+    """Llama 3's RoPE scaling, as the divisor of each frequency. Empty without scaling."""
     if config.rotary_scaling == 1:
         return {}
     plain_R = config.rotary_base ** -(np.arange(config.rotary_pairs) / config.rotary_pairs)
@@ -119,7 +121,7 @@ def _rope_scaling_factors(config: ModelConfig) -> dict[str, NDArray[Any]]:
 
 
 def _type_of(name: str, shape: tuple[int, ...], dtype: str) -> str:
-    """llama.cpp computes with vectors and positions only in fp32."""
+    """The dtype in which a tensor is stored. llama.cpp needs vectors and positions in fp32."""
     if len(shape) == 1 or name == "position_embd.weight":
         return "float32"
     return "float16" if dtype == "q8_0" and shape[1] % _Q8_BLOCK else dtype
@@ -137,7 +139,7 @@ def _stored(name: str, values: NDArray[Any], dtype: str) -> NDArray[Any]:
 def write(
     path: Path, config: ModelConfig, read: WeightReader, dtype: str, vocabulary: Vocabulary | None
 ) -> None:
-    """The header lists all tensors first. So only one parameter is in memory at a time."""
+    """Write the file, holding only one parameter in memory at a time."""
     import gguf
 
     writer = gguf.GGUFWriter(path, _architecture(config))

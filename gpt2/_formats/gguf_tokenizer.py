@@ -1,7 +1,7 @@
 """A tokenizer as a GGUF file holds it.
 
-The file has the tokens and the merges, but only a name for the way in which text is first split
-into words. So only those tokenizers can be written whose way llama.cpp knows.
+The file has the tokens and the merges, but only a name for the pre-tokenizer, which splits text
+into words. So a tokenizer can be written only if llama.cpp knows its pre-tokenizer.
 """
 
 import json
@@ -29,6 +29,8 @@ _SPLITTINGS = {
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The tokenizer's fields in a GGUF file."""
+
     splitting: str
     tokens: list[str]  # one for each row of the embedding
     kinds: list[int]
@@ -62,19 +64,22 @@ def _step_name(step: dict[str, Any]) -> str | None:
 
 
 def _splitting(described: dict[str, Any]) -> str | None:
-    """llama.cpp does not normalise. NFC is let through, since ordinary text is already in it."""
+    """llama.cpp's name for this pre-tokenizer, or None if it has none.
+
+    llama.cpp does not normalise. NFC is allowed all the same, since ordinary text is already in it.
+    """
     model, first = described["model"], described["pre_tokenizer"]
     is_normalised = described["normalizer"] not in (None, {"type": "NFC"})
     if model["type"] != "BPE" or first is None or is_normalised:
         return None
     steps: tuple[Any, ...] = tuple(map(_step_name, first.get("pretokenizers", [first])))
     name = _SPLITTINGS.get(steps)
-    # Only under Llama 3's name does llama.cpp take a word that is a token whole, without merging.
+    # llama.cpp implements `ignore_merges` for "llama-bpe", and only for that.
     return name if model["ignore_merges"] == (name == "llama-bpe") else None
 
 
 def vocabulary_of(tokenizer: Tokenizer, rows: int) -> Vocabulary:
-    """Raises UserError if llama.cpp would turn text into other ids."""
+    """A tokenizer's GGUF fields, padded to `rows`. Refuses one that llama.cpp would get wrong."""
     files = TokenizerFiles(tokenizer.description, tokenizer.files())
     described = json.loads(files.whole_tokenizer(warn=False).to_str())
     splitting = _splitting(described)

@@ -1,4 +1,4 @@
-"""The classes of transformers that we compute: their config.json, and their tensors' layouts."""
+"""The model classes of transformers that we support: their config.json and tensor layouts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from gpt2.errors import UserError
 
 Stored = dict[str, Any]  # the content of a config.json
 
-_GELUS: dict[str, Gelu] = {"gelu_new": "tanh", "gelu": "erf"}  # those that we write come first
+_GELUS: dict[str, Gelu] = {"gelu_new": "tanh", "gelu": "erf"}  # exports use these two names
 _GELUS |= {"gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_python": "erf"}
 _GELUS |= {"gelu_python_tanh": "tanh", "gelu_accurate": "tanh"}
 
@@ -55,7 +55,7 @@ class Family(ABC):
     @classmethod
     @abstractmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
-        """The fields of a ModelConfig that take more than a plain key."""
+        """The fields of a ModelConfig that are not a plain copy of one key."""
 
     def describe(self) -> Stored:
         """The config.json of our architecture."""
@@ -69,10 +69,10 @@ class Family(ABC):
 
     @abstractmethod
     def expressible(self) -> list[str]:
-        """The fields whose values in our architecture this class can follow."""
+        """The fields of our config whose values this class of transformers can represent."""
 
     def plain_name(self, stored: str) -> str:
-        """A stored tensor's name without what only says how the model was held when it was saved.
+        """A stored tensor's name, without the model's prefix and those that wrappers add.
 
         DistributedDataParallel adds "module", and torch.compile "_orig_mod".
         """
@@ -86,7 +86,7 @@ class Family(ABC):
 
     @abstractmethod
     def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        """One of our parameters, from those tensors in their order."""
+        """One of our parameters, from the stored tensors in the order of `tensors`."""
 
     @abstractmethod
     def to_theirs(self, spec: Spec, values: NDArray[Any]) -> list[NDArray[Any]]:
@@ -109,12 +109,12 @@ def _gelu_name(config: ModelConfig) -> str:
 
 
 def _unless_default_width(mlp_width: Any, width: Any) -> Any:
-    """None for GPT-2's own MLP of four widths, so that such a model equals its preset."""
+    """The MLP's width, or None for the default of 4 * `width`, so that it equals a preset."""
     return None if isinstance(width, int) and mlp_width == 4 * width else mlp_width
 
 
 def _with_rope_parameters(stored: Stored, origin: str) -> Stored:
-    """The config with the rotary settings at its top, whichever section had them."""
+    """The config with the RoPE settings at its top level, whichever section had them."""
     rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise UserError(f"the rope_parameters of {origin} should be an object, not {rope!r}")
@@ -122,7 +122,7 @@ def _with_rope_parameters(stored: Stored, origin: str) -> Stored:
 
 
 def _renamed(spec: Spec, names: dict[str, str]) -> tuple[str, str]:
-    """A parameter's module under other names for its parts, and "weight" or "bias"."""
+    """A parameter's module name, translated by `names`, and "weight" or "bias"."""
     module, _, kind = spec.name.rpartition(".")
     return ".".join(names.get(part, part) for part in module.split(".", 2)), kind
 
@@ -170,7 +170,7 @@ class GPT2(Family):
         return [*self.keys, "gelu", "mlp_width"]
 
     def tensors(self, spec: Spec) -> dict[str, tuple[int, ...]]:
-        """A block's matrices are (inputs, outputs)."""
+        """GPT-2 stores a block's matrices transposed, as (inputs, outputs)."""
         name = spec.name if spec.name == "lm_head.weight" else self.prefix + spec.name
         return {name: spec.shape[::-1] if spec.name.startswith("h.") else spec.shape}
 
@@ -234,7 +234,7 @@ class NeoX(Family):
         return {name: spec.shape}
 
     def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        """The rows of QKV run as (H, 3, D) there, and as (3, H, D) here."""
+        """transformers orders the rows of QKV as (H, 3, D), and we as (3, H, D)."""
         if spec.stacked == 1:
             return tensors[0]
         return _swap_row_groups(tensors[0], self.config.n_head, 3)
@@ -309,7 +309,7 @@ class Llama(Family):
         return fields
 
     def _other_keys(self) -> Stored:
-        """transformers 5 reads these, which are the spellings of version 4, as well as its own."""
+        """These are the keys of transformers 4, which version 5 reads too."""
         config = self.config
         stored: Stored = {
             "hidden_act": "silu",
@@ -330,7 +330,7 @@ class Llama(Family):
         return [*fields, "biases"] if config.biases in self.biases.values() else fields
 
     def _rows_of_parts(self, spec: Spec) -> dict[str, int]:
-        """The linear layers that one of ours stacks, and the outputs of each."""
+        """The separate linear layers that one of ours fuses, with each one's output size."""
         part = spec.shape[0] // spec.stacked
         if ".c_attn." in spec.name:
             return {"q_proj": self.config.queries_per_key * part, "k_proj": part, "v_proj": part}
@@ -346,7 +346,7 @@ class Llama(Family):
         return {f"{module}.{part}.{kind}": (rows, *spec.shape[1:]) for part, rows in parts}
 
     def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        """The rows of the queries run as (H, G, D) there, and as (G, H, D) here."""
+        """transformers orders the rows of the queries as (H, G, D), and we as (G, H, D)."""
         first, *others = tensors
         if ".c_attn." in spec.name:
             first = _swap_row_groups(first, self.config.kv_heads, self.config.queries_per_key)
@@ -398,7 +398,7 @@ FAMILIES = {family.model_type: family for family in (GPT2, NeoX, Llama, Qwen2, Q
 
 
 def family_of(config: ModelConfig) -> Family:
-    """The class of transformers that is nearest to this architecture. It may not be the same."""
+    """The class of transformers nearest to this architecture. See `require_expressible`."""
     if config.mlp == "gelu":
         return NeoX(config) if config.rotary_fraction else GPT2(config)
     if config.qk_norm:
@@ -407,7 +407,7 @@ def family_of(config: ModelConfig) -> Family:
 
 
 def require_expressible(config: ModelConfig, program: str = "transformers") -> None:
-    """Refuse an architecture that no class of transformers computes, nor so another `program`."""
+    """Refuse an architecture that no class of transformers has. The error names `program`."""
     family = family_of(config)
     problems = config.options_beyond(family.expressible())
     if isinstance(family, Llama):  # it also lacks some of GPT-2's own choices

@@ -29,11 +29,12 @@ _SHARD_BYTES = 4 * 10**9  # a shard is in host memory while it is written
 
 
 def read_config(source: Path | str) -> ModelConfig:
+    """The architecture of a model in a folder or on the Hub."""
     stored = read_json(hub.fetch(source, "config.json"))
     if (family := FAMILIES.get(kind := str(stored.get("model_type", "gpt2")))) is None:
         raise UserError(f"{source} has model_type = {kind}; only {', '.join(FAMILIES)} are known")
     config = family.read(stored, str(source))
-    # A folder's weights are at hand, and may show that the config is wrong about its head.
+    # A folder's weights are cheap to look at, and may show that the config is wrong about its head.
     has_weights = isinstance(source, Path) and any((source / n).exists() for n in (_SINGLE, _INDEX))
     if config.tied_head and has_weights and _has_own_head(_open_weights(source, config), config):
         log.warning(
@@ -46,6 +47,7 @@ def read_config(source: Path | str) -> ModelConfig:
 
 
 def weight_files(source: Path | str) -> list[Path]:
+    """The paths of a model's safetensors files, which are downloaded if need be."""
     try:
         found = hub.fetch(source, _SINGLE, _INDEX)
     except hub.MissingFileError as error:
@@ -83,6 +85,7 @@ def _has_own_head(stored: TensorFiles, config: ModelConfig) -> bool:
 
 
 def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
+    """A reader of a model's weights, after checking every tensor's name and shape."""
     family, stored = family_of(config), _open_weights(source, config)
     names = {
         spec.name: list(map(family.plain_name, family.tensors(spec))) for spec in specs(config)
@@ -130,7 +133,7 @@ def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype:
 def write(
     folder: Path, config: ModelConfig, read: WeightReader, dtype: str, tokenizer: Tokenizer | None
 ) -> None:
-    """Write the model for transformers' `from_pretrained`. The tokenizer only gives two ids."""
+    """Write the model for `from_pretrained`. The tokenizer only supplies the BOS and EOS ids."""
     stored = family_of(config).describe()
     stored |= {"dtype": dtype, "torch_dtype": dtype}  # its names in transformers 5 and 4
     stored |= {"bos_token_id": None, "eos_token_id": None}

@@ -22,7 +22,7 @@ from gpt2.errors import UserError
 _MODEL_TYPES = {1: "float32", 3: "float32", 5: "bfloat16"}  # by version
 DTYPES = ("float32", "bfloat16")
 
-# In the files' order. A block's tensor holds that of every layer before the next tensor starts.
+# The tensors in the files' order. One with {} is stored for all layers before the next starts.
 _TENSORS = {
     "wte": "wte.weight",
     "wpe": "wpe.weight",
@@ -84,6 +84,7 @@ def _require_size(path: Path, body_bytes: int, other_cause: str = "") -> None:
 def _parameter_reader(
     path: Path, start: int, config: ModelConfig, padding_rows: int, dtype: str
 ) -> WeightReader:
+    """A reader of the parameters that are stored in llm.c's order from byte `start`."""
     offsets, kind = {}, numpy_type(dtype)
     for name, stacked in tensors(config):
         for spec in stacked:
@@ -102,6 +103,8 @@ def _parameter_reader(
 
 @dataclass(frozen=True)
 class ModelFile:
+    """An llm.c model file whose header and size have been checked."""
+
     path: Path
     config: ModelConfig
     dtype: str
@@ -186,7 +189,7 @@ def require_expressible(config: ModelConfig, dtype: str) -> None:
 
 
 def write_model(file: BinaryIO, config: ModelConfig, read: WeightReader, dtype: str) -> None:
-    """Version 3 in float32, or version 5 in bfloat16."""
+    """Write a model file: version 3 in float32, or version 5 in bfloat16."""
     require_expressible(config, dtype)
     sizes = config.context, config.vocab_size, config.n_layer, config.n_head, config.n_embd
     version = 3 if dtype == "float32" else 5
@@ -199,7 +202,7 @@ def write_model(file: BinaryIO, config: ModelConfig, read: WeightReader, dtype: 
 
 
 def tokenizer_file(tokenizer: Tokenizer) -> bytes:
-    """Version 2: each token's bytes after their count. llm.c only decodes with it."""
+    """A tokenizer file of version 2: each token's length and bytes. llm.c only decodes with it."""
     tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)]
     if misfits := [token for token, raw in enumerate(tokens) if not 0 < len(raw) < 256]:
         raise UserError(

@@ -1,4 +1,4 @@
-"""metrics.jsonl: an object for each update and each validation."""
+"""metrics.jsonl, which has one JSON object for each step and each validation."""
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ def _parse(line: bytes) -> Record | None:
 
 @dataclass(frozen=True)
 class Metrics:
-    """The file is only ever read a line at a time, since a long run's has millions."""
+    """A run's metrics.jsonl. It is only read a line at a time, since it may have millions."""
 
     path: Path
 
@@ -48,7 +48,7 @@ class Metrics:
                 raise
 
     def write_from(self, offset: int, lines: bytes) -> None:
-        """Make this file the same as another, which it equals up to `offset`."""
+        """Replace everything from byte `offset` on with `lines`."""
         with writing(self.path), self.path.open("ab") as file:
             file.truncate(offset)
             file.write(lines)
@@ -88,7 +88,7 @@ class Metrics:
 
 
 class Validations:
-    """The validation records after step 0, in order."""
+    """A run's validation records after step 0, for finding the best one."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         self._records: list[Record] = []
@@ -100,7 +100,7 @@ class Validations:
             self._records.append(record)
 
     def comparable(self) -> list[Record]:
-        """Those that scored the usual number of tokens. A run's last one may score more."""
+        """The records that scored the usual number of tokens. A run's last may score more."""
         counts = Counter(record.get("val_tokens") for record in reversed(self._records))
         usual = max(counts, key=counts.__getitem__, default=None)
         return [record for record in self._records if record.get("val_tokens") == usual]
@@ -111,10 +111,11 @@ class Validations:
 
     @property
     def best_step(self) -> int:
-        """0 if there is none yet."""
+        """The step with the lowest validation loss, or 0 if there is none yet."""
         return next((int(record["step"]) for record in self.best_first()), 0)
 
     @property
     def since_best(self) -> int:
+        """How many validations have followed the best one."""
         best_step = self.best_step
         return sum(record["step"] > best_step for record in self.comparable())

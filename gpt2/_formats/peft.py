@@ -20,7 +20,7 @@ from gpt2.errors import UserError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-# Each of these changes the arithmetic, unless it is empty or off.
+# Options of PEFT that change the arithmetic, unless they are empty or off.
 _UNSUPPORTED = (
     "use_dora",
     "rank_pattern",
@@ -35,7 +35,7 @@ _UNSUPPORTED = (
     "arrow_config",
     "use_bdlora",
 )
-# The other ways to start an adapter also change the base model's weights.
+# PEFT's other initialisations of an adapter also change the base model's weights.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -55,7 +55,7 @@ def _layers(config: ModelConfig) -> Iterator[_Layer]:
     family = family_of(config)
     for weight in specs(config):
         if parts := parts_of(weight, config):
-            # Exporting the numbers of the rows shows where each of them goes.
+            # Converting a column of row numbers reveals how the export reorders the rows.
             column = dataclasses.replace(weight, shape=(weight.shape[0], 1))
             orders = family.to_theirs(column, np.arange(weight.shape[0])[:, None])
             for part, name, order in zip(parts, family.tensors(weight), orders, strict=True):
@@ -89,7 +89,7 @@ def parts_named(names: Sequence[str], config: ModelConfig) -> frozenset[str]:
 def read(
     stored: dict[str, Any], weights: Path, config: ModelConfig, origin: str
 ) -> tuple[Lora, WeightReader]:
-    """The adapters of a base model with this `config`, and a reader of their matrices."""
+    """Open PEFT's adapters for a base with this `config`: their settings, and a reader of them."""
     for key, allowed in (("peft_type", "LORA"), ("bias", "none")):
         if stored.get(key, allowed) != allowed:
             raise UserError(f"{origin} has {key} = {stored[key]}; only {allowed} is supported")
@@ -153,7 +153,7 @@ def write(
     (folder / WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))
 
     modules = sorted({layer.module.rpartition(".")[2] for layer in layers})
-    if parts_named(modules, config) != lora.targets:  # the short names would take in others
+    if parts_named(modules, config) != lora.targets:  # the short names would match more layers
         modules = [layer.module for layer in layers]
     stored = {
         "peft_type": "LORA",

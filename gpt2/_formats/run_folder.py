@@ -45,11 +45,13 @@ def _link_weights(source: Path, target: Path) -> None:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run, which may not exist yet."""
+
     path: Path
 
     @staticmethod
     def create_new() -> "RunFolder":
-        """An empty folder under runs/, named after the time, that no other process has got."""
+        """Create a new folder under runs/, named after the time."""
         for path in _unused(Path("runs", time.strftime("%Y%m%d-%H%M%S"))):
             with files.writing(path):
                 path.parent.mkdir(exist_ok=True)
@@ -111,9 +113,9 @@ class RunFolder:
             self.read_settings()
 
     def require_no_lost_checkpoints(self) -> None:
-        """Refuse to start a run again whose checkpoints have been taken away.
+        """Refuse to restart a run whose folder of checkpoints has been moved away.
 
-        From format 2 on, a run makes their folder at its start, so its absence is no accident.
+        A run creates that folder when it starts. In format 1 it did so only at its first save.
         """
         version = files.read_json(self.settings_path).get("format_version")
         if version != 1 and not (self.path / _CHECKPOINTS).is_dir() and self._has_steps():
@@ -126,14 +128,14 @@ class RunFolder:
         return any("loss" in record for record in self.metrics)
 
     def begin(self, settings: dict[str, Any], step: int) -> bool:
-        """Make the folder ready for the run to go on after `step`. The caller holds the lock.
+        """Make the folder ready for the run to resume after `step`. The caller holds the lock.
 
         Returns whether the metrics already hold a validation of that step.
         """
         for folder in (self.path, self.path / _CHECKPOINTS):
             files.remove_temporaries(folder)
         for later in (path for saved, path in self._checkpoints() if saved > step):
-            with files.writing(later):  # it was passed over, and its name will be needed
+            with files.writing(later):  # it is damaged, and its name will be needed again
                 later.rename(next(_unused(later.with_name(f"damaged_{later.name}"))))
         if step == 0 and (kept := self.set_aside_metrics()):
             log.warning(
@@ -146,7 +148,7 @@ class RunFolder:
         return self.metrics.keep_until(step)
 
     def set_aside_metrics(self) -> Path | None:
-        """Rename the metrics, if they have steps that no checkpoint goes on from."""
+        """Rename metrics.jsonl if it has steps, before a restart. Returns its new path."""
         if not self._has_steps():
             return None
         kept = next(_unused(self.path / "metrics-before-restart", ".jsonl"))
@@ -155,7 +157,10 @@ class RunFolder:
         return kept
 
     def keep_base(self, base: Path) -> Path:
-        """Where this run finds its base. A checkpoint is linked here, as its run may remove it."""
+        """The path of this run's base model.
+
+        A base that is a checkpoint is hard-linked into this folder, since its own run may prune it.
+        """
         if not (base / checkpoint.MANIFEST).exists():
             return base
         kept = self.path / _BASE / _CHECKPOINTS / base.name
@@ -204,7 +209,7 @@ class RunFolder:
         return best or self.latest(with_optimizer=False)
 
     def checkpoints_to_go_on(self) -> list[Path]:
-        """What a copy of the run needs: the newest whole checkpoint, and any best one."""
+        """The checkpoints that a copy of the run needs: the newest whole one, and any best."""
         found = self.latest(with_optimizer=True), self.for_use()
         return sorted({each.folder for each in found if each is not None})
 
@@ -229,7 +234,7 @@ class RunFolder:
 
     def prune(self, keep: int, keep_every: int, best_step: int = 0) -> None:
         """Keep the last `keep` (all, for 0), the multiples of `keep_every`, and the best."""
-        files.sync(self.path)  # which lists the folder of checkpoints
+        files.sync(self.path)  # the new checkpoints must be durable before old ones go
         if keep == 0:
             return
         for step, path in self._checkpoints()[keep:]:

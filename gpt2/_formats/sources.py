@@ -1,4 +1,7 @@
-"""What `--model` means. A known name wins over a path: `./gpt2` is a folder, `gpt2` OpenAI's."""
+"""Opening what `--model` names: a preset, a run, or a Hugging Face, PEFT or llm.c model.
+
+A known name wins over a path: `./gpt2` is a folder, and `gpt2` is OpenAI's model.
+"""
 
 import dataclasses
 import functools
@@ -35,11 +38,11 @@ class ModelSource:
     config: ModelConfig
     tokenizer: Tokenizer
     recipe: Recipe = FINE_TUNING
-    # With any adapters merged in. It is None for a preset, which starts at random.
+    # Opens the weights, with any adapters merged in. None for a preset, which starts at random.
     weights: Callable[[], WeightReader] | None = None
     trained_length: int = 0  # how many positions have trained embeddings
     documents: bool = True  # whether it has learnt that a text starts after end-of-text
-    identity: Callable[[], Base] | None = None  # by which a checkpoint can name it as its base
+    identity: Callable[[], Base] | None = None  # how a checkpoint refers to it as its base
 
     # A model that was fine-tuned in part may have adapters, and has its other weights from a base.
     lora: Lora | None = None
@@ -75,11 +78,12 @@ class ModelSource:
         return dataclasses.replace(self, weights=lambda: lora.merged(unmerged(), self.config))
 
     def reader(self, seed: int) -> WeightReader:
-        """Its weights, or for a preset random ones."""
+        """A reader of the model's weights, which for a preset are random."""
         return self.weights() if self.weights else random_weights(seed)
 
 
 def _once(function: Callable[..., _T], *arguments: object) -> Callable[[], _T]:
+    """A call that is put off until it is needed, and whose result is then cached."""
     return functools.cache(functools.partial(function, *arguments))
 
 
@@ -120,6 +124,7 @@ def _likely_tokenizer(config: ModelConfig) -> Tokenizer:
 
 
 def _identity(source: Path | str, checksums: Iterable[str], a_file: Path) -> Base:
+    """A `Base` that identifies this model, from the checksums of its files."""
     sha256 = hashlib.sha256(" ".join(checksums).encode()).hexdigest()
     if isinstance(source, Path):
         return Base(str(source.absolute()), None, sha256)
@@ -199,7 +204,7 @@ def _from_llmc(path: Path) -> ModelSource:
 
 
 def _find_base(base: Base, folder: Path) -> ModelSource:
-    """The model that the checkpoint in `folder` has its frozen weights from."""
+    """Open the base model of the checkpoint in `folder`, and check that it is unchanged."""
     if base.revision is not None:
         openers = [_once(_from_huggingface, x) for x in (f"{base.name}@{base.revision}", base.name)]
     else:  # it may have moved, together with the run

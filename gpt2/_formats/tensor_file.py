@@ -13,12 +13,12 @@ from gpt2.errors import UserError
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
     if dtype == "bfloat16":
-        import ml_dtypes  # noqa: F401  (slow; it teaches NumPy, and so safetensors, that name)
+        import ml_dtypes  # noqa: F401  (slow to import; it registers bfloat16 with NumPy)
     return np.dtype(dtype)
 
 
 def as_float32(values: NDArray[Any], name: str, path: Path) -> NDArray[Any]:
-    """A stored tensor in fp32."""
+    """A stored tensor in fp32. Refuses NaN and infinity."""
     with np.errstate(all="ignore"):
         values = np.asarray(values, np.float32)
     if not np.isfinite(values).all():

@@ -1,4 +1,4 @@
-"""Drawing tokens from a model."""
+"""Generating tokens from a model, and ending the text at a stop string."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,10 @@ from gpt2.errors import DivergedError, UserError
 
 
 def first_token(tokenizer: Tokenizer, vocab_size: int, documents: bool) -> int:
-    """The token that a text starts after: a line end, unless the model has seen `documents`."""
+    """The token that stands in for an empty prompt.
+
+    It is the start or end-of-text token if the model was trained on `documents`, or else a newline.
+    """
     token = tokenizer.start_ids[-1] if tokenizer.start_ids else tokenizer.end_of_text
     if not documents:
         with contextlib.suppress(UserError, IndexError):  # a vocabulary may have no line end
@@ -28,11 +31,11 @@ def generate(
     vocab_size: int | None = None,
     reuse_cache: bool = False,
 ) -> Iterator[tuple[int, int]]:
-    """Each new id, below `vocab_size`, after the number of the decoder's row that drew it.
+    """Yield (row, id) for each token that is sampled. Every id is below `vocab_size`.
 
-    The prompt has at least one id. The caller says where a row ends, by ignoring the rest.
-    Positions are absolute, so a full window cannot slide: it starts again from its later half.
-    With `reuse_cache`, the decoder keeps what it has already seen of the prompt.
+    The prompt has at least one id. No row ends early: the caller ignores what it does not want.
+    Positions are absolute, so a full window cannot slide, and starts again from its later half.
+    With `reuse_cache`, the decoder keeps the keys and values of the prompt's unchanged prefix.
     """
     generators = [np.random.default_rng([config.seed, row]) for row in range(decoder.batch)]
     length = min(len(prompt), decoder.window)
@@ -56,13 +59,14 @@ def generate(
 
 
 class StopFilter:
-    """Passes a text on as it comes, but for what may turn out to start a stop string."""
+    """Passes streamed text on up to a stop string, which may arrive in several pieces."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
         self.has_stopped = False
 
     def add(self, piece: str) -> str:
+        """Take a piece, and return the text that cannot be the start of a stop string."""
         if self.has_stopped:
             return ""
         text = self._held + piece
@@ -76,5 +80,5 @@ class StopFilter:
         return text[:safe]
 
     def finish(self, piece: str) -> str:
-        """The last piece, with all that is still held back."""
+        """Take the last piece, and return it with any text that was held back."""
         return self.add(piece) + self._held

@@ -1,4 +1,4 @@
-"""A model that is loaded to write or to score, with its tokenizer."""
+"""A model that is loaded for sampling or scoring, with its tokenizer."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def _sampling_bytes(config: ModelConfig, dtype: str, batch: int, window: int) -> tuple[int, int]:
-    """The memory that a model needs to write text: for its weights, and for its cache."""
+    """The bytes that sampling needs: for the weights, and for the KV cache."""
     ledger = Ledger()
     model = Model(config, ledger.backend(dtype))
     for_weights = ledger.take()
@@ -29,7 +29,7 @@ def _sampling_bytes(config: ModelConfig, dtype: str, batch: int, window: int) ->
 
 
 class LoadedModel:
-    """`model` and `tokenizer` mean what the flags of those names do."""
+    """A model on a backend. `model` and `tokenizer` take what `--model` and `--tokenizer` do."""
 
     def __init__(self, model: Name, tokenizer: Name | None, backend: Backend) -> None:
         source = open_model(as_text(model))
@@ -68,7 +68,7 @@ class LoadedModel:
         return ids
 
     def _take_decoder(self, batch: int, length: int) -> Decoder:
-        """A decoder: the last one if it will do, since on a GPU it has captured its graph."""
+        """A decoder of this size. The last is reused if it fits, to keep its captured graph."""
         kept, self._decoder = self._decoder, None
         window = min(length, self.window)
         if kept is not None and kept.batch == batch and kept.window >= window:
@@ -80,7 +80,7 @@ class LoadedModel:
         return Decoder(self.model, batch, window)
 
     def stream(self, prompt: str, config: SampleConfig) -> Iterator[tuple[int, str]]:
-        """Pieces of the continuations as they are drawn, each after the number of its sample."""
+        """Yield (sample number, piece of text) as the continuations are generated."""
         ids = self._prompt_ids(prompt)
         decoder = self._take_decoder(config.num_samples, len(ids) + config.max_tokens)
         ends = [self.tokenizer.end_of_text] if config.stop_at_end else []
@@ -89,7 +89,7 @@ class LoadedModel:
     def stream_from_ids(
         self, ids: list[int], config: SampleConfig, ends: Collection[int]
     ) -> Iterator[str]:
-        """One continuation, up to a token of `ends`. It uses what the last call has cached."""
+        """Stream one continuation, up to a token in `ends`. It reuses the last call's KV cache."""
         self._require_known(ids)
         # A larger cache starts empty, so it grows by doubling.
         decoder = self._take_decoder(1, 1 << (len(ids) + config.max_tokens).bit_length())

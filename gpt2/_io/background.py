@@ -1,4 +1,4 @@
-"""Work that runs ahead of the loader, and waiting for it."""
+"""A thread that downloads and tokenises ahead of training, and the progress that it reports."""
 
 import queue
 import threading
@@ -17,13 +17,16 @@ _POLL_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a long task has come. `done` and `total` count bytes if `in_bytes`, or else items."""
+
     task: str  # such as "downloading a.bin"
     done: int
     total: int | None
     in_bytes: bool = True
 
 
-# Called ten times a second during a wait, which it may end by raising; then once with None.
+# A callback that shows progress. It is called ten times a second during a wait, and once with None
+# at the end. It may end the wait by raising.
 Watcher = Callable[[Progress | None], None]
 
 
@@ -58,6 +61,7 @@ class Background:
         return future
 
     def result(self, future: Future[_T]) -> _T:
+        """Wait for a job's result, while the watcher shows its progress."""
         if not wait([future], _POLL_SECONDS).done:
             try:
                 while not wait([future], _POLL_SECONDS).done:
@@ -76,13 +80,13 @@ class Background:
         self.progress = progress
 
     def pause(self, seconds: float) -> None:
-        """For jobs: sleep, but give up as soon as their work is no longer wanted."""
+        """Called by a job to sleep. Raises CancelledError as soon as `close` is called."""
         if self._closed.wait(seconds):
             raise CancelledError
 
     @contextmanager
     def locked(self, path: Path) -> Iterator[None]:
-        """For jobs: keep other processes out, by a lock that ends with this one."""
+        """Called by a job to take a file lock against other processes."""
         from filelock import FileLock, Timeout
 
         lock = FileLock(path, timeout=0)
@@ -99,7 +103,7 @@ class Background:
             lock.release()
 
     def close(self, cleanups: Sequence[Callable[[], None]] = ()) -> None:
-        """Drop the jobs. The thread calls `cleanups` once the running one has given up."""
+        """Cancel all jobs. The thread calls `cleanups` once the running job has stopped."""
         self._cleanups = cleanups
         self._closed.set()
         self._jobs.put(None)

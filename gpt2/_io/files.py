@@ -1,4 +1,7 @@
-"""Small files, with clear errors. A reader finds all of a written one, or what was there before."""
+"""Reading and writing files, with errors that name the file.
+
+Writes are atomic: a reader finds either the whole new file or the old one.
+"""
 
 import contextlib
 import errno
@@ -18,14 +21,14 @@ _MAX_JSON_BYTES = 1 << 28  # the largest tokenizers take a tenth of this
 
 
 def cache_folder() -> Path:
-    """The folder for what can be made again: tuned tiles, tokenised text and downloaded data."""
+    """The cache, which holds tuned tiles, tokenised text and downloads. It is safe to delete."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpt2"
     return Path(os.environ.get("GPT2_CACHE") or default).expanduser()
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report any failure of the block as one to write `path`."""
+    """Turn an OSError in the block into a UserError that says `path` cannot be written."""
     try:
         yield
     except OSError as error:
@@ -38,7 +41,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Report any failure of the block as one to read `path`."""
+    """Turn an OSError in the block into a UserError that says `path` cannot be read."""
     try:
         yield
     except OSError as error:
@@ -60,7 +63,7 @@ def sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Delete a file or a whole folder, as far as that can be done."""
+    """Delete a file or a whole folder, ignoring errors."""
     with contextlib.suppress(OSError):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
@@ -73,7 +76,7 @@ def temporary_name(path: Path) -> Path:
 
 
 def remove_temporaries(folder: Path) -> None:
-    """Remove what killed writers left behind. No other process may be writing to `folder`."""
+    """Remove the temporary files of killed writers. No other process may write to `folder`."""
     for path in folder.glob(".*.[0-9]*.tmp"):
         remove(path)
 
@@ -104,7 +107,7 @@ def require_new_folder(path: Path, as_typed: object) -> None:
 def filling(path: Path) -> Iterator[Path]:
     """Yield a temporary folder, whose files then become those of the new or empty folder `path`.
 
-    An existing folder is filled and not replaced: it may be a mount, or someone's current one.
+    An existing folder is filled and not replaced: it may be a mount or a working directory.
     """
     if not path.exists():
         with replacing(path) as temporary:
@@ -134,12 +137,12 @@ def json_bytes(content: Any) -> bytes:
 
 
 def nulled(numbers: Mapping[str, float]) -> dict[str, float | None]:
-    """The numbers with None for NaN and infinity, which JSON cannot hold."""
+    """Replace NaN and infinity, which JSON cannot hold, with None."""
     return {name: value if math.isfinite(value) else None for name, value in numbers.items()}
 
 
 def refuse_lfs_pointer(path: Path | str, start: bytes) -> None:
-    """Raise if a file, whose first bytes are `start`, only stands in for one in Git LFS."""
+    """Raise if a file that begins with `start` is a Git LFS pointer, and not the real file."""
     if start.startswith(b"version https://git-lfs."):
         raise UserError(f"{path} is a Git LFS pointer, not the data: run `git lfs pull`")
 
@@ -157,7 +160,7 @@ def parse_json(path: Path | str, raw: bytes) -> dict[str, Any]:
 
 
 def read_small(path: Path) -> bytes:
-    """The whole of a file that should be small, such as a config or a tokenizer."""
+    """Read a file that should be small, such as a config or a tokenizer. Refuses a huge one."""
     with reading(path):
         if path.stat().st_size > _MAX_JSON_BYTES:
             raise UserError(f"{path} is past the limit of {_MAX_JSON_BYTES >> 20} MiB for its kind")

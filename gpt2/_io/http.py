@@ -19,18 +19,18 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 Pause = Callable[[float], None]
 
-TIMEOUT_SECONDS = 30.0  # of silence
+TIMEOUT_SECONDS = 30.0  # without a byte from the server
 FIRST_WAIT_SECONDS = 0.5  # doubles with each failure in a row
 _LONGEST_WAIT_SECONDS = 60.0
 _ATTEMPTS = 16  # in a row with no new byte: about nine minutes of waiting
-_ATTEMPTS_AT_AN_UNKNOWN_HOST = 3  # one that never answered is more likely mistyped, or out of reach
+_ATTEMPTS_AT_AN_UNKNOWN_HOST = 3  # a host that never answered is probably mistyped or unreachable
 _HINTS = {
     401: "It may be private or mistyped; for Hugging Face, set HF_TOKEN",
     403: "Access is refused; for Hugging Face, accept the terms and set HF_TOKEN",
     404: "Check the name",
 }
 
-_answered: set[str] = set()  # hosts
+_answered: set[str] = set()  # the hosts that have answered at least once
 
 
 class ChangedError(UserError):
@@ -38,6 +38,8 @@ class ChangedError(UserError):
 
 
 class _TransientError(Exception):
+    """A failure that is worth retrying, after at least `wait` seconds."""
+
     def __init__(self, cause: str, wait: float = 0.0) -> None:
         super().__init__(cause)
         self.wait = wait
@@ -50,7 +52,7 @@ def shown(url: str) -> str:
 
 
 def _certificates() -> str | bool:
-    """Whom to trust. requests knows two variables of its own; Hugging Face's client knows these."""
+    """The CA certificates to trust: those that requests is told of, or else Hugging Face's."""
     if os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"):
         return True
     named = [os.environ.get(name, "") for name in ("SSL_CERT_FILE", "SSL_CERT_DIR")]
@@ -58,7 +60,7 @@ def _certificates() -> str | bool:
 
 
 def _get(url: str, **headers: str) -> Any:
-    """requests drops the user's token at a redirect to another host."""
+    """Start a streaming GET. On a redirect to another host, requests drops the user's token."""
     import requests
 
     headers |= hub.headers_for(url) | {"Accept-Encoding": "identity"}
@@ -78,6 +80,7 @@ def _get(url: str, **headers: str) -> Any:
 
 
 def _with_retries(url: str, pause: Pause, attempt: Callable[[], _T]) -> _T:
+    """Call `attempt` until it succeeds, with exponential backoff after network failures."""
     import requests
     import urllib3
 
@@ -101,18 +104,18 @@ def _with_retries(url: str, pause: Pause, attempt: Callable[[], _T]) -> _T:
 
 
 class RemoteFile(io.RawIOBase):
-    """A URL as a file. After a failure or a seek, it asks for the rest by range.
+    """A URL as a seekable file. After a failure or a seek, it requests the rest by HTTP range.
 
-    `version` is the server's mark for the content. If one is given, any other is an error.
+    `version` is the ETag or Last-Modified header. If it changes, reading raises ChangedError.
     """
 
     def __init__(self, url: str, pause: Pause, version: str | None = None) -> None:
         self.url, self.version, self._pause = url, version, pause
-        self.size: int | None = None  # until the server or the caller says
+        self.size: int | None = None  # unknown until the server or the caller sets it
         self._position = 0
         self._response: Any = None
         self._is_encoded = False
-        self._unwanted = 0  # bytes to pass over, where the server ignores ranges
+        self._unwanted = 0  # bytes to skip, where the server ignores ranges
 
     def connect(self) -> None:
         """Learn `size` and `version` without reading."""

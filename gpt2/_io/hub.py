@@ -1,7 +1,7 @@
-"""All that we ask of Hugging Face, through its own client: models' files, listings and the token.
+"""The Hugging Face Hub, through its own client: models' files, listings and the access token.
 
-The functions for a model's files also take a folder, which is a Path where a model's id is a str.
-An id may end in @ and a revision.
+A `source` is a local folder if it is a Path, and a model's id if it is a str. An id may end in @
+and a revision.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ OPENAI_MODELS = {
     name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 }
 
-# A revision has no slash, but for those of pull requests and of converted datasets.
+# Only the revisions of pull requests and of converted datasets contain a slash.
 _ADDRESS = re.compile(
     r"hf://(?:(?P<kind>dataset|space|model)s/)?(?P<name>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?"
@@ -31,7 +31,7 @@ _ADDRESS = re.compile(
 
 
 class MissingFileError(UserError):
-    """The folder or the model is there, and has no such file."""
+    """The folder or the model exists, but has no such file."""
 
 
 def _first_line(error: Exception) -> str:
@@ -49,7 +49,7 @@ def _is_absent(error: Exception) -> bool:
 
 
 def fetch(source: Path | str, *names: str) -> Path:
-    """The first of these files that the folder or the model has. A cached one needs no network."""
+    """The path of the first of these files that `source` has. A cached one needs no network."""
     missing = MissingFileError(f"{source} has no {' or '.join(names)}")
     if isinstance(source, Path):
         for name in names:
@@ -75,7 +75,7 @@ def fetch(source: Path | str, *names: str) -> Path:
 
 
 def revision_of(fetched: Path) -> str:
-    """The commit that a model's file is from. The cache has a folder for each."""
+    """The commit that a downloaded file is from, which is the name of its folder in the cache."""
     return fetched.parent.name
 
 
@@ -95,7 +95,7 @@ def _download(model: str, name: str) -> Path | None:
 
 
 def fetch_optional(source: Path | str, names: Sequence[str]) -> dict[str, Path]:
-    """Those of these files that there are. With no network, those that are in the cache."""
+    """The paths of whichever of these files exist. Offline, only cached ones are found."""
     found, unknown = {}, []
     for name in names:
         try:
@@ -123,6 +123,8 @@ def headers_for(url: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Repository:
+    """A repository on the Hub, at one revision."""
+
     kind: str  # "dataset", "space" or "model"
     name: str
     revision: str
@@ -147,7 +149,7 @@ class Repository:
     def files_under(self, folder: str) -> list[str]:
         """The paths of a folder's files at any depth, or none if there is no such folder.
 
-        The last listing stands in when the hub is out of reach, so that cached shards still train.
+        If the Hub is unreachable, the last listing is used, so that cached shards still train.
         """
         from huggingface_hub import HfApi
         from huggingface_hub.hf_api import RepoFile

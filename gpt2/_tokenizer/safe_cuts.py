@@ -1,7 +1,7 @@
-"""Where a long text may be cut, so that its pieces give the ids that the whole text gives.
+"""Where a long text may be cut without changing its token ids, so that it tokenises in parallel.
 
-Each pattern's match ends at such a place. Which places are safe depends on how a tokenizer splits
-text into words before it merges within them.
+Each pattern's match ends at such a place. Which places are safe depends on the pre-tokenizer, which
+splits text into words before BPE merges within them.
 """
 
 import re
@@ -20,12 +20,14 @@ _AFTER_A_WORD = r"[^\W_](?=[ \n\t])"
 
 
 def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """The steps of a normaliser or pre-tokenizer, which may be one step or a sequence."""
     if stage is None:
         return []
     return list(stage.get(key, [stage]))
 
 
 def _by_word_rules(described: dict[str, Any]) -> str | None:
+    """The pattern that the pre-tokenizer allows, ignoring added tokens; or None."""
     normalisers = {step["type"] for step in _steps(described["normalizer"], "normalizers")}
     steps, model = _steps(described["pre_tokenizer"], "pretokenizers"), described["model"]
     if not normalisers <= {"NFC", "NFD", "NFKC", "NFKD"} or model.get("dropout"):

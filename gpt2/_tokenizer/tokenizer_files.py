@@ -36,21 +36,23 @@ _FROM_LATIN1 = {byte: code for code, byte in _TO_LATIN1.items()}
 
 
 def spell(token: bytes) -> str:
+    """A token's bytes as the characters that stand for them in a byte-level BPE's files."""
     return token.decode("latin-1").translate(_FROM_LATIN1)
 
 
 def unspell(token: str) -> bytes:
+    """The inverse of `spell`."""
     return token.translate(_TO_LATIN1).encode("latin-1")
 
 
 def _as_entry(token: Any) -> dict[str, Any]:
-    """A special token is stored as its text, or as an object with its text and options."""
+    """A special token as a dictionary. The files hold either that or only its text."""
     entry = token if isinstance(token, dict) else {"content": token, "normalized": False}
     return entry | {"special": True}
 
 
 class TokenizerFiles:
-    """`contents` has each file's bytes by its name. `origin` names the tokenizer in messages."""
+    """Parses a tokenizer's files. `contents` has their bytes, and `origin` is for messages."""
 
     def __init__(self, origin: str, contents: Mapping[str, bytes]) -> None:
         self.origin, self.contents = origin, contents
@@ -62,7 +64,7 @@ class TokenizerFiles:
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        """tokenizer_config.json, with what older versions of transformers kept in another file."""
+        """tokenizer_config.json, merged with the special_tokens_map.json of older models."""
         config = self._json(CONFIG)
         return config if "added_tokens_decoder" in config else config | self._json(SPECIAL)
 
@@ -109,7 +111,7 @@ class TokenizerFiles:
 
     @property
     def is_bare_pair(self) -> bool:
-        """Whether there is only a vocab.json and merges.txt, to which no side file adds a rule."""
+        """Whether this is just a vocab.json and merges.txt, which no side file changes."""
         if WHOLE in self.contents:
             return False
         options = ("add_prefix_space", "add_bos_token")
@@ -208,7 +210,7 @@ class TokenizerFiles:
     def for_export(
         self, end_of_text: str, context: int | None, in_one_file: bool = False
     ) -> dict[str, bytes]:
-        """Files with which transformers 4 and 5 give a text the ids that it was trained on here."""
+        """The files to export, with which transformers 4 and 5 give the same ids as we do."""
         config: dict[str, Any] = {"eos_token": end_of_text, "bos_token": end_of_text}
         for key in (key for key in self.config if key.endswith("_token")):
             if (token := self.special_token(key)) is not None:
@@ -241,7 +243,7 @@ class TokenizerFiles:
         return {WHOLE: tokenizer.to_str().encode(), CONFIG: json_bytes(config)}
 
     def _adding_only_start_ids(self, tokenizer: Any) -> Any:
-        """A post-processor that never ends a prompt, as one that adds </s> or [SEP] would."""
+        """A post-processor that adds the start ids, and no </s> or [SEP] after a prompt."""
         from tokenizers import processors
 
         ids = self.start_ids(tokenizer)

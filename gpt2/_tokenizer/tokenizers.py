@@ -1,4 +1,4 @@
-"""What `--tokenizer` means, and turning ids back into text as they come."""
+"""The tokenizers that `--tokenizer` names, and decoding ids into text one at a time."""
 
 import functools
 import logging
@@ -31,13 +31,15 @@ GPT2_VOCAB_SIZE = 50257
 
 
 class Tokenizer(Protocol):
+    """Turns text into token ids and back."""
+
     @property
     def name(self) -> str | None:
-        """What `open_tokenizer` knows it as, if anything."""
+        """Its name for `open_tokenizer`, or None if it comes from a path."""
 
     @property
     def description(self) -> str:
-        """What it is, for the report at the start of a run. This opens no file."""
+        """A few words for the report at the start of a run. This opens no file."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -55,7 +57,7 @@ class Tokenizer(Protocol):
 
     @property
     def cuts(self) -> re.Pattern[str] | None:
-        """Text that is cut where a match ends gives the same ids. None if no place is known."""
+        """A pattern whose matches end where text can safely be cut, or None: see safe_cuts.py."""
 
     def encode(self, *texts: str) -> NDArray[Any]:
         """The texts' ids, with the end-of-text id and `start_ids` between each two.
@@ -111,9 +113,9 @@ class ByteTokenizer:
 
 
 class FileTokenizer:
-    """Built on first use, from files in a folder, on Hugging Face, or already in `files`.
+    """A tokenizer whose files are in a folder, on Hugging Face, or already in `files`.
 
-    So training on token files, with no samples, needs neither the files nor a network.
+    It loads on first use, so training on token files without samples needs no network.
     """
 
     _parser = TokenizerFiles
@@ -173,7 +175,7 @@ class FileTokenizer:
 
 
 def _read_files(source: Path | str, vocabulary: Path) -> dict[str, bytes]:
-    """A tokenizer.json of any name, or a vocab.json, with the files that go with it."""
+    """The bytes of a tokenizer.json or a vocab.json, and of the files that go with it."""
     if vocabulary.name == VOCAB:
         paths = {VOCAB: vocabulary, MERGES: hub.fetch(source, MERGES)}
     else:
@@ -183,7 +185,7 @@ def _read_files(source: Path | str, vocabulary: Path) -> dict[str, bytes]:
 
 
 def open_tokenizer(name: str) -> Tokenizer:
-    """A known name, a tokenizer.json, or a folder with one or with vocab.json and merges.txt."""
+    """Open a known name, a tokenizer.json, or a folder with that or vocab.json and merges.txt."""
     if name == "byte":
         return ByteTokenizer()
     if name in hub.OPENAI_MODELS:
@@ -202,7 +204,7 @@ def open_tokenizer(name: str) -> Tokenizer:
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """The ids of a text that stands at the start of what the model sees."""
+    """A prompt's ids, after any start ids that the tokenizer has."""
     if END_OF_TEXT in prompt:
         log.warning(
             "The prompt spells out %s, which stays text and is not the end-of-text token. An empty "
@@ -218,12 +220,13 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         # Some tokenizers drop the space that starts a text, so ids are decoded after earlier ones.
-        # Those must not start within a character, or some decoders would spoil all that follows.
+        # That context must not start inside a character, or some decoders garble what follows.
         self._shown, self._held = list(before[-8:]), list[int]()
         while "\ufffd" in tokenizer.decode(self._shown):
             del self._shown[0]
 
     def add(self, token: int) -> str:
+        """Decode one more token, and return the text that is now complete."""
         self._held.append(token)
         text = self.rest()
         if not text or text.endswith("\ufffd"):

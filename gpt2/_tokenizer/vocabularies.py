@@ -1,4 +1,4 @@
-"""A tokenizer's files, made into something that encodes: by tiktoken, or by `tokenizers`."""
+"""The two engines behind a `FileTokenizer`: tiktoken, and Hugging Face's `tokenizers`."""
 
 import functools
 import itertools
@@ -27,7 +27,7 @@ def _joined(documents: Sequence[Any], between: Sequence[int]) -> NDArray[Any]:
 
 
 class PlainVocabulary:
-    """A byte-pair encoding of just GPT-2's kind. tiktoken runs those several times faster."""
+    """A byte-level BPE with exactly GPT-2's rules, which tiktoken runs several times faster."""
 
     cuts: re.Pattern[str] | None = safe_cuts.LIKE_GPT2
     start_ids: tuple[int, ...] = ()
@@ -59,7 +59,7 @@ class PlainVocabulary:
 
     @property
     def _encoding(self) -> "tiktoken.Encoding":
-        """Each thread has its own, since a shared pattern matcher is a quarter slower."""
+        """This thread's own encoder: sharing one between threads is a quarter slower."""
         if not hasattr(self._per_thread, "encoding"):
             self._per_thread.encoding = self._build()
         return cast("tiktoken.Encoding", self._per_thread.encoding)
@@ -67,7 +67,7 @@ class PlainVocabulary:
     def encode(self, texts: Sequence[str]) -> NDArray[Any]:
         if len(texts) > 1 and any(END_OF_TEXT in text for text in texts):
             return _joined([self.encode([text]) for text in texts], [self.end_of_text])
-        # One long call, which threads can run side by side, takes the place of many short ones.
+        # One long call replaces many short ones, so that threads spend less time on the GIL.
         ends = {END_OF_TEXT} if len(texts) > 1 else set()
         try:
             return np.asarray(
@@ -109,8 +109,8 @@ class LibraryVocabulary:
         if self.start_ids != (self.end_of_text,):
             self._between += self.start_ids
 
-        # The library can spell out all special tokens or none. Only <|endoftext|> is to stay text,
-        # so the others are made ordinary added tokens, which always get their ids.
+        # The library encodes all special tokens as text, or none. Only <|endoftext|> should stay
+        # text, so the others become ordinary added tokens, which always get their ids.
         described = json.loads(whole.to_str())
         if not files.config.get("split_special_tokens"):
             for token in described["added_tokens"]:
@@ -150,6 +150,7 @@ class LibraryVocabulary:
 
 
 def vocabulary_of(files: TokenizerFiles) -> PlainVocabulary | LibraryVocabulary:
+    """The fastest engine that gives these files' ids."""
     if files.is_bare_pair:
         vocab, merges = files.vocab_and_merges
         if PlainVocabulary.fits(vocab, merges):

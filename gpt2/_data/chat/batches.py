@@ -15,7 +15,7 @@ from gpt2._data.state import DataState
 from gpt2._data.tokens.summary import counted
 from gpt2.errors import UserError
 
-_SHOWN_CHARACTERS = 300  # of each stretch of the example that the start shows
+_SHOWN_CHARACTERS = 300  # of each part of the example in the report
 
 
 class ExampleBatches(BatchSource):
@@ -89,6 +89,7 @@ class ExampleBatches(BatchSource):
         return "\n".join([*lines, *(f"  | {line}" for line in marked.split("\n"))])
 
     def _marked(self, example: Example) -> str:
+        """An example's text, with its scored parts in [[brackets]]."""
         text, pairs = "", zip(example.ids.tolist(), example.is_scored.tolist(), strict=True)
         half = _SHOWN_CHARACTERS // 2
         for is_scored, stretch in itertools.groupby(pairs, lambda pair: pair[1]):

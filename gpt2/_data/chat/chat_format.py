@@ -1,7 +1,7 @@
-"""From a conversation to token ids, by the model's chat template.
+"""Turning a conversation into token ids, by the model's chat template.
 
-A template is a small Jinja program that comes with a model, so it runs in Jinja's sandbox. The
-special tokens that it writes get their ids. One that a message spells out stays text.
+A template is a small Jinja program that comes with a model, so it runs in Jinja's sandbox. Special
+tokens that the template writes get their ids. Those inside a message stay plain text.
 """
 
 import datetime
@@ -40,7 +40,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _compiled(source: str, now: datetime.datetime) -> Any:
-    """The template, with the options and the functions that transformers gives it."""
+    """Compile a template with the options and the functions that transformers gives it."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     environment = ImmutableSandboxedEnvironment(
@@ -55,6 +55,7 @@ def _compiled(source: str, now: datetime.datetime) -> Any:
 
 
 def _own_template(files: TokenizerFiles) -> Any:
+    """The model's default chat template, or None."""
     template = files.chat_template
     if isinstance(template, list):  # of templates with names
         named = (each for each in template if isinstance(each, dict))
@@ -67,7 +68,7 @@ def _common_length(first: str, second: str) -> int:
 
 
 class ChatFormat:
-    """Some templates write the date. `now` is the one that they get, if not today's."""
+    """A tokenizer with its chat template. `now` is the date for templates that write one."""
 
     def __init__(self, tokenizer: Tokenizer, now: datetime.datetime | None = None) -> None:
         from tokenizers import AddedToken, processors
@@ -87,8 +88,8 @@ class ChatFormat:
         self.template = own or ("{{ bos_token }}" if tokenizer.start_ids else "") + PLAIN_TEMPLATE
         self._compiled: Any = None
 
-        # Our copy of the tokenizer spells out every special token. It has a new token for each,
-        # with a mark before it that no text has, and the template's own special tokens get that.
+        # This copy of the tokenizer encodes special tokens as plain text. For each, it gets a new
+        # token with a random marker in front, which `_text` puts before the template's own.
         self._tokenizer = files.whole_tokenizer(warn=False)  # opening it has warned
         added = self._tokenizer.get_added_tokens_decoder()
         special = {number: token for number, token in added.items() if token.special}
@@ -125,9 +126,9 @@ class ChatFormat:
             ) from error
 
     def _text(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        """The template's text, with a mark before each special token that it has written."""
+        """The rendered text, with a marker before each special token that the template wrote."""
 
-        # While the template runs, a message's special tokens are broken up, so they get no mark.
+        # While the template runs, a message's special tokens are broken up, to get no marker.
         def split(found: re.Match[str]) -> str:
             return self._split.join(found[0])
 
@@ -139,7 +140,7 @@ class ChatFormat:
         return self._special.sub(lambda found: self._mark + found[0], text).replace(self._split, "")
 
     def _encoded(self, text: str) -> tuple[list[int], Any]:
-        """The ids, and the library's encoding."""
+        """The ids of a marked text, and the `tokenizers.Encoding` with their offsets."""
         try:
             encoding = self._tokenizer.encode(text, add_special_tokens=False)
         except Exception as error:  # the library raises nothing more specific
@@ -147,16 +148,17 @@ class ChatFormat:
         return [self._real_ids.get(number, number) for number in encoding.ids], encoding
 
     def encode(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> list[int]:
-        """With `add_generation_prompt`, the ids go on to where the model's answer starts."""
+        """A conversation's ids. `add_generation_prompt` appends the start of the model's turn."""
         return self._encoded(self._text(messages, add_generation_prompt))[0]
 
     def encode_with_answers(
         self, messages: Sequence[Message], answers: Sequence[int]
     ) -> tuple[list[int], NDArray[Any]]:
-        """The ids, and whether each belongs to one of the messages with these numbers.
+        """A conversation's ids, and a mask of those in the messages numbered in `answers`.
 
-        An answer is all that the model must write: from the end of its prompt, through the token
-        that ends its turn. If the template ends the last one with no such token, it gets one.
+        An answer is all that the model must write: from the end of its prompt through the token
+        that ends its turn. If the template ends the last answer with no such token, end-of-text is
+        added.
         """
         text = self._text(messages, False)
         spans = [self._answer_in(text, messages, index) for index in answers]
@@ -172,7 +174,7 @@ class ChatFormat:
     ) -> tuple[int, int, bool]:
         """Where an answer starts and stops in `text`, and whether a special token ends it.
 
-        What the template writes around a stand-in for the answer, it writes around the real one.
+        It renders the conversation with a placeholder for that answer, and compares the two texts.
         """
         stand_in = uuid.uuid4().hex
         changed = list(messages)

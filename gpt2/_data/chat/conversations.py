@@ -1,4 +1,4 @@
-"""The conversation in a record, in each of the forms in which people store questions and chats."""
+"""Parsing a record into a conversation, in the OpenAI, ShareGPT, Alpaca and prompt formats."""
 
 import ast
 import contextlib
@@ -45,7 +45,7 @@ def forms_for(config: DataConfig) -> list[Form]:
 
 
 def _field(record: Mapping[str, Any], name: str) -> Any:
-    """A spreadsheet's columns often start with a capital, so the case does not matter."""
+    """A record's field, ignoring case: a spreadsheet's columns often start with a capital."""
     if name in record:
         return record[name]
     return next((x for key, x in record.items() if key.casefold() == name.casefold()), None)
@@ -56,6 +56,7 @@ def has_field(record: Mapping[str, Any], name: str) -> bool:
 
 
 def form_of(record: Mapping[str, Any], forms: list[Form]) -> Form | None:
+    """The first of `forms` whose fields the record has, or None."""
     present = [form for form in forms if all(has_field(record, name) for name in form.fields)]
     # In Parquet every row has every column, so one that is filled goes first.
     filled = [form for form in present if _field(record, form.fields[0]) is not None]
@@ -77,7 +78,7 @@ def _as_text(value: Any, name: str) -> str:
 
 
 def _as_list(value: Any, name: str) -> list[Any]:
-    """In a table's cell a list is written as JSON, or as pandas writes it."""
+    """A field's list, which a table's cell holds as JSON or as a Python literal."""
     for parse in (json.loads, ast.literal_eval):
         if isinstance(value, str):
             with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
@@ -88,7 +89,7 @@ def _as_list(value: Any, name: str) -> list[Any]:
 
 
 def _turns(value: Any, name: str) -> list[tuple[Message, bool]]:
-    """Each message, and whether it is an answer to learn. OpenAI marks others by a weight of 0."""
+    """Each message, and whether it is an answer to train on. A "weight" of 0 excludes one."""
     turns: list[tuple[Message, bool]] = []
     for number, turn in enumerate(_as_list(value, name), 1):
         is_sharegpt = isinstance(turn, dict) and "from" in turn
@@ -111,7 +112,7 @@ def _turns(value: Any, name: str) -> list[tuple[Message, bool]]:
 
 
 def _is_message_list(value: Any) -> bool:
-    """Whether a text is a whole list of messages, as a table's cell holds one."""
+    """Whether a string is a serialised list of messages, as in a table's cell."""
     with contextlib.suppress(UserError):
         if isinstance(value, str) and value.lstrip().startswith("["):
             keys = [x.keys() if isinstance(x, dict) else set() for x in _as_list(value, "")]
@@ -124,7 +125,7 @@ def _is_message_list(value: Any) -> bool:
 def _prompt_or_completion(
     record: Mapping[str, Any], name: str, role: str
 ) -> list[tuple[Message, bool]]:
-    """A prompt or a completion, which is a text or a list of messages."""
+    """The turns in a field that holds either one text or a list of messages."""
     value = _field(record, name)
     if isinstance(value, list) or _is_message_list(value):
         return _turns(value, name)
@@ -132,7 +133,7 @@ def _prompt_or_completion(
 
 
 def conversation_in(record: Mapping[str, Any], form: Form) -> Conversation:
-    """Raises UserError with what is wrong, to which the caller adds where."""
+    """A record's conversation. Raises a UserError to which the caller adds the line."""
     if len(form.fields) == 1:
         turns = _turns(_field(record, form.fields[0]), form.fields[0])
     else:

@@ -34,14 +34,16 @@ _DATE = datetime.datetime(2024, 7, 26)
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """One tokenised conversation."""
+
     ids: NDArray[Any]
     is_scored: NDArray[Any]  # for each id
     answer_start: int
-    where: str
+    where: str  # as in "line 3 of a.jsonl"
 
     @property
     def length(self) -> int:
-        """The positions that it takes in a row. Its last token is only a target."""
+        """The number of positions that it takes in a row. Its last token is only a target."""
         return len(self.ids) - 1
 
 
@@ -56,7 +58,7 @@ class Input:
 
 
 def _expand(pattern: str, config: DataConfig) -> tuple[list[Location], list[Location]]:
-    """The files to read, and the others of a folder that hold text."""
+    """A pattern's files of records, and any other text files in its folder."""
     expand = locations.expand_remote if locations.is_remote(pattern) else locations.expand_local
     found = expand(pattern)
     if not found.in_folder:
@@ -78,14 +80,15 @@ def _records(file: IO[bytes], name: str, config: DataConfig) -> Iterator[Record]
 
 
 def _give_up(seconds: float) -> None:
+    """A `Pause` that refuses to wait, so that a remote file is tried only once."""
     if seconds:
         raise UserError("the server does not answer")
 
 
 def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:
-    """Whether the data is questions or chats, as the flags or else its first record say.
+    """Whether the data is questions or chats, by the flags or else by its first record.
 
-    A record that also has the text field is text, unless `--loss-on` is given.
+    A record that also has a "text" field counts as text, unless `--loss-on` is given.
     """
     if config.prompt_field or config.completion_field or config.loss_on == "answers":
         return True
@@ -93,9 +96,9 @@ def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:
         return False
     try:
         name, record = _first_record(patterns[0], config)
-    except BadRowError:  # the reader of text might take the whole table for plain text
+    except BadRowError:  # as text, the whole table might silently be read as one document
         raise
-    except (UserError, OSError):  # that reader will say what is wrong
+    except (UserError, OSError):  # opening it as text will report the problem
         return False
     form = conversations.form_of(record, conversations.forms_for(config))
     if form is not None and conversations.has_field(record, "text") and not config.loss_on:
@@ -110,7 +113,7 @@ def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:
 
 
 def _first_record(pattern: str, config: DataConfig) -> Record:
-    """With its file's name. It has no fields if there is no record."""
+    """The first file's name and its first record, which is empty if there is none."""
     found, _ = _expand(pattern, config)
     if not found or not _holds_records(location := found[0]):
         return pattern, {}
@@ -124,12 +127,15 @@ def _first_record(pattern: str, config: DataConfig) -> Record:
 
 
 class ExampleReader:
+    """Reads and tokenises files of examples, up to a limit on their total size."""
+
     def __init__(self, opener: Opener) -> None:
         self._opener, self._config = opener, opener.config
         self._tokens = self._bytes = 0
         self.chat = ChatFormat(opener.tokenizer, _DATE)
 
     def read(self, patterns: Sequence[str]) -> Input:
+        """The examples in the files that these patterns match."""
         if not patterns or any(pattern in datasets.NAMES for pattern in patterns):
             raise UserError(
                 "--prompt-field, --completion-field and --loss-on are for files of questions or "
@@ -145,7 +151,7 @@ class ExampleReader:
         return found
 
     def _files_of(self, pattern: str) -> Iterator[tuple[Path, str, str]]:
-        """Each file on the disk, with its name and its split."""
+        """Yield each file's local path, its name and its split. Remote ones are downloaded."""
         found, others = _expand(pattern, self._config)
         if others:
             names = describe([name_of(location) for location in others])
@@ -162,7 +168,7 @@ class ExampleReader:
             yield path, name_of(location), split
 
     def _read(self, path: Path, name: str, found: Input) -> list[Example]:
-        """For the background thread."""
+        """One file's examples. It runs on the background thread."""
         background, forms = self._opener.background, conversations.forms_for(self._config)
         examples = []
         with files.reading(path), path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""A run's questions and chats: read before it is planned, since its defaults follow from them."""
+"""All the examples of a run. They are read before planning, since they decide its defaults."""
 
 import dataclasses
 import zlib
@@ -21,6 +21,8 @@ _STEP_TOKENS = 2048  # by default, the most in a row and in a batch
 
 @dataclass(frozen=True, kw_only=True)
 class Examples:
+    """A run's training and validation examples, and what follows from them."""
+
     inputs: list[Input]  # one, unless --data-weights mixes several
     validation: list[Example]
     are_held_out: bool  # whether the validation examples were taken from the inputs
@@ -35,6 +37,7 @@ class Examples:
         return (self.validation or self.inputs[0].training)[0]
 
     def with_defaults(self, config: TrainConfig) -> TrainConfig:
+        """The config with the defaults for fine-tuning on these examples."""
         config = dataclasses.replace(
             config,
             loss_on=config.loss_on or "answers",
@@ -57,7 +60,7 @@ class Examples:
 
 
 def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """Up to a tenth are held out. The question decides, so its copies all fall on one side."""
+    """Training and held-out examples, up to a tenth. Copies of a question fall on the same side."""
     marks = [zlib.crc32(x.ids[: x.answer_start].astype("<i4").data) for x in examples]
     limit = sorted(marks)[min(len(marks) // 10, _MOST_HELD_OUT)]
     pairs = list(zip(examples, marks, strict=True))

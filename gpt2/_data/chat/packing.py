@@ -19,13 +19,13 @@ _SHORTEST_ROW = 64
 
 
 def row_length_for(examples: Sequence[Example], most: int) -> int:
-    """A length that holds the longest example, if `most` allows it."""
+    """The row length that fits the longest example, rounded up to 64 and at most `most`."""
     longest = max(example.length for example in examples)
     return min(longest + -longest % _SHORTEST_ROW, most)
 
 
 def drop_too_long(examples: Sequence[Example], seq_len: int, name: str) -> list[Example]:
-    """An example is never cut, since the model would learn to stop in the middle of an answer."""
+    """The examples that fit a row. Cutting one would teach the model to stop mid-answer."""
     fitting = [example for example in examples if example.length <= seq_len]
     if len(fitting) < len(examples):
         longest = max(examples, key=lambda example: example.length)
@@ -83,4 +83,5 @@ class PackedRows:
 
 
 def batch_of(rows_B3T: NDArray[Any]) -> Batch:
+    """The batch that holds rows from `PackedRows.rows`."""
     return Batch(rows_B3T[:, 0], rows_B3T[:, 1], rows_B3T[:, 2])

@@ -12,9 +12,11 @@ from gpt2._tokenizer.tokenizers import Tokenizer
 
 @dataclass(frozen=True)
 class Dataset:
+    """The patterns of a dataset's two splits, and how they are read."""
+
     training: str
     validation: str
-    tokenizer: str | None = None  # that made it, if it holds ids
+    tokenizer: str | None = None  # the tokenizer that made it, if it holds token ids
     document_separator: str | None = None
 
 
@@ -34,7 +36,7 @@ DATASETS = {
     ),
 }
 
-# Tiny Shakespeare, from Andrej Karpathy's char-rnn, has a recipe of its own.
+# Tiny Shakespeare, from Andrej Karpathy's char-rnn, is split by `shakespeare_ids`.
 SHAKESPEARE = "tinyshakespeare"
 SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"

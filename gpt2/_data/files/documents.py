@@ -1,4 +1,4 @@
-"""The documents of a file: plain text, JSON, a table or Parquet, compressed or not."""
+"""Reading a file as documents: plain text, JSON, a table or Parquet, compressed or not."""
 
 import contextlib
 import itertools
@@ -28,7 +28,7 @@ RECORD_SUFFIXES = (".parquet", *JSON_SUFFIXES, *TABLE_SUFFIXES)
 _PARQUET = re.compile(rb"PAR1[\x00-\x1f]")
 _COMPRESSIONS = {
     ".gz": re.compile(rb"\x1f\x8b\x08"),
-    ".zst": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # or a frame to skip
+    ".zst": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # or a skippable frame
     ".bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"),
     ".xz": re.compile(rb"\xfd7zXZ\x00"),
 }
@@ -36,11 +36,11 @@ _COMPRESSIONS = {
 
 @dataclass(frozen=True)
 class Documents:
-    """An opened file."""
+    """An opened file's documents, as a stream of fragments."""
 
     kind: str  # what it is read as, in words
     fragments: Iterator[Fragment]
-    notice: str | None = None  # what the user should hear about that
+    notice: str | None = None  # a warning about how the file was interpreted
 
 
 def has_magic(start: bytes) -> bool:
@@ -49,7 +49,7 @@ def has_magic(start: bytes) -> bool:
 
 
 def suffix_of(name: str) -> str:
-    """The suffix that tells a file's kind: that of a.jsonl.gz is ".jsonl"."""
+    """A file's extension, ignoring any compression: for a.jsonl.gz it is ".jsonl"."""
     # pathlib would take seconds over a folder of many files.
     stem, suffix = os.path.splitext(name.lower())  # noqa: PTH122
     if suffix in (*_COMPRESSIONS, ".zstd", ".gzip"):
@@ -74,6 +74,7 @@ def _decompressed(file: IO[bytes], start: bytes) -> Any:
 
 @contextlib.contextmanager
 def _clean_errors(name: str) -> Iterator[None]:
+    """Turn any failure to decode a file into a UserError that names it."""
     try:
         yield
     except (UserError, CancelledError, MemoryError):
@@ -172,6 +173,7 @@ def _of_text(pieces: Iterable[str], name: str) -> Iterator[Fragment]:
 
 
 def _of_records(found: Iterable[Record], name: str, field: str) -> Iterator[Fragment]:
+    """The text in each record's `field`, as one document."""
     with _clean_errors(name):
         for index, (where, record) in enumerate(found):
             if field not in record:
@@ -194,7 +196,7 @@ def _of_records(found: Iterable[Record], name: str, field: str) -> Iterator[Frag
 def open_records(
     file: IO[bytes], name: str, encoding: str | None, columns: Sequence[str]
 ) -> Iterator[Record]:
-    """A file's records, with all their fields. A table's header is known by one of `columns`."""
+    """A file's records with all their fields. A table's header must name one of `columns`."""
     with _clean_errors(name):
         pieces = _text_of(file, name, encoding)
         if pieces is None:

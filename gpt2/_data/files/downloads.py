@@ -23,17 +23,22 @@ def file_name(url: str) -> str:
 
 
 def cached_path(url: str) -> Path:
+    """Where the cache keeps the file at this URL."""
     key = hashlib.sha256(url.encode()).hexdigest()[:16]
     name = re.sub(r"[^\w.-]", "_", file_name(url), flags=re.ASCII)[-80:]
     return files.cache_folder() / "downloads" / f"{key}-{name}"
 
 
 def _beside(path: Path, kind: str) -> Path:
+    """The hidden file that goes with a download: its "part", "lock" or "version"."""
     return path.with_name(f".{path.name}.{kind}")
 
 
 class Downloads:
-    """Fetches files in the background. Past `limit` bytes, the least recently used ones go."""
+    """Fetches files in the background. Evicts the least recently used ones above `limit` bytes.
+
+    A `user` is any object that reads files one after another, such as a corpus.
+    """
 
     def __init__(self, background: Background, limit: int | None) -> None:
         self._background, self._limit = background, limit
@@ -42,7 +47,7 @@ class Downloads:
         self._expected: dict[object, list[Path]] = {}
 
     def prefetch(self, user: object, urls: list[str]) -> None:
-        """Start on what `user` needs next, as far as there is room. Failures wait for `get`."""
+        """Start to fetch what `user` needs next, if there is room. Errors surface in `get`."""
         self._expected[user] = [cached_path(url) for url in urls]
         for url in urls:
             job = self._jobs.get(url)
@@ -54,7 +59,7 @@ class Downloads:
         return self._jobs[url]
 
     def get(self, user: object, url: str) -> Path:
-        """The whole file. This process does not evict it until `user` gets another."""
+        """Wait for a file's path. This process does not evict it until `user` gets another."""
         self._in_use[user] = path = cached_path(url)
         if not path.exists() and (job := self._jobs.get(url)) is not None and not job.done():
             with contextlib.suppress(_NoRoomError):
@@ -95,7 +100,7 @@ class Downloads:
     def _download(self, url: str, path: Path, needed: bool) -> None:
         part, mark = _beside(path, "part"), _beside(path, "version")
         with files.writing(path):
-            # With no mark to compare, what an earlier process left may be of another file.
+            # A partial download is resumed only if its version is known: the file may have changed.
             version = mark.read_text() if mark.exists() and part.exists() else ""
             with (
                 http.RemoteFile(url, self._background.pause, version or None) as remote,
@@ -119,7 +124,7 @@ class Downloads:
             if piece := remote.read(_PIECE_BYTES):
                 file.write(piece)
                 continue
-            # A server that gave no length may just have hung up. A shard's header knows better.
+            # A server that gave no length may have hung up early. A shard's header has the length.
             size = file.tell()
             file.seek(0)
             stated = shards.stated_size(file.read(llmc_header.BYTES))
@@ -129,6 +134,7 @@ class Downloads:
             remote.size = stated
 
     def _make_room(self, path: Path, size: int, needed: bool) -> None:
+        """Evict files until `size` more bytes fit. A prefetch never evicts another prefetch."""
         if self._limit is None:
             return
         kept = {*self._in_use.values()}
@@ -156,7 +162,7 @@ class _NoRoomError(Exception):
 
 
 def _evict(path: Path) -> bool:
-    """Remove a whole file, or a part that no process is adding to. Returns whether it went."""
+    """Remove a download, or a partial one that no process is writing. Returns whether it did."""
     from filelock import FileLock
 
     if not path.name.startswith("."):

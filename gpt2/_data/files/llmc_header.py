@@ -1,4 +1,4 @@
-"""What all of llm.c's files start with: 256 int32 values, of which the first names the kind."""
+"""The header of all llm.c's files: 256 int32 values, of which the first is a magic number."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ def pack(magic: int, *values: int) -> bytes:
 
 
 def unpack(start: bytes) -> list[int]:
-    """The values at the start of a file, with 0 for those that it is too short to hold."""
+    """The header's values, padded with zeros if `start` is too short."""
     return list(np.frombuffer(start[:BYTES].ljust(BYTES, b"\0"), "<i4").tolist())
 
 

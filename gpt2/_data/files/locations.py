@@ -1,4 +1,4 @@
-"""From what the user typed to files and URLs: folders, globs, ranges and hf:// patterns."""
+"""Expanding what the user typed into files and URLs: folders, globs, ranges and hf:// patterns."""
 
 import fnmatch
 import functools
@@ -19,11 +19,11 @@ Location = Path | str  # a str is a URL
 _MOST_URLS = 1_000_000
 _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 _LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
-# What a run writes to its folder. That is never data, even where the folder lies among the data.
+# What a run writes to its folder. These are never read as data, even if the folder lies among it.
 _RUN_OUTPUT = re.compile(
     r"settings\.json|metrics.*\.jsonl|checkpoints|base|tensorboard|main\.log|DONE_\d+"
 )
-# A path on the hub that ends like this is a file. Any other may be a folder, as 20231101.en is.
+# A Hub path with one of these extensions is a file. Any other may be a folder, like 20231101.en.
 _DATA_FILE = re.compile(r".*\.(txt|jsonl?|csv|tsv|parquet|bin|npy|gz|zst|bz2|xz)")
 
 
@@ -40,6 +40,7 @@ def is_remote(pattern: str) -> bool:
 
 
 def name_of(location: Location) -> str:
+    """A location's name for messages, without any password or signature."""
     return str(location) if isinstance(location, Path) else http.shown(location)
 
 
@@ -52,6 +53,7 @@ def base_name(location: Location) -> str:
 
 
 def describe(names: Sequence[str]) -> str:
+    """A short name for a list of files, as in "a.txt and 3 more"."""
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
 
 
@@ -73,7 +75,7 @@ def _holds_a_run(folder: Path) -> bool:
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder under this one, once however many links lead to it, with its files' names."""
+    """Yield each folder under this one with its files' names. Links never cause a second visit."""
 
     def refuse(error: OSError) -> None:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
@@ -101,7 +103,7 @@ def _files_under(folder: Path) -> list[Path]:
 
 
 def _glob(pattern: str) -> list[Path]:
-    """As Python's glob, whose `**` would follow a loop of links round and round."""
+    """Like Python's glob, but `**` does not follow a cycle of links forever."""
     parts = Path(pattern).parts
     if "**" not in parts:
         return [Path(name) for name in glob.glob(pattern)]  # noqa: PTH207
@@ -114,6 +116,7 @@ def _glob(pattern: str) -> list[Path]:
 
 
 def _without_runs(paths: list[Path]) -> list[Path]:
+    """The paths without those that a run has written to its own folder."""
     holds_a_run = functools.cache(_holds_a_run)
 
     def is_of_a_run(path: Path) -> bool:
@@ -161,6 +164,7 @@ def expand_local(
 
 
 def expand_remote(pattern: str) -> Found:
+    """The URLs of an http(s) address with ranges, or of an hf:// file, folder or glob."""
     if not pattern.startswith("hf://"):
         if "*" in pattern.partition("?")[0]:
             raise UserError(

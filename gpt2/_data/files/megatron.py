@@ -1,4 +1,4 @@
-"""Megatron's indexed datasets: all sequences back to back in a .bin, and their places in a .idx."""
+"""Megatron's indexed datasets: all sequences back to back in a .bin, their offsets in a .idx."""
 
 import itertools
 import struct
@@ -18,7 +18,7 @@ _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 def index_of(path: Path) -> Path | None:
-    """The .idx of the dataset that `path` is the prefix or a file of, if there is one."""
+    """The .idx of the dataset that `path` names, by its prefix or by one of its files; or None."""
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
     index = Path(f"{prefix}.idx")
     with reading(path):
@@ -26,7 +26,7 @@ def index_of(path: Path) -> Path | None:
 
 
 def indices_among(locations: Sequence[Path | str]) -> dict[Path | str, Path]:
-    """Each of these files that belongs to a Megatron dataset, with that dataset's index."""
+    """A map from each file that belongs to a Megatron dataset to that dataset's .idx."""
     paths = [path for path in locations if isinstance(path, Path)]
     pairs = [(path, index_of(path)) for path in paths if path.suffix in (".bin", ".idx")]
     return {path: index for path, index in pairs if index is not None}
@@ -39,7 +39,7 @@ def _bounds(count: int, shares: list[float]) -> list[int]:
 
 
 def open_dataset(index: Path, shares: list[float] | None) -> tuple[Shard, Shard | None]:
-    """Training data; and with `shares` of the sequences, validation data. A third is left out."""
+    """The training and validation data, split by `shares`. A third share, for tests, is unused."""
     data = index.with_suffix(".bin")
     with reading(index), index.open("rb") as file:
         start, index_size = file.read(64), index.stat().st_size

@@ -11,7 +11,7 @@ from typing import IO, Any
 from gpt2._extras import require_library
 from gpt2.errors import UserError
 
-Record = tuple[str, dict[str, Any]]  # where it stands, in words, and its fields
+Record = tuple[str, dict[str, Any]]  # its place, as in "line 3 of a.jsonl", and its fields
 
 MAX_RECORD_CHARACTERS = 1 << 26
 HEADER_LINES = 10  # a table's header may follow a title, a note or empty lines
@@ -20,7 +20,7 @@ _BETWEEN_VALUES = re.compile(r"[ \n\t\ufeff]*")
 
 
 def lines(pieces: Iterable[str], name: str) -> Iterator[str]:
-    """The lines, with their ends. Only "\\n" ends one: a field may hold Unicode's other ends."""
+    """Split a text into lines, keeping their ends. Only "\\n" ends one, and not U+2028 or such."""
     count, open_line, length = 0, list[str](), 0
     for piece in pieces:
         first, *others = piece.split("\n")
@@ -39,7 +39,7 @@ def lines(pieces: Iterable[str], name: str) -> Iterator[str]:
 
 
 def from_json(pieces: Iterable[str], name: str) -> Iterator[Record]:
-    """JSON Lines, an array of records, or objects that are each written over several lines."""
+    """The records of JSON Lines, of a JSON array, or of objects that span several lines."""
     pieces, start = iter(pieces), ""
     while len(start.lstrip()) < 2 and (piece := next(pieces, None)) is not None:
         start += piece
@@ -79,7 +79,7 @@ class _JsonText:
         self.line = 1  # the line that `_at` is in
 
     def _read_more(self) -> bool:
-        """Double what lies ahead in the window. Returns False at the end of the text."""
+        """Double the unread part of the window. Returns False at the end of the text."""
         parts = [self._text[self._at :]]
         added = 0
         while added <= len(parts[0]) and (piece := next(self._pieces, None)) is not None:
@@ -101,7 +101,7 @@ class _JsonText:
                 return self._text[self._at : self._at + 1]
 
     def take(self, character: str) -> bool:
-        """Pass over this character, if it comes next."""
+        """Consume `character` if it comes next, and return whether it did."""
         if self.peek() != character:
             return False
         self._at += 1
@@ -126,6 +126,7 @@ class _JsonText:
 
 
 def _from_json_values(pieces: Iterable[str], name: str) -> Iterator[Record]:
+    """The records of JSON that is not one object per line."""
     text, numbers = _JsonText(pieces, name), itertools.count(1)
 
     def next_record() -> Record:
@@ -175,11 +176,11 @@ def find_header(first_lines: list[str], field: str) -> Header | None:
 
 
 class BadRowError(UserError):
-    """A table has the columns that were looked for, and a row that cannot be read."""
+    """A table has the expected columns, but one of its rows cannot be parsed."""
 
 
 def from_table(rows: Iterable[str], name: str, header: Header) -> Iterator[Record]:
-    """A CSV or TSV file. `rows` has the lines after the header."""
+    """The records of a CSV or TSV file. `rows` has the lines after the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     reader = csv.reader(rows, delimiter=header.delimiter, strict=True)
     width = len(header.columns)
@@ -204,7 +205,7 @@ def from_table(rows: Iterable[str], name: str, header: Header) -> Iterator[Recor
 
 
 def from_parquet(file: IO[bytes], name: str, field: str | None = None) -> Iterator[Record]:
-    """With a `field`, only that column is read."""
+    """The rows of a Parquet file. With a `field`, only that column is read."""
     require_library(f"{name} is Parquet, which", "pyarrow")
     from pyarrow import parquet
 
@@ -218,6 +219,7 @@ def from_parquet(file: IO[bytes], name: str, field: str | None = None) -> Iterat
 
 
 def missing_field(where: str, field: str, fields: Iterable[str]) -> UserError:
+    """The error for a record that lacks `field`, listing the `fields` that it has."""
     listed = ", ".join(name[:40] for name in itertools.islice(fields, 12)) or "none"
     return UserError(
         f'{where} has no "{field}": name one with --text-field (it has {listed}), or two with '

@@ -1,4 +1,4 @@
-"""Runs of tokens, and llm.c's token files that hold them."""
+"""Shards, which are flat arrays of token ids, and llm.c's files that hold them."""
 
 import mmap
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _FORMATS = {llmc_header.TOKENS_16: (1, "<u2"), llmc_header.TOKENS_32: (7, "<u4")
 
 @dataclass(frozen=True)
 class Shard:
-    """Tokens that are mapped only while in use, so that a thousand shards hold no open files."""
+    """An array of token ids, mapped only while in use so that many shards hold no open files."""
 
     name: str
     count: int
@@ -34,11 +34,11 @@ class Shard:
         return Shard(self.name, stop - start, lambda: self.open()[start:stop])
 
     def rows(self, seq_len: int) -> int:
-        """How many rows of `seq_len + 1` tokens it holds. Neighbouring rows share one token."""
+        """The number of rows of `seq_len + 1` tokens. Neighbouring rows share one token."""
         return max(self.count - 1, 0) // seq_len
 
     def check(self, tokens: NDArray[Any], vocab_size: int) -> None:
-        """Refuse `tokens`, which came from this shard, if the model has no row for one of them."""
+        """Refuse `tokens`, which came from this shard, if an id is outside the vocabulary."""
         if tokens.size and (largest := int(tokens.max())) >= vocab_size:
             raise UserError(
                 f"{self.name} holds token id {largest}, beyond the model's vocabulary of "
@@ -49,7 +49,7 @@ class Shard:
 
 
 def require_whole(tokens: NDArray[Any], name: str) -> None:
-    """Raise if the file behind these tokens has been cut short, as reading it would be fatal."""
+    """Raise if the file behind these mapped tokens was truncated: reading it would crash."""
     memory: Any = tokens
     while isinstance(memory, np.ndarray):
         memory = memory.base
@@ -58,6 +58,8 @@ def require_whole(tokens: NDArray[Any], name: str) -> None:
 
 
 def mapped(path: Path, name: str, dtype: Any, offset: int, count: int) -> Shard:
+    """A shard that memory-maps `count` ids from byte `offset` of a file."""
+
     def open_tokens() -> NDArray[Any]:
         try:
             with reading(path):
@@ -69,7 +71,7 @@ def mapped(path: Path, name: str, dtype: Any, offset: int, count: int) -> Shard:
 
 
 def after_header(path: Path, name: str, dtype: Any, offset: int, count: int) -> Shard:
-    """As `mapped`, for a file whose header states `count`. Refuses a file of another size."""
+    """A mapped shard whose count comes from a header. Refuses a file of another size."""
     with reading(path):
         size, expected = path.stat().st_size, offset + count * np.dtype(dtype).itemsize
     if size != expected:

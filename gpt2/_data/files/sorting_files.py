@@ -1,4 +1,4 @@
-"""Which of the files in a folder or a glob are for training, for validation, or left out."""
+"""Sorting the files of a folder or a glob into training data, validation data and the rest."""
 
 import re
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json", re.IGNORECASE
 )
 _DATA_SUFFIXES = (".txt", *documents.RECORD_SUFFIXES)
-# Pictures that are stored as text; and what cannot be looked into because it is at a URL.
 _PICTURES_IN_TEXT = (".svg", ".eps", ".ps", ".xpm", ".drawio", ".excalidraw")
+# Remote files are judged by their extension.
 _BINARY = re.compile(
     r"\.(png|jpe?g|gif|webp|bmp|tiff?|ico|mp[34]|wav|flac|ogg|webm|pdf|zip|tar|docx?|xlsx?|arrow"
     r"|pkl|pt|pth|safetensors|h5|npz|db|sqlite)"
@@ -23,7 +23,7 @@ _TEST = re.compile(r"(?<![a-z ])test(?![a-z ])", re.IGNORECASE)
 
 
 def is_text_to_train_on(location: Location, start: bytes | None, encoding: str | None) -> bool:
-    """For a file that was found in a folder. `start` has its first bytes, unless it is at a URL."""
+    """Whether a file in a folder is data. `start` has its first bytes, unless it is remote."""
     name = base_name(location)
     suffix = documents.suffix_of(name)
     if ABOUT_THE_DATA.fullmatch(name) or suffix in _PICTURES_IN_TEXT:
@@ -36,10 +36,10 @@ def is_text_to_train_on(location: Location, start: bytes | None, encoding: str |
 
 
 def splits_of(locations: Sequence[Location], are_tokens: bool) -> list[str]:
-    """For each file "train", "validation" or "test", as its name or its folder's says.
+    """Each file's split, "train", "validation" or "test", by its name or its folder's.
 
-    Text is only sorted like this if some file is marked as for training, since a book's title may
-    hold any of those words.
+    Text is split this way only if some file is marked "train", since a book's title may contain any
+    of those words.
     """
     paths = [Path(name_of(location)).parts for location in locations]
     has_folders = len({parts[:-1] for parts in paths}) > 1

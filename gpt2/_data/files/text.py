@@ -1,4 +1,4 @@
-"""Reading text as people save it."""
+"""Decoding text files, in any encoding and with any line ends."""
 
 import codecs
 import io
@@ -10,7 +10,7 @@ from typing import IO
 from gpt2._io.files import reading, refuse_lfs_pointer
 from gpt2.errors import UserError
 
-START_BYTES = 4096  # by which text is told from what is not
+START_BYTES = 4096  # how much of a file is examined to decide whether it is text
 PIECE_BYTES = 1 << 18
 
 _BYTE_ORDER_MARKS = (  # UTF-32's first, because its mark starts with UTF-16's
@@ -28,7 +28,7 @@ _NOT_TEXT = {
 
 
 def _encoding_of(start: bytes, encoding: str | None) -> tuple[bytes, str]:
-    """The byte-order mark, which wins over `encoding`, and the encoding."""
+    """A file's byte-order mark and its encoding. A mark overrides `encoding`."""
     marked = (pair for pair in _BYTE_ORDER_MARKS if start.startswith(pair[0]))
     mark, encoding = next(marked, (b"", encoding or "utf-8"))
     try:
@@ -41,7 +41,7 @@ def _encoding_of(start: bytes, encoding: str | None) -> tuple[bytes, str]:
 
 
 def why_not_text(start: bytes, encoding: str | None) -> str | None:
-    """Why a file with these first bytes is not text, in words that follow its name; or None."""
+    """Why a file that begins with `start` is not text, as in "is a PDF"; or None if it is."""
     if problem := next((why for magic, why in _NOT_TEXT.items() if start.startswith(magic)), None):
         return problem
     if start[257:262] == b"ustar":
@@ -56,7 +56,7 @@ def why_not_text(start: bytes, encoding: str | None) -> str | None:
 
 
 def decoded(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
-    """The text, in pieces, with "\\n" line ends."""
+    """Yield a file's text in pieces, with "\\n" line ends."""
     piece = file.read(START_BYTES)
     refuse_lfs_pointer(name, piece)
     if problem := why_not_text(piece, encoding):
@@ -81,7 +81,7 @@ def decoded(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
 
 
 def refusing_junk(pieces: Iterator[str], name: str) -> Iterator[str]:
-    """The same text, unless it shows itself to be a server's page or the remains of a crash."""
+    """Pass text through, but refuse a server's login page or a long run of zero bytes."""
     is_download = "://" in name and not re.search(r"\.(x?html?|php|aspx?)$", name, re.IGNORECASE)
     seen = 0
     for piece in pieces:
@@ -100,7 +100,7 @@ def refusing_junk(pieces: Iterator[str], name: str) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    """A small file, whole."""
+    """The whole text of a small file."""
     with reading(path), path.open("rb") as file:
         return "".join(decoded(file, str(path), None))
 

@@ -1,4 +1,4 @@
-"""Telling files of token ids from text, and from each other, by their content."""
+"""Recognising files of token ids by their content: llm.c's, NumPy's, and those with no header."""
 
 import math
 import re
@@ -17,7 +17,7 @@ SUFFIXES = (".bin", ".npy")
 _HEADERLESS_SUFFIXES = (".bin", ".dat", ".ids", ".tokens", "")
 _SAMPLE_BYTES = 1 << 16
 _PLAUSIBLE_IDS = 1 << 18  # more than any common vocabulary has
-_CONVINCING = 32  # ids that are not 0
+_CONVINCING = 32  # how many non-zero ids a guess of the dtype needs
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
@@ -29,7 +29,7 @@ class TokenFile:
 
 
 def first_bytes(path: Path) -> bytes:
-    """As much of a file as is needed to tell its kind."""
+    """Enough of a file's start to tell its kind."""
     with reading(path), path.open("rb", buffering=0) as file:
         return file.read(_SAMPLE_BYTES)
 
@@ -37,7 +37,7 @@ def first_bytes(path: Path) -> bytes:
 def open_token_file(
     path: Path, name: str, start: bytes, config: DataConfig, vocab_size: int
 ) -> TokenFile | None:
-    """A file of token ids whose `first_bytes` are `start`, or None for a file of another kind."""
+    """Open a file of token ids, or return None if it is not one. `start` is `first_bytes`."""
     if shards.is_llmc(start):
         return TokenFile(shards.open_llmc(path, name), "token ids in llm.c's format")
     if start.startswith(b"\x93NUMPY"):
@@ -71,7 +71,7 @@ def _is_headerless(path: Path, start: bytes, config: DataConfig) -> bool:
 
 
 def _guess_type(name: str, start: bytes, size: int, vocab_size: int) -> str:
-    """The widest type under which every id is plausible: read narrower, its zeros become ids."""
+    """The widest dtype under which every id is plausible. A narrower one would add zero ids."""
     for wider, narrower in (("int64", "int32"), ("int32", "uint16")):
         if size % np.dtype(wider).itemsize:
             continue
@@ -89,7 +89,7 @@ def _guess_type(name: str, start: bytes, size: int, vocab_size: int) -> str:
 
 
 def _open_npy(path: Path, name: str) -> Shard:
-    """The rows of a matrix are read one after the other."""
+    """Open a .npy file. A matrix is read row after row."""
     npy = np.lib.format
     with reading(path), path.open("rb") as file:
         try:

@@ -1,4 +1,8 @@
-"""The batches of a run on text or token ids."""
+"""The batches of a run on text or token ids.
+
+The `Opener` turns each input into a `Corpus`, a `Feed` holds validation data out of it, and a
+`Loader` shuffles the rest into rows.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Cutting a stream of text into chunks that can be tokenised apart, with the same result."""
+"""Cutting a stream of text into chunks that can be tokenised separately, with the same result."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +10,13 @@ from gpt2.errors import UserError
 CHUNK_CHARACTERS = 1 << 18
 MAX_UNCUT_CHARACTERS = 1 << 22  # tokenizers take about a hundred bytes of memory for each
 
-# Texts with an end-of-text token between each two. The last goes on in the next chunk's first.
+# Texts to be joined by end-of-text tokens. The last text continues in the next chunk's first.
 Chunk = list[str]
 
 
 def separated(fragments: Iterable[Fragment], separator: str) -> Iterator[Fragment]:
     """End a document at each `separator`, which is itself left out."""
-    held = ""  # it may be the start of a separator
+    held = ""  # the end of the text so far, which may be the start of a separator
     for fragment in fragments:
         if fragment is None:
             yield from (held, None)
@@ -34,7 +34,7 @@ def separated(fragments: Iterable[Fragment], separator: str) -> Iterator[Fragmen
 def watching_for_end_of_text(
     fragments: Iterable[Fragment], found: Callable[[], None]
 ) -> Iterator[Fragment]:
-    """Call `found` where the text spells out the end-of-text token."""
+    """Pass fragments through, and call `found` at each literal "<|endoftext|>"."""
     tail, reach = "", len(END_OF_TEXT)
     for fragment in fragments:
         if fragment and (END_OF_TEXT in fragment or END_OF_TEXT in tail + fragment[:reach]):
@@ -46,9 +46,9 @@ def watching_for_end_of_text(
 def chunked(
     fragments: Iterable[Fragment], cuts: re.Pattern[str] | None, name: str
 ) -> Iterator[Chunk]:
-    """A chunk ends at the first safe cut, or end of a document, after it is full."""
+    """Group fragments into chunks. A full chunk ends at the next safe cut or end of a document."""
     chunk: Chunk = []
-    room, text, searched = CHUNK_CHARACTERS, "", 0  # `text` is the open document's rest
+    room, text, searched = CHUNK_CHARACTERS, "", 0  # `text` is not in any chunk yet
     for fragment in fragments:
         if fragment is None:
             chunk.append(text)

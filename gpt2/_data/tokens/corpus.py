@@ -1,4 +1,4 @@
-"""A corpus: some files' tokens as a list of shards, of which later ones may be on their way."""
+"""A corpus: the tokens of some files, as a list of shards that may be produced on demand."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,7 @@ class SourceFile:
 
     name: str
     location: Location | None  # None for text that is built in
-    input: str  # what the user typed, to which it belongs
+    input: str  # the pattern of --data that matched it
     kind: str  # what it is read as, in words
 
 
@@ -42,7 +42,7 @@ class Size:
 
 
 class Corpus:
-    """Shards that are all at hand, one for each file. Subclasses fetch or make theirs."""
+    """Local token files, with one shard for each. Subclasses download or tokenise theirs."""
 
     is_local = True  # whether no shard ever has to be fetched or made
 
@@ -52,15 +52,15 @@ class Corpus:
         self.name, self._ready, self.sources = name, ready, sources
 
     def shard(self, index: int) -> Shard | None:
-        """A shard, after waiting for it if need be. None past the last."""
+        """Shard `index`, waiting for it if need be. None past the last shard."""
         return self._ready[index] if index < len(self._ready) else None
 
     def has(self, index: int) -> bool:
-        """Whether `shard` would answer without a long wait."""
+        """Whether shard `index` can be had without a long wait."""
         return True
 
     def prefetch(self, indices: Sequence[int]) -> None:
-        """Take note that these shards, if they exist, will be asked for next."""
+        """Start to prepare these shards, which will be needed next, if they exist."""
 
     def length(self) -> int | None:
         """How many shards there are, if that is known yet."""
@@ -71,7 +71,7 @@ class Corpus:
         return sum(shard.count for shard in self._ready)
 
     def counts(self) -> list[int]:
-        """The tokens in every shard. This tokenises all text."""
+        """The token count of every shard. This tokenises all text."""
         return [shard.count for shard in self]
 
     def __iter__(self) -> Iterator[Shard]:
@@ -84,13 +84,13 @@ class Corpus:
     def sizes(self, wait: bool = True) -> list[Size]:
         """Each file's size, exact or estimated.
 
-        With `wait`, this waits for the first shard, and the answer never depends on the cache.
-        Without, it is the best that is known now.
+        With `wait`, the sizes follow from the first shard alone, so they do not depend on what is
+        cached. Without it, they are the best that is known now.
         """
         return [Size(shard.count) for shard in self._ready]
 
     def joins_files(self, file: int) -> bool:
-        """Whether this file's tokens run on into those of the next, as text's do."""
+        """Whether this file shares shards with its neighbours, as text files do."""
         return False
 
     def read(self, piece: Piece) -> NDArray[Any]:
@@ -100,16 +100,16 @@ class Corpus:
         return np.array(shard.open()[: piece.tokens])
 
     def gaps(self, index: int, pieces: Sequence[Piece]) -> list[tuple[int, int]]:
-        """Where those of the pieces start and stop that lie in this shard, which is ready."""
+        """The token ranges that `pieces` hold out of shard `index`, which must be loaded."""
         return [(0, piece.tokens) for piece in pieces if piece.first_file == index]
 
     def first_token_of_shard(self, token: int) -> int:
-        """Where the shard starts that a file lies in, given where that file starts."""
+        """The offset of the shard that holds a file, given the offset of that file."""
         return token
 
 
 class RemoteCorpus(Corpus):
-    """Token files at URLs. `open_file` takes a downloaded one, and its URL."""
+    """Token files at URLs. `open_file` makes a shard from a download's path and its URL."""
 
     is_local = False
 
@@ -126,14 +126,14 @@ class RemoteCorpus(Corpus):
         self._first_count: int | None = None
 
     def _map(self, url: str) -> NDArray[Any]:
-        """Map a file into memory. From then on it does not matter if another process evicts it."""
+        """Download and memory-map a file. The map stays valid if another process evicts it."""
         while True:
             path = self._downloads.get(self, url)
             try:
                 return self._open_file(path, url).open()
             except UserError:
                 if path.exists():
-                    files.remove(path)  # or no later run would get a mended copy
+                    files.remove(path)  # so that a later run downloads it again
                     raise
 
     def shard(self, index: int) -> Shard | None:
@@ -157,19 +157,19 @@ class RemoteCorpus(Corpus):
         return None
 
     def counts(self) -> list[int]:
-        """An llm.c shard states its count in its header, so the rest of it need not be fetched."""
+        """The token count of every shard. For llm.c's shards, only the header is fetched."""
         stated = [shards.stated_tokens(self._downloads.first_bytes(url)) for url in self._urls]
         pairs = zip(stated, self._urls, strict=True)
         return [len(self._map(url)) if count is None else count for count, url in pairs]
 
     def sizes(self, wait: bool = True) -> list[Size]:
-        """Every shard is taken to be as long as the first."""
+        """Each file's size, assuming that every shard is as long as the first."""
         count = len(self._map(self._urls[0])) if wait else self._first_count or 0
         return [Size(count, is_exact=len(self._urls) == 1 and count > 0) for _ in self._urls]
 
 
 class TextCorpus(Corpus):
-    """Text that is tokenised only as far as is asked for, or expected."""
+    """Text files, tokenised only as far as their shards are asked for or prefetched."""
 
     is_local = False
 
@@ -193,7 +193,7 @@ class TextCorpus(Corpus):
     def prefetch(self, indices: Sequence[int]) -> None:
         for index in indices:
             if not self._store.is_ready(index):
-                self._make(index)  # a fault comes again when its shard is asked for
+                self._make(index)  # an error is raised again when the shard is asked for
 
     def length(self) -> int | None:
         return len(self._store.counts) if self._store.done else None
@@ -215,8 +215,8 @@ class TextCorpus(Corpus):
             Size(end - start, documents=documents)
             for start, end, documents in zip([0, *ends], ends, store.file_documents, strict=False)
         ]
-        # The first of the other files has at least the rest of the known shards. A file at a URL
-        # is taken to fill a shard.
+        # The other sizes are estimates. The first of those files holds at least the rest of the
+        # known shards, and a remote file is assumed to fill one shard.
         at_least = reached - (ends[-1] if ends else 0)
         for size in store.sizes[len(sizes) :]:
             guess = store.shard_tokens if size is None else size // _BYTES_PER_TOKEN
@@ -261,7 +261,7 @@ class TextCorpus(Corpus):
 
 
 class JoinedCorpus(Corpus):
-    """Several corpora in turn. Their files are numbered through."""
+    """Several corpora, one after another. Shards and files are numbered across all of them."""
 
     def __init__(self, name: str, parts: Sequence[Corpus]) -> None:
         super().__init__(name, sources=[source for part in parts for source in part.sources])

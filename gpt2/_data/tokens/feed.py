@@ -1,4 +1,4 @@
-"""One source of a run's rows: its corpus, less what is held out of it for validation."""
+"""A feed: one corpus of a run, split into training and validation data."""
 
 import functools
 
@@ -8,10 +8,10 @@ from gpt2._data.tokens.corpus import Corpus, JoinedCorpus
 
 
 class Feed:
-    """A run has one, or with `--data-weights` one for each input.
+    """A run has one feed, or with `--data-weights` one for each input.
 
-    `own_validation` is what came with the data, as a named dataset's does. `share_to_hold_out` is
-    this source's share of the limit on held-out tokens, or 0 if none are wanted.
+    `own_validation` is validation data that came with the corpus, as a named dataset's does.
+    `share_to_hold_out` is this feed's share of the limit on held-out tokens, or 0 to hold none out.
     """
 
     def __init__(
@@ -24,7 +24,7 @@ class Feed:
     ) -> None:
         self.whole, self.own_validation, self.saved = whole, own_validation, saved
         self._seq_len, self._share = seq_len, share_to_hold_out
-        # An input that brings its own validation data gives none of its training data.
+        # Nothing is held out of an input that has its own validation data.
         self._spared = {each.input for each in own_validation.sources} if own_validation else set()
 
     @property
@@ -36,6 +36,7 @@ class Feed:
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
+        """The pieces that are held out for validation."""
         if not self.holds_out:
             return []
         if self.saved is not None:
@@ -44,7 +45,7 @@ class Feed:
 
     @functools.cached_property
     def is_one_shard(self) -> bool:
-        """Whether several small inputs are shuffled as one, so that all are met from the start."""
+        """Whether several small inputs are shuffled as one shard, so that early steps see all."""
         if self.saved is not None:
             return self.saved.is_one_shard
         whole, limit = self.whole, token_store.SHARD_TOKENS
@@ -58,7 +59,7 @@ class Feed:
 
     @functools.cached_property
     def training(self) -> Corpus:
-        """This may wait for the first shard."""
+        """The corpus without its held-out pieces. This may wait for the first shard."""
         corpus = holding_out.Remainder(self.whole, self.pieces) if self.pieces else self.whole
         if self.is_one_shard:
             return Corpus(corpus.name, [holding_out.joined(list(corpus), corpus.name)])

@@ -1,7 +1,7 @@
-"""Knowing a run's files again when it resumes, without reading a large corpus.
+"""Detecting that a run's files have changed when it resumes, without reading a large corpus.
 
-Small files are hashed whole. Of a large one, only samples are hashed, and its time of change shows
-whether the rest may have been touched.
+Small files are hashed whole. For a large one only samples are hashed, and its modification time
+shows whether the rest may have changed.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from gpt2._io.background import Background, Progress
 
 log = logging.getLogger(__name__)
 
-_WHOLE_BYTES = 1 << 28  # in all, given to the smallest files first
+_WHOLE_BYTES = 1 << 28  # how much is hashed whole in all, smallest files first
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
@@ -31,7 +31,7 @@ def _sampled_digest(path: Path, size: int) -> str:
 
 
 def take(sources: Sequence[SourceFile], background: Background) -> list[Fingerprint]:
-    """For the background thread."""
+    """The fingerprint of each file. It runs on the background thread."""
     paths = {n: s.location for n, s in enumerate(sources) if isinstance(s.location, Path)}
     stats = {}
     for index, path in paths.items():
@@ -55,13 +55,13 @@ def take(sources: Sequence[SourceFile], background: Background) -> list[Fingerpr
 def _is_same(saved: Fingerprint, now: Fingerprint) -> bool:
     if saved.size is None or now.size is None:
         return True
-    # If other files have changed in size, this one may now be hashed in the other way.
+    # If other files have changed in size, this one may have gone from whole to sampled or back.
     is_comparable = (saved.changed_at is None) == (now.changed_at is None)
     return saved.size == now.size and (saved.digest == now.digest or not is_comparable)
 
 
 def what_changed(saved: Sequence[Fingerprint], now: Sequence[Fingerprint]) -> str | None:
-    """How the files differ from the saved ones, in words. Files that have only moved do not."""
+    """How the files differ from the saved ones, in words, or None. Moving a file is no change."""
     if len(saved) == len(now):
         pairs = list(zip(saved, now, strict=True))
         if changed := [new.name for old, new in pairs if not _is_same(old, new)]:

@@ -1,4 +1,4 @@
-"""Which of a corpus's tokens are kept from training, to validate on."""
+"""Choosing the tokens that are held out of training, for validation."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -18,7 +18,7 @@ _MOST_PIECES = 100  # each may mean opening a file before training has reached i
 def choose_pieces(
     corpus: Corpus, seq_len: int, share_of_limit: float = 1.0, spared_inputs: Collection[str] = ()
 ) -> list[Piece]:
-    """The first tenth of each file; or of a large corpus less, so that the total has a limit."""
+    """The pieces to hold out: the first tenth of each file, or less if that passes the limit."""
     sizes = [size.tokens for size in corpus.sizes()]
     files = [n for n, source in enumerate(corpus.sources) if source.input not in spared_inputs]
     total = sum(sizes[file] for file in files)
@@ -43,9 +43,9 @@ def spread_pieces(
 ) -> list[Piece]:
     """Pieces from the starts of these files, in proportion to their sizes.
 
-    They have about `wanted` tokens in all, and at least `least` each. A file that is too small to
-    give that many is grouped with its neighbours, and the largest of them gives for all. No file
-    gives more than half of itself, except in a group of very small texts.
+    They have about `wanted` tokens in all, and at least `least` each. A file too small for that is
+    grouped with its neighbours, and the group's piece comes from its largest file. No file gives
+    more than half of its tokens, except in a group of very small texts.
     """
     total = max(sum(sizes[file] for file in files), 1)
     smallest = max(least, wanted // _MOST_PIECES)
@@ -88,11 +88,12 @@ def _is_download(corpus: Corpus, file: int) -> bool:
 
 
 def _next_is_a_download(corpus: Corpus, file: int) -> bool:
-    """An input's token files at URLs are one group, so that only its first must be fetched."""
+    """Whether the next file is a remote token file. Those are grouped, to fetch only one."""
     return file + 1 < len(corpus.sources) and _is_download(corpus, file + 1)
 
 
 def _piece_of(corpus: Corpus, group: list[int], sizes: list[int], tokens: int) -> Piece:
+    """A piece of up to `tokens` from a group of files, and at most half of what it is cut from."""
     largest = max(group, key=sizes.__getitem__)
     piece = Piece(largest, largest, 2 * tokens)
     if sizes[largest] < 2 * tokens and corpus.joins_files(largest):
@@ -118,7 +119,7 @@ class Remainder(JoinedCorpus):
         self._pieces, self._held_tokens = pieces, sum(piece.tokens for piece in pieces)
 
     def _kept(self, index: int, count: int) -> list[tuple[int, int]]:
-        """Where the parts of a shard start and stop that are not held out."""
+        """The token ranges of shard `index` that are not held out."""
         gaps = self.gaps(index, self._pieces)
         edges = [0, *(min(edge, count) for gap in gaps for edge in gap), count]
         return [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b] or [(0, 0)]

@@ -16,10 +16,12 @@ from gpt2._data.tokens.corpus import Corpus
 from gpt2.errors import UserError
 
 _AHEAD = 2  # shards that are fetched or tokenised before they are needed
-_ORDER_ROWS = 4096  # whose order is worked out at once
+_ORDER_ROWS = 4096  # how many rows of a permutation are computed at once
 
 
 class OtherDataError(UserError):
+    """A resumed run's data does not give the rows that it trained on."""
+
     def __init__(self, name: str) -> None:
         super().__init__(
             f"{name} does not give the rows that this run trained on. Pass the same --data, read "
@@ -28,11 +30,12 @@ class OtherDataError(UserError):
 
 
 class Loader:
-    """An endless list of rows of `seq_len + 1` tokens, in which each comes once an epoch.
+    """An endless list of rows of `seq_len + 1` tokens, in which each row comes once per epoch.
 
-    Rows are shuffled within each shard. The first epoch takes the shards in order, so it needs no
-    total, and later ones shuffle those too. With a seed of None nothing is shuffled. Given the
-    `shard_rows` of an earlier loader, it finds a row without opening the shards before it.
+    Rows are shuffled within each shard. The first epoch takes the shards in order, so it can start
+    before their number is known, and later epochs shuffle the shards too. A `seed` of None turns
+    shuffling off. Given the `shard_rows` of an earlier loader, it finds a row without opening the
+    shards before it.
     """
 
     def __init__(
@@ -42,10 +45,10 @@ class Loader:
         vocab_size: int,
         seed: int | None,
         shard_rows: Sequence[int] = (),
-        needed: float = math.inf,  # rows; nothing is fetched ahead for later ones
+        needed: float = math.inf,  # how many rows the run takes; nothing later is prefetched
     ) -> None:
         self.corpus, self.seq_len, self.vocab_size, self.seed = corpus, seq_len, vocab_size, seed
-        self.shard_rows = list(shard_rows)  # as far as the first epoch has come
+        self.shard_rows = list(shard_rows)  # the row count of each shard reached so far
         self._starts = [0, *itertools.accumulate(shard_rows)]
         self._complete, self._longest, self._needed = False, 0, needed
         self._open: tuple[int, Shard, NDArray[Any]] | None = None
@@ -54,7 +57,7 @@ class Loader:
         self._order = functools.lru_cache(maxsize=1)(shuffled)
 
     def available(self, wanted: int) -> int:
-        """`wanted`, or the rows of an epoch if that is fewer."""
+        """The smaller of `wanted` and the number of rows in an epoch."""
         while self._starts[-1] < wanted and not self._complete:
             index = len(self.shard_rows)
             if (shard := self._fetch(index)) is None:
@@ -79,14 +82,14 @@ class Loader:
         return self._open[1]
 
     def _plan_epoch(self, epoch: int) -> tuple[list[int], list[int]]:
-        """The shards that have rows, in a later epoch's order; and the row that each starts at."""
+        """The order of the non-empty shards in a later epoch, and the first row of each."""
         order = [index for index, rows in enumerate(self.shard_rows) if rows]
         if self.seed is not None:
             order = [order[i] for i in shuffled(0, len(order), len(order), self.seed, epoch)]
         return order, [0, *itertools.accumulate(self.shard_rows[index] for index in order)]
 
     def _locate(self, row: int) -> tuple[int, int, int]:
-        """The epoch, the shard, and how many of the shard's rows come before this one."""
+        """A row's epoch, its shard, and its place among the rows taken from that shard."""
         epoch, row = divmod(row, self.available(row + 1))
         order, starts = self._epoch(epoch) if epoch else (None, self._starts)
         turn = bisect.bisect_right(starts, row) - 1
@@ -100,6 +103,7 @@ class Loader:
         return epoch, index, row - starts[turn]
 
     def _coming(self, epoch: int, turn: int) -> list[int]:
+        """The shards that follow the `turn`-th shard of an epoch, for prefetching."""
         order = self._epoch(epoch)[0] if epoch else range(self.corpus.length() or turn + _AHEAD + 1)
         coming = list(order[turn + 1 : turn + 1 + _AHEAD])
         if len(coming) < _AHEAD and len(self.shard_rows) == self.corpus.length():
@@ -133,10 +137,10 @@ class Loader:
     def batches(
         self, batch_size: int, tokens: int, first: int = 0, every: int = 1, among: int = 0
     ) -> Iterator[NDArray[Any]]:
-        """Batches of the first rows, up to `tokens` or one epoch. The last batch may be short.
+        """Validation batches of up to `tokens` tokens or one epoch in all. The last may be short.
 
-        Of those batches, it gives number `first` and each that is `every` later. If `among` is more
-        rows than are wanted, they are taken at even distances from among that many.
+        A rank takes batch number `first` and each `every`-th after it. The rows are the first ones,
+        or are evenly spaced over the first `among` rows if that is more than are needed.
         """
         wanted = max(tokens // self.seq_len, 1)
         among = self.available(among) if among > wanted else 0

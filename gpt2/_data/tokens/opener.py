@@ -1,4 +1,4 @@
-"""What `--data` means: names, files, folders, globs and URLs, opened as corpora."""
+"""Opening what `--data` names as corpora: datasets, files, folders, globs and URLs."""
 
 import dataclasses
 import hashlib
@@ -33,11 +33,11 @@ from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_SCANNED_TOKENS = 1 << 26  # checked at the start; the loader checks the rest as it reads them
+_SCANNED_TOKENS = 1 << 26  # ids checked on opening; the loader checks the rest as it reads them
 
 
 def anchored(pattern: str) -> str:
-    """A pattern that means the same data from any working folder."""
+    """The pattern as an absolute path, so that it means the same from any working folder."""
     if pattern in datasets.NAMES or locations.is_remote(pattern):
         return pattern
     return str(Path(pattern).expanduser().absolute())
@@ -45,7 +45,7 @@ def anchored(pattern: str) -> str:
 
 @dataclass
 class Files:
-    """The files of one corpus. Token files come first in it, as only text is of unknown length."""
+    """The files of one corpus. Text comes last, since its length in tokens is not known yet."""
 
     how: Reading
     shards: list[tuple[SourceFile, Shard]] = field(default_factory=list)
@@ -87,7 +87,7 @@ class Opener:
         self.background.close([store.close for store in self._stores])
 
     def open(self, patterns: Sequence[str]) -> tuple[JoinedCorpus, JoinedCorpus | None]:
-        """The data, and the validation data that comes with it, if any. None at all is built in."""
+        """The training corpus and any validation corpus. No patterns mean the built-in text."""
         training, validation = self.find(patterns)
         return self._corpus(training), self._corpus(validation) if validation.sources() else None
 
@@ -108,11 +108,11 @@ class Opener:
         return training, validation
 
     def download(self, url: str) -> Path:
-        """A whole file, from the cache if it is there."""
+        """The local path of the file at a URL, which is downloaded unless it is cached."""
         return self._downloads.get(self, url)
 
     def warn_of_idle_flags(self) -> None:
-        """Once all the data is open, name each flag about reading that applies to none of it."""
+        """Warn of each reading flag that applies to none of the data opened so far."""
         needs = {
             "text_field": "JSON, a table or Parquet",
             "prompt_field": "read as questions and answers",
@@ -132,7 +132,7 @@ class Opener:
                 log.warning("%s has no effect: none of the data is %s.", flag(name), kind)
 
     def _notify(self, key: str, notice: str) -> None:
-        """Give a notice, unless one of its kind has been given."""
+        """Log a warning, once for each `key`."""
         if key not in self._notices:
             self._notices.add(key)
             log.warning("%s", notice)
@@ -172,7 +172,7 @@ class Opener:
         return locations.expand_local(pattern)
 
     def _add_files(self, pattern: str, training: Files, validation: Files, typed: str = "") -> None:
-        """Tell what each of a pattern's files is, and add it to the data that it belongs to."""
+        """Classify the files of a pattern, and add each to `training` or to `validation`."""
         self.background.report(Progress(f"listing {locations.name_of_pattern(pattern)}", 0, None))
         found, typed = self._expand(pattern), locations.name_of_pattern(typed or pattern)
         indices = megatron.indices_among(found.locations)
@@ -239,7 +239,7 @@ class Opener:
     def _as_token_file(
         self, location: Location, start: bytes | None
     ) -> tuple[str, Shard | None] | None:
-        """A token file's kind, and unless it is at a URL its shard. None for any other file."""
+        """A token file's kind and its shard (None if remote). None for any other file."""
         if not isinstance(location, Path) or start is None:
             if not base_name(location).lower().endswith(token_files.SUFFIXES):
                 return None
@@ -261,7 +261,7 @@ class Opener:
         return None if opened is None else (opened.kind, opened.shard)
 
     def _kind_of_text(self, location: Location, by_name: str) -> str:
-        """Look into a file where its name leaves doubt, so that a mistake shows at the start."""
+        """What a text file is read as. One in doubt is opened now, so that errors show early."""
         kind, name = by_name, name_of(location)
         is_table = documents.suffix_of(name) in documents.TABLE_SUFFIXES
         may_be_records = self.how.is_field_named and by_name == documents.PLAIN_TEXT

@@ -1,4 +1,4 @@
-"""What was understood of each input, in words."""
+"""Describing how each input was read, for the report at the start of a run."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
-"""Tokenised text on disk: shards of a fixed size, and a record of how far they reach.
+"""The cache of tokenised text: shards of a fixed size, and a state.json that records progress.
 
-Shards are made one at a time, under a lock, so any number of processes can share a store, and a
-killed one loses at most the shard that it was on.
+Shards are written one at a time under a lock, so any number of processes can share a store, and a
+killed one loses at most the shard that it was writing.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ class _State:
     # For each shard that is ready: its number of tokens, and their CRC-32.
     counts: list[int] = field(default_factory=list)
     checksums: list[int] = field(default_factory=list)
-    # Where each shard starts, the next one too: a file, a chunk of it, and an id of that chunk.
+    # Where each shard starts, including the next one: a file, its chunk, and an offset in that.
     places: list[list[int]] = field(default_factory=lambda: [[0, 0, 0]])
     done: bool = False
 
@@ -54,12 +54,12 @@ class _State:
     file_documents: list[int] = field(default_factory=list)
     stamps: list[list[int]] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)  # of the files that have been finished
-    versions: dict[str, str] = field(default_factory=dict)  # of URLs
+    versions: dict[str, str] = field(default_factory=dict)  # the ETag of each URL
     notices: dict[str, str] = field(default_factory=dict)
 
 
 def _stamp(file: Location) -> list[int]:
-    """Numbers that change whenever a file does. The first is its size. A URL has none."""
+    """A file's size, inode and times, which change whenever it does. Empty for a URL."""
     if not isinstance(file, Path):
         return []
     with files.reading(file):
@@ -72,9 +72,9 @@ def _checksum(content: dict[str, Any]) -> int:
 
 
 class TokenStore:
-    """Lives in a folder of the cache that is found by the text's content and the tokenizer.
+    """The shards of some text files, in a cache folder keyed by the text and the tokenizer.
 
-    Hashing a large corpus would delay the start, so its folder is named by its files' sizes. Each
+    Hashing a large corpus would delay the start, so its key uses the files' sizes instead. Each
     file is hashed once it has been tokenised, and again only if it may have changed.
     """
 
@@ -111,7 +111,7 @@ class TokenStore:
 
     @property
     def counts(self) -> list[int]:
-        """The tokens in each shard that is ready."""
+        """The token count of each finished shard."""
         return self._state.counts
 
     @property
@@ -120,7 +120,7 @@ class TokenStore:
 
     @property
     def file_starts(self) -> list[int]:
-        """The token at which each file starts, for those that have been begun."""
+        """The token offset of each file that tokenising has reached."""
         return self._state.file_starts
 
     @property
@@ -146,7 +146,7 @@ class TokenStore:
         self._on_notice(key, notice)
 
     def _digest(self, index: int) -> str:
-        """A file's SHA-256. What is at a URL is taken never to change."""
+        """A file's SHA-256. A URL stands for its own content, which is assumed never to change."""
         source = self.sources[index]
         if index not in self._digests:
             progress = Progress("checking the files", index, len(self.sizes), in_bytes=False)
@@ -168,7 +168,7 @@ class TokenStore:
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
 
     def _load(self) -> bool:
-        """Read the state. Returns whether it is whole, and is for these very files."""
+        """Read state.json. Returns whether it is intact and describes these very files."""
         state = _State()
         if (self.folder / "state.json").exists():
             try:
@@ -191,17 +191,17 @@ class TokenStore:
         return True
 
     def is_ready(self, index: int) -> bool:
-        """Whether `shard` can answer at once."""
+        """Whether `shard(index)` can answer without a call to `make`."""
         return index in self._verified or (self.done and index >= len(self.counts))
 
     def shard(self, index: int, name: str) -> Shard | None:
         """A shard that `make` has made ready, or None past the last one."""
         return shards.open_llmc(self._path(index), name) if index < len(self.counts) else None
 
-    # The methods below take long, and are for the background thread.
+    # The methods below are slow, and run on the background thread.
 
     def make(self, index: int) -> None:
-        """Tokenise until this shard is ready or the text ends, and check that it is whole."""
+        """Tokenise until shard `index` is written or the text ends, and verify its checksum."""
         while len(self.counts) <= index and not self.done:
             with self._locked():
                 if len(self.counts) <= index and not self.done:
@@ -223,7 +223,7 @@ class TokenStore:
             try:
                 yield
             except BaseException:
-                self.close()  # the stream is past ids that were not stored
+                self.close()  # the stream has moved past ids that were not stored
                 raise
 
     def _is_whole(self, index: int) -> bool:
@@ -268,7 +268,7 @@ class TokenStore:
         return self._current
 
     def _write_shard(self, index: int, state: _State) -> None:
-        """Write one shard, and add to `state` what it has reached."""
+        """Write shard `index`, and record its count, checksum and end in `state`."""
         self._stream.versions |= state.versions
         file_number, chunk_number, used = state.places[index]
         count, checksum = 0, 0
@@ -295,7 +295,7 @@ class TokenStore:
         state.done = chunk is None
 
     def read_ahead(self, first_file: int, last_file: int, most: int) -> NDArray[Any]:
-        """The first tokens of some files that the shards may not have reached. None are stored."""
+        """Tokenise the first `most` tokens of some files, without storing them."""
         stream = self._new_stream(self.sources[: last_file + 1])
         stream.skip_to = first_file, 0
         pieces, count = [np.empty(0, self._dtype)], 0

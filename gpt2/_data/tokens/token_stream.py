@@ -1,4 +1,4 @@
-"""The ids of many files in turn, tokenised on all cores and in bounded memory."""
+"""Tokenising a list of files in order, on all cores and in bounded memory."""
 
 import io
 import os
@@ -29,6 +29,8 @@ _Job = list[tuple[Place, chunks.Chunk]]
 
 @dataclass(frozen=True)
 class Encoded:
+    """The token ids of one chunk."""
+
     place: Place
     ids: NDArray[Any]
     documents: int  # how many begin in this chunk
@@ -39,7 +41,7 @@ def cores() -> int:
 
 
 def open_location(file: Location, background: Background, versions: dict[str, str]) -> IO[bytes]:
-    """A file or a URL, for reading. `versions` has the server's mark for each URL read before."""
+    """Open a file or a URL for reading. `versions` holds the ETag of each URL read before."""
     if isinstance(file, Path):
         with reading(file):
             return file.open("rb")
@@ -51,9 +53,9 @@ def open_location(file: Location, background: Background, versions: dict[str, st
 
 
 class TokenStream:
-    """An end-of-text id lies between each two documents, and so between each two files.
+    """The token ids of some files, with an end-of-text id between documents and between files.
 
-    `notify` is given what the user should hear of a file, under a key for that kind of notice.
+    `notify(key, text)` is called with each warning about a file. The key names the kind of warning.
     """
 
     def __init__(
@@ -68,7 +70,7 @@ class TokenStream:
     ) -> None:
         self._files, self._sizes, self._tokenizer, self._how = files, sizes, tokenizer, how
         self._background, self._notify, self._workers = background, notify, workers or cores()
-        self.skip_to: Place = (0, 0)  # earlier chunks are not wanted; it may rise at any time
+        self.skip_to: Place = (0, 0)  # chunks before this are skipped; the caller may advance it
         self.versions: dict[str, str] = {}
 
     def _chunks_of(self, file: IO[bytes], name: str) -> Iterator[chunks.Chunk]:
@@ -106,7 +108,7 @@ class TokenStream:
             before += read
 
     def _jobs(self) -> Iterator[_Job]:
-        """The chunks of small files go to a thread together, since each job has a cost."""
+        """Group the chunks of small files into one job, since each job has an overhead."""
         job: _Job = []
         characters = 0
         try:
@@ -136,7 +138,7 @@ class TokenStream:
         return encoded
 
     def __iter__(self) -> Generator[Encoded, None, None]:
-        """Each chunk's ids. A fault of the input is raised after all that precedes it."""
+        """Yield each chunk's ids. An error in the input is raised after all chunks before it."""
         pending: deque[Future[list[Encoded]]] = deque()
         jobs, fault = self._jobs(), None
         with ThreadPoolExecutor(self._workers, "gpt2 tokeniser") as pool:
