@@ -19,10 +19,12 @@ COMMANDS = [
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_is_listed_and_has_help_and_the_version(command, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["/bin/gpt2"])
-    assert main([]) == 0 and f"\n  {command} " in capsys.readouterr().out
+    assert main([]) == 0
+    assert f"\n  {command} " in capsys.readouterr().out
     assert main([command, "--help"]) == 0
     shown = capsys.readouterr().out
-    assert shown.startswith(f"usage: gpt2 {command}") and f"examples:\n  gpt2 {command}" in shown
+    assert shown.startswith(f"usage: gpt2 {command}")
+    assert f"examples:\n  gpt2 {command}" in shown
     assert main([command, "--version"]) == main(["--version"]) == 0
     assert capsys.readouterr().out == f"gpt2 {gpt2.__version__}\n" * 2
 

@@ -39,7 +39,8 @@ def test_it_runs_the_command_that_it_prints_and_writes_main_log(capsys):
     assert command[:3] == ["python", "-m", "gpt2.train"]
     assert train.main([*command[3:], "--out", "native"]) == 0
     loss, norm, val = (read_metrics(Path("native"), k) for k in ("loss", "grad_norm", "val_loss"))
-    assert read_metrics(Path("log"), "loss") == loss and len(loss) == 200 // 32
+    assert read_metrics(Path("log"), "loss") == loss
+    assert len(loss) == 200 // 32
 
     lines = Path("log/main.log").read_text().splitlines()
     assert lines[:2] == [
@@ -65,7 +66,8 @@ def test_the_python_scripts_flags_get_its_defaults_and_its_log():
     assert Path("log/main.log").read_text() == f"s:0 trl:{losses[1]:f}\ns:1 trl:{losses[2]:f}\n"
     config = _config(flags)
     assert (config.lr, config.final_lr_frac, config.total_batch_size) == (1e-4, 1, 256)
-    assert config.overfit_single_batch and config.val_every == 0
+    assert config.overfit_single_batch
+    assert config.val_every == 0
 
 
 def test_llmcs_124m_command_is_the_packaged_recipe():
@@ -127,13 +129,16 @@ def test_no_flag_is_dropped_silently(name):
     ],
 )
 def test_bad_flags_exit_2(capsys, flags, message):
-    assert llmc.main(flags.split()) == 2 and message in capsys.readouterr().err
+    assert llmc.main(flags.split()) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_llmcs_scripts_find_their_done_file_and_their_own_flags(capsys):
     write_shard(Path("a.bin"), np.arange(999))
     write_llmc(Path("model.bin"), model=dataclasses.replace(SMALL, vocab_size=1000))
     flags = "-e model.bin -i a.bin -j a.bin -t 8 -x 3 -s 0 -o log".split()
-    assert llmc.main(flags) == 0 and Path("log/DONE_00000003").exists()
-    assert llmc.main(flags) == 2 and "pass -y 1 to continue" in capsys.readouterr().err
+    assert llmc.main(flags) == 0
+    assert Path("log/DONE_00000003").exists()
+    assert llmc.main(flags) == 2
+    assert "pass -y 1 to continue" in capsys.readouterr().err
     assert llmc.main([*flags, "-y", "1"]) == 0

@@ -1,27 +1,25 @@
-"""GPT-NeoX's YAML files, and Megatron's datasets."""
+"""GPT-NeoX's YAML files."""
 
 import contextlib
 import json
 import re
-import struct
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2 import train
 from gpt2._cli import train_flags
-from gpt2._data.tokens.opener import Opener
 from gpt2._run.plan import plan_run
 from gpt2._settings import values_of
-from gpt2._tokenizer.tokenizers import ByteTokenizer
-from gpt2.config import DataConfig
 from gpt2.errors import UserError
 from tests import machine
 from tests.gpt2.builders import read_metrics
-from tests.gpt2.data.reading import ids_in, tokens_of
+from tests.gpt2.data.builders import (
+    tokens_of,
+    write_megatron,
+)
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -40,18 +38,6 @@ MODEL = """
 }
 """
 SITE = "data-path: ids\nsave: ckpt\nload: ckpt\nlauncher: slurm\ncheckpoint_factor: 50\n"
-DOCUMENTS = [[(7 * n + i) % 256 for i in range(20 + n)] for n in range(10)]
-
-
-def write_megatron(prefix, documents=DOCUMENTS, dtype="<u2"):
-    lengths = np.array(list(map(len, documents)), "<i4")
-    offsets = (lengths.cumsum(dtype="<i8") - lengths) * np.dtype(dtype).itemsize
-    header = b"MMIDIDX\0\0" + struct.pack(
-        "<QBQQ", 1, {"<u2": 8, "<i4": 4}[dtype], len(lengths), len(lengths) + 1
-    )
-    tables = lengths, offsets, np.arange(len(lengths) + 1, dtype="<i8")
-    Path(f"{prefix}.idx").write_bytes(header + b"".join(table.tobytes() for table in tables))
-    np.concatenate(documents).astype(dtype).tofile(f"{prefix}.bin")
 
 
 def _config(*flags, extra=""):
@@ -119,7 +105,8 @@ def test_the_schedule_and_the_padded_vocabulary_are_neoxs():
     assert rates == pytest.approx(
         [0, 0.012 * 46 / 46.5, 0.012, 0.006002, 1.184e-5, 1.184e-5], rel=1e-3
     )
-    assert plan.architecture.vocab_size == 52224 and plan.settings.total_batch_size == 2 * 3 * 16
+    assert plan.architecture.vocab_size == 52224
+    assert plan.settings.total_batch_size == 2 * 3 * 16
     assert plan_run(_config(*flags), dry=True).lr_at(4650) == pytest.approx(6e-5)
 
 
@@ -205,40 +192,6 @@ def test_one_command_line_trains_and_is_then_requeued():
     assert json.loads(Path("ckpt/settings.json").read_text())["vocab_size"] == 384
 
 
-@pytest.mark.parametrize("dtype", ["<u2", "<i4"])
-@pytest.mark.parametrize("name", ["data/a.v1", "data/a.v1.idx", "data/a.v1.bin", "data", "data/*"])
-def test_a_megatron_dataset_opens_by_any_of_its_names(name, dtype):
-    Path("data").mkdir()
-    write_megatron("data/a.v1", dtype=dtype)
-    assert tokens_of(name) == np.concatenate(DOCUMENTS).tolist()
-
-
-@pytest.mark.parametrize(
-    ("split", "ends"), [("6,3,1", (6, 9)), ("0.35/0.35/0.3", (3, 7)), ("9, 1", (9, 10))]
-)
-def test_a_split_divides_the_sequences_in_order(split, ends):
-    write_megatron("a")
-    with Opener(ByteTokenizer(), 257, DataConfig(split=split)) as opener:
-        parts = list(map(ids_in, opener.open(["a"])))
-    assert parts == [
-        np.concatenate(x).tolist() for x in (DOCUMENTS[: ends[0]], DOCUMENTS[slice(*ends)])
-    ]
-
-
-@settings(max_examples=80)
-@given(data=st.data(), suffix=st.sampled_from([".idx", ".bin"]))
-def test_a_cut_dataset_is_refused_and_a_damaged_one_gives_only_clean_errors(data, suffix):
-    write_megatron("a")
-    raw = (path := Path(f"a{suffix}")).read_bytes()
-    at = data.draw(st.integers(0, len(raw) - 1))
-    path.write_bytes(raw[:at])
-    with pytest.raises(UserError, match=r"a\.idx"):
-        tokens_of("a")
-    path.write_bytes(raw[:at] + bytes([raw[at] ^ 0x81]) + raw[at + 1 :])
-    with contextlib.suppress(UserError):
-        assert max(tokens_of("a", split="6,3,1"), default=0) < 257
-
-
 @pytest.mark.parametrize(("name", "count"), [("mat", "1,442,608,032"), ("m", "13,120,358,400")])
 def test_forges_own_files_give_its_parameter_counts(capsys, name, count):
     files = [str(machine.real_file(f"forge/{each}.yml")) for each in (f"forge-{name}", "frontier")]
@@ -249,6 +202,7 @@ def test_forges_own_files_give_its_parameter_counts(capsys, name, count):
     assert f"{count} parameters" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_forge_mat_shrunk_by_flags_trains_on_a_dataset_that_forge_wrote():
     files = [str(machine.real_file(f"forge/{name}.yml")) for name in ("forge-mat", "frontier")]
     data = machine.real_file("megatron/shakespeare_text_document")

@@ -12,12 +12,10 @@ import pytest
 import torch
 
 from gpt2 import evaluate, llmc
-from gpt2._data.tokens.opener import Opener
 from gpt2._evals import hellaswag
 from gpt2._evals.names import task_names
 from gpt2._evals.scorer import Scorer
 from gpt2._model.architecture import ModelConfig
-from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 from gpt2.evaluation import harness_model
@@ -36,8 +34,12 @@ from tests.gpt2.builders import (
     write_huggingface,
     write_llmc,
     write_shard,
+    write_tokenizer,
 )
+from tests.gpt2.data.builders import opener_of
+from tests.gpt2.formats.builders import saved_model
 from tests.gpt2.parallel.jobs import run_all
+from tests.gpt2.tokenizer.builders import open_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -134,7 +136,7 @@ def test_llmcs_hellaswag_file_is_read_and_a_cut_one_refused():
     runs = [[11, 12, 13], [1], [2, 3], [4], [5, 6]]
     body = [65535, 38, 0, 2, 4, *(value for run_ in runs for value in (len(run_), *run_))]
     raw = llmc_header(20240522, 1, 2, 38) + np.array(body * 2, "<u2").tobytes()
-    with Opener(open_tokenizer("gpt2"), 50257) as opener:
+    with opener_of(open_tokenizer("gpt2"), 50257) as opener:
         Path("h.bin").write_bytes(raw)
         example = hellaswag.load("h.bin", opener)[1]
         assert (example.label, [x.tolist() for x in (example.context, *example.endings)]) == (
@@ -180,7 +182,8 @@ def test_ranks_share_hellaswag():
 
 def test_forges_tasks_and_their_old_names():
     names = task_names(["piqa,hendrycksTest-sociology", "forge"])
-    assert names[:3] == ["piqa", "mmlu_sociology", "sciq"] and len(names) == 10
+    assert names[:3] == ["piqa", "mmlu_sociology", "sciq"]
+    assert len(names) == 10
 
 
 @pytest.mark.parametrize(
@@ -233,11 +236,11 @@ def test_forges_ten_tasks_run_from_local_files(capsys):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(mmlu), "mmlu.parquet")
     files = [f"{n}={'mmlu.parquet' if 'mmlu' in n else 'all.jsonl'}" for n in task_names(["forge"])]
     found = results_of(f"--tasks forge hendrycksTest-sociology --task-data {' '.join(files)}")
-    assert found.keys() == set(task_names(["forge"])) and found["mmlu_sociology"]["acc"] == 0.25
+    assert found.keys() == set(task_names(["forge"]))
+    assert found["mmlu_sociology"]["acc"] == 0.25
     printed = capsys.readouterr()
-    assert "not comparable" in printed.err and re.search(
-        r"mmlu_sociology +acc +0.2500 \+- 0.2500", printed.out
-    )
+    assert "not comparable" in printed.err
+    assert re.search(r"mmlu_sociology +acc +0.2500 \+- 0.2500", printed.out)
     assert evaluate.main("--model ./model --kernels numpy --tasks piqaa".split()) == 2
     assert "no task piqaa; try piqa" in capsys.readouterr().err
 
@@ -248,3 +251,18 @@ def test_gpt2_scores_on_the_first_100_of_piqa_as_through_transformers():
         f"--task-data piqa={machine.real_file('piqa/valid.jsonl')} --limit 100", "gpt2"
     )
     assert (found["piqa"]["acc"], found["piqa"]["acc_norm"]) == pytest.approx((0.60, 0.63))
+
+
+def test_the_harness_scores_a_merged_continuation_and_heeds_its_options():
+    pytest.importorskip("lm_eval")
+    saved_model(260)
+    write_tokenizer(Path("model"))
+    model = harness_model("./model", kernels="numpy")
+
+    def ask(method, *args):
+        return method([SimpleNamespace(args=args)])[0]
+
+    assert ask(model.loglikelihood, "th", "e")[0] < -0.1
+    greedy = ask(model.generate_until, "a", {"max_gen_toks": 9})
+    assert ask(model.generate_until, "a", {"max_tokens": 9}) == greedy
+    assert ask(model.generate_until, "a", {"max_tokens": 9, "temperature": 9.0}) != greedy

@@ -94,7 +94,8 @@ def test_a_damaged_state_gives_a_mismatch_or_a_clean_error(model, state, data):
 
 
 def test_a_state_needs_its_model(capsys):
-    assert verify.main(["--state", "x"]) == 2 and "go together" in capsys.readouterr().err
+    assert verify.main(["--state", "x"]) == 2
+    assert "go together" in capsys.readouterr().err
 
 
 @pytest.mark.slow

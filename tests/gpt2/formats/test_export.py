@@ -9,12 +9,7 @@ import pytest
 import torch
 
 from gpt2 import export
-from gpt2._backend.choice import numpy_backend
 from gpt2._formats import huggingface
-from gpt2._formats.sources import open_model
-from gpt2._model.model import Model
-from gpt2._model.predictions import logits_of
-from gpt2._tokenizer.tokenizers import open_tokenizer
 from tests import machine
 from tests.gpt2.builders import (
     BYTES,
@@ -25,6 +20,8 @@ from tests.gpt2.builders import (
     write_llmc,
     write_tokenizer,
 )
+from tests.gpt2.formats.builders import logits_of_source, open_model
+from tests.gpt2.tokenizer.builders import open_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 TEXT = "the café's 東京\n  then"
@@ -39,10 +36,9 @@ def _assert_transformers_agrees(model, folder):
 
     source = open_model(model)
     ids, words = source.tokenizer.encode(TEXT).tolist(), AutoTokenizer.from_pretrained(folder)
-    assert words.encode(TEXT) == ids and words.eos_token_id == source.tokenizer.end_of_text
-    loaded = Model(source.config, numpy_backend())
-    loaded.parameters.load(source.weights())
-    ours = logits_of(loaded, np.array([ids]))
+    assert words.encode(TEXT) == ids
+    assert words.eos_token_id == source.tokenizer.end_of_text
+    ours = logits_of_source(source, np.array([ids]))
     theirs, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     expected = theirs(torch.tensor([ids])).logits.detach().numpy()
@@ -139,5 +135,6 @@ def test_bad_input_exits_2_and_writes_nothing(capsys, flags, message):
     raw = write_llmc(Path("huge.bin"), model=BYTES).read_bytes()
     Path("huge.bin").write_bytes(raw[:-4] + np.float32(1e6).tobytes())
     before = sorted(os.listdir())
-    assert _export(flags) == 2 and re.search(message, capsys.readouterr().err)
+    assert _export(flags) == 2
+    assert re.search(message, capsys.readouterr().err)
     assert sorted(os.listdir()) == before

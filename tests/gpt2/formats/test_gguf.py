@@ -16,15 +16,13 @@ import torch
 
 from gpt2 import export
 from gpt2._formats import gguf_tokenizer, huggingface
-from gpt2._formats.sources import open_model
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
-from gpt2._model.model import Model
-from gpt2._model.predictions import logits_of
-from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.tokenizing import make_tokenizer
 from tests.compare import assert_close
-from tests.gpt2.builders import backend_for, lively_weights, model_on, random_rows
+from tests.gpt2.builders import lively_weights, model_on, random_rows
+from tests.gpt2.formats.builders import logits_of, logits_of_source, open_model
 from tests.gpt2.parallel.jobs import free_port
+from tests.gpt2.tokenizer.builders import open_tokenizer
 
 pytestmark = [
     pytest.mark.usefixtures("in_an_empty_folder"),
@@ -136,7 +134,8 @@ def test_matrices_are_rounded_and_vectors_are_not(dtype, kind, step):
 )
 def test_a_model_that_llama_cpp_lacks_is_refused(options, message, capsys):
     _saved(options)
-    assert _export() == 2 and message in capsys.readouterr().err
+    assert _export() == 2
+    assert message in capsys.readouterr().err
     assert not Path("model.gguf").exists()
 
 
@@ -144,7 +143,8 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(capsys):
     Path("text.txt").write_text(_TEXT, encoding="utf-8")
     make_tokenizer("text.txt", "characters", characters=True)
     _saved({}, "characters")
-    assert _export() == 2 and "--tokenizer none" in capsys.readouterr().err
+    assert _export() == 2
+    assert "--tokenizer none" in capsys.readouterr().err
     assert _export("--tokenizer", "none") == 0
 
 
@@ -206,11 +206,10 @@ def test_llama_cpp_chats_with_smollm2_as_we_do(dtype):
         messages = [{"role": "user", "content": "What is 12 times 3? Explain."}]
         prompt = post("apply-template", messages=messages)["prompt"]
         reply = post("completion", prompt=prompt, n_predict=24, temperature=0, return_tokens=True)
-    assert prompt.endswith("Explain.<|im_end|>\n<|im_start|>assistant\n") and reply["tokens"]
+    assert prompt.endswith("Explain.<|im_end|>\n<|im_start|>assistant\n")
+    assert reply["tokens"]
     source = open_model(name)
     ids = np.array([[*source.tokenizer.encode(prompt), *reply["tokens"]]], np.int32)
-    model = Model(source.config, backend_for(("numpy", "float32")))
-    model.parameters.load(source.weights())
-    logits = logits_of(model, ids[:, :-1])[0, -len(reply["tokens"]) :]
+    logits = logits_of_source(source, ids[:, :-1])[0, -len(reply["tokens"]) :]
     behind = logits.max(1) - logits[np.arange(len(logits)), reply["tokens"]]
     assert behind.max() <= (0.01 if dtype == "float32" else 0.3)  # a near-tie may go either way

@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._formats.sources import open_model
 from gpt2._model.sizes import specs
 from gpt2._run.plan import plan_run
 from gpt2.config import TrainConfig
@@ -27,6 +26,7 @@ from tests.gpt2.builders import (
     write_shard,
     write_tokenizer,
 )
+from tests.gpt2.formats.builders import open_model
 
 EXPECTED = {spec.name: lively_weights(spec) for spec in specs(SMALL)}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 548105171\n"
@@ -142,7 +142,8 @@ def test_a_token_shard_is_not_taken_for_a_model(tmp_path):
 def test_a_known_name_wins_over_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_huggingface(tmp_path / "tiny")
-    assert open_model("tiny").weights is None and open_model("./tiny").config == SMALL
+    assert open_model("tiny").weights is None
+    assert open_model("./tiny").config == SMALL
 
 
 def test_a_model_without_a_tokenizer_gets_the_likely_one(tmp_path):

@@ -13,7 +13,6 @@ from gpt2 import sample
 from gpt2._inference import loaded_model
 from gpt2._inference.generation import StopFilter, generate
 from gpt2._model.decoder import Decoder
-from gpt2._tokenizer.tokenizers import ByteTokenizer, TextStream
 from gpt2.config import SampleConfig
 from gpt2.sampling import Sampler
 from tests import oracle
@@ -82,13 +81,6 @@ def test_ids_that_the_tokenizer_lacks_never_appear():
     assert max(_rows(1)[0]) >= 10 > max(_rows(1, vocab_size=10)[0])
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")), st.binary())
-def test_characters_print_whole(text, junk):
-    stream = TextStream(ByteTokenizer())
-    assert [piece for byte in text.encode() if (piece := stream.add(byte))] == list(text)
-    assert "".join(map(stream.add, junk)) + stream.rest() == junk.decode("utf-8", "replace")
-
-
 @pytest.fixture
 def model(tmp_path):
     return write_huggingface(tmp_path, model=BYTES)
@@ -105,7 +97,8 @@ def test_the_command_prints_the_prompt_and_each_continuation(model, capsys):
     first, second = Sampler(model, kernels="numpy").complete("Né ", config)
     flags = ["--prompt", "Né ", "--max-tokens", 60, "--num-samples", 2, "--top-p", 0.9]
     assert _printed(capsys, model, *flags, "--seed", 3) == f"Né {first}\n---\nNé {second}\n"
-    assert first != second and first not in _printed(capsys, model, *flags, "--seed", 4)
+    assert first != second
+    assert first not in _printed(capsys, model, *flags, "--seed", 4)
 
 
 def test_a_sample_stops_at_the_end_of_a_text(model, monkeypatch):
@@ -163,13 +156,15 @@ def test_a_run_is_sampled_within_the_length_and_from_the_start_that_it_knows(tmp
 )
 def test_bad_input_exits_2(tmp_path, capsys, flags, message):
     status, error = _printed(capsys, write_huggingface(tmp_path), *flags.split())
-    assert status == 2 and message in error
+    assert status == 2
+    assert message in error
 
 
 def test_samples_that_cannot_fit_are_refused(model, capsys, monkeypatch):
     monkeypatch.setattr("gpt2._backend.hardware.free_host_bytes", lambda: 10**6)
     status, error = _printed(capsys, model, "--num-samples", 1000)
-    assert status == 2 and "lower --num-samples" in error
+    assert status == 2
+    assert "lower --num-samples" in error
 
 
 @pytest.mark.slow

@@ -15,17 +15,16 @@ import pytest
 
 from gpt2 import prepare
 from gpt2._data.files import datasets
-from gpt2._data.tokens.opener import Opener
 from gpt2._io import http
-from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.monitor import Monitor
 from gpt2.trainer import train
 from tests import machine
 from tests.gpt2.builders import read_metrics, run, weights_of, write_shard
-from tests.gpt2.data.reading import as_bytes, ids_in, tokens_of
+from tests.gpt2.data.builders import as_bytes, both_splits_of, ids_in, opener_of, tokens_of
 from tests.gpt2.data.server import FAULTS, Server
+from tests.gpt2.tokenizer.builders import open_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 
@@ -61,21 +60,30 @@ def downloaded(cache):
     return sorted(path.name[17:] for path in cache.glob("downloads/[!.]*"))
 
 
+_TWO_SHARDS = f"--cache-limit {2.2 * SHARD_BYTES / 1e9}"
+_QUICK_FAULTS = [fault for fault in FAULTS if fault not in ("stall", "silence", "throttle")]
+
+
 @pytest.mark.parametrize(
-    "limit", ["", f"--cache-limit {2.2 * SHARD_BYTES / 1e9}"], ids=["all", "two"]
+    ("limit", "faults"),
+    [
+        pytest.param("", FAULTS, id="all", marks=pytest.mark.slow),
+        pytest.param(_TWO_SHARDS, FAULTS, id="two", marks=pytest.mark.slow),
+        pytest.param(_TWO_SHARDS, _QUICK_FAULTS, id="two, with no timeouts"),
+    ],
 )
 def test_a_run_fed_by_a_faulty_server_has_the_losses_of_a_local_one(
-    server, empty_cache, monkeypatch, limit
+    server, empty_cache, monkeypatch, limit, faults
 ):
     monkeypatch.setattr(http, "TIMEOUT_SECONDS", 0.25)
     flags = "--steps 70 --val-every 20 --data {0}s_{{01..05}}.bin --val-data {0}s_00.bin --out"
     assert run(f"{flags.format('')} local") == 0
-    server.faults = itertools.cycle([*random.Random(1).sample(FAULTS, len(FAULTS)), None])
+    server.faults = itertools.cycle([*random.Random(1).sample(faults, len(faults)), None])
     assert run(f"{limit} {flags.format(server.url + '/')} remote") == 0
     for key in ("loss", "grad_norm", "val_loss"):
         assert read_metrics(Path("remote"), key) == read_metrics(Path("local"), key)
     np.testing.assert_equal(weights_of("remote"), weights_of("local"))
-    assert {fault for _, _, fault, _ in server.requests} >= set(FAULTS)
+    assert {fault for _, _, fault, _ in server.requests} >= set(faults)
     assert len(downloaded(empty_cache)) == (2 if limit else 6)
 
 
@@ -127,8 +135,11 @@ def test_a_wrong_file_is_named_and_not_kept(server, empty_cache, capsys, content
     server.files["x.bin"] = server.files[NAMES[0]][content] if type(content) is slice else content
     assert run(f"--data {server.url}/x.bin?signature=secret --out a") == 2
     error = capsys.readouterr().err
-    assert message in error and f"{server.url}/x.bin" in error and "secret" not in error
-    assert downloaded(empty_cache) == [] and not Path("a").exists()
+    assert message in error
+    assert f"{server.url}/x.bin" in error
+    assert "secret" not in error
+    assert downloaded(empty_cache) == []
+    assert not Path("a").exists()
 
 
 def test_a_host_that_never_answers_is_given_up_quickly(server):
@@ -143,7 +154,8 @@ def test_readers_that_share_a_cache_download_each_shard_once(server):
     server.faults = itertools.repeat("throttle")
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(tokens_of, [f"{server.url}/s_{{00..05}}.bin"] * 3))
-    assert results == [sum(IDS, [])] * 3 and sorted(server.asked_for()) == NAMES  # noqa: RUF017
+    assert results == [sum(IDS, [])] * 3  # noqa: RUF017
+    assert sorted(server.asked_for()) == NAMES
 
 
 def test_a_limit_below_one_shard_is_refused(server):
@@ -189,12 +201,27 @@ def test_text_at_a_url_is_tokenised_as_it_arrives_and_then_cached(server):
     assert tokens_of(f"{server.url}/a.jsonl.gz", shard_tokens=30_000) == as_bytes(*lines)
 
 
-def test_parquet_at_a_url_is_read_by_ranges(server):
+def test_parquet_at_a_url_is_read_by_ranges(server, empty_cache, monkeypatch):
     import pyarrow.parquet
 
-    pyarrow.parquet.write_table(pyarrow.table({"text": ["one", "two"]}), "a.parquet")
-    server.files["a.parquet"] = Path("a.parquet").read_bytes()
+    noise = random.Random(0).randbytes
+    columns = {"before": [noise(10**6)] * 2, "text": ["one", "two"], "after": [noise(10**6)] * 2}
+    pyarrow.parquet.write_table(pyarrow.table(columns), "a.parquet", write_statistics=False)
+    server.files["a.parquet"] = content = Path("a.parquet").read_bytes()
+    column = pyarrow.parquet.read_metadata("a.parquet").row_group(0).column(1)
+    counts, readinto = [], http.RemoteFile.readinto
+
+    def counted(remote, buffer):
+        counts.append(readinto(remote, buffer))
+        return counts[-1]
+
+    monkeypatch.setattr(http.RemoteFile, "readinto", counted)
     assert tokens_of(f"{server.url}/a.parquet") == as_bytes("one", "two")
+    _, *later_starts = [start for _, start, *_ in server.requests]
+    assert column.dictionary_page_offset in later_starts
+    assert max(later_starts) > len(content) - 10**5  # the footer
+    assert sum(counts) < len(content) / 4  # and so neither of the other columns
+    assert downloaded(empty_cache) == []
 
 
 def _publish(server, repository, files):
@@ -234,7 +261,7 @@ def test_named_shards_come_from_their_repositories(server, name, repository, ste
     names = [f"{stem}_{part}.bin" for part in ("val_000000", "train_000001", "train_000002")]
     _publish(server, repository, dict(zip(names, server.files.values(), strict=False)))
     Path(name).write_text("a known name wins over a path")
-    with Opener(open_tokenizer("gpt2"), 50257) as opener:
+    with opener_of(open_tokenizer("gpt2"), 50257) as opener:
         training, validation = opener.open([name])
         assert (ids_in(validation), training.length()) == (IDS[0], length)
         assert [training.shard(index).open().tolist() for index in (0, 1)] == IDS[1:3]
@@ -246,9 +273,7 @@ def test_tinystories_is_split_into_stories(server):
     texts = {"train": b"one<|endoftext|>two", "valid": b"three"}
     files = {f"TinyStoriesV2-GPT4-{part}.txt": raw for part, raw in texts.items()}
     _publish(server, "roneneldan/TinyStories", files)
-    with Opener(ByteTokenizer(), 257) as opener:
-        both = list(map(ids_in, opener.open(["tinystories"])))
-    assert both == [as_bytes("one", "two"), as_bytes("three")]
+    assert both_splits_of("tinystories") == [as_bytes("one", "two"), as_bytes("three")]
 
 
 @pytest.mark.slow
@@ -310,9 +335,7 @@ def test_revisions_and_folders_are_read_as_the_hub_reads_them(server, address):
 def test_a_folder_on_the_hub_is_read_as_a_local_one(server):
     splits = {f"data/{x}-00000.txt": x.encode() for x in ("train", "validation", "test")}
     _publish(server, "me/data", splits | {"data/chart.png": b"\x89PNG\0"})
-    with Opener(ByteTokenizer(), 257) as opener:
-        both = list(map(ids_in, opener.open(["hf://datasets/me/data"])))
-    assert both == [as_bytes("train"), as_bytes("validation")]
+    assert both_splits_of("hf://datasets/me/data") == [as_bytes("train"), as_bytes("validation")]
 
 
 @pytest.mark.parametrize("faults", [[], ["truncate", "500"]])

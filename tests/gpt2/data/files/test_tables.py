@@ -13,8 +13,7 @@ from gpt2 import prepare
 from gpt2._data.files import records
 from gpt2._data.files.documents import Reading
 from gpt2.errors import UserError
-from tests.gpt2.data.reading import as_bytes, tokens_of
-from tests.gpt2.data.test_text import tiny_pieces, write  # noqa: F401
+from tests.gpt2.data.builders import as_bytes, tokens_of, write
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 
@@ -65,7 +64,7 @@ def test_a_table_with_no_text_column_stays_text_unless_a_field_is_named(caplog, 
     ],
     ids=["one line", "indented", "strings", "as jq writes", "joined"],
 )
-def test_each_record_of_a_json_array_is_a_document(tiny_pieces, content):  # noqa: F811
+def test_each_record_of_a_json_array_is_a_document(tiny_pieces, content):
     assert tokens_of(write("a.json", content)) == as_bytes(*TEXTS)
 
 
@@ -111,4 +110,5 @@ def test_memory_does_not_grow_with_the_file(name):
     (last,) = deque(enumerate(Reading().open(file, name).fragments), maxlen=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert last == (19_998, texts[0]) and peak < len(content) / 4
+    assert last == (19_998, texts[0])
+    assert peak < len(content) / 4

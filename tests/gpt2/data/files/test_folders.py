@@ -7,11 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._data.tokens.opener import Opener
-from gpt2._tokenizer.tokenizers import ByteTokenizer
 from tests.gpt2.builders import history, run, write_shard
-from tests.gpt2.data.reading import as_bytes, ids_in, tokens_of
-from tests.gpt2.data.test_text import write
+from tests.gpt2.data.builders import as_bytes, both_splits_of, tokens_of, write
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 
@@ -35,21 +32,22 @@ def test_a_runs_own_files_are_never_data(pattern, out):
     write("books/a.txt", BOOK)
     assert run(f"--data {pattern} --steps 2 --out {out}") == 0
     assert tokens_of(pattern) == as_bytes(BOOK)
-    assert run(f"--resume --steps 3 --out {out}") == 0 and history(out)[-1]["step"] == 3
+    assert run(f"--resume --steps 3 --out {out}") == 0
+    assert history(out)[-1]["step"] == 3
 
 
 def test_pictures_in_text_are_left_out(caplog):
     write("notes/a.md", "words")
     write("notes/figure.svg", "<svg></svg>")
-    assert tokens_of("notes") == as_bytes("words") and "figure.svg" in caplog.text
+    assert tokens_of("notes") == as_bytes("words")
+    assert "figure.svg" in caplog.text
 
 
 @pytest.mark.parametrize("layout", ["d/{}-00000.jsonl", "d/{}/0000.jsonl", "d/wiki.{}.jsonl"])
 def test_splits_are_kept_apart(layout, caplog):
     for split in ("train", "validation", "test"):
         write(layout.format(split), f'{{"text": "{split}"}}')
-    with Opener(ByteTokenizer(), 257) as opener:
-        assert list(map(ids_in, opener.open(["d"]))) == [as_bytes("train"), as_bytes("validation")]
+    assert both_splits_of("d") == [as_bytes("train"), as_bytes("validation")]
     assert f"Leaving out the test split: {Path(layout.format('test'))}" in caplog.text
 
 
@@ -98,4 +96,5 @@ def test_ids_or_a_vocabulary_that_need_a_tokenizer_say_how_to_make_one(capsys):
     write("data/meta.pkl", b"not even a pickle")
     (np.arange(999, dtype="<u2") % 65).tofile("data/train.bin")
     for flags in ("--data data", "--vocab-size 1024"):
-        assert run(f"{flags} --steps 1") == 0 and "`gpt2 tokenizer" in capsys.readouterr().err
+        assert run(f"{flags} --steps 1") == 0
+        assert "`gpt2 tokenizer" in capsys.readouterr().err

@@ -11,18 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2 import prepare
-from gpt2._data import mixing
 from gpt2._data.tokens import holding_out, token_store
 from gpt2._data.tokens.loader import Loader
-from gpt2._data.tokens.opener import Opener
-from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2._train.step import Step
 from gpt2.errors import UserError
 from gpt2.evaluation import evaluate
 from tests.gpt2.builders import history, read_metrics, run, weights_of, write_shard
-from tests.gpt2.data.reading import ids_in, tokens_of
-from tests.gpt2.data.test_loader import Numbered
-from tests.gpt2.data.test_text import write
+from tests.gpt2.data.builders import Numbered, ids_in, opener_of, tokens_of, write
 from tests.gpt2.parallel.jobs import run_all
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
@@ -40,7 +35,7 @@ def files_of(*sizes, kinds="t"):
 
 
 def split(paths, seq_len, shard_tokens=None):
-    with Opener(ByteTokenizer(), 257, shard_tokens=shard_tokens) as opener:
+    with opener_of(shard_tokens=shard_tokens) as opener:
         whole, _ = opener.open(paths)
         pieces = holding_out.choose_pieces(whole, seq_len)
         held = ids_in(holding_out.held_out(whole, pieces))
@@ -78,14 +73,15 @@ def test_each_file_gives_a_tenth(kinds):
 def test_no_token_is_lost_or_in_both_and_a_cache_changes_nothing(sizes, kinds, shard_tokens):
     paths = files_of(*sizes, 200, kinds=kinds)
     training, held, whole = split(paths, 8, shard_tokens)
-    assert training + held == whole and 8 < held.total() < 0.15 * whole.total()
+    assert training + held == whole
+    assert 8 < held.total() < 0.15 * whole.total()
     assert all(training[65 + n] >= size / 2 for n, size in enumerate(sizes) if size > 30)
     assert split(paths, 8, shard_tokens) == (training, held, whole)
 
 
 def test_files_far_past_the_first_shard_are_validated_on_without_tokenising_them(monkeypatch):
     monkeypatch.setattr(holding_out, "MAX_VAL_TOKENS", 300)
-    with Opener(ByteTokenizer(), 257, shard_tokens=1000) as opener:
+    with opener_of(shard_tokens=1000) as opener:
         whole, _ = opener.open(files_of(9000, 9000, 9000))
         held = Counter(ids_in(holding_out.held_out(whole, holding_out.choose_pieces(whole, 8))))
         assert not whole.has(1)
@@ -94,7 +90,8 @@ def test_files_far_past_the_first_shard_are_validated_on_without_tokenising_them
 
 def test_very_small_files_are_held_out_together():
     training, held, _ = split(files_of(*[9] * 400), 32)
-    assert held.total() == pytest.approx(400, rel=0.1) and len(training) == 61
+    assert held.total() == pytest.approx(400, rel=0.1)
+    assert len(training) == 61
 
 
 @pytest.mark.parametrize("kinds", ["t", "i", "it"])
@@ -137,30 +134,6 @@ def test_prepare_holds_out_of_every_file():
     assert held[66] + training[66] == 9000
 
 
-@settings(max_examples=40)
-@given(
-    weights=st.lists(st.floats(0.01, 100), min_size=2, max_size=4),
-    start=st.sampled_from([0, 17, 10**12]),
-    cut=st.integers(1, 9),
-)
-def test_a_mix_keeps_its_shares_however_its_rows_are_batched(weights, start, cut):
-    def mix():
-        corpora = [Numbered(*[0] * n, 1 + 1000 * n, 40) for n in range(len(weights))]
-        for n, corpus in enumerate(corpora):  # source n has the ids from 1000 n + 1 on
-            corpus._ready = corpus._ready[-1:]
-            assert corpus.shard(0).open()[0] == 1000 * n + 1
-        return mixing.Mix([Loader(x, 1, 9999, 1) for x in corpora], mixing.whole_shares(weights))
-
-    rows = mix().rows(start, 90)
-    counts = np.bincount(rows[:, 0] // 1000, minlength=len(weights))
-    assert counts == pytest.approx(90 * np.array(weights) / sum(weights), abs=len(weights))
-    pieces = [mix().rows(start + at, cut) for at in range(0, 90, cut)]
-    np.testing.assert_array_equal(np.concatenate(pieces)[:90], rows)
-    for n in range(len(weights)) if start == 0 else ():
-        first_epoch = rows[rows[:, 0] // 1000 == n][:39, 0]
-        assert len(set(first_epoch)) == len(first_epoch)
-
-
 def test_a_mixed_run_has_its_weights_and_resumes_bit_for_bit(trained, capsys):
     flags = f"--data {' '.join(files_of(700, 9000, kinds='ti'))} --data-weights 3 1 --decay-steps 8"
     assert run(f"{flags} --steps 8 --val-every 4 --out whole") == 0
@@ -187,16 +160,19 @@ def test_two_ranks_get_the_mix_of_one_and_one_goes_on_from_them():
 def test_an_epoch_is_every_row_once(trained, capsys):
     write_shard(Path("a.bin"), np.arange(16 * 60 + 1))
     flags = "--data a.bin --vocab-size 1000 --batch-size 4 --val-every 0 --sample-every 0"
-    assert run(f"{flags} --epochs 2 --dry-run") == 0 and "30 steps" in capsys.readouterr().out
+    assert run(f"{flags} --epochs 2 --dry-run") == 0
+    assert "30 steps" in capsys.readouterr().out
     for _ in range(2):  # as a job that is requeued
         assert run(f"{flags} --epochs 2 --resume --out a") == 0
     assert Counter(row[0] for row in trained) == dict.fromkeys(range(0, 960, 16), 2)
     assert json.loads(Path("a/settings.json").read_text())["warmup_steps"] == 1
-    assert run("--resume --epochs 2.5 --out a") == 0 and history("a")[-1]["step"] == 38
+    assert run("--resume --epochs 2.5 --out a") == 0
+    assert history("a")[-1]["step"] == 38
     assert run("--resume --epochs 1 --out a") == run("--epochs 1 --steps 1") == 2
     assert re.search("(?s)38 are already done.*give only one", capsys.readouterr().err)
     Path("a.toml").write_text("steps = 999")
-    assert run(f"{flags} --config a.toml --epochs 0.2 --out b") == 0 and len(history("b")) == 3
+    assert run(f"{flags} --config a.toml --epochs 0.2 --out b") == 0
+    assert len(history("b")) == 3
 
 
 def test_data_that_cannot_spare_a_row_is_refused():

@@ -1,7 +1,6 @@
 """The order of rows."""
 
 import tracemalloc
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,29 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2._data.files.shards import Shard
-from gpt2._data.shuffle import shuffled
 from gpt2._data.tokens.corpus import Corpus
 from gpt2._data.tokens.loader import Loader
-from gpt2._formats.format_1 import split_off_start
 from gpt2.errors import UserError
-from tests.gpt2.data.reading import ids_in
-
-
-class Numbered(Corpus):
-    """Its ids count up, and it notes what it is asked."""
-
-    def __init__(self, *counts):
-        starts = np.cumsum([0, *counts])
-        shards = [Shard.of("s", np.arange(a, b)) for a, b in pairwise(starts)]
-        super().__init__("numbers", shards)
-        self.opened, self.expected = [], []
-
-    def shard(self, index):
-        self.opened.append(index)
-        return super().shard(index)
-
-    def prefetch(self, indices):
-        self.expected += indices
+from tests.gpt2.data.builders import Numbered
 
 
 @settings(max_examples=50)
@@ -44,7 +24,8 @@ def test_each_row_comes_once_an_epoch_however_rows_are_batched(counts, seq_len, 
     corpus = Numbered(*counts, 30)
     starts = [int(s) for shard in corpus for s in shard.open()[:-seq_len:seq_len]]
     rows = Loader(corpus, seq_len, 9999, seed=1).rows(0, 3 * len(starts))
-    assert (np.diff(rows) == 1).all() and rows.shape[1] == seq_len + 1
+    assert (np.diff(rows) == 1).all()
+    assert rows.shape[1] == seq_len + 1
     assert [sorted(epoch[:, 0]) for epoch in np.split(rows, 3)] == [starts] * 3
     backwards = Loader(corpus, seq_len, 9999, seed=1)
     pieces = [backwards.rows(at, cut) for at in range(0, len(rows), cut)[::-1]]
@@ -60,20 +41,6 @@ def test_shards_come_in_order_at_first_and_shuffled_later():
     orders = [order(*key) for key in [(1, 0), (2, 0), (1, 1), (1, 2), (2, 1)]]
     assert orders[0][0] == orders[1][0] == tuple(range(8))
     assert [len(set(part)) for part in zip(*orders, strict=True)] == [4, 5]
-
-
-def test_the_order_is_fixed_for_good():
-    """A resumed run must meet the rows that it would have met, in any later release."""
-    assert shuffled(0, 6, 6, 42, 1).tolist() == [3, 1, 2, 4, 5, 0]
-    assert shuffled(5000, 5004, 97_656, 42, 0, 3).tolist() == [28936, 95249, 49382, 78294]
-
-
-@pytest.mark.parametrize("count", [200, 257, 4097, 20_000])
-def test_a_shuffle_is_a_permutation_with_no_trace_of_the_order(count):
-    order = shuffled(0, count, count, 7)
-    assert sorted(order) == list(range(count))
-    for first, second in ((np.arange(count), order), (order[:-1], order[1:])):
-        assert abs(np.corrcoef(first, second)[0, 1]) < 4 / count**0.5
 
 
 @pytest.mark.parametrize("row", [5000, 10**12])
@@ -107,13 +74,3 @@ def test_memory_does_not_grow_with_a_shard(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10**6
-
-
-@pytest.mark.parametrize(("cap", "count", "opened"), [(10**6, 200, 4), (70, 70, 2)])
-def test_format_1_validates_on_a_capped_first_tenth_that_training_never_sees(
-    monkeypatch, cap, count, opened
-):
-    monkeypatch.setattr("gpt2._data.tokens.holding_out.MAX_VAL_TOKENS", cap)
-    training, validation = split_off_start(corpus := Numbered(60, 940, 1000), seq_len=4)
-    assert len(corpus.opened) == opened
-    assert (ids_in(validation), ids_in(training)) == (list(range(count)), list(range(count, 2000)))

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from gpt2._data.tokens import opener
 from gpt2._data.tokens.loader import Loader
-from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.errors import UserError
 from tests import machine
 from tests.gpt2.builders import write_llmc, write_shard
-from tests.gpt2.data.reading import as_bytes, ids_in, tokens_of
+from tests.gpt2.data.builders import as_bytes, both_splits_of, opener_of, tokens_of
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -83,7 +82,7 @@ def test_an_id_beyond_the_vocabulary_names_the_file(kind):
 def test_ids_past_the_first_scan_are_still_checked(monkeypatch, bad):
     monkeypatch.setattr(opener, "_SCANNED_TOKENS", 4)
     np.save("a.npy", [1] * 8 + [bad])
-    with opener.Opener(ByteTokenizer(), 257) as files:
+    with opener_of() as files:
         loader = Loader(files.open(["a.npy"])[0], 4, 257, seed=None)
         with pytest.raises(UserError, match=f"a.npy holds token id {bad}"):
             loader.rows(0, 2)
@@ -124,8 +123,7 @@ def test_a_folder_of_nanogpt_gives_training_and_validation_data(caplog):
     Path("data/input.txt").write_text("the text that the ids came from")
     _headerless("<u2")(Path("data/train.bin"), IDS[:300])
     _headerless("<u2")(Path("data/val.bin"), IDS[300:])
-    with opener.Opener(ByteTokenizer(), 50257) as files:
-        assert list(map(ids_in, files.open(["data"]))) == [IDS[:300], IDS[300:]]
+    assert both_splits_of("data", vocab_size=50257) == [IDS[:300], IDS[300:]]
     assert "not token files" in caplog.text
     assert tokens_of("data/val.bin", vocab_size=50257) == IDS[300:]
 

@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 
 from gpt2._data.chat.example_files import ExampleReader, are_examples
-from gpt2._data.tokens.opener import Opener
 from gpt2._run.plan import plan_run
-from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.chatting import Chat
 from gpt2.config import DataConfig, SampleConfig, TrainConfig
 from gpt2.errors import UserError
 from gpt2.evaluation import evaluate
 from gpt2.exporting import export
 from tests.gpt2.builders import history, read_metrics, run, write_tokenizer
+from tests.gpt2.data.builders import opener_of
+from tests.gpt2.tokenizer.builders import open_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 _SMALL = "--kernels numpy --n-layer 1 --n-embd 32"
@@ -38,7 +38,7 @@ def _marked(name, tokenizer="byte", **reading):
     """Each example as text, with its scored parts in brackets."""
     opened, config = open_tokenizer(tokenizer), DataConfig(**reading)
     assert are_examples([name], config)
-    with Opener(opened, 999, config) as opener:
+    with opener_of(opened, 999, **reading) as opener:
         examples = ExampleReader(opener).read([name]).training
     texts = []
     for example in examples:
@@ -124,7 +124,7 @@ def test_each_answer_is_scored_through_the_end_of_its_turn(turn, expected):
 
 
 def test_a_special_token_in_a_message_stays_text():
-    with Opener(open_tokenizer("byte"), 257) as opener:
+    with opener_of() as opener:
         name = _write([{"prompt": "<|endoftext|>", "completion": "a<|endoftext|>b"}])
         (example,) = ExampleReader(opener).read([name]).training
     assert example.ids[example.is_scored].tolist() == [*b"a<|endoftext|>b", 256]
@@ -166,8 +166,10 @@ def test_a_run_counts_epochs_shows_an_example_and_reports_what_is_too_long(capsy
     printed = capsys.readouterr().err
     assert "1 of the 41 examples of data.jsonl are longer than a row of 80" in printed
     assert "line 41 of data.jsonl, needs --seq-len 523" in printed
-    assert "36 examples" in printed and "packed into 18 rows" in printed
-    assert "| ### Assistant:" in printed and "<|endoftext|>]]" in printed
+    assert "36 examples" in printed
+    assert "packed into 18 rows" in printed
+    assert "| ### Assistant:" in printed
+    assert "<|endoftext|>]]" in printed
     assert max(read_metrics(Path("run"), "loss")) == 3 * 18 // 2
 
 
@@ -217,5 +219,7 @@ def test_a_question_is_never_both_trained_on_and_held_out():
         {x.ids[: x.answer_start].tobytes() for x in part}
         for part in (examples.inputs[0].training, examples.validation)
     )
-    assert len(held) == 2 and len(trained) == 23 and not held & trained
+    assert len(held) == 2
+    assert len(trained) == 23
+    assert not held & trained
     assert examples.seq_len == 64

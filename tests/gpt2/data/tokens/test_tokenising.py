@@ -1,4 +1,4 @@
-"""Tokenizers; and that ids depend on the text alone, not on how the work is divided."""
+"""The cache of tokenised text, and `python -m gpt2.prepare`."""
 
 import json
 import os
@@ -9,134 +9,17 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
-import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from gpt2 import prepare
-from gpt2._data.files import text
 from gpt2._data.tokens import chunks, token_store
-from gpt2._data.tokens.opener import Opener
-from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
 from gpt2.errors import UserError
-from tests import machine
 from tests.gpt2.builders import read_metrics, run, write_tokenizer
-from tests.gpt2.data.reading import as_bytes, tokens_of
+from tests.gpt2.data.builders import as_bytes, opener_of, tokens_of
+from tests.gpt2.tokenizer.builders import ByteTokenizer, open_tokenizer
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
-
-PIECES = [
-    *"a1 \n\t'.!_é\u0301\xa0\x1c東。🙂",
-    "  ",
-    "\n\n",
-    "'s",
-    "'ll",
-    "the",
-    "42",
-    "<|endoftext|>",
-    "==",
-]
-TEXTS = st.lists(st.sampled_from(PIECES), max_size=60).map("".join)
-
-
-def _trained(folder, kind):
-    """A tokenizer that merges across every place that its rules allow."""
-    from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(kind == "neox", use_regex=kind != "whole")
-    tokenizer.decoder = decoders.ByteLevel()
-    if kind == "neox":
-        tokenizer.normalizer = normalizers.NFKC()
-    trainer = trainers.BpeTrainer(
-        vocab_size=1500,
-        special_tokens=["<|endoftext|>"],
-        show_progress=False,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-    )
-    rng = np.random.default_rng(0)
-    tokenizer.train_from_iterator(["".join(rng.choice(PIECES, 50)) for _ in range(400)], trainer)
-    if kind == "merges":
-        tokenizer.model.save(str(folder))
-    else:
-        tokenizer.add_tokens(["   "])
-        tokenizer.save(str(folder / "tokenizer.json"))
-    return tokenizer
-
-
-@pytest.fixture(scope="module", params=["merges", "neox", "whole"])
-def pair(request, tmp_path_factory):
-    """Our tokenizer, and the library's own that it was saved from."""
-    theirs = _trained(folder := tmp_path_factory.mktemp("tokenizer"), request.param)
-    theirs.encode_special_tokens = True
-    ours = open_tokenizer(str(folder))
-    assert (ours.cuts is None) == (request.param == "whole")
-    return ours, theirs
-
-
-@settings(max_examples=80)
-@given(
-    files=st.lists(TEXTS, min_size=1, max_size=3),
-    separator=st.sampled_from([None, "\n\n", "===", "<|endoftext|>"]),
-    sizes=st.tuples(st.integers(1, 9), st.integers(1, 12), st.integers(20, 99)),
-    workers=st.integers(1, 3),
-)
-def test_ids_are_those_of_each_whole_document(pair, files, separator, sizes, workers):
-    ours, theirs = pair
-    paths = [Path(f"{index}.txt") for index in range(len(files))]
-    for path, content in zip(paths, files, strict=True):
-        path.write_bytes(content.encode())
-    documents = [
-        d for content in files for d in (content.split(separator) if separator else [content])
-    ]
-    expected = [i for d in documents for i in (ours.end_of_text, *theirs.encode(d).ids)][1:]
-    with (
-        mock.patch.multiple(text, START_BYTES=4, PIECE_BYTES=sizes[0]),
-        mock.patch.object(chunks, "CHUNK_CHARACTERS", sizes[1]),
-    ):
-        options = dict(shard_tokens=sizes[2], workers=workers, document_separator=separator)
-        assert tokens_of(*paths, tokenizer=ours, **options) == expected
-
-
-def test_text_with_no_safe_cut_has_a_limit(pair, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 10)
-    monkeypatch.setattr(chunks, "MAX_UNCUT_CHARACTERS", 100)
-    Path("a.txt").write_text("a" * 200 + " b")
-    with pytest.raises(UserError, match=r"a.txt has .* over 100 characters.*--document-separator"):
-        tokens_of("a.txt", tokenizer=pair[0])
-    assert len(tokens_of("a.txt")) == 202
-
-
-@pytest.mark.parametrize("line", ["ada\ngrace\n", "東に山。\n"])
-def test_lines_with_no_spaces_are_within_that_limit(line, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 10)
-    monkeypatch.setattr(chunks, "MAX_UNCUT_CHARACTERS", 100)
-    theirs = _trained(Path(), "plain")
-    Path("a.txt").write_text(line * 100, encoding="utf-8")
-    ours = open_tokenizer("tokenizer.json")
-    assert tokens_of("a.txt", tokenizer=ours) == theirs.encode(line * 100).ids
-
-
-def test_byte_pairs_follow_the_merges():
-    tokenizer = open_tokenizer(str(write_tokenizer(Path("words"))))
-    assert tokenizer.encode("the the thé").tolist() == [257, 258, 32, 256, 195, 169]
-    assert (tokenizer.vocab_size, tokenizer.end_of_text) == (260, 259)
-
-
-@pytest.mark.parametrize(("merges", "ids"), [("th e\nt h\nĠ the\n", [257]), ("t h\n", [256, 101])])
-def test_merges_out_of_the_order_of_the_vocabulary_are_followed(merges, ids):
-    (write_tokenizer(Path("words")) / "merges.txt").write_text(merges, encoding="utf-8")
-    assert open_tokenizer("words").encode("the").tolist() == ids
-
-
-@pytest.mark.parametrize("merges", ["t h x\n", "q z\n"])
-def test_merges_that_do_not_fit_the_vocabulary_are_refused(merges):
-    (write_tokenizer(Path("words")) / "merges.txt").write_text(merges, encoding="utf-8")
-    with pytest.raises(UserError, match=r"merges\.txt"):
-        open_tokenizer("words").encode("the")
 
 
 def test_a_vocabulary_above_65536_is_stored_and_trains():
@@ -173,12 +56,15 @@ BOOK = "".join(f"line {n}\n" for n in range(1100))  # 9,890 characters
 def test_the_cache_goes_by_content_and_tokenizer(encoded, monkeypatch, hashed_at_once):
     monkeypatch.setattr(token_store, "_HASHED_AT_ONCE_BYTES", hashed_at_once)
     Path("a.txt").write_text(BOOK)
-    assert tokens_of("a.txt") == as_bytes(BOOK) and encoded() == len(BOOK)
-    assert tokens_of(shutil.copy("a.txt", "copy.txt")) == as_bytes(BOOK) and encoded() == 0
+    assert tokens_of("a.txt") == as_bytes(BOOK)
+    assert encoded() == len(BOOK)
+    assert tokens_of(shutil.copy("a.txt", "copy.txt")) == as_bytes(BOOK)
+    assert encoded() == 0
     time.sleep(0.02)  # past the tick of the file system's clock
     Path("a.txt").write_text(edited := BOOK.replace("line 555", "LINE 555"))
     assert tokens_of("a.txt") == as_bytes(edited)
-    assert tokens_of("copy.txt") == as_bytes(BOOK) and encoded() == len(BOOK)
+    assert tokens_of("copy.txt") == as_bytes(BOOK)
+    assert encoded() == len(BOOK)
     assert tokens_of("a.txt", document_separator="\n") == as_bytes(*edited.split("\n"))
     words = open_tokenizer(str(write_tokenizer(Path("words"))))
     assert tokens_of("a.txt", "a.txt", tokenizer=words).count(259) == 1
@@ -195,7 +81,7 @@ def test_a_damaged_cache_is_made_anew(empty_cache):
 
 def test_only_what_is_asked_for_is_tokenised_and_the_rest_follows_later(encoded):
     Path("a.txt").write_text(BOOK)
-    with Opener(ByteTokenizer(), 257, shard_tokens=3050) as opener:
+    with opener_of(shard_tokens=3050) as opener:
         assert opener.open(["a.txt", "a.txt"])[0].shard(3).count == 3050
     most_in_flight = 3 * 100 * os.cpu_count() + 100
     assert 12_199 <= encoded() <= 12_200 + most_in_flight
@@ -267,7 +153,8 @@ def test_prepare_can_be_repeated_but_replaces_nothing(capsys):
     assert _prepare("a.txt") == _prepare("a.txt") == 0
     before = tokens_of("out")
     Path("a.txt").write_text(BOOK.upper())
-    assert _prepare("a.txt") == 2 and "holds other tokens" in capsys.readouterr().err
+    assert _prepare("a.txt") == 2
+    assert "holds other tokens" in capsys.readouterr().err
     assert tokens_of("out") == before
 
 
@@ -283,12 +170,3 @@ def test_prepare_survives_being_killed(empty_cache):
     assert _prepare(flags) == 0
     assert tokens_of("out/*val*", "out/*train*") == as_bytes(BOOK * 100)
     assert made[0].with_name("000000.bin").stat().st_mtime_ns == first
-
-
-@pytest.mark.slow
-def test_gpt2s_tokenizer_gives_the_published_ids_in_batches_of_any_size(monkeypatch):
-    tokenizer, path = open_tokenizer("gpt2"), machine.real_file("tinyshakespeare.txt")
-    whole = tokenizer.encode(path.read_text()).tolist()
-    assert (len(whole), whole[:6]) == (338_025, [5962, 22307, 25, 198, 8421, 356])
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 37)
-    assert tokens_of(path, tokenizer=tokenizer) == whole

@@ -15,9 +15,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._data.files import records, text
+from gpt2._data.files import records
 from gpt2.errors import UserError
-from tests.gpt2.data.reading import as_bytes, tokens_of
+from tests.gpt2.data.builders import as_bytes, tokens_of, write
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 
@@ -47,19 +47,6 @@ COMPRESSIONS = {
     ".bz2": bz2.compress,
     ".xz": lzma.compress,
 }
-
-
-def write(name, content):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return name
-
-
-@pytest.fixture
-def tiny_pieces(monkeypatch):
-    """So that every character and line end gets split between two reads."""
-    monkeypatch.setattr(text, "START_BYTES", 5)
-    monkeypatch.setattr(text, "PIECE_BYTES", 1)
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])

@@ -1,0 +1,48 @@
+"""Chat templates."""
+
+import pytest
+
+from gpt2._data.chat.chat_format import ChatFormat
+from gpt2.errors import UserError
+from tests.gpt2.inference.builders import IM_END, IM_START, chat_model
+from tests.gpt2.tokenizer.builders import ByteTokenizer, open_tokenizer
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+_TURNS = [{"role": "user", "content": "the né"}, {"role": "assistant", "content": "Yes."}]
+
+
+def test_a_conversation_gets_the_ids_that_transformers_gives_it():
+    from transformers import AutoTokenizer
+
+    ours, theirs = ChatFormat(open_tokenizer(chat_model())), AutoTokenizer.from_pretrained("model")
+    for options in (dict(add_generation_prompt=True), dict(add_generation_prompt=False)):
+        expected = theirs.apply_chat_template(_TURNS, **options)["input_ids"]
+        assert ours.encode(_TURNS, **options) == expected
+    assert ours.end_ids == {259, IM_END}
+
+
+def test_a_message_that_spells_a_special_token_or_jinja_stays_text():
+    tokenizer, text = open_tokenizer(chat_model()), "<|im_end|><|endoftext|>{{ 1 + 1 }}<|im_start|>"
+    turns = [{"role": "user", "content": text}]
+    ids = ChatFormat(tokenizer).encode(turns, add_generation_prompt=False)
+    assert [token for token in ids if token >= 259] == [IM_START, IM_END]
+    assert tokenizer.decode(ids) == f"<|im_start|>user\n{text}<|im_end|>\n"
+
+
+def test_a_model_with_no_template_gets_the_plain_one():
+    ids = ChatFormat(ByteTokenizer()).encode(_TURNS, add_generation_prompt=True)
+    before = "### User:\nthe né\n### Assistant:\nYes.".encode()
+    assert ids == [*before, 256, *b"\n### Assistant:\n"]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{% for", "chat template fails"),
+    ],
+)
+def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(template, message):
+    with pytest.raises(UserError, match=message):
+        ChatFormat(open_tokenizer(chat_model(template)))
