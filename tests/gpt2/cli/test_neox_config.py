@@ -136,6 +136,7 @@ def test_what_would_change_the_mathematics_is_an_error(extra, message):
         _config(extra=extra)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     key=st.sampled_from([*re.findall(r'"([\w-]+)":', MODEL), "attention_config", "vocab-file"]),

@@ -18,7 +18,10 @@ pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 @posix
 @pytest.mark.parametrize(
     "flags",
-    ["--sample-every 1 --sample-tokens 9999999", "--val-data long.bin --val-tokens 9999999"],
+    [
+        "--sample-every 1 --sample-tokens 9999999",
+        pytest.param("--val-data long.bin --val-tokens 9999999", marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_cuts_a_long_sample_or_validation_short(flags):
     assert run("--steps 1 --batch-size 1 --val-every 1 --out a") == 0

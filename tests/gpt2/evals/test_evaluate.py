@@ -204,6 +204,7 @@ def test_bad_input_exits_2(weights, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_harness_gets_its_three_kinds_of_answer(weights):
     pytest.importorskip("lm_eval")
     sampler = Sampler("./model", kernels="numpy")
@@ -253,6 +254,7 @@ def test_gpt2_scores_on_the_first_100_of_piqa_as_through_transformers():
     assert (found["piqa"]["acc"], found["piqa"]["acc_norm"]) == pytest.approx((0.60, 0.63))
 
 
+@pytest.mark.slow
 def test_the_harness_scores_a_merged_continuation_and_heeds_its_options():
     pytest.importorskip("lm_eval")
     saved_model(260)

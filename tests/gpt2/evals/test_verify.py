@@ -81,6 +81,7 @@ def test_the_state_that_llmc_wrote_passes_and_a_perturbed_copy_fails(tmp_path):
     assert _verify(model, tmp_path / "state") == 1
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(data=st.data())
 def test_a_damaged_state_gives_a_mismatch_or_a_clean_error(model, state, data):

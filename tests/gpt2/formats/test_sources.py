@@ -162,6 +162,7 @@ def originals(tmp_path_factory):
     return folder, weights_of(folder / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["run", "hf", "llmc/model.bin"])
 @settings(max_examples=120)
 @given(data=st.data())

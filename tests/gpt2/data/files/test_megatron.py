@@ -37,6 +37,7 @@ def test_a_split_divides_the_sequences_in_order(split, ends):
     ]
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(data=st.data(), suffix=st.sampled_from([".idx", ".bin"]))
 def test_a_cut_dataset_is_refused_and_a_damaged_one_gives_only_clean_errors(data, suffix):

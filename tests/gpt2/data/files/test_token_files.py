@@ -103,6 +103,7 @@ def test_other_files_are_named(write, message):
         tokens_of("a.bin", vocab_size=50257)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llm.c", "npy"])
 @settings(max_examples=60)
 @given(data=st.data())

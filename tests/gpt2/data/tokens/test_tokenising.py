@@ -158,6 +158,7 @@ def test_prepare_can_be_repeated_but_replaces_nothing(capsys):
     assert tokens_of("out") == before
 
 
+@pytest.mark.slow
 def test_prepare_survives_being_killed(empty_cache):
     Path("a.txt").write_text(BOOK * 100)
     flags = "a.txt --shard-tokens 5000"
