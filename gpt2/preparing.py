@@ -7,17 +7,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt2._data import holding_out, shards
-from gpt2._data.background import Watcher
-from gpt2._data.corpus import Corpus
-from gpt2._data.holding_out import VAL_FRACTION
-from gpt2._data.opener import Opener
-from gpt2._data.shards import Shard
-from gpt2._data.summary import describe_inputs
-from gpt2._data.token_store import SHARD_TOKENS
-from gpt2._data.tokenizers import open_tokenizer
+from gpt2._data.files import shards
+from gpt2._data.files.shards import Shard
+from gpt2._data.tokens import holding_out
+from gpt2._data.tokens.corpus import Corpus
+from gpt2._data.tokens.holding_out import VAL_FRACTION
+from gpt2._data.tokens.opener import Opener
+from gpt2._data.tokens.summary import describe_inputs
+from gpt2._data.tokens.token_store import SHARD_TOKENS
 from gpt2._io import files
+from gpt2._io.background import Watcher
 from gpt2._settings import Name, as_text, as_texts
+from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -30,7 +31,7 @@ _COPY_TOKENS = 1 << 22
 
 @dataclass(frozen=True)
 class Prepared:
-    """Each shard's path, with its number of tokens."""
+    """The shards that `prepare` wrote: each one's path, with its number of tokens."""
 
     training: dict[Path, int]
     validation: dict[Path, int]
@@ -117,12 +118,13 @@ def _content(shard: Shard, vocab_size: int) -> Iterator[bytes]:
 
 
 def _holds(path: Path, content: Iterator[bytes]) -> bool:
+    """Whether the file has exactly this content."""
     with files.reading(path), path.open("rb") as file:
         return all(file.read(len(piece)) == piece for piece in content) and not file.read(1)
 
 
 def _write(planned: dict[Path, Shard], folder: Path, name: str, vocab_size: int) -> None:
-    """Shards of an earlier call stay if they are the same, and are never replaced."""
+    """Write the shards. Identical ones from an earlier call are kept, and others are an error."""
     present = {path for split in ("val", "train") for path in folder.glob(f"{name}_{split}_*.bin")}
     for path in sorted(present):
         if path not in planned or not _holds(path, _content(planned[path], vocab_size)):

@@ -1,21 +1,20 @@
 """Making a tokenizer from your own text."""
 
-import contextlib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpt2._data import chunks, safe_cuts
-from gpt2._data.background import Progress, Watcher
-from gpt2._data.documents import open_documents
-from gpt2._data.opener import Opener
-from gpt2._data.token_stream import open_location
-from gpt2._data.tokenizer_files import END_OF_TEXT, WHOLE, TokenizerFiles
-from gpt2._data.tokenizers import ByteTokenizer
+from gpt2._data.tokens import chunks
+from gpt2._data.tokens.opener import Opener
+from gpt2._data.tokens.token_stream import open_location
 from gpt2._io import files
+from gpt2._io.background import Progress, Watcher
 from gpt2._settings import Name, as_texts
+from gpt2._tokenizer import safe_cuts
+from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, WHOLE, TokenizerFiles
+from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -23,7 +22,7 @@ __all__ = ["make_tokenizer"]
 
 _log = logging.getLogger(__name__)
 
-_MOST_CHARACTERS = 200_000_000  # that merges are learnt from; more hardly changes them
+_MOST_CHARACTERS = 200_000_000  # to learn merges from; more text hardly changes them
 _LARGEST_VOCABULARY = 1_000_000
 
 
@@ -54,13 +53,10 @@ def make_tokenizer(
     files.require_new_folder(folder, out)
 
     with Opener(ByteTokenizer(), 2**32, reading, watcher) as opener:
-        if vocab_size is None:
-            texts = _texts(opener, patterns, most=None)
-            work = lambda: _of_characters(texts)  # noqa: E731
-        else:
-            texts = _texts(opener, patterns, most=_MOST_CHARACTERS)
-            work = lambda: _of_byte_pairs(texts, vocab_size)  # noqa: E731
-        tokenizer = opener.background.result(opener.background.submit(work))
+        texts = _texts(opener, patterns, most=None if characters else _MOST_CHARACTERS)
+        tokenizer = opener.background.run(
+            lambda: _of_byte_pairs(texts, vocab_size) if vocab_size else _of_characters(texts)
+        )
 
     size: int = tokenizer.get_vocab_size()
     if vocab_size is not None and size < vocab_size:
@@ -86,8 +82,8 @@ def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[st
         for done, source in enumerate(sources):
             limit = None if most is None else total + (most - total) // (len(sources) - done)
             assert source.location is not None
-            with contextlib.closing(open_location(source.location, opener.background, {})) as file:
-                fragments = open_documents(file, source.name, training.how).fragments
+            with open_location(source.location, opener.background, {}) as file:
+                fragments = training.how.open(file, source.name).fragments
                 if training.how.separator:
                     fragments = chunks.separated(fragments, training.how.separator)
                 cuts = safe_cuts.ANYWHERE if most is None else safe_cuts.LIKE_GPT2
@@ -95,8 +91,7 @@ def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[st
                     if limit is not None and total > limit:
                         was_cut = True
                         break
-                    opener.background.pause(0)
-                    opener.background.progress = Progress("reading the text", total, None)
+                    opener.background.report(Progress("reading the text", total, None))
                     total += sum(map(len, chunk))
                     yield from chunk
         if not total:
@@ -109,6 +104,7 @@ def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[st
 
 
 def _of_byte_pairs(texts: Iterable[str], vocab_size: int) -> Any:
+    """Train a byte-level BPE like GPT-2's."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
     tokenizer = Tokenizer(models.BPE())
@@ -125,6 +121,7 @@ def _of_byte_pairs(texts: Iterable[str], vocab_size: int) -> Any:
 
 
 def _of_characters(texts: Iterable[str]) -> Any:
+    """Make a tokenizer with one token for each character, in sorted order."""
     from tokenizers import Tokenizer, decoders, models
 
     seen: set[str] = set()

@@ -63,7 +63,7 @@ class _Signals(Monitor):
         return self.should_stop()
 
     def status(self, result: TrainResult) -> int:
-        """The exit status. A run that stopped with no signal here did so for another rank's."""
+        """The exit status. If the run stopped with no signal here, another rank received one."""
         return 0 if result.finished else 128 + (self.number or signal.SIGTERM)
 
     def close(self) -> None:
@@ -72,7 +72,7 @@ class _Signals(Monitor):
 
 
 def _follow(config: TrainConfig, signals: _Signals) -> int:
-    """Train as one of the ranks after the first, which print nothing."""
+    """Train as a rank other than 0, which prints nothing."""
     try:
         return signals.status(train(config, signals))
     except (UserError, DivergedError) as error:
@@ -94,7 +94,7 @@ def _print_plan(config: TrainConfig, launched: int) -> None:
     if plan.settings.epochs is not None:  # only the data can say how many steps that is
         saved = checkpoint.manifest if checkpoint else None
         with opener_for(plan, saved, DataDisplay()) as opener:
-            plan = open_batches(plan, opener, saved).plan
+            plan, _ = open_batches(plan, opener, saved)
     if checkpoint is None:
         warn_of_idle_flags(plan)
     print(harmless("\n".join([*describe_plan(plan), *describe_costs(plan)])), flush=True)

@@ -27,10 +27,11 @@ from gpt2.sampling import Sampler
 log = logging.getLogger(__name__)
 
 _MOST_PROMPT_BYTES = 1 << 24
+_MODEL_FLAGS = ("tokenizer", "kernels", "require_gpu", "dtype")
 
 
 def _read_prompt(name: str) -> str:
-    """The text without its last line end, which `echo` and editors add."""
+    """The prompt in a file or on standard input, without the last line end that editors add."""
     path = Path(name).expanduser()
     with reading(path), contextlib.ExitStack() as stack:
         file = sys.stdin.buffer if name == "-" else stack.enter_context(path.open("rb"))
@@ -55,17 +56,14 @@ def run(argv: Sequence[str]) -> int:
     )
     for declared in settings_of(SampleConfig).values():
         add_flag(parser, declared)
-    parser.add_training_flags("tokenizer", "kernels", "require_gpu", "dtype")
+    parser.add_training_flags(*_MODEL_FLAGS)
     args = parser.parse_args(argv)
     config = SampleConfig(**{name: getattr(args, name) for name in settings_of(SampleConfig)})
     if args.prompt_file is not None:
         args.prompt = _read_prompt(args.prompt_file)
     elif args.prompt == "-":
         log.info("The prompt is a dash. `--prompt-file -` reads it from standard input.")
-    sampler = Sampler(
-        args.model, tokenizer=args.tokenizer,
-        kernels=args.kernels, dtype=args.dtype, require_gpu=args.require_gpu,
-    )  # fmt: skip
+    sampler = Sampler(args.model, **{name: getattr(args, name) for name in _MODEL_FLAGS})
 
     def show(text: str) -> None:
         print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -12,11 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import tokenizers
-from gpt2._data.corpus import Piece
-from gpt2._data.feed import FeedState
-from gpt2._data.fingerprints import Fingerprint
-from gpt2._data.tokenizer_files import FILE_NAMES
+from gpt2._data.state import DataState
+from gpt2._formats import format_1
 from gpt2._formats.tensor_file import TensorFiles
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, parse_json, read_small, sha256_of, sync
@@ -24,12 +21,14 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.lora import Lora
 from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
+from gpt2._tokenizer import tokenizers
+from gpt2._tokenizer.tokenizer_files import FILE_NAMES
 from gpt2.errors import DivergedError, UserError
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WEIGHTS = "weights"
-_WRITERS = 3  # files on their way to the disk at once, each of which is in host memory twice
+_WRITERS = 3  # how many files are written at once; each is in host memory twice
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -38,44 +37,14 @@ class DamagedError(UserError):
     """A checkpoint's file is missing, or is not what was written."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class DataState:
-    """What a resumed run knows of its data. It is empty for a run that was handed its batches."""
-
-    began_in_format: int = FORMAT_VERSION  # whose rules for reading and splitting the run keeps
-    is_field_named: bool = False  # whether the user gave --text-field
-    feeds: list[FeedState] = field(default_factory=list)
-    files: list[Fingerprint] = field(default_factory=list)
-    last_rows_sha256: str = ""  # a checksum of the last step's rows
-    # A run on examples has no feeds, but these: a checksum of all their tokens, and whether some
-    # were held out for validation.
-    examples_sha256: str = ""
-    holds_out_examples: bool = False
-
-    @property
-    def is_known(self) -> bool:
-        return bool(self.feeds or self.examples_sha256)
-
-    @staticmethod
-    def of(stored: dict[str, Any]) -> "DataState":
-        feeds = [
-            FeedState(
-                x["shard_rows"], [Piece(*piece) for piece in x["held_out"]], x["is_one_shard"]
-            )
-            for x in stored["feeds"]
-        ]
-        files = [Fingerprint(*each) for each in stored["files"]]
-        return dataclasses.replace(DataState(**stored), feeds=feeds, files=files)
-
-
 @dataclass(frozen=True)
 class Base:
-    """The model that a checkpoint's frozen weights are in."""
+    """The base model, which holds the frozen weights that a checkpoint leaves out."""
 
     name: str  # a Hugging Face id, or an absolute path
     revision: str | None  # the commit, for an id
     sha256: str  # of the checksums of its weights' files
-    from_checkpoint: str | None = None  # the way to it, or to the run's own copy of it
+    from_checkpoint: str | None = None  # the relative path to it, or to the run's own copy of it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +58,7 @@ class Manifest:
     settings: dict[str, Any]
     optimizer: dict[str, Any]  # from `Optimizer.counters`
     data: DataState
-    bad_steps: int  # the latest steps in a row that were not finite
+    bad_steps: int  # how many of the latest steps in a row were not finite
     lora: Lora | None = None
     base: Base | None = None  # None if the checkpoint holds every weight
     # Under local steps: `optimizer` for each replica after the first.
@@ -98,6 +67,8 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint whose files have been verified. Its tensors are read on demand."""
+
     folder: Path
     manifest: Manifest
     tokenizer: tokenizers.Tokenizer
@@ -106,7 +77,7 @@ class Checkpoint:
     sha256: str  # of everything in it
 
     def weights(self, read_base: WeightReader | None = None) -> WeightReader:
-        """Its weights and any adapters' matrices. `read_base` gives those that it does not hold."""
+        """A reader of the weights and any adapters. `read_base` supplies those not stored here."""
         config, lora = self.manifest.model, self.manifest.lora
         wanted = specs(config) + (lora.specs(specs(config), config) if lora else [])
         if read_base is None:
@@ -116,13 +87,14 @@ class Checkpoint:
         return lambda spec: read(spec) if spec.name in held else read_base(spec)
 
     def holds(self, kind: str) -> bool:
+        """Whether the checkpoint has tensors of this kind, such as "weights"."""
         return any(name.startswith(f"{kind}-") for name in self.files)
 
     def _files_of(self, kind: str) -> TensorFiles:
         return TensorFiles(self.folder / name for name in self.files if name.startswith(f"{kind}-"))
 
     def tensors(self, kind: str, wanted: Iterable[Spec]) -> WeightReader:
-        """The weights of these parameters, or one kind of the optimizer's state for them."""
+        """A reader of one kind of tensor, weights or optimizer state, for these parameters."""
         stored = self._files_of(kind)
         for spec in wanted:
             stored.require(spec.name, spec.shape)
@@ -130,7 +102,10 @@ class Checkpoint:
 
 
 def _digest(content: dict[str, Any]) -> str:
-    """The manifest's checksum. All format versions share it, so damage never looks like one."""
+    """A manifest's checksum.
+
+    All format versions compute it alike, so that corruption is not mistaken for a newer format.
+    """
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
@@ -153,9 +128,9 @@ def write_file(path: Path, content: bytes) -> str:
 
 
 def write_parts(folder: Path, parts: Iterable[tuple[str, int, Tensors]]) -> dict[str, str]:
-    """A file for each kind, number and tensors. Returns their checksums, by name.
+    """Write a safetensors file for each (kind, number, tensors), and return their checksums.
 
-    All of `parts` is taken even after a failure, since other ranks may share in making them.
+    `parts` is consumed to its end even after a failure, since producing it may involve other ranks.
     """
     from safetensors.numpy import save
 
@@ -208,20 +183,13 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return fields
 
 
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had one source of data, and knew nothing of its files."""
-    feed = {"shard_rows": fields["shard_rows"], "held_out": [], "is_one_shard": False}
-    data = {"feeds": [feed], "files": [], "last_rows_sha256": fields["last_rows_sha256"]}
-    return fields | {"data": data | {"began_in_format": 1}}
-
-
 def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
-    """A checkpoint whose files have passed their checksums. Raises DamagedError if one fails."""
+    """Open a checkpoint and verify its checksums. Raises DamagedError if one fails."""
     fields = _read_manifest(folder / MANIFEST)
     try:
         files, name = fields["files"], fields["tokenizer"]
         if fields["format_version"] == 1:
-            fields = _from_format_1(fields)
+            fields = format_1.upgraded_manifest(fields)
         fields = {"lora": None, "base": None, "replicas": []} | fields
         stored = {each.name: fields[each.name] for each in dataclasses.fields(Manifest)}
         stored["data"] = DataState.of(fields["data"])
@@ -233,9 +201,8 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
     except (KeyError, TypeError) as error:
         raise DamagedError(f"{folder / MANIFEST} is incomplete: {error!r}") from error
     tokenizer_files = [file for file in files if file in FILE_NAMES]
-    wanted = [
-        f for f in files if with_optimizer or f in tokenizer_files or f.startswith(f"{WEIGHTS}-")
-    ]
+    weights = {file: digest for file, digest in files.items() if file.startswith(f"{WEIGHTS}-")}
+    wanted = [f for f in files if with_optimizer or f in tokenizer_files or f in weights]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda file: _check_file(folder / file, files[file]), wanted))
 
@@ -248,7 +215,6 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
         tokenizer = tokenizers.FileTokenizer(hub.OPENAI_MODELS.get(name, folder), contents)
     else:
         tokenizer = tokenizers.open_tokenizer(name or str(folder))
-    weights = {file: digest for file, digest in files.items() if file.startswith(f"{WEIGHTS}-")}
     base_sha256 = stored["base"] and stored["base"].sha256
     weights_sha256 = _digest(weights | {"base": base_sha256, "lora": fields["lora"]})
     return Checkpoint(

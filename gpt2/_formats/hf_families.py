@@ -1,4 +1,4 @@
-"""The classes of transformers that we compute: their config.json, and their tensors' layouts."""
+"""The model classes of transformers that we support: their config.json and tensor layouts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from gpt2.errors import UserError
 
 Stored = dict[str, Any]  # the content of a config.json
 
-_GELUS: dict[str, Gelu] = {"gelu_new": "tanh", "gelu": "erf"}  # those that we write come first
+_GELUS: dict[str, Gelu] = {"gelu_new": "tanh", "gelu": "erf"}  # exports use these two names
 _GELUS |= {"gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_python": "erf"}
 _GELUS |= {"gelu_python_tanh": "tanh", "gelu_accurate": "tanh"}
 
@@ -29,6 +29,9 @@ class Family(ABC):
     keys: ClassVar[dict[str, tuple[str, Any]]]
     # Keys that would change the mathematics, with the one value at which they do not.
     fixed: ClassVar[Stored]
+    # Other spellings of keys, each with the spelling that we read.
+    aliases: ClassVar[dict[str, str]] = {}
+    is_rotary: ClassVar[bool] = True
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
@@ -36,7 +39,9 @@ class Family(ABC):
     @classmethod
     def read(cls, stored: Stored, origin: str) -> ModelConfig:
         """The architecture that a config.json describes. Raises UserError if we lack it."""
-        stored = cls._with_one_spelling(stored, origin)
+        if cls.is_rotary:
+            stored = _with_rope_parameters(stored, origin)
+        stored = stored | {key: stored[x] for x, key in cls.aliases.items() if x in stored}
         for key, wanted in (cls.fixed | {"is_causal": True, "quantization_config": None}).items():
             if stored.get(key, wanted) != wanted:
                 raise _unsupported(origin, stored, key, wanted)
@@ -49,13 +54,8 @@ class Family(ABC):
 
     @classmethod
     @abstractmethod
-    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
-        """The config with each setting under the key that we look for."""
-
-    @classmethod
-    @abstractmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
-        """The fields of a ModelConfig that take more than a plain key."""
+        """The fields of a ModelConfig that are not a plain copy of one key."""
 
     def describe(self) -> Stored:
         """The config.json of our architecture."""
@@ -69,10 +69,10 @@ class Family(ABC):
 
     @abstractmethod
     def expressible(self) -> list[str]:
-        """The fields whose values in our architecture this class can follow."""
+        """The fields of our config whose values this class of transformers can represent."""
 
     def plain_name(self, stored: str) -> str:
-        """A stored tensor's name without what only says how the model was held when it was saved.
+        """A stored tensor's name, without the model's prefix and those that wrappers add.
 
         DistributedDataParallel adds "module", and torch.compile "_orig_mod".
         """
@@ -86,7 +86,7 @@ class Family(ABC):
 
     @abstractmethod
     def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        """One of our parameters, from those tensors in their order."""
+        """One of our parameters, from the stored tensors in the order of `tensors`."""
 
     @abstractmethod
     def to_theirs(self, spec: Spec, values: NDArray[Any]) -> list[NDArray[Any]]:
@@ -108,13 +108,13 @@ def _gelu_name(config: ModelConfig) -> str:
     return next(name for name, form in _GELUS.items() if form == config.gelu)
 
 
-def _unless_usual(mlp_width: Any, width: Any) -> Any:
-    """None for GPT-2's own MLP of four widths, so that such a model equals its preset."""
+def _unless_default_width(mlp_width: Any, width: Any) -> Any:
+    """The MLP's width, or None for the default of 4 * `width`, so that it equals a preset."""
     return None if isinstance(width, int) and mlp_width == 4 * width else mlp_width
 
 
 def _with_rope_parameters(stored: Stored, origin: str) -> Stored:
-    """The config with the rotary settings at its top, whichever section had them."""
+    """The config with the RoPE settings at its top level, whichever section had them."""
     rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise UserError(f"the rope_parameters of {origin} should be an object, not {rope!r}")
@@ -122,7 +122,7 @@ def _with_rope_parameters(stored: Stored, origin: str) -> Stored:
 
 
 def _renamed(spec: Spec, names: dict[str, str]) -> tuple[str, str]:
-    """A parameter's module under other names for its parts, and "weight" or "bias"."""
+    """A parameter's module name, translated by `names`, and "weight" or "bias"."""
     module, _, kind = spec.name.rpartition(".")
     return ".".join(names.get(part, part) for part in module.split(".", 2)), kind
 
@@ -130,32 +130,32 @@ def _renamed(spec: Spec, names: dict[str, str]) -> tuple[str, str]:
 class GPT2(Family):
     model_type, model_class, prefix = "gpt2", "GPT2LMHeadModel", "transformer."
     keys: ClassVar = {
-        "n_layer": ("n_layer", 12), "n_head": ("n_head", 12), "n_embd": ("n_embd", 768),
-        "vocab_size": ("vocab_size", 50257), "context": ("n_positions", 1024),
-        "norm_eps": ("layer_norm_epsilon", 1e-5), "tied_head": ("tie_word_embeddings", True),
-    }  # fmt: skip
+        "n_layer": ("n_layer", 12),
+        "n_head": ("n_head", 12),
+        "n_embd": ("n_embd", 768),
+        "vocab_size": ("vocab_size", 50257),
+        "context": ("n_positions", 1024),
+        "norm_eps": ("layer_norm_epsilon", 1e-5),
+        "tied_head": ("tie_word_embeddings", True),
+    }
     fixed: ClassVar = {
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
         "add_cross_attention": False,
     }
-
-    @classmethod
-    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
-        """transformers also knows GPT-2's sizes by the names that other models have for them."""
-        aliases = {
-            "hidden_size": "n_embd",
-            "max_position_embeddings": "n_positions",
-            "num_attention_heads": "n_head",
-            "num_hidden_layers": "n_layer",
-        }
-        return stored | {aliases[key]: value for key, value in stored.items() if key in aliases}
+    aliases: ClassVar = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+    is_rotary = False
 
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
         return {
             "gelu": _read_gelu(stored, origin, "activation_function", "gelu_new"),
-            "mlp_width": _unless_usual(stored.get("n_inner"), stored.get("n_embd", 768)),
+            "mlp_width": _unless_default_width(stored.get("n_inner"), stored.get("n_embd", 768)),
         }
 
     def _other_keys(self) -> Stored:
@@ -170,7 +170,7 @@ class GPT2(Family):
         return [*self.keys, "gelu", "mlp_width"]
 
     def tensors(self, spec: Spec) -> dict[str, tuple[int, ...]]:
-        """A block's matrices are (inputs, outputs)."""
+        """GPT-2 stores a block's matrices transposed, as (inputs, outputs)."""
         name = spec.name if spec.name == "lm_head.weight" else self.prefix + spec.name
         return {name: spec.shape[::-1] if spec.name.startswith("h.") else spec.shape}
 
@@ -182,31 +182,34 @@ class GPT2(Family):
 
 
 _NEOX_NAMES = {
-    "wte": "embed_in", "ln_f": "final_layer_norm", "h": "layers", "ln_1": "input_layernorm",
-    "ln_2": "post_attention_layernorm", "attn.c_attn": "attention.query_key_value",
-    "attn.c_proj": "attention.dense", "mlp.c_fc": "mlp.dense_h_to_4h",
+    "wte": "embed_in",
+    "ln_f": "final_layer_norm",
+    "h": "layers",
+    "ln_1": "input_layernorm",
+    "ln_2": "post_attention_layernorm",
+    "attn.c_attn": "attention.query_key_value",
+    "attn.c_proj": "attention.dense",
+    "mlp.c_fc": "mlp.dense_h_to_4h",
     "mlp.c_proj": "mlp.dense_4h_to_h",
-}  # fmt: skip
+}
 
 
 class NeoX(Family):
     model_type, model_class, prefix = "gpt_neox", "GPTNeoXForCausalLM", "gpt_neox."
     keys: ClassVar = {
-        "n_layer": ("num_hidden_layers", 44), "n_head": ("num_attention_heads", 64),
-        "n_embd": ("hidden_size", 6144), "vocab_size": ("vocab_size", 50432),
-        "context": ("max_position_embeddings", 2048), "norm_eps": ("layer_norm_eps", 1e-5),
-        "tied_head": ("tie_word_embeddings", False), "rotary_fraction": ("rotary_pct", 0.25),
+        "n_layer": ("num_hidden_layers", 44),
+        "n_head": ("num_attention_heads", 64),
+        "n_embd": ("hidden_size", 6144),
+        "vocab_size": ("vocab_size", 50432),
+        "context": ("max_position_embeddings", 2048),
+        "norm_eps": ("layer_norm_eps", 1e-5),
+        "tied_head": ("tie_word_embeddings", False),
+        "rotary_fraction": ("rotary_pct", 0.25),
         "rotary_base": ("rotary_emb_base", 10000),
         "parallel_residual": ("use_parallel_residual", True),
-    }  # fmt: skip
+    }
     fixed: ClassVar = {"rope_type": "default"}
-
-    @classmethod
-    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
-        """transformers 5 writes the rotary settings under new names, and reads the old ones too."""
-        stored = _with_rope_parameters(stored, origin)
-        older = {"partial_rotary_factor": "rotary_pct", "rope_theta": "rotary_emb_base"}
-        return stored | {older[key]: value for key, value in stored.items() if key in older}
+    aliases: ClassVar = {"partial_rotary_factor": "rotary_pct", "rope_theta": "rotary_emb_base"}
 
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
@@ -215,7 +218,7 @@ class NeoX(Family):
         width = stored.get("hidden_size", 6144)
         return {
             "gelu": _read_gelu(stored, origin, "hidden_act", "gelu"),
-            "mlp_width": _unless_usual(stored.get("intermediate_size"), width),
+            "mlp_width": _unless_default_width(stored.get("intermediate_size"), width),
             "biases": "all" if stored.get("attention_bias", True) else "mlp",
         }
 
@@ -231,7 +234,7 @@ class NeoX(Family):
         return {name: spec.shape}
 
     def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        """The rows of QKV run as (H, 3, D) there, and as (3, H, D) here."""
+        """transformers orders the rows of QKV as (H, 3, D), and we as (3, H, D)."""
         if spec.stacked == 1:
             return tensors[0]
         return _swap_row_groups(tensors[0], self.config.n_head, 3)
@@ -246,11 +249,18 @@ def _swap_row_groups(values: NDArray[Any], outer: int, inner: int) -> NDArray[An
 
 
 _LLAMA_NAMES = {
-    "wte": "embed_tokens", "ln_f": "norm", "h": "layers", "ln_1": "input_layernorm",
-    "ln_2": "post_attention_layernorm", "attn.c_attn": "self_attn", "mlp.c_fc": "mlp",
-    "attn.c_proj": "self_attn.o_proj", "mlp.c_proj": "mlp.down_proj",
-    "attn.q_norm": "self_attn.q_norm", "attn.k_norm": "self_attn.k_norm",
-}  # fmt: skip
+    "wte": "embed_tokens",
+    "ln_f": "norm",
+    "h": "layers",
+    "ln_1": "input_layernorm",
+    "ln_2": "post_attention_layernorm",
+    "attn.c_attn": "self_attn",
+    "mlp.c_fc": "mlp",
+    "attn.c_proj": "self_attn.o_proj",
+    "mlp.c_proj": "mlp.down_proj",
+    "attn.q_norm": "self_attn.q_norm",
+    "attn.k_norm": "self_attn.k_norm",
+}
 _LLAMA3_SCALING = {
     "rotary_scaling": "factor",
     "rotary_original_context": "original_max_position_embeddings",
@@ -262,24 +272,27 @@ _LLAMA3_SCALING = {
 class Llama(Family):
     model_type, model_class, prefix = "llama", "LlamaForCausalLM", "model."
     keys: ClassVar[dict[str, tuple[str, Any]]] = {
-        "n_layer": ("num_hidden_layers", 32), "n_head": ("num_attention_heads", 32),
-        "n_kv_head": ("num_key_value_heads", None), "head_size": ("head_dim", None),
-        "n_embd": ("hidden_size", 4096), "mlp_width": ("intermediate_size", 11008),
-        "vocab_size": ("vocab_size", 32000), "context": ("max_position_embeddings", 2048),
-        "norm_eps": ("rms_norm_eps", 1e-6), "tied_head": ("tie_word_embeddings", False),
+        "n_layer": ("num_hidden_layers", 32),
+        "n_head": ("num_attention_heads", 32),
+        "n_kv_head": ("num_key_value_heads", None),
+        "head_size": ("head_dim", None),
+        "n_embd": ("hidden_size", 4096),
+        "mlp_width": ("intermediate_size", 11008),
+        "vocab_size": ("vocab_size", 32000),
+        "context": ("max_position_embeddings", 2048),
+        "norm_eps": ("rms_norm_eps", 1e-6),
+        "tied_head": ("tie_word_embeddings", False),
         "rotary_base": ("rope_theta", 10000),
-    }  # fmt: skip
+    }
     fixed: ClassVar[Stored] = {"hidden_act": "silu", "partial_rotary_factor": 1}
     block: ClassVar = ARCHITECTURES["llama"]
     # Which biases the model has, by whether its config has attention_bias and mlp_bias.
     biases: ClassVar[dict[tuple[bool, bool], Biases]] = {
-        (False, False): "none", (True, False): "attention",
-        (False, True): "mlp", (True, True): "all",
-    }  # fmt: skip
-
-    @classmethod
-    def _with_one_spelling(cls, stored: Stored, origin: str) -> Stored:
-        return _with_rope_parameters(stored, origin)
+        (False, False): "none",
+        (True, False): "attention",
+        (False, True): "mlp",
+        (True, True): "all",
+    }
 
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
@@ -296,7 +309,7 @@ class Llama(Family):
         return fields
 
     def _other_keys(self) -> Stored:
-        """transformers 5 reads these, which are the spellings of version 4, as well as its own."""
+        """These are the keys of transformers 4, which version 5 reads too."""
         config = self.config
         stored: Stored = {
             "hidden_act": "silu",
@@ -317,7 +330,7 @@ class Llama(Family):
         return [*fields, "biases"] if config.biases in self.biases.values() else fields
 
     def _rows_of_parts(self, spec: Spec) -> dict[str, int]:
-        """The linear layers that one of ours stacks, and the outputs of each."""
+        """The separate linear layers that one of ours fuses, with each one's output size."""
         part = spec.shape[0] // spec.stacked
         if ".c_attn." in spec.name:
             return {"q_proj": self.config.queries_per_key * part, "k_proj": part, "v_proj": part}
@@ -333,7 +346,7 @@ class Llama(Family):
         return {f"{module}.{part}.{kind}": (rows, *spec.shape[1:]) for part, rows in parts}
 
     def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        """The rows of the queries run as (H, G, D) there, and as (G, H, D) here."""
+        """transformers orders the rows of the queries as (H, G, D), and we as (G, H, D)."""
         first, *others = tensors
         if ".c_attn." in spec.name:
             first = _swap_row_groups(first, self.config.kv_heads, self.config.queries_per_key)
@@ -354,9 +367,11 @@ class Qwen2(Llama):
 
     model_type, model_class = "qwen2", "Qwen2ForCausalLM"
     keys: ClassVar = Llama.keys | {
-        "n_kv_head": ("num_key_value_heads", 32), "mlp_width": ("intermediate_size", 22016),
-        "vocab_size": ("vocab_size", 151936), "context": ("max_position_embeddings", 32768),
-    }  # fmt: skip
+        "n_kv_head": ("num_key_value_heads", 32),
+        "mlp_width": ("intermediate_size", 22016),
+        "vocab_size": ("vocab_size", 151936),
+        "context": ("max_position_embeddings", 32768),
+    }
     fixed: ClassVar = Llama.fixed | {"use_sliding_window": False}
     biases: ClassVar[dict[tuple[bool, bool], Biases]] = dict.fromkeys(Llama.biases, "qkv")
 
@@ -383,7 +398,7 @@ FAMILIES = {family.model_type: family for family in (GPT2, NeoX, Llama, Qwen2, Q
 
 
 def family_of(config: ModelConfig) -> Family:
-    """The class of transformers that is nearest to this architecture. It may not be the same."""
+    """The class of transformers nearest to this architecture. See `require_expressible`."""
     if config.mlp == "gelu":
         return NeoX(config) if config.rotary_fraction else GPT2(config)
     if config.qk_norm:
@@ -392,7 +407,7 @@ def family_of(config: ModelConfig) -> Family:
 
 
 def require_expressible(config: ModelConfig, program: str = "transformers") -> None:
-    """Refuse an architecture that no class of transformers computes, nor so another `program`."""
+    """Refuse an architecture that no class of transformers has. The error names `program`."""
     family = family_of(config)
     problems = config.options_beyond(family.expressible())
     if isinstance(family, Llama):  # it also lacks some of GPT-2's own choices

@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.tokenizer_files import WHOLE, TokenizerFiles
-from gpt2._data.tokenizers import Tokenizer
 from gpt2._formats.hf_families import FAMILIES, family_of
 from gpt2._formats.tensor_file import TensorFiles, for_storing, numpy_type
 from gpt2._io import hub
@@ -18,6 +16,8 @@ from gpt2._io.files import json_bytes, read_json
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
+from gpt2._tokenizer.tokenizer_files import WHOLE, TokenizerFiles
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -29,22 +29,25 @@ _SHARD_BYTES = 4 * 10**9  # a shard is in host memory while it is written
 
 
 def read_config(source: Path | str) -> ModelConfig:
+    """The architecture of a model in a folder or on the Hub."""
     stored = read_json(hub.fetch(source, "config.json"))
     if (family := FAMILIES.get(kind := str(stored.get("model_type", "gpt2")))) is None:
         raise UserError(f"{source} has model_type = {kind}; only {', '.join(FAMILIES)} are known")
     config = family.read(stored, str(source))
-    # A folder's weights are at hand, and may show that the config is wrong about its head.
+    # A folder's weights are cheap to look at, and may show that the config is wrong about its head.
     has_weights = isinstance(source, Path) and any((source / n).exists() for n in (_SINGLE, _INDEX))
     if config.tied_head and has_weights and _has_own_head(_open_weights(source, config), config):
         log.warning(
             "The config of %s ties its head to its embedding, but the two differ. As in "
-            "transformers, the head is used.", source,
-        )  # fmt: skip
+            "transformers, the head is used.",
+            source,
+        )
         return dataclasses.replace(config, tied_head=False)
     return config
 
 
 def weight_files(source: Path | str) -> list[Path]:
+    """The paths of a model's safetensors files, which are downloaded if need be."""
     try:
         found = hub.fetch(source, _SINGLE, _INDEX)
     except hub.MissingFileError as error:
@@ -82,6 +85,7 @@ def _has_own_head(stored: TensorFiles, config: ModelConfig) -> bool:
 
 
 def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
+    """A reader of a model's weights, after checking every tensor's name and shape."""
     family, stored = family_of(config), _open_weights(source, config)
     names = {
         spec.name: list(map(family.plain_name, family.tensors(spec))) for spec in specs(config)
@@ -113,9 +117,8 @@ def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype:
         room, total = room - size, total + size
     by_tensor: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        name = (
-            f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else _SINGLE
-        )
+        numbered = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        name = numbered if len(shards) > 1 else _SINGLE
         tensors: dict[str, NDArray[Any]] = {}
         for spec in shard:
             parts = [for_storing(x, spec.name, dtype) for x in family.to_theirs(spec, read(spec))]
@@ -130,7 +133,7 @@ def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype:
 def write(
     folder: Path, config: ModelConfig, read: WeightReader, dtype: str, tokenizer: Tokenizer | None
 ) -> None:
-    """Write the model for transformers' `from_pretrained`. The tokenizer only gives two ids."""
+    """Write the model for `from_pretrained`. The tokenizer only supplies the BOS and EOS ids."""
     stored = family_of(config).describe()
     stored |= {"dtype": dtype, "torch_dtype": dtype}  # its names in transformers 5 and 4
     stored |= {"bos_token_id": None, "eos_token_id": None}

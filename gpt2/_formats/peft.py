@@ -20,14 +20,23 @@ from gpt2.errors import UserError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-# Each of these changes the arithmetic, unless it is empty or off.
+# Options of PEFT that change the arithmetic, unless they are empty or off.
 _UNSUPPORTED = (
-    "use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "use_qalora",
-    "layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens",
-    "arrow_config", "use_bdlora",
-)  # fmt: skip
-# The other ways to start an adapter also change the base model's weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "lora_bias",
+    "use_qalora",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "use_bdlora",
+)
+# PEFT's other initialisations of an adapter also change the base model's weights.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class _Layer(NamedTuple):
@@ -46,7 +55,7 @@ def _layers(config: ModelConfig) -> Iterator[_Layer]:
     family = family_of(config)
     for weight in specs(config):
         if parts := parts_of(weight, config):
-            # Exporting the numbers of the rows shows where each of them goes.
+            # Converting a column of row numbers reveals how the export reorders the rows.
             column = dataclasses.replace(weight, shape=(weight.shape[0], 1))
             orders = family.to_theirs(column, np.arange(weight.shape[0])[:, None])
             for part, name, order in zip(parts, family.tensors(weight), orders, strict=True):
@@ -80,12 +89,12 @@ def parts_named(names: Sequence[str], config: ModelConfig) -> frozenset[str]:
 def read(
     stored: dict[str, Any], weights: Path, config: ModelConfig, origin: str
 ) -> tuple[Lora, WeightReader]:
-    """The adapters of a base model with this `config`, and a reader of their matrices."""
-    for key, allowed in (("peft_type", ["LORA"]), ("bias", ["none"])):
-        if stored.get(key, allowed[0]) not in allowed:
-            raise UserError(f"{origin} has {key} = {stored[key]}; only {allowed[0]} is supported")
+    """Open PEFT's adapters for a base with this `config`: their settings, and a reader of them."""
+    for key, allowed in (("peft_type", "LORA"), ("bias", "none")):
+        if stored.get(key, allowed) != allowed:
+            raise UserError(f"{origin} has {key} = {stored[key]}; only {allowed} is supported")
     refused = [key for key in _UNSUPPORTED if stored.get(key)]
-    if stored.get("init_lora_weights", True) not in _PLAIN_STARTS:
+    if stored.get("init_lora_weights", True) not in _PLAIN_INITS:
         refused.append("init_lora_weights")
     if refused:
         raise UserError(
@@ -93,11 +102,8 @@ def read(
             "merge_and_unload makes a plain model of it"
         )
     rank, alpha = stored.get("r", 8), stored.get("lora_alpha", 8)
-    if (
-        type(rank) is not int
-        or type(alpha) not in (int, float)
-        or not (rank > 0 < alpha < math.inf)
-    ):
+    are_numbers = type(rank) is int and type(alpha) in (int, float)
+    if not (are_numbers and rank > 0 and 0 < alpha < math.inf):
         raise UserError(f"the r and the lora_alpha of {origin} must be numbers above 0")
     if stored.get("use_rslora"):
         alpha *= math.sqrt(rank)
@@ -128,9 +134,14 @@ def read(
 
 
 def write(
-    folder: Path, config: ModelConfig, lora: Lora, read: WeightReader, dtype: str,
-    base_name: str, revision: str | None,
-) -> None:  # fmt: skip
+    folder: Path,
+    config: ModelConfig,
+    lora: Lora,
+    read: WeightReader,
+    dtype: str,
+    base_name: str,
+    revision: str | None,
+) -> None:
     """Fill a folder with what `PeftModel.from_pretrained` reads."""
     from safetensors.numpy import save
 
@@ -142,7 +153,7 @@ def write(
     (folder / WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))
 
     modules = sorted({layer.module.rpartition(".")[2] for layer in layers})
-    if parts_named(modules, config) != lora.targets:  # the short names would take in others
+    if parts_named(modules, config) != lora.targets:  # the short names would match more layers
         modules = [layer.module for layer in layers]
     stored = {
         "peft_type": "LORA",

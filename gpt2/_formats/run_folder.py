@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpt2._formats import checkpoint
-from gpt2._formats.metrics import Metrics
-from gpt2._formats.validations import Validations
+from gpt2._formats import checkpoint, format_1
+from gpt2._formats.metrics import Metrics, Validations
 from gpt2._io import files
 from gpt2.errors import UserError
 
@@ -46,11 +45,13 @@ def _link_weights(source: Path, target: Path) -> None:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run, which may not exist yet."""
+
     path: Path
 
     @staticmethod
     def create_new() -> "RunFolder":
-        """An empty folder under runs/, named after the time, that no other process has got."""
+        """Create a new folder under runs/, named after the time."""
         for path in _unused(Path("runs", time.strftime("%Y%m%d-%H%M%S"))):
             with files.writing(path):
                 path.parent.mkdir(exist_ok=True)
@@ -101,22 +102,22 @@ class RunFolder:
             lock.release()
 
     def read_settings(self) -> dict[str, Any]:
-        settings = files.read_json(self.path / _SETTINGS)
-        checkpoint.require_known_version(self.path / _SETTINGS, settings)
-        del settings["format_version"]
-        return settings
+        settings = files.read_json(self.settings_path)
+        checkpoint.require_known_version(self.settings_path, settings)
+        version = settings.pop("format_version")
+        return format_1.upgraded_settings(settings) if version == 1 else settings
 
     def require_own(self) -> None:
         """Refuse a folder in which another program has put a settings.json."""
-        if (self.path / _SETTINGS).exists() and not self.metrics.path.exists():
+        if self.settings_path.exists() and not self.metrics.path.exists():
             self.read_settings()
 
     def require_no_lost_checkpoints(self) -> None:
-        """Refuse to start a run again whose checkpoints have been taken away.
+        """Refuse to restart a run whose folder of checkpoints has been moved away.
 
-        From format 2 on, a run makes their folder at its start, so its absence is no accident.
+        A run creates that folder when it starts. In format 1 it did so only at its first save.
         """
-        version = files.read_json(self.path / _SETTINGS).get("format_version")
+        version = files.read_json(self.settings_path).get("format_version")
         if version != 1 and not (self.path / _CHECKPOINTS).is_dir() and self._has_steps():
             raise UserError(
                 f"{self.path / _CHECKPOINTS} is missing, though the run has taken steps. Put it "
@@ -127,27 +128,27 @@ class RunFolder:
         return any("loss" in record for record in self.metrics)
 
     def begin(self, settings: dict[str, Any], step: int) -> bool:
-        """Make the folder ready for the run to go on after `step`. The caller holds the lock.
+        """Make the folder ready for the run to resume after `step`. The caller holds the lock.
 
         Returns whether the metrics already hold a validation of that step.
         """
         for folder in (self.path, self.path / _CHECKPOINTS):
             files.remove_temporaries(folder)
         for later in (path for saved, path in self._checkpoints() if saved > step):
-            with files.writing(later):  # it was passed over, and its name will be needed
+            with files.writing(later):  # it is damaged, and its name will be needed again
                 later.rename(next(_unused(later.with_name(f"damaged_{later.name}"))))
         if step == 0 and (kept := self.set_aside_metrics()):
             log.warning(
                 "The run has no checkpoint, so it starts again. Its metrics are kept in %s.", kept
             )
         content = {"format_version": checkpoint.FORMAT_VERSION, **settings}
-        files.write_bytes(self.path / _SETTINGS, files.json_bytes(content))
+        files.write_bytes(self.settings_path, files.json_bytes(content))
         with files.writing(self.path):
             (self.path / _CHECKPOINTS).mkdir(exist_ok=True)
         return self.metrics.keep_until(step)
 
     def set_aside_metrics(self) -> Path | None:
-        """Rename the metrics, if they have steps that no checkpoint goes on from."""
+        """Rename metrics.jsonl if it has steps, before a restart. Returns its new path."""
         if not self._has_steps():
             return None
         kept = next(_unused(self.path / "metrics-before-restart", ".jsonl"))
@@ -156,7 +157,10 @@ class RunFolder:
         return kept
 
     def keep_base(self, base: Path) -> Path:
-        """Where this run finds its base. A checkpoint is linked here, as its run may remove it."""
+        """The path of this run's base model.
+
+        A base that is a checkpoint is hard-linked into this folder, since its own run may prune it.
+        """
         if not (base / checkpoint.MANIFEST).exists():
             return base
         kept = self.path / _BASE / _CHECKPOINTS / base.name
@@ -205,7 +209,7 @@ class RunFolder:
         return best or self.latest(with_optimizer=False)
 
     def checkpoints_to_go_on(self) -> list[Path]:
-        """What a copy of the run needs: the newest whole checkpoint, and any best one."""
+        """The checkpoints that a copy of the run needs: the newest whole one, and any best."""
         found = self.latest(with_optimizer=True), self.for_use()
         return sorted({each.folder for each in found if each is not None})
 
@@ -221,15 +225,16 @@ class RunFolder:
                 continue
             log.info(
                 "Using the checkpoint with the best validation loss: %.4f, at step %d.",
-                record["val_loss"], step,
-            )  # fmt: skip
+                record["val_loss"],
+                step,
+            )
             return found
         log.warning("No checkpoint of %s has a validation, so the newest is used.", self.path)
         return None
 
     def prune(self, keep: int, keep_every: int, best_step: int = 0) -> None:
         """Keep the last `keep` (all, for 0), the multiples of `keep_every`, and the best."""
-        files.sync(self.path)  # which lists the folder of checkpoints
+        files.sync(self.path)  # the new checkpoints must be durable before old ones go
         if keep == 0:
             return
         for step, path in self._checkpoints()[keep:]:

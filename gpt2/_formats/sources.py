@@ -1,4 +1,7 @@
-"""What `--model` means. A known name wins over a path: `./gpt2` is a folder, `gpt2` OpenAI's."""
+"""Opening what `--model` names: a preset, a run, or a Hugging Face, PEFT or llm.c model.
+
+A known name wins over a path: `./gpt2` is a folder, and `gpt2` is OpenAI's model.
+"""
 
 import dataclasses
 import functools
@@ -10,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from gpt2._data.tokenizer_files import VOCAB, WHOLE
-from gpt2._data.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer, open_tokenizer
 from gpt2._formats import huggingface, llmc_files, peft
 from gpt2._formats.checkpoint import MANIFEST, Base, Checkpoint, read_checkpoint
 from gpt2._formats.run_folder import RunFolder
@@ -21,6 +22,8 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.lora import Lora, is_adapter
 from gpt2._model.presets import FINE_TUNING, PRESETS, Recipe
 from gpt2._model.spec import WeightReader, random_weights
+from gpt2._tokenizer.tokenizer_files import VOCAB, WHOLE
+from gpt2._tokenizer.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer, open_tokenizer
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -35,11 +38,11 @@ class ModelSource:
     config: ModelConfig
     tokenizer: Tokenizer
     recipe: Recipe = FINE_TUNING
-    # With any adapters merged in. It is None for a preset, which starts at random.
+    # Opens the weights, with any adapters merged in. None for a preset, which starts at random.
     weights: Callable[[], WeightReader] | None = None
     trained_length: int = 0  # how many positions have trained embeddings
     documents: bool = True  # whether it has learnt that a text starts after end-of-text
-    identity: Callable[[], Base] | None = None  # by which a checkpoint can name it as its base
+    identity: Callable[[], Base] | None = None  # how a checkpoint refers to it as its base
 
     # A model that was fine-tuned in part may have adapters, and has its other weights from a base.
     lora: Lora | None = None
@@ -56,9 +59,16 @@ class ModelSource:
 
         identity = Base(str(folder.absolute()), None, checkpoint.weights_sha256)
         source = ModelSource(
-            saved.model, checkpoint.tokenizer, FINE_TUNING, unmerged, saved.trained_length,
-            saved.documents, lambda: identity, saved.lora, unmerged, base,
-        )  # fmt: skip
+            saved.model,
+            checkpoint.tokenizer,
+            weights=unmerged,
+            trained_length=saved.trained_length,
+            documents=saved.documents,
+            identity=lambda: identity,
+            lora=saved.lora,
+            unmerged=unmerged,
+            base=base,
+        )
         return source._with_merged_weights()
 
     def _with_merged_weights(self) -> "ModelSource":
@@ -68,11 +78,12 @@ class ModelSource:
         return dataclasses.replace(self, weights=lambda: lora.merged(unmerged(), self.config))
 
     def reader(self, seed: int) -> WeightReader:
-        """Its weights, or for a preset random ones."""
+        """A reader of the model's weights, which for a preset are random."""
         return self.weights() if self.weights else random_weights(seed)
 
 
 def _once(function: Callable[..., _T], *arguments: object) -> Callable[[], _T]:
+    """A call that is put off until it is needed, and whose result is then cached."""
     return functools.cache(functools.partial(function, *arguments))
 
 
@@ -113,6 +124,7 @@ def _likely_tokenizer(config: ModelConfig) -> Tokenizer:
 
 
 def _identity(source: Path | str, checksums: Iterable[str], a_file: Path) -> Base:
+    """A `Base` that identifies this model, from the checksums of its files."""
     sha256 = hashlib.sha256(" ".join(checksums).encode()).hexdigest()
     if isinstance(source, Path):
         return Base(str(source.absolute()), None, sha256)
@@ -136,9 +148,12 @@ def _from_huggingface(source: Path | str) -> ModelSource:
         else:
             log.info("%s has no tokenizer, so %s is assumed.", source, tokenizer.name)
     return ModelSource(
-        config, tokenizer, weights=lambda: huggingface.read_weights(source, config),
-        trained_length=config.context, identity=_once(_identity_of_huggingface, source),
-    )  # fmt: skip
+        config,
+        tokenizer,
+        weights=lambda: huggingface.read_weights(source, config),
+        trained_length=config.context,
+        identity=_once(_identity_of_huggingface, source),
+    )
 
 
 def _from_peft(source: Path | str) -> ModelSource:
@@ -167,22 +182,29 @@ def _from_peft(source: Path | str) -> ModelSource:
 
     has_tokenizer = hub.fetch_optional(source, [WHOLE, VOCAB])
     return dataclasses.replace(
-        base, tokenizer=FileTokenizer(source) if has_tokenizer else base.tokenizer,
-        identity=identity, lora=lora, unmerged=unmerged, base=lambda: base,
-    )._with_merged_weights()  # fmt: skip
+        base,
+        tokenizer=FileTokenizer(source) if has_tokenizer else base.tokenizer,
+        identity=identity,
+        lora=lora,
+        unmerged=unmerged,
+        base=lambda: base,
+    )._with_merged_weights()
 
 
 def _from_llmc(path: Path) -> ModelSource:
     file = llmc_files.open_model(path)
     config = file.config
     return ModelSource(
-        config, _likely_tokenizer(config), weights=file.weights, trained_length=config.context,
+        config,
+        _likely_tokenizer(config),
+        weights=file.weights,
+        trained_length=config.context,
         identity=functools.cache(lambda: _identity(path, [sha256_of(path)], path)),
-    )  # fmt: skip
+    )
 
 
 def _find_base(base: Base, folder: Path) -> ModelSource:
-    """The model that the checkpoint in `folder` has its frozen weights from."""
+    """Open the base model of the checkpoint in `folder`, and check that it is unchanged."""
     if base.revision is not None:
         openers = [_once(_from_huggingface, x) for x in (f"{base.name}@{base.revision}", base.name)]
     else:  # it may have moved, together with the run

@@ -1,18 +1,21 @@
-"""Drawing tokens from a model."""
+"""Generating tokens from a model, and ending the text at a stop string."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpt2._data.tokenizers import Tokenizer
 from gpt2._model.decoder import Decoder
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import SampleConfig
 from gpt2.errors import DivergedError, UserError
 
 
 def first_token(tokenizer: Tokenizer, vocab_size: int, documents: bool) -> int:
-    """The token that a text starts after: a line end, unless the model has seen `documents`."""
+    """The token that stands in for an empty prompt.
+
+    It is the start or end-of-text token if the model was trained on `documents`, or else a newline.
+    """
     token = tokenizer.start_ids[-1] if tokenizer.start_ids else tokenizer.end_of_text
     if not documents:
         with contextlib.suppress(UserError, IndexError):  # a vocabulary may have no line end
@@ -28,11 +31,11 @@ def generate(
     vocab_size: int | None = None,
     reuse_cache: bool = False,
 ) -> Iterator[tuple[int, int]]:
-    """Each new id, below `vocab_size`, after the number of the decoder's row that drew it.
+    """Yield (row, id) for each token that is sampled. Every id is below `vocab_size`.
 
-    The prompt has at least one id. The caller says where a row ends, by ignoring the rest.
-    Positions are absolute, so a full window cannot slide: it starts again from its later half.
-    With `reuse_cache`, the decoder keeps what it has already seen of the prompt.
+    The prompt has at least one id. No row ends early: the caller ignores what it does not want.
+    Positions are absolute, so a full window cannot slide, and starts again from its later half.
+    With `reuse_cache`, the decoder keeps the keys and values of the prompt's unchanged prefix.
     """
     generators = [np.random.default_rng([config.seed, row]) for row in range(decoder.batch)]
     length = min(len(prompt), decoder.window)
@@ -53,3 +56,29 @@ def generate(
         tokens_BS[:, length] = drawn_B
         yield from enumerate(drawn_B.tolist())
         length += 1
+
+
+class StopFilter:
+    """Passes streamed text on up to a stop string, which may arrive in several pieces."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.has_stopped = False
+
+    def add(self, piece: str) -> str:
+        """Take a piece, and return the text that cannot be the start of a stop string."""
+        if self.has_stopped:
+            return ""
+        text = self._held + piece
+        if places := [text.index(stop) for stop in self._stops if stop in text]:
+            self.has_stopped, self._held = True, ""
+            return text[: min(places)]
+        safe = 0
+        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
+            safe += 1
+        self._held = text[safe:]
+        return text[:safe]
+
+    def finish(self, piece: str) -> str:
+        """Take the last piece, and return it with any text that was held back."""
+        return self.add(piece) + self._held

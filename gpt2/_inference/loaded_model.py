@@ -1,4 +1,4 @@
-"""A model that is loaded to write or to score, with its tokenizer."""
+"""A model that is loaded for sampling or scoring, with its tokenizer."""
 
 import logging
 import math
@@ -6,14 +6,13 @@ from collections.abc import Collection, Iterator
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import Ledger, gigabytes
-from gpt2._data.tokenizers import TextStream, encode_prompt, open_tokenizer
 from gpt2._formats.sources import open_model
-from gpt2._inference.generation import first_token, generate
-from gpt2._inference.stopping import UpToAStop
+from gpt2._inference.generation import StopFilter, first_token, generate
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
 from gpt2._model.model import Model
 from gpt2._settings import Name, as_text
+from gpt2._tokenizer.tokenizers import TextStream, encode_prompt, open_tokenizer
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 
@@ -21,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def _sampling_bytes(config: ModelConfig, dtype: str, batch: int, window: int) -> tuple[int, int]:
-    """The memory that a model needs to write text: for its weights, and for its cache."""
+    """The bytes that sampling needs: for the weights, and for the KV cache."""
     ledger = Ledger()
     model = Model(config, ledger.backend(dtype))
     for_weights = ledger.take()
@@ -30,10 +29,10 @@ def _sampling_bytes(config: ModelConfig, dtype: str, batch: int, window: int) ->
 
 
 class LoadedModel:
-    """`model` and `tokenizer` mean what the flags of those names do."""
+    """A model on a backend. `model` and `tokenizer` take what `--model` and `--tokenizer` do."""
 
     def __init__(self, model: Name, tokenizer: Name | None, backend: Backend) -> None:
-        self._source = source = open_model(as_text(model))
+        source = open_model(as_text(model))
         self.tokenizer = open_tokenizer(as_text(tokenizer)) if tokenizer else source.tokenizer
         self._first = first_token(self.tokenizer, source.config.vocab_size, source.documents)
         self.backend = backend
@@ -55,7 +54,7 @@ class LoadedModel:
             )
 
     def _require_known(self, ids: list[int]) -> None:
-        if max(ids) >= (size := self._source.config.vocab_size):
+        if max(ids) >= (size := self.model.config.vocab_size):
             raise UserError(
                 f"the prompt has token id {max(ids)}, beyond the model's vocabulary of {size}: "
                 "pass the --tokenizer that the model was trained with"
@@ -69,52 +68,58 @@ class LoadedModel:
         return ids
 
     def _take_decoder(self, batch: int, length: int) -> Decoder:
-        """A decoder: the last one if it will do, since on a GPU it has captured its graph."""
+        """A decoder of this size. The last is reused if it fits, to keep its captured graph."""
         kept, self._decoder = self._decoder, None
         window = min(length, self.window)
         if kept is not None and kept.batch == batch and kept.window >= window:
             return kept
         del kept
         window = min(math.ceil(window / 128) * 128, self.window)
-        _, cache = _sampling_bytes(self._source.config, self.backend.dtype, batch, window)
+        _, cache = _sampling_bytes(self.model.config, self.backend.dtype, batch, window)
         self._require_room(cache, f"{batch} samples need", "lower --num-samples or --max-tokens")
         return Decoder(self.model, batch, window)
 
     def stream(self, prompt: str, config: SampleConfig) -> Iterator[tuple[int, str]]:
-        """Pieces of the continuations as they are drawn, each after the number of its sample."""
+        """Yield (sample number, piece of text) as the continuations are generated."""
         ids = self._prompt_ids(prompt)
         decoder = self._take_decoder(config.num_samples, len(ids) + config.max_tokens)
         ends = [self.tokenizer.end_of_text] if config.stop_at_end else []
         return self._pieces(decoder, ids, config, ends, reuse_cache=False)
 
-    def go_on(self, ids: list[int], config: SampleConfig, ends: Collection[int]) -> Iterator[str]:
-        """One continuation, up to a token of `ends`. It uses what the last call has cached."""
+    def stream_from_ids(
+        self, ids: list[int], config: SampleConfig, ends: Collection[int]
+    ) -> Iterator[str]:
+        """Stream one continuation, up to a token in `ends`. It reuses the last call's KV cache."""
         self._require_known(ids)
         # A larger cache starts empty, so it grows by doubling.
         decoder = self._take_decoder(1, 1 << (len(ids) + config.max_tokens).bit_length())
         return (piece for _, piece in self._pieces(decoder, ids, config, ends, reuse_cache=True))
 
     def _pieces(
-        self, decoder: Decoder, ids: list[int], config: SampleConfig, ends: Collection[int],
+        self,
+        decoder: Decoder,
+        ids: list[int],
+        config: SampleConfig,
+        ends: Collection[int],
         reuse_cache: bool,
-    ) -> Iterator[tuple[int, str]]:  # fmt: skip
+    ) -> Iterator[tuple[int, str]]:
         tokenizer, live = self.tokenizer, set(range(config.num_samples))
         texts = [TextStream(tokenizer, ids) for _ in live]
-        cutters = [UpToAStop(config.stop) for _ in live]
+        filters = [StopFilter(config.stop) for _ in live]
         try:
             for row, token in generate(
                 decoder, ids, config, vocab_size=tokenizer.vocab_size, reuse_cache=reuse_cache
             ):
                 if token in ends:
                     live.discard(row)
-                if row in live and (piece := cutters[row].add(texts[row].add(token))):
+                if row in live and (piece := filters[row].add(texts[row].add(token))):
                     yield row, piece
-                if cutters[row].has_stopped:
+                if filters[row].has_stopped:
                     live.discard(row)
                 if not live:
                     break
             for row, text in enumerate(texts):
-                if rest := cutters[row].finish(text.rest()):
+                if rest := filters[row].finish(text.rest()):
                     yield row, rest
         finally:
             self._decoder = decoder

@@ -19,25 +19,27 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 Pause = Callable[[float], None]
 
-TIMEOUT_SECONDS = 30.0  # of silence
+TIMEOUT_SECONDS = 30.0  # without a byte from the server
 FIRST_WAIT_SECONDS = 0.5  # doubles with each failure in a row
 _LONGEST_WAIT_SECONDS = 60.0
 _ATTEMPTS = 16  # in a row with no new byte: about nine minutes of waiting
-_ATTEMPTS_AT_A_SILENT_HOST = 3  # one that never answered is more likely mistyped, or out of reach
+_ATTEMPTS_AT_AN_UNKNOWN_HOST = 3  # a host that never answered is probably mistyped or unreachable
 _HINTS = {
     401: "It may be private or mistyped; for Hugging Face, set HF_TOKEN",
     403: "Access is refused; for Hugging Face, accept the terms and set HF_TOKEN",
     404: "Check the name",
 }
 
-_answered: set[str] = set()  # hosts
+_answered: set[str] = set()  # the hosts that have answered at least once
 
 
 class ChangedError(UserError):
     """The server no longer has the file that was being read."""
 
 
-class _PassingError(Exception):
+class _TransientError(Exception):
+    """A failure that is worth retrying, after at least `wait` seconds."""
+
     def __init__(self, cause: str, wait: float = 0.0) -> None:
         super().__init__(cause)
         self.wait = wait
@@ -50,7 +52,7 @@ def shown(url: str) -> str:
 
 
 def _certificates() -> str | bool:
-    """Whom to trust. requests knows two variables of its own; Hugging Face's client knows these."""
+    """The CA certificates to trust: those that requests is told of, or else Hugging Face's."""
     if os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"):
         return True
     named = [os.environ.get(name, "") for name in ("SSL_CERT_FILE", "SSL_CERT_DIR")]
@@ -58,7 +60,7 @@ def _certificates() -> str | bool:
 
 
 def _get(url: str, **headers: str) -> Any:
-    """requests drops the user's token at a redirect to another host."""
+    """Start a streaming GET. On a redirect to another host, requests drops the user's token."""
     import requests
 
     headers |= hub.headers_for(url) | {"Accept-Encoding": "identity"}
@@ -71,23 +73,24 @@ def _get(url: str, **headers: str) -> Any:
     response.close()
     if status in (408, 425, 429) or status >= 500:
         asked = response.headers.get("Retry-After", "")
-        raise _PassingError(f"HTTP {status}", min(int(asked), 300) if asked.isdecimal() else 0)
+        raise _TransientError(f"HTTP {status}", min(int(asked), 300) if asked.isdecimal() else 0)
     raise UserError(
         f"cannot download {shown(url)}: HTTP {status}. {_HINTS.get(status, '')}".strip()
     )
 
 
-def _persevering(url: str, pause: Pause, attempt: Callable[[], _T]) -> _T:
+def _with_retries(url: str, pause: Pause, attempt: Callable[[], _T]) -> _T:
+    """Call `attempt` until it succeeds, with exponential backoff after network failures."""
     import requests
     import urllib3
 
     for failures in itertools.count(1):
         try:
             return attempt()
-        except (_PassingError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            cause = str(error) if isinstance(error, _PassingError) else type(error).__name__
+        except (_TransientError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            cause = str(error) if isinstance(error, _TransientError) else type(error).__name__
             known = urlsplit(url).netloc in _answered
-            if failures >= (_ATTEMPTS if known else _ATTEMPTS_AT_A_SILENT_HOST):
+            if failures >= (_ATTEMPTS if known else _ATTEMPTS_AT_AN_UNKNOWN_HOST):
                 raise UserError(
                     f"cannot download {shown(url)}: {cause}, {failures} times in a row. "
                     "Check the address and the network"
@@ -101,22 +104,22 @@ def _persevering(url: str, pause: Pause, attempt: Callable[[], _T]) -> _T:
 
 
 class RemoteFile(io.RawIOBase):
-    """A URL as a file. After a failure or a seek, it asks for the rest by range.
+    """A URL as a seekable file. After a failure or a seek, it requests the rest by HTTP range.
 
-    `version` is the server's mark for the content. If one is given, any other is an error.
+    `version` is the ETag or Last-Modified header. If it changes, reading raises ChangedError.
     """
 
     def __init__(self, url: str, pause: Pause, version: str | None = None) -> None:
         self.url, self.version, self._pause = url, version, pause
-        self.size: int | None = None  # until the server or the caller says
+        self.size: int | None = None  # unknown until the server or the caller sets it
         self._position = 0
         self._response: Any = None
         self._is_encoded = False
-        self._unwanted = 0  # bytes to pass over, where the server ignores ranges
+        self._unwanted = 0  # bytes to skip, where the server ignores ranges
 
     def connect(self) -> None:
         """Learn `size` and `version` without reading."""
-        _persevering(self.url, self._pause, self._connect)
+        _with_retries(self.url, self._pause, self._connect)
 
     def _connect(self) -> None:
         if self._response is not None:
@@ -145,7 +148,7 @@ class RemoteFile(io.RawIOBase):
         self._unwanted = self._position - int(start or 0)
         if self._unwanted < 0:
             self._disconnect()
-            raise _PassingError("the server sent the wrong range")
+            raise _TransientError("the server sent the wrong range")
 
     def _disconnect(self) -> None:
         if self._response is not None:
@@ -159,7 +162,7 @@ class RemoteFile(io.RawIOBase):
                 count = min(self._unwanted, 1 << 20) or most
                 piece: bytes = self._response.raw.read1(count, decode_content=True)
                 if not piece and self.size is not None:
-                    raise _PassingError("the connection ended early")
+                    raise _TransientError("the connection ended early")
                 if not piece or not self._unwanted:
                     return piece
                 self._unwanted -= len(piece)
@@ -172,7 +175,7 @@ class RemoteFile(io.RawIOBase):
         self._pause(0)
         if not len(buffer) or (self.size is not None and self._position >= self.size):
             return 0
-        piece = _persevering(self.url, self._pause, lambda: self._read(len(buffer)))
+        piece = _with_retries(self.url, self._pause, lambda: self._read(len(buffer)))
         buffer[: len(piece)] = piece
         self._position += len(piece)
         return len(piece)

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend, select_backend
 from gpt2._backend.ledger import gigabytes
-from gpt2._data.background import Watcher
 from gpt2._data.batch import Batch
-from gpt2._data.example_files import are_examples
-from gpt2._data.opener import anchored
-from gpt2._data.tokenizers import Tokenizer, open_tokenizer
+from gpt2._data.chat.example_files import are_examples
+from gpt2._data.chat.examples import Examples, read_examples
+from gpt2._data.tokens.opener import anchored
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.checkpoint import Base, Checkpoint
 from gpt2._formats.sources import ModelSource, open_model
+from gpt2._io.background import Watcher
 from gpt2._model.architecture import ARCHITECTURES, INITIALISATION, ModelConfig
 from gpt2._model.layer_setup import Additions
 from gpt2._model.lora import is_adapter
@@ -30,9 +30,9 @@ from gpt2._model.presets import Recipe
 from gpt2._model.spec import WeightReader, random_weights
 from gpt2._ranks.mesh import Mesh, divisors
 from gpt2._ranks.world import World
-from gpt2._run.examples import Examples, read_examples
 from gpt2._run.memory import MemoryPlan, MemoryPlanner
 from gpt2._settings import flag, given_in, values_of
+from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
 from gpt2._train.freezing import check_freezing, lora_for
 from gpt2._train.schedules import learning_rate
 from gpt2._train.step import StepShape
@@ -236,8 +236,10 @@ def plan_run(
 
     examples, saved = None, checkpoint.manifest if checkpoint else None
     if opens_data and (saved.data.examples_sha256 if saved else are_examples(config.data, config)):
-        examples = read_examples(config, architecture, tokenizer, saved, watcher)
-        config, recipe = examples.with_defaults(config, source.recipe)
+        sizes = architecture.vocab_size, architecture.context
+        examples = read_examples(config, tokenizer, *sizes, saved.data if saved else None, watcher)
+        config, rows = examples.with_defaults(config), examples.batch_size(source.recipe.batch_size)
+        recipe = dataclasses.replace(source.recipe, batch_size=rows)
         source = dataclasses.replace(source, recipe=recipe)
         tokenizer, seq_len = examples.tokenizer, examples.seq_len
 

@@ -1,0 +1,100 @@
+"""The batches of a run on questions and chats."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterator
+
+from gpt2._data import mixing
+from gpt2._data.batch import Batch
+from gpt2._data.chat.example_files import Example
+from gpt2._data.chat.examples import Examples
+from gpt2._data.chat.packing import PackedRows, batch_of
+from gpt2._data.source import BatchPlan, BatchSource
+from gpt2._data.state import DataState
+from gpt2._data.tokens.summary import counted
+from gpt2.errors import UserError
+
+_SHOWN_CHARACTERS = 300  # of each part of the example in the report
+
+
+class ExampleBatches(BatchSource):
+    """Rows packed with examples. `saved` is the state of a resumed run."""
+
+    def __init__(self, plan: BatchPlan, examples: Examples, saved: DataState | None) -> None:
+        self.plan, self._examples, self._saved = plan, examples, saved
+        self.has_documents = True
+        seed = plan.settings.seed
+        self._inputs = [PackedRows(each.training, plan.seq_len, seed) for each in examples.inputs]
+        self._shares = mixing.whole_shares(plan.settings.data_weights or [1])
+        self._training = mixing.Mix(self._inputs, self._shares)
+
+    def training_batch(self, step: int) -> Batch:
+        return batch_of(self.plan.rows_of_step(self._training, step))
+
+    def validation_batches(self, is_last: bool = False) -> Iterator[Batch]:
+        plan, ranks = self.plan, self.plan.mesh.data
+        packed = PackedRows(self._examples.validation, plan.seq_len, seed=0)
+        count = min(max(plan.val_tokens // plan.seq_len, 1), len(packed))
+        if is_last and len(packed) * plan.seq_len <= plan.whole_val_tokens:
+            count = len(packed)
+        batches = batch_of(packed.rows(0, count)).split(plan.batch_size)
+        return itertools.islice(batches, ranks.rank, None, ranks.size)
+
+    def rows_per_epoch(self) -> int:
+        return sum(map(len, self._inputs))
+
+    @functools.cached_property
+    def _sha256(self) -> str:
+        digest = hashlib.sha256()
+        for rows in self._inputs:
+            for example in rows.examples:
+                digest.update(example.ids.astype("<i4").tobytes() + example.is_scored.tobytes())
+        return digest.hexdigest()
+
+    def state(self, step: int) -> DataState:
+        are_held_out = self._examples.are_held_out
+        return DataState(examples_sha256=self._sha256, holds_out_examples=are_held_out)
+
+    def check(self) -> None:
+        if len(set(self.plan.mesh.world.gather(self._sha256))) > 1:
+            raise UserError("the ranks have read different examples: give all the same files")
+        is_same = self._saved is None or self._saved.examples_sha256 == self._sha256
+        if not is_same and not self.plan.settings.accept_changed_data:
+            raise UserError(
+                "the run's examples have changed. Put them back as they were; or pass "
+                "--accept-changed-data to go on, in another order and with another split"
+            )
+
+    def describe(self) -> str:
+        """A few lines for each input, and one example as the model sees it."""
+        plan, examples, lines = self.plan, self._examples, []
+        taken = mixing.rows_of_each(plan.steps * plan.rows_per_step, self._shares)
+        for each, packed, rows in zip(examples.inputs, self._inputs, taken, strict=True):
+            tokens = sum(example.length for example in each.training)
+            scored = sum(int(example.is_scored.sum()) for example in each.training)
+            lines += [
+                f"{each.name}: {', '.join(map(str, each.forms))}",
+                f"  {counted(len(each.training), 'example')} of {tokens:,} tokens, of which "
+                f"{scored:,} are scored, packed into {counted(len(packed), 'row')}",
+                f"  training takes {rows / len(packed):,.3g} epochs (passes)",
+            ]
+        if examples.validation:
+            is_held_out = examples.are_held_out and not plan.settings.val_data
+            origin = " that are held out" if is_held_out else ""
+            lines.append(f"validation on {counted(len(examples.validation), 'example')}{origin}")
+        whose = "a plain chat template" if examples.has_plain_template else "its chat template"
+        lines.append(f"the model sees an example through {whose}; [[this part]] is scored:")
+        marked = self._marked(examples.inputs[0].training[0])
+        return "\n".join([*lines, *(f"  | {line}" for line in marked.split("\n"))])
+
+    def _marked(self, example: Example) -> str:
+        """An example's text, with its scored parts in [[brackets]]."""
+        text, pairs = "", zip(example.ids.tolist(), example.is_scored.tolist(), strict=True)
+        half = _SHOWN_CHARACTERS // 2
+        for is_scored, stretch in itertools.groupby(pairs, lambda pair: pair[1]):
+            piece = self.plan.tokenizer.decode([token for token, _ in stretch])
+            if len(piece) > _SHOWN_CHARACTERS + 20:
+                piece = f"{piece[:half]} (...) {piece[-half:]}"
+            text += f"[[{piece}]]" if is_scored else piece
+        return text

@@ -1,0 +1,118 @@
+"""All the examples of a run. They are read before planning, since they decide its defaults."""
+
+import dataclasses
+import zlib
+from dataclasses import dataclass
+
+from gpt2._data.chat import packing
+from gpt2._data.chat.example_files import Example, ExampleReader, Input
+from gpt2._data.state import DataState
+from gpt2._data.tokens.opener import Opener
+from gpt2._io.background import Watcher
+from gpt2._tokenizer.tokenizer_files import TEMPLATE
+from gpt2._tokenizer.tokenizers import Tokenizer
+from gpt2.config import TrainConfig
+from gpt2.errors import UserError
+
+_EPOCHS = 3
+_MOST_HELD_OUT = 200  # examples of each input
+_STEP_TOKENS = 2048  # by default, the most in a row and in a batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples:
+    """A run's training and validation examples, and what follows from them."""
+
+    inputs: list[Input]  # one, unless --data-weights mixes several
+    validation: list[Example]
+    are_held_out: bool  # whether the validation examples were taken from the inputs
+    seq_len: int
+    tokenizer: Tokenizer  # with the plain chat template, if it had none
+    has_plain_template: bool
+    end_ids: set[int]  # the tokens that end an answer
+
+    @property
+    def shown(self) -> Example:
+        """The example whose question the samples answer."""
+        return (self.validation or self.inputs[0].training)[0]
+
+    def with_defaults(self, config: TrainConfig) -> TrainConfig:
+        """The config with the defaults for fine-tuning on these examples."""
+        config = dataclasses.replace(
+            config,
+            loss_on=config.loss_on or "answers",
+            seq_len=self.seq_len,
+            epochs=config.epochs or (None if config.steps else _EPOCHS),
+        )
+        if not self.validation:
+            if config.val_every or config.keep_best or config.patience:
+                raise UserError(
+                    "no examples are held out for validation, which takes at least ten from the "
+                    "run's start: pass --val-data, or do without --val-every, --keep-best and "
+                    "--patience"
+                )
+            config = dataclasses.replace(config, val_every=0)
+        return config
+
+    def batch_size(self, most: int) -> int:
+        """The default number of rows in a micro-batch."""
+        return max(min(most, _STEP_TOKENS // self.seq_len), 1)
+
+
+def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
+    """Training and held-out examples, up to a tenth. Copies of a question fall on the same side."""
+    marks = [zlib.crc32(x.ids[: x.answer_start].astype("<i4").data) for x in examples]
+    limit = sorted(marks)[min(len(marks) // 10, _MOST_HELD_OUT)]
+    pairs = list(zip(examples, marks, strict=True))
+    return [x for x, mark in pairs if mark >= limit], [x for x, mark in pairs if mark < limit]
+
+
+def read_examples(
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    context: int,
+    saved: DataState | None,
+    watcher: Watcher | None,
+) -> Examples:
+    """Read all the examples, choose a row length for them, and hold some out for validation."""
+    with Opener(tokenizer, vocab_size, config, watcher) as opener:
+        reader = ExampleReader(opener)
+        patterns = [[each] for each in config.data] if config.data_weights else [config.data]
+        inputs = [reader.read(each) for each in patterns]
+        validation = [example for each in inputs for example in each.validation]
+        if config.val_data:
+            separate = reader.read(config.val_data)
+            validation = separate.validation or separate.training
+
+    everything = [*validation, *(example for each in inputs for example in each.training)]
+    seq_len = packing.row_length_for(everything, _STEP_TOKENS)
+    if config.total_batch_size:  # which is likely to be a power of two
+        seq_len = 1 << (seq_len - 1).bit_length()
+    seq_len = config.seq_len or min(seq_len, context)
+    for each in inputs:
+        each.training = packing.drop_too_long(each.training, seq_len, each.name)
+    if validation:
+        validation = packing.drop_too_long(validation, seq_len, "the validation data")
+
+    holds_out = not validation and config.val_every != 0 and not config.overfit_single_batch
+    if saved is not None:
+        holds_out = saved.holds_out_examples
+    held_out: list[Example] = []
+    if holds_out:
+        for each in inputs:
+            each.training, own = _split(each.training)
+            held_out += own
+
+    chat = reader.chat
+    if chat.is_plain:
+        tokenizer = tokenizer.with_files({TEMPLATE: chat.template.encode()})
+    return Examples(
+        inputs=inputs,
+        validation=validation or held_out,
+        are_held_out=holds_out,
+        seq_len=seq_len,
+        tokenizer=tokenizer,
+        has_plain_template=chat.is_plain,
+        end_ids=chat.end_ids,
+    )

@@ -1,0 +1,73 @@
+"""A feed: one corpus of a run, split into training and validation data."""
+
+import functools
+
+from gpt2._data.state import FeedState, Piece
+from gpt2._data.tokens import holding_out, token_store
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus
+
+
+class Feed:
+    """A run has one feed, or with `--data-weights` one for each input.
+
+    `own_validation` is validation data that came with the corpus, as a named dataset's does.
+    `share_to_hold_out` is this feed's share of the limit on held-out tokens, or 0 to hold none out.
+    """
+
+    def __init__(
+        self,
+        whole: JoinedCorpus,
+        own_validation: Corpus | None,
+        seq_len: int,
+        share_to_hold_out: float,
+        saved: FeedState | None = None,
+    ) -> None:
+        self.whole, self.own_validation, self.saved = whole, own_validation, saved
+        self._seq_len, self._share = seq_len, share_to_hold_out
+        # Nothing is held out of an input that has its own validation data.
+        self._spared = {each.input for each in own_validation.sources} if own_validation else set()
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether validation needs any of the training files."""
+        if self.saved is not None:
+            return bool(self.saved.held_out)
+        return self._share > 0 and any(s.input not in self._spared for s in self.whole.sources)
+
+    @functools.cached_property
+    def pieces(self) -> list[Piece]:
+        """The pieces that are held out for validation."""
+        if not self.holds_out:
+            return []
+        if self.saved is not None:
+            return self.saved.held_out
+        return holding_out.choose_pieces(self.whole, self._seq_len, self._share, self._spared)
+
+    @functools.cached_property
+    def is_one_shard(self) -> bool:
+        """Whether several small inputs are shuffled as one shard, so that early steps see all."""
+        if self.saved is not None:
+            return self.saved.is_one_shard
+        whole, limit = self.whole, token_store.SHARD_TOKENS
+        local = [part for part in whole.parts if part.is_local]
+        if len({source.input for source in whole.sources}) == 1 or not local:
+            return False  # text alone is in one shard anyway, if it is small
+        if sum(part.tokens() or 0 for part in local) > limit:
+            return False
+        sizes = whole.sizes()
+        return all(size.is_exact for size in sizes) and sum(size.tokens for size in sizes) <= limit
+
+    @functools.cached_property
+    def training(self) -> Corpus:
+        """The corpus without its held-out pieces. This may wait for the first shard."""
+        corpus = holding_out.Remainder(self.whole, self.pieces) if self.pieces else self.whole
+        if self.is_one_shard:
+            return Corpus(corpus.name, [holding_out.joined(list(corpus), corpus.name)])
+        return corpus
+
+    def validation(self) -> list[Corpus]:
+        """The held-out pieces, and the data's own validation files."""
+        parts = [] if self.own_validation is None else [self.own_validation]
+        if self.pieces:
+            parts.insert(0, holding_out.held_out(self.whole, self.pieces))
+        return parts
