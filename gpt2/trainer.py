@@ -6,7 +6,6 @@ Under torchrun or srun, every rank makes the same calls. Only rank 0 needs to se
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
@@ -18,24 +17,19 @@ from gpt2._data.source import BatchSource
 from gpt2._data.state import DataState
 from gpt2._formats.metrics import Record
 from gpt2._model.predictions import evaluate_loss, logits_of
-from gpt2._ranks.world import StoppedError
 from gpt2._run import own_rows
 from gpt2._run.batches import open_batches, opener_for
-from gpt2._run.best import BestSoFar
-from gpt2._run.idle_flags import warn_of_idle_flags
-from gpt2._run.network_watch import NetworkWatch
-from gpt2._run.other_logs import TensorBoardLog
+from gpt2._run.rounds import train_in_rounds
 from gpt2._run.run import Run, StartingPoint, find_start
-from gpt2._run.watching import (
-    Evaluator,
-    Monitors,
-    StartOfLongRun,
-    load_hellaswag,
-    require_tokenizer_for_samples,
-)
+from gpt2._run.upkeep import Upkeep
+from gpt2._run.watching.evaluator import Evaluator, load_hellaswag, require_tokenizer_for_samples
+from gpt2._run.watching.idle_flags import warn_of_idle_flags
+from gpt2._run.watching.monitors import Monitors, StartOfLongRun
+from gpt2._run.watching.network_watch import NetworkWatch
+from gpt2._run.watching.other_logs import TensorBoardLog
 from gpt2._settings import checked, settings_of
 from gpt2.config import TrainConfig
-from gpt2.errors import LostRankError, UserError
+from gpt2.errors import UserError
 from gpt2.monitor import Monitor, Start
 
 __all__ = ["TrainResult", "Trainer", "train"]
@@ -63,68 +57,30 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
         stack.enter_context(start.plan.explaining_lack_of_memory())
         run, batches, evaluator = _load(start, monitor, stack)
         is_validated = _begin(run, batches, monitor)
-        with _saving_at_the_end(run, batches, monitor):
-            best = BestSoFar(run, lambda: _save(run, batches))
-            last_round = run.log.steps_done - (run.settings.local_steps or 1)
-            if _is_due(run, run.settings.val_every, after=last_round) and not is_validated:
-                best.consider(evaluator.validate())
-            _training_loop(run, batches, evaluator, best, monitor)
+        upkeep = Upkeep(run, batches, evaluator, monitor)
+        with upkeep.saving_at_the_end():
+            upkeep.before_first_step(is_validated)
+            if run.outer is None:
+                _training_loop(run, upkeep)
+            else:
+                train_in_rounds(run, run.outer, upkeep)
         run.update_copies()
-    recorder.result.finished = recorder.result.step == run.settings.steps or best.is_out_of_patience
-    if recorder.result.finished and run.world.leads:
-        best.report()
-    return recorder.result
+    result = recorder.result
+    result.finished = result.step == run.settings.steps or upkeep.best.is_out_of_patience
+    if result.finished and run.world.leads:
+        upkeep.best.report()
+    return result
 
 
-def _training_loop(
-    run: Run, batches: BatchSource, evaluator: Evaluator, best: BestSoFar, monitor: Monitor
-) -> None:
-    """The ranks meet before each round. A round is one step, except under `--local-steps`."""
-    settings, length = run.settings, run.settings.local_steps or 1
+def _training_loop(run: Run, upkeep: Upkeep) -> None:
     network = NetworkWatch(run)
-    run.log.restart_clock()
-    while run.log.steps_done < settings.steps and not best.is_out_of_patience:
-        done = run.log.steps_done
-        steps = range(done + 1, min((done // length + 1) * length, settings.steps) + 1)
-        taken = [] if monitor.should_stop() else [batches.training_batch(step) for step in steps]
-        # If one rank wants to stop or to save, all of them do.
-        stops, saves = run.world.any_of_each(not taken, run.saver.is_due(steps[-1]))
-        if stops:
+    for step in range(run.log.steps_done + 1, run.settings.steps + 1):
+        batches = upkeep.batches_for([step])
+        if not batches:  # a monitor, a signal or --patience has ended the run
             return
-
-        if run.outer is not None:
-            run.outer.begin_round()
-        for step, batch in zip(steps, taken, strict=True):
-            lr = run.plan.lr_at(step)
-            with run.world.failing_alone():
-                # Forward, backward, reduce, update: see _train/step.py.
-                run.step.run(run.plan.ready(batch, step, run.plan.rows_per_step), lr)
-            run.log.add(lr, settings.total_batch_size)
-        if run.outer is not None:
-            run.outer.end_round()
-            network.after_round(run.log.read_round(own_rows=len(taken[0])))
-        else:
-            network.after_step()
-
-        is_last = steps[-1] == settings.steps
-        validates = _is_due(run, settings.val_every, after=done)
-        samples = _is_due(run, settings.sample_every, after=done)
-        if is_last or saves or validates or samples:
-            run.log.read()  # waits for the device
-            # Checkpoints of a run that may be diverging would push out those that could rescue it.
-            if is_last or (saves and not run.log.bad_steps):
-                _save(run, batches)
-            if validates:
-                best.consider(evaluator.validate())
-            if samples:
-                evaluator.sample()
-            run.log.restart_clock()
-
-
-def _is_due(run: Run, every: int, after: int) -> bool:
-    """Whether something that happens every so many steps, and after the last, has come due."""
-    step = run.log.steps_done
-    return every > 0 and (step // every > after // every or step == run.settings.steps)
+        run.take_step(batches[0], run.plan.rows_per_step)
+        network.after_step()
+        upkeep.after([step])  # saves, validates and samples, when those are due
 
 
 def _load(
@@ -164,39 +120,17 @@ def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
     step, settings = run.log.steps_done, run.plan.stored_settings()
     folder = run.begin()
     start = StartOfLongRun(
-        folder=folder.path, settings=settings, data=batches.describe(), step=step,
-        records=run.output.records(), _plan=run.plan,  # type: ignore[arg-type]
-    )  # fmt: skip
+        folder=folder.path,
+        settings=settings,
+        data=batches.describe(),
+        step=step,
+        records=run.output.records(),  # type: ignore[arg-type]
+        _plan=run.plan,
+    )
     batches.warn_if_unbalanced()
     monitor.started(start)
     run.log.on_step = monitor.stepped
     return run.world.any(run.output.is_validated)
-
-
-def _save(run: Run, batches: BatchSource) -> None:
-    if run.outer is not None and run.outer.is_in_round:  # only an error leads here
-        return
-    run.log.read()
-    run.world.meet()
-    if run.log.steps_done > run.saver.saved_step:
-        run.save(batches.state(run.log.steps_done), batches.has_documents)
-
-
-@contextlib.contextmanager
-def _saving_at_the_end(run: Run, batches: BatchSource, monitor: Monitors) -> Iterator[None]:
-    """Save when the block ends: also if a monitor stops it, or if the data or a monitor fails."""
-    try:
-        with run.world.sharing_errors():
-            yield
-            _save(run, batches)
-    except StoppedError:
-        _save(run, batches)
-    except (UserError, OSError):  # the model itself is as good as ever
-        monitor.silence()
-        if not run.saver.has_failed:
-            with contextlib.suppress(UserError, OSError, LostRankError):
-                _save(run, batches)
-        raise
 
 
 class _Recorder(Monitor):
@@ -244,7 +178,7 @@ class Trainer:
                 run.begin()
             on_failure.pop_all()
         self._run: Run | None = run
-        self._steps_done, self._settings = run.log.steps_done, run.plan.stored_settings()
+        self._settings = run.plan.stored_settings()
         if start.checkpoint is not None and start.checkpoint.manifest.data.is_known:
             _log.warning(
                 "This run was begun by train(), which cannot go on from what a Trainer saves. To "
@@ -263,6 +197,7 @@ class Trainer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._steps_when_closed: int = self.steps_done
         self._run = None  # this frees the model's memory
         self._stack.__exit__(kind, error, traceback)
 
@@ -273,7 +208,7 @@ class Trainer:
     @property
     def steps_done(self) -> int:
         """How many steps have been taken, including those before the run was resumed."""
-        return self._steps_done
+        return self._steps_when_closed if self._run is None else self._run.log.steps_done
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -292,8 +227,6 @@ class Trainer:
         run = self._open_run()
         batch = own_rows.checked_batch(rows, scored, run.plan)
         lr = checked(settings_of(TrainConfig)["lr"], lr)
-        if lr is None:
-            lr = run.plan.lr_at(self.steps_done + 1)
         if not self._has_documents:
             self._has_documents = run.plan.holds_end_of_text(batch.inputs_BT)
         self._gradient_scale = run.model.kernels.download(run.optimizer.status.loss_scale_1).item()
@@ -302,11 +235,9 @@ class Trainer:
         run.log.on_step = records.append
         run.world.meet()
         run.log.restart_clock()
-        own = own_rows.own_share(batch, run.plan)
-        with run.world.failing_alone(), run.plan.explaining_lack_of_memory():
-            run.step.run(run.plan.ready(own, self.steps_done + 1, len(batch)), float(lr))
-        self._steps_done += 1
-        run.log.add(float(lr), batch.inputs_BT.size)
+        with run.plan.explaining_lack_of_memory():
+            own = own_rows.own_share(batch, run.plan)
+            run.take_step(own, len(batch), None if lr is None else float(lr))
         run.log.read()
         return records[0]
 

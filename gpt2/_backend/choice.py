@@ -37,6 +37,7 @@ class Backend:
     max_width: int | None = None
     library_attention: bool = False  # whether attention is PyTorch's, which allocates temporaries
     gpu: str | None = None  # tells it from the machine's other GPUs; None on a CPU
+    is_on_host: bool = False  # whether its arrays are in main memory
     side_by_side: SideBySide | None = None  # only the twins have it
     is_untuned: bool = False  # whether `gpt2 tune` has yet to run on this kind of GPU
     uses_graphs: bool = True  # whether a GPU replays its launches as graphs
@@ -70,7 +71,9 @@ class Backend:
 
 def numpy_backend(dtype: str = "float32") -> Backend:
     """The twins, in "float32" or "float64"."""
-    return Backend(kernels_ref, "numpy", "the CPU", dtype, side_by_side=side_by_side)
+    return Backend(
+        kernels_ref, "numpy", "the CPU", dtype, is_on_host=True, side_by_side=side_by_side
+    )
 
 
 def triton_backend(dtype: str, device: str) -> Backend:

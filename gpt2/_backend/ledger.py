@@ -1,11 +1,12 @@
 """A backend that counts allocations without making them, by which a run's memory is planned."""
 
+import dataclasses
 import math
 from typing import Any, cast
 
 import numpy as np
 
-from gpt2._backend.choice import ITEMSIZES, Backend, numpy_backend
+from gpt2._backend.choice import ITEMSIZES, Backend
 from gpt2._backend.interface import Array, Kernels
 
 
@@ -32,10 +33,12 @@ class Ledger:
     def upload(self, out: Array, values: Any) -> None:
         """Drop the values, since there is nowhere to put them."""
 
-    def backend(self, dtype: str, *, is_on_host: bool = False) -> Backend:
-        """With `is_on_host`, a model is built on it as it would be on the twins."""
-        side_by_side = numpy_backend().side_by_side if is_on_host else None
-        return Backend(cast(Kernels, self), "plan", "nothing", dtype, side_by_side=side_by_side)
+    def backend(self, dtype: str) -> Backend:
+        return Backend(cast(Kernels, self), "plan", "nothing", dtype)
+
+    def in_place_of(self, backend: Backend) -> Backend:
+        """A backend on which a model is built exactly as on this one."""
+        return dataclasses.replace(backend, kernels=cast(Kernels, self))
 
     def take(self) -> int:
         """The bytes that have been asked for since the last call."""

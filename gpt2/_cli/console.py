@@ -13,7 +13,7 @@ from gpt2._formats.metrics import Record
 from gpt2._io.background import Progress
 from gpt2._model.sizes import flops_per_token
 from gpt2._run.plan import RunPlan
-from gpt2._run.report import describe_plan, line
+from gpt2._run.watching.report import describe_plan, line
 from gpt2.monitor import Monitor, Start
 
 _SECONDS_BETWEEN_LINES = 2.0  # where there is no terminal to redraw

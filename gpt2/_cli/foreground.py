@@ -17,10 +17,10 @@ from gpt2._formats.run_folder import RunFolder
 from gpt2._ranks.launch import detect
 from gpt2._ranks.world import is_joined
 from gpt2._run.batches import open_batches, opener_for
-from gpt2._run.idle_flags import warn_of_idle_flags
+from gpt2._run.checkpoints.resume import resumed
 from gpt2._run.plan import plan_run
-from gpt2._run.report import describe_costs, describe_plan
-from gpt2._run.resume import resumed
+from gpt2._run.watching.idle_flags import warn_of_idle_flags
+from gpt2._run.watching.report import describe_costs, describe_plan
 from gpt2.config import TrainConfig
 from gpt2.errors import DivergedError, UserError
 from gpt2.monitor import Monitor, Start

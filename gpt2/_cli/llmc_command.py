@@ -19,8 +19,8 @@ from gpt2._cli.foreground import run_training
 from gpt2._cli.llmc_flags import CUDA_FLAGS, PYTHON_FLAGS, translate
 from gpt2._cli.parser import VERSION, as_typed
 from gpt2._ranks.launch import detect
-from gpt2._run.other_logs import LlmcLog
-from gpt2._run.output import TakenError
+from gpt2._run.checkpoints.output import TakenError
+from gpt2._run.watching.other_logs import LlmcLog
 from gpt2.errors import UserError
 
 _log = logging.getLogger("gpt2.llmc")

@@ -29,7 +29,8 @@ _LEAST_STREAM_ELEMENTS = 1 << 15  # with fewer, the two threads mostly wait for 
 
 
 def is_worth_halving(model: Model, B: int, T: int) -> bool:
-    if model.backend.side_by_side is None or model.mesh.everyone.size > 1 or B < 2:
+    has_threads = model.backend.is_on_host and model.backend.side_by_side is not None
+    if not has_threads or model.mesh.everyone.size > 1 or B < 2:
         return False
     is_small = parameter_count(model.config) <= _MOST_PARAMETERS
     return (

@@ -9,6 +9,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import get_args
 
+from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
@@ -36,7 +37,7 @@ class MemoryPlan:
     optimizer: int
     activations: int
     sampling: int
-    rows: int = 0  # the token ids of whole steps, where those are in the same memory
+    rows: int = 0  # the token ids of whole steps, if the model too is in main memory
 
     @property
     def arrays(self) -> int:
@@ -56,30 +57,30 @@ class MemoryPlanner:
     """Plans the memory of the rank that needs most, for any size of micro-batch."""
 
     model: ModelConfig
-    dtype: str
+    backend: Backend
     seq_len: int
     config: TrainConfig = field(default_factory=TrainConfig)  # for the optimizer's settings
     mesh: Mesh = field(default_factory=Mesh)
     rows: int | None = None  # a data-parallel rank's rows in a step, if --total-batch-size is given
     sample_window: int = 0
     scored_tokens: int = 0  # in a batch of a task that is scored during training
-    library_attention: bool = False
-    is_on_host: bool = False  # whether the model is in main memory, where the data is
     additions: Additions = field(default_factory=Additions)
 
     def plan(self, batch_size: int, recompute: Recompute) -> MemoryPlan:
         micro_batches = -(-self.rows // batch_size) if self.rows else self.config.micro_batches or 1
         shape = StepShape(
-            batch_size=batch_size, seq_len=self.seq_len, micro_batches=micro_batches,
+            batch_size=batch_size,
+            seq_len=self.seq_len,
+            micro_batches=micro_batches,
             recompute=recompute,
-        )  # fmt: skip
+        )
         stages = [self._plan_stage(mesh, shape) for mesh in self.mesh.stages()]
         return max(stages, key=lambda plan: plan.arrays)
 
     def _plan_stage(self, mesh: Mesh, shape: StepShape) -> MemoryPlan:
         ledger, tokens = Ledger(), shape.batch_size * shape.seq_len
         groups = parameter_groups(self.config)
-        backend = ledger.backend(self.dtype, is_on_host=self.is_on_host)
+        backend = ledger.in_place_of(self.backend)
         own = mesh.of_one_replica() if self.config.local_steps else mesh
         model = model_for(self.model, backend, groups, own, self.additions)
         for_parameters = ledger.take()
@@ -94,9 +95,9 @@ class MemoryPlanner:
         for_optimizer = ledger.take()
 
         step_for(model, optimizer, shape)
-        if self.library_attention:
+        if backend.library_attention:
             width = self.model.n_head * self.model.head_dim // mesh.tensor.size
-            ledger.zeros((_LIBRARY_ATTENTION_ARRAYS, tokens, width), self.dtype)
+            ledger.zeros((_LIBRARY_ATTENTION_ARRAYS, tokens, width), backend.dtype)
         for_activations = ledger.take()
 
         if self.sample_window:
@@ -108,7 +109,7 @@ class MemoryPlanner:
         # With local steps, those of two rounds are.
         steps = 2 * (self.config.local_steps or 1)
         row_bytes = steps * 4 * (shape.seq_len + 1) + shape.seq_len + 128
-        for_rows = shape.micro_batches * shape.batch_size * row_bytes if self.is_on_host else 0
+        for_rows = shape.micro_batches * shape.batch_size * row_bytes if backend.is_on_host else 0
         return MemoryPlan(for_parameters, for_optimizer, for_activations, ledger.take(), for_rows)
 
     def largest_batch(self, choices: list[int], recompute: Recompute, budget: int) -> int | None:

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import IGNORED, Batch
-from gpt2._run.plan import MAX_STEP_TOKENS, RunPlan
+from gpt2._run.plan import RunPlan
+from gpt2._run.sizing import MAX_STEP_TOKENS
 from gpt2.errors import UserError
 
 

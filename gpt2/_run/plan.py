@@ -1,11 +1,9 @@
 """From the user's settings to a run in which everything is decided and nothing yet allocated."""
 
-import bisect
 import contextlib
 import dataclasses
 import logging
 import math
-import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +11,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gpt2._backend.choice import Backend, select_backend
+from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import gigabytes
-from gpt2._data.batch import Batch
 from gpt2._data.chat.example_files import are_examples
 from gpt2._data.chat.examples import Examples, read_examples
 from gpt2._data.tokens.opener import anchored
@@ -28,25 +25,22 @@ from gpt2._model.layer_setup import Additions
 from gpt2._model.lora import is_adapter
 from gpt2._model.presets import Recipe
 from gpt2._model.spec import WeightReader, random_weights
-from gpt2._ranks.mesh import Mesh, divisors
+from gpt2._ranks.mesh import Mesh
 from gpt2._ranks.world import World
+from gpt2._run import layout, sizing
 from gpt2._run.memory import MemoryPlan, MemoryPlanner
 from gpt2._settings import flag, given_in, values_of
 from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
 from gpt2._train.freezing import check_freezing, lora_for
-from gpt2._train.schedules import learning_rate
 from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
 from gpt2.errors import LostRankError, UserError
 
 log = logging.getLogger(__name__)
 
-MAX_STEP_TOKENS = 2**30  # the kernels count a batch's rows in 32 bits
 BYTES_IN_A_SAMPLE = 256  # by default; a sample of larger tokens has fewer
 _WHOLE_VAL_TOKENS = 131_072  # enough for a tenth of Tiny Shakespeare in bytes
 _LORA_LR_FACTOR = 10  # adapters learn best at about this many times the whole model's rate
-_MOST_AUTO_ROWS = 64  # for `--batch-size auto`: more rows would be no faster
-_MOST_AUTO_TOKENS = 65_536  # the same for short rows, where the total leaves the choice free
 
 
 class Settings(TrainConfig):
@@ -74,7 +68,7 @@ class RunPlan:
     source: ModelSource  # where the starting weights come from
     architecture: ModelConfig
     additions: Additions
-    goes_on: bool  # whether the source's own adapters and base are kept, as in a resumed run
+    resumes: bool  # whether the source's own adapters and base are kept, as after --resume
     examples: Examples | None  # if the data is questions or chats
     tokenizer: Tokenizer
     backend: Backend
@@ -119,29 +113,20 @@ class RunPlan:
     @property
     def has_base(self) -> bool:
         """Whether checkpoints leave out the frozen weights, and name the model that has them."""
-        if self.goes_on:
+        if self.resumes:
             return self.source.base is not None
         is_partial = self.settings.lora_rank or self.settings.freeze
         return bool(is_partial) and self.source.identity is not None
 
     def base(self) -> Base | None:
-        source = self.source.base() if self.goes_on and self.source.base else self.source
+        source = self.source.base() if self.resumes and self.source.base else self.source
         return source.identity() if self.has_base and source.identity else None
 
     def starting_weights(self) -> WeightReader:
-        if self.goes_on and self.source.unmerged is not None:
+        if self.resumes and self.source.unmerged is not None:
             return self.source.unmerged()
         read, fresh = self.source.reader(self.settings.seed), random_weights(self.settings.seed)
         return lambda spec: fresh(spec) if is_adapter(spec) else read(spec)
-
-    def ready(self, own: Batch, step: int, rows_of_all: int) -> Batch:
-        """This data-parallel rank's rows of a step, with the seeds for any dropout.
-
-        A rank that has no rows gets one of padding, since it must still take part in the sums.
-        """
-        if self.additions.has_dropout:
-            own = own.with_dropout(self.settings.seed, step, self.mesh.data.own(rows_of_all).start)
-        return own if len(own) else own.with_blank_rows(1)
 
     def with_epochs(self, rows: int, steps_done: int) -> "RunPlan":
         """The plan once an epoch is known to have so many rows. Some defaults follow the steps."""
@@ -154,18 +139,6 @@ class RunPlan:
         config, settled = dataclasses.replace(self.config, steps=steps, epochs=None), self.settings
         sizes = settled.seq_len, settled.batch_size, settled.total_batch_size
         return dataclasses.replace(self, settings=_settled(config, self.source.recipe, *sizes))
-
-    def lr_at(self, step: int) -> float:
-        """The learning rate of a step, which counts from 1."""
-        settings = self.settings
-        return learning_rate(
-            settings.lr_schedule,
-            step - 1,
-            steps=settings.decay_steps or settings.steps,
-            peak=settings.lr,
-            warmup=settings.warmup_steps,
-            final_fraction=settings.final_lr_frac,
-        )
 
     @contextlib.contextmanager
     def explaining_lack_of_memory(self) -> Iterator[None]:
@@ -243,22 +216,25 @@ def plan_run(
         source = dataclasses.replace(source, recipe=recipe)
         tokenizer, seq_len = examples.tokenizer, examples.seq_len
 
-    mesh = _mesh(config, architecture, world, dry)
-    backend = _backend(config, world, dry)
+    mesh = layout.mesh_for(config, architecture, world, dry)
+    backend = layout.backend_for(config, world, dry)
     backend.check_sizes(architecture.head_dim, architecture.n_embd)
     if not dry:  # before the free memory is measured, since NCCL takes some
         mesh = mesh.connected(world, backend.gpu is not None, backend.kernels.between_graphs)
 
     planner = MemoryPlanner(
-        architecture, backend.dtype, seq_len, config, mesh,
-        rows=_rows_of_a_rank(config, seq_len, mesh.data.size),
+        architecture,
+        backend,
+        seq_len,
+        config,
+        mesh,
+        rows=sizing.rows_of_a_rank(config, seq_len, mesh.data.size),
         sample_window=_sample_window(config, max(source.trained_length, seq_len), examples),
         scored_tokens=SCORED_TOKENS if config.hellaswag else 0,
-        library_attention=backend.library_attention,
-        is_on_host=backend.gpu is None and backend.dtype == "float32", additions=additions,
-    )  # fmt: skip
-    budget = _memory_budget(config, backend, world, dry)
-    batch_size = _batch_size(config, source.recipe.batch_size, planner, budget)
+        additions=additions,
+    )
+    budget = sizing.memory_budget(config, backend, world, dry)
+    batch_size = sizing.micro_batch_size(config, source.recipe.batch_size, planner, budget)
     rows = planner.rows or batch_size * (config.micro_batches or 1)
     memory, shortfall = planner.plan(batch_size, config.recompute), None
     if memory.total > budget:
@@ -272,12 +248,20 @@ def plan_run(
     total_batch_size = config.total_batch_size or rows * seq_len * mesh.data.size
     return RunPlan(
         settings=_settled(config, source.recipe, seq_len, batch_size, total_batch_size),
-        config=config, source=source, architecture=architecture, tokenizer=tokenizer,
-        additions=additions, examples=examples,
-        goes_on=checkpoint is not None or has_these_adapters,
-        backend=backend, mesh=mesh, planner=planner,
-        memory=memory, memory_budget=budget, shortfall=shortfall,
-    )  # fmt: skip
+        config=config,
+        source=source,
+        architecture=architecture,
+        tokenizer=tokenizer,
+        additions=additions,
+        examples=examples,
+        resumes=checkpoint is not None or has_these_adapters,
+        backend=backend,
+        mesh=mesh,
+        planner=planner,
+        memory=memory,
+        memory_budget=budget,
+        shortfall=shortfall,
+    )
 
 
 def _settled(
@@ -344,8 +328,9 @@ def _tokenizer(config: TrainConfig, source: ModelSource, dry: bool) -> Tokenizer
     size = config.vocab_size or source.config.vocab_size
     log.warning(
         "There is no %s here, so this plan takes it to have %s tokens; --vocab-size changes that.",
-        config.tokenizer, f"{size:,}",
-    )  # fmt: skip
+        config.tokenizer,
+        f"{size:,}",
+    )
     return source.tokenizer
 
 
@@ -380,120 +365,3 @@ def _seq_len(config: TrainConfig, source: ModelSource, architecture: ModelConfig
             f"--seq-len {seq_len} is longer than the model's context of {context}: {remedy}"
         )
     return seq_len
-
-
-def _mesh(config: TrainConfig, architecture: ModelConfig, world: World, dry: bool) -> Mesh:
-    ranks, tensor, pipeline = world.size, config.tensor_parallel, config.pipeline_parallel
-    if dry:
-        ranks = config.world_size or (ranks if ranks > 1 else tensor * pipeline)
-    elif config.world_size not in (None, ranks):
-        raise UserError(
-            f"--world-size {config.world_size} only plans, with --dry-run: torchrun or srun starts "
-            f"the processes, and there are {ranks}"
-        )
-    _check_division(architecture, ranks, tensor, pipeline)
-    return Mesh.planned(ranks, tensor, pipeline)
-
-
-def _check_division(model: ModelConfig, ranks: int, tensor: int, pipeline: int) -> None:
-    """Refuse degrees that do not divide the ranks or the model, and name the nearest that do."""
-
-    def problem(tensor: int, pipeline: int) -> str | None:
-        if ranks % (tensor * pipeline):
-            return f"their product does not divide the {ranks} {'rank' if ranks == 1 else 'ranks'}"
-        if model.n_head % tensor:
-            return f"{tensor} does not divide the model's {model.n_head} heads"
-        if model.kv_heads % tensor:
-            return f"{tensor} does not divide the model's {model.kv_heads} heads of keys and values"
-        if model.mlp_dim % tensor:
-            return f"{tensor} does not divide the MLP's width of {model.mlp_dim}"
-        if (tensor - 1) * math.ceil(model.vocab_size / tensor) >= model.vocab_size:
-            return f"a vocabulary of {model.vocab_size} leaves one rank no token"
-        if pipeline > model.n_layer:
-            return f"the model has {model.n_layer} layers"
-        return None
-
-    def distance(degrees: tuple[int, int]) -> float:
-        return abs(math.log(degrees[0] / tensor)) + abs(math.log(degrees[1] / pipeline))
-
-    cause = problem(tensor, pipeline)
-    if cause is None:
-        return
-    possible = [(t, p) for t in divisors(ranks) for p in divisors(ranks // t) if not problem(t, p)]
-    remedy = "Try --tensor-parallel {} --pipeline-parallel {}".format(*min(possible, key=distance))
-    if ranks == 1:
-        remedy += f", or start {tensor * pipeline} processes with torchrun"
-    raise UserError(
-        f"--tensor-parallel {tensor} --pipeline-parallel {pipeline} cannot work: {cause}. {remedy}"
-    )
-
-
-def _backend(config: TrainConfig, world: World, dry: bool) -> Backend:
-    backend = select_backend(
-        config.kernels, dtype=None if dry else config.dtype, tf32=config.tf32,
-        require_gpu=config.require_gpu, local_rank=world.local_rank if world.size > 1 else None,
-    )  # fmt: skip
-    kinds = world.gather(f"{backend.name} in {backend.dtype}")
-    for rank, kind in enumerate(kinds):
-        if kind != kinds[0]:
-            raise UserError(
-                f"rank 0 would run {kinds[0]}, and rank {rank} {kind}: make them agree with "
-                "--kernels and --dtype, or pass --require-gpu to see the cause"
-            )
-    gpus = world.gather((socket.gethostname(), backend.gpu))
-    if backend.gpu is not None and len(set(gpus)) < len(gpus):
-        raise UserError("two ranks would share one GPU: start at most one for each")
-    if dry and config.dtype:
-        return dataclasses.replace(backend, dtype=config.dtype)
-    return dataclasses.replace(backend, uses_graphs=config.graphs)
-
-
-def _memory_budget(config: TrainConfig, backend: Backend, world: World, dry: bool) -> int:
-    sharing = 1 if backend.gpu else world.local_size  # a machine's ranks share its main memory
-    free = min(world.gather(backend.free_bytes() // sharing))
-    if config.memory_limit is None:
-        return free
-    limit = int(config.memory_limit * 1e9)
-    return limit if dry else min(limit, free)  # a dry run may plan for a larger card
-
-
-def _rows_of_a_rank(config: TrainConfig, seq_len: int, data_ranks: int) -> int | None:
-    """The most rows that a data-parallel rank has in a step, if --total-batch-size is given.
-
-    The number of ranks may change while a run goes on, so it need not divide anything.
-    """
-    total, size = config.total_batch_size, config.batch_size
-    rows = size if isinstance(size, int) else 1
-    if (total or seq_len * data_ranks * rows * (config.micro_batches or 1)) > MAX_STEP_TOKENS:
-        raise UserError(
-            f"a step takes at most {MAX_STEP_TOKENS:,} tokens: lower --batch-size or "
-            "--total-batch-size"
-        )
-    if total is None:
-        return None
-    unit, factors = seq_len, "--seq-len"
-    if isinstance(size, int) and data_ranks == 1 and not config.resume:
-        unit, factors = size * seq_len, "--batch-size times --seq-len"
-    if total % unit:
-        raise UserError(
-            f"--total-batch-size counts tokens, and {total} is not a multiple of {factors}, which "
-            f"is {unit}: try {max(round(total / unit), 1) * unit}"
-        )
-    return math.ceil(total // seq_len / data_ranks)
-
-
-def _batch_size(config: TrainConfig, default: int, planner: MemoryPlanner, budget: int) -> int:
-    if isinstance(config.batch_size, int):  # it shrinks if the micro-batches are then more even
-        rows = planner.rows or config.batch_size
-        return math.ceil(rows / math.ceil(rows / config.batch_size))
-    if planner.rows is None and config.batch_size is None:
-        return default
-    choices = list(range(1, _MOST_AUTO_ROWS + 1))
-    if planner.rows:  # the choices end at the first that fills a GPU
-        enough = max(_MOST_AUTO_ROWS, _MOST_AUTO_TOKENS // planner.seq_len)
-        choices = divisors(planner.rows)
-        choices = choices[: bisect.bisect_left(choices, enough) + 1]
-    stages = planner.mesh.pipeline.size
-    if planner.rows and stages > 1:  # with few micro-batches, the stages would mostly be idle
-        choices = [size for size in choices if size == 1 or planner.rows // size >= 4 * stages]
-    return planner.largest_batch(choices, config.recompute, budget) or 1

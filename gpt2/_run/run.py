@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpt2._data.batch import Batch
 from gpt2._data.state import DataState
 from gpt2._formats.checkpoint import Checkpoint, Manifest
 from gpt2._formats.run_folder import RunFolder
@@ -14,14 +15,15 @@ from gpt2._parallel.drivers import model_for, step_for
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._ranks.launch import may_be_restarted
 from gpt2._ranks.world import join
-from gpt2._run.copies import Copies
-from gpt2._run.output import Output
+from gpt2._run.checkpoints.copies import Copies
+from gpt2._run.checkpoints.output import Output
+from gpt2._run.checkpoints.resume import resumed, spread
+from gpt2._run.checkpoints.saver import Saver
 from gpt2._run.plan import RunPlan, plan_run
-from gpt2._run.resume import resumed, spread
-from gpt2._run.saver import Saver
 from gpt2._run.self_check import checked_backend
 from gpt2._run.step_log import StepLog
 from gpt2._train.optimizer import Optimizer, parameter_groups
+from gpt2._train.schedules import scheduled_rate
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
@@ -31,15 +33,18 @@ class StartingPoint:
     """What is known of a run before anything is allocated."""
 
     plan: RunPlan
-    checkpoint: Checkpoint | None  # that it resumes
+    checkpoint: Checkpoint | None  # None unless the run is resumed
     output: Output
     copies: Copies | None
 
 
 def find_start(
-    config: TrainConfig, stack: contextlib.ExitStack, *, opens_data: bool = True,
+    config: TrainConfig,
+    stack: contextlib.ExitStack,
+    *,
+    opens_data: bool = True,
     watcher: Watcher | None = None,
-) -> StartingPoint:  # fmt: skip
+) -> StartingPoint:
     """Join the other ranks, look for a checkpoint to resume, and plan the run.
 
     For as long as `stack` is open, an error on one rank is also raised on the others.
@@ -69,7 +74,7 @@ class Run:
 
         backend = checked_backend(plan)
         read_weights = plan.starting_weights()
-        self._base = plan.base()  # as it is now, and not at the first checkpoint
+        self._base = plan.base()  # its checksum is taken now, before its files can change
         groups = parameter_groups(settings)
         self.model = model_for(plan.architecture, backend, groups, plan.model_mesh, plan.additions)
         self.model.parameters.load(read_weights)
@@ -88,6 +93,19 @@ class Run:
             self.saver.restore(start.checkpoint)
             self.log.steps_done = start.checkpoint.manifest.step
             self.log.bad_steps = start.checkpoint.manifest.bad_steps
+
+    def take_step(self, own: Batch, rows_of_all: int, lr: float | None = None) -> None:
+        """Queue the next step on this rank's rows. `lr` takes the place of the schedule's rate."""
+        step, settings = self.log.steps_done + 1, self.settings
+        if lr is None:
+            lr = scheduled_rate(settings, step)
+        if self.plan.additions.has_dropout:
+            own = own.with_dropout(settings.seed, step, self.plan.mesh.data.own(rows_of_all).start)
+        if not len(own):  # a rank with no rows must still take part in the sums
+            own = own.with_blank_rows(1)
+        with self.world.failing_alone():
+            self.step.run(own, lr)  # forward, backward, reduce, update: see _train/step.py
+        self.log.add(lr, rows_of_all * settings.seq_len)
 
     def begin(self, at_step: int | None = None) -> RunFolder:
         """Make the run's folder ready for the steps that follow."""

@@ -2,6 +2,20 @@
 
 import math
 
+from gpt2.config import TrainConfig
+
+
+def scheduled_rate(settings: TrainConfig, step: int) -> float:
+    """The learning rate of a planned run's step, which counts from 1."""
+    return learning_rate(
+        settings.lr_schedule,
+        step - 1,
+        steps=settings.decay_steps or settings.steps or 1,
+        peak=settings.lr or 0.0,
+        warmup=settings.warmup_steps or 0,
+        final_fraction=settings.final_lr_frac,
+    )
+
 
 def learning_rate(
     schedule: str, step: int, *, steps: int, peak: float, warmup: float, final_fraction: float

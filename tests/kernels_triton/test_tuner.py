@@ -81,7 +81,7 @@ def test_the_command_on_a_scripted_clock(monkeypatch, empty_cache, capsys):
     monkeypatch.setattr(tuner, "tune", functools.partial(tuner.tune, timer=timer))
     monkeypatch.setattr(tuner, "precompile", lambda *_: None)
     monkeypatch.setattr(tiles, "_measured", {})
-    monkeypatch.setattr("gpt2._run.plan.select_backend", lambda *_, **__: backend)
+    monkeypatch.setattr("gpt2._run.layout.select_backend", lambda *_, **__: backend)
     flags = "--model tiny --n-layer 2 --n-head 1 --n-embd 16 --seq-len 8 --batch-size 1 --lr 0.1"
 
     assert tune.main(f"{flags} --only nothing".split()) == 2

@@ -13,6 +13,7 @@ from gpt2 import train
 from gpt2._cli import train_flags
 from gpt2._run.plan import plan_run
 from gpt2._settings import values_of
+from gpt2._train.schedules import scheduled_rate
 from gpt2.errors import UserError
 from tests import machine
 from tests.gpt2.builders import read_metrics
@@ -101,13 +102,13 @@ def test_keys_become_our_settings_and_flags_override_them(caplog):
 def test_the_schedule_and_the_padded_vocabulary_are_neoxs():
     flags = ["--vocab-size", "52000", "--kernels", "numpy"]
     plan = plan_run(_config(*flags, extra="min_lr: 0\nmodel-parallel-size: 2"), dry=True)
-    rates = [plan.lr_at(step) for step in (1, 47, 48, 2372, 4605, 4650)]
+    rates = [scheduled_rate(plan.settings, step) for step in (1, 47, 48, 2372, 4605, 4650)]
     assert rates == pytest.approx(
         [0, 0.012 * 46 / 46.5, 0.012, 0.006002, 1.184e-5, 1.184e-5], rel=1e-3
     )
     assert plan.architecture.vocab_size == 52224
     assert plan.settings.total_batch_size == 2 * 3 * 16
-    assert plan_run(_config(*flags), dry=True).lr_at(4650) == pytest.approx(6e-5)
+    assert scheduled_rate(plan_run(_config(*flags), dry=True).settings, 4650) == pytest.approx(6e-5)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,7 @@ def test_any_value_of_any_key_gives_only_clean_errors(key, value):
         config = _config(
             "--vocab-size", "99", "--kernels", "numpy", extra=f"{key}: {json.dumps(value)}"
         )
-        assert 0 <= plan_run(config, dry=True).lr_at(2) < float("inf")
+        assert 0 <= scheduled_rate(plan_run(config, dry=True).settings, 2) < float("inf")
 
 
 def test_a_later_neox_has_its_own_cosine_and_defaults():
@@ -157,7 +158,9 @@ def test_a_later_neox_has_its_own_cosine_and_defaults():
     flags = ["--kernels", "numpy"]
     for era, extra in (([], "rope_fusion: false"), (["--neox-era", "2023"], "")):
         plan = plan_run(_config(*flags, *era, extra=later + extra), dry=True)
-        rates = [plan.lr_at(step + 1) / 20 for step in (0, 1600, 256_000, 320_000)]
+        rates = [
+            scheduled_rate(plan.settings, step + 1) / 20 for step in (0, 1600, 256_000, 320_000)
+        ]
         assert rates == pytest.approx([0, 3e-4, 1.126e-4, 6e-5], rel=1e-3)
         assert plan.settings.weight_decay == 0.1
         assert plan.additions.dropout == 0

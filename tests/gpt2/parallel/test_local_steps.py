@@ -11,6 +11,7 @@ import torch
 from gpt2._model.sizes import specs
 from gpt2._run.batches import open_batches, opener_for
 from gpt2._run.plan import plan_run
+from gpt2._train.schedules import scheduled_rate
 from gpt2.config import TrainConfig
 from tests import oracle
 from tests.gpt2.builders import history, read_metrics, run, weights_of
@@ -76,7 +77,7 @@ def _plain_diloco(plan, batches):
             (loss := oracle.loss(own, rows, plan.architecture)).backward()
             torch.nn.utils.clip_grad_norm_(own.values(), 1.0)
             for group in optimizer.param_groups:
-                group["lr"] = plan.lr_at(step)
+                group["lr"] = scheduled_rate(plan.settings, step)
             optimizer.step()
             losses[-1] += loss.item() * len(rows) / 5
         if step % 3 == 0 or step == 11:

@@ -9,6 +9,7 @@ import pytest
 from gpt2 import train
 from gpt2._backend import hardware
 from gpt2._backend.choice import numpy_backend
+from gpt2._backend.ledger import Ledger
 from gpt2._model.presets import PRESETS
 from gpt2._parallel.drivers import model_for
 from gpt2._parallel.pipeline import in_flight, one_forward_one_backward
@@ -88,7 +89,9 @@ def test_a_missing_variable_is_named():
 
 def _plan(tensor=1, pipeline=1, zero=False):
     config, mesh = TrainConfig(zero=zero), Mesh.planned(8, tensor, pipeline)
-    return MemoryPlanner(PRESETS["d24"].config, "bfloat16", 1024, config, mesh).plan(1, "none")
+    return MemoryPlanner(
+        PRESETS["d24"].config, Ledger().backend("bfloat16"), 1024, config, mesh
+    ).plan(1, "none")
 
 
 def test_a_rank_holds_only_its_part():

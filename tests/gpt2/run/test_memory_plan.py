@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from gpt2 import train
+from gpt2._backend.ledger import Ledger
 from gpt2._model.presets import PRESETS
 from gpt2._run.memory import MemoryPlanner
 from gpt2._run.plan import plan_run
@@ -23,7 +24,7 @@ def test_the_plan_is_what_a_run_allocates(recompute):
     _alive = step_of(model, TrainConfig(), batch_size=32, seq_len=128, recompute=recompute)
     allocated = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    planned = MemoryPlanner(config, "float32", 128, is_on_host=True).plan(32, recompute).arrays
+    planned = MemoryPlanner(config, model.backend, 128).plan(32, recompute).arrays
     assert allocated == pytest.approx(planned, rel=0.01)
 
 
@@ -37,7 +38,7 @@ def test_auto_stops_at_a_batch_that_fills_a_gpu(seq_len, rows, taken):
 
 
 def test_recomputation_saves_memory():
-    planner = MemoryPlanner(PRESETS["d12"].config, "bfloat16", 1024)
+    planner = MemoryPlanner(PRESETS["d12"].config, Ledger().backend("bfloat16"), 1024)
     none, cheap, block = (planner.plan(64, mode).activations for mode in ("none", "cheap", "block"))
     assert cheap < 0.8 * none and block < 0.25 * none
 
@@ -49,7 +50,10 @@ def test_auto_takes_the_largest_divisor_that_fits_a_6_gb_card():
     )  # fmt: skip
     plan = plan_run(config, dry=True)
     assert (plan.shape.batch_size, plan.shape.micro_batches, plan.shortfall) == (4, 128, None)
-    assert MemoryPlanner(plan.architecture, "bfloat16", 1024).plan(8, "none").total > 5.5e9
+    assert (
+        MemoryPlanner(plan.architecture, Ledger().backend("bfloat16"), 1024).plan(8, "none").total
+        > 5.5e9
+    )
 
 
 @pytest.mark.parametrize(

@@ -215,7 +215,7 @@ def test_the_last_few_and_the_milestones_are_kept():
 
 def test_by_default_checkpoints_follow_the_clock(monkeypatch):
     run("--steps 3 --out a")
-    monkeypatch.setattr("gpt2._run.saver._SECONDS_BETWEEN", 0)
+    monkeypatch.setattr("gpt2._run.checkpoints.saver._SECONDS_BETWEEN", 0)
     run("--steps 3 --out b")
     assert (len(checkpoints("a")), len(checkpoints("b"))) == (1, 3)
 

@@ -10,21 +10,21 @@ log = logging.getLogger(__name__)
 
 
 class BestSoFar:
-    """All ranks make one, and come to the same decisions. `save` saves the present step."""
+    """Tracks the best validation. All ranks decide alike. `save` saves the present step."""
 
     def __init__(self, run: Run, save: Callable[[], None]) -> None:
         self._run, self._save, folder = run, save, run.output.folder
         earlier = folder.metrics.validations() if run.world.leads and folder else []
         self._validations = Validations(run.world.broadcast(earlier))
         self.is_out_of_patience = False
-        self._decide()
 
     def consider(self, record: Record | None) -> None:
         if record is not None:
             self._validations.add(record)
-            self._decide()
+            self.decide()
 
-    def _decide(self) -> None:
+    def decide(self) -> None:
+        """Apply `--patience` and `--keep-best` to the validations so far."""
         run, validations = self._run, self._validations
         if run.settings.patience:
             self.is_out_of_patience = validations.since_best >= run.settings.patience
@@ -34,7 +34,7 @@ class BestSoFar:
                 self._save()
 
     def report(self) -> None:
-        """At the end of a finished run."""
+        """After a finished run, say why it ended early, or that an earlier step was better."""
         settings, ranked = self._run.settings, self._validations.best_first()
         if self.is_out_of_patience:
             log.info("The run ends here: --patience %d has run out.", settings.patience)

@@ -14,7 +14,7 @@ from pathlib import Path
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io import files
 from gpt2._ranks.world import World
-from gpt2._run.saver import sees_folder
+from gpt2._run.checkpoints.saver import sees_folder
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -1,9 +1,7 @@
-"""How a run is watched: its validations and samples, and the monitors that are told of them."""
+"""Validating a model during its training, and drawing samples from it."""
 
-import contextlib
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,85 +11,15 @@ from gpt2._evals import hellaswag
 from gpt2._evals.scorer import Scorer
 from gpt2._formats.metrics import Record
 from gpt2._inference.generation import first_token, generate
-from gpt2._io.background import Progress
 from gpt2._model.decoder import Decoder
 from gpt2._model.predictions import evaluate_loss
-from gpt2._ranks.world import StoppedError
 from gpt2._run.plan import BYTES_IN_A_SAMPLE, RunPlan
 from gpt2._run.run import Run
 from gpt2.config import SampleConfig
 from gpt2.errors import DivergedError, UserError
-from gpt2.monitor import Monitor, Start
+from gpt2.monitor import Monitor
 
 log = logging.getLogger(__name__)
-
-
-class StartOfLongRun(Start):
-    """A Start whose `records` are read from the disk only if a monitor asks for their list."""
-
-    _stored: Iterable[Record]
-
-    @property
-    def records(self) -> list[Record]:
-        return list(self._each_record())
-
-    @records.setter
-    def records(self, stored: Iterable[Record]) -> None:
-        vars(self)["_stored"] = stored
-
-    def _each_record(self) -> Iterable[Record]:
-        # The file goes on growing, and what follows the start is not part of these records.
-        stored = self._stored if self.step > 0 else ()
-        return itertools.takewhile(lambda record: record["step"] <= self.step, stored)
-
-
-class Monitors(Monitor):
-    """Several monitors as one. They are closed when `stack` is."""
-
-    def __init__(self, monitors: Sequence[Monitor], stack: contextlib.ExitStack) -> None:
-        self._stack = stack
-        self._monitors: list[Monitor] = []
-        self._has_started = False
-        for monitor in monitors:
-            self.add(monitor)
-
-    def add(self, monitor: Monitor) -> None:
-        self._monitors.append(monitor)
-        self._stack.callback(monitor.close)
-
-    def silence(self) -> None:
-        """Tell them nothing more, since one of them may be what has failed."""
-        self._monitors = []
-
-    def waiting(self, progress: Progress | None) -> None:
-        for monitor in self._monitors:
-            monitor.waiting(progress)
-        if progress is not None and self._has_started and self.should_stop():
-            raise StoppedError
-
-    def started(self, start: Start) -> None:
-        for monitor in self._monitors:
-            monitor.started(start)
-        self._has_started = True
-
-    def stepped(self, record: Record) -> None:
-        for monitor in self._monitors:
-            monitor.stepped(record)
-
-    def replay(self, records: Iterable[Record]) -> None:
-        listed = list(records)
-        for monitor in self._monitors:
-            monitor.replay(listed)
-
-    def sampled(self, step: int, text: str) -> None:
-        for monitor in self._monitors:
-            monitor.sampled(step, text)
-
-    def should_stop(self) -> bool:
-        return any(monitor.should_stop() for monitor in self._monitors)
-
-    def _is_urgent(self) -> bool:
-        return any(monitor._is_urgent() for monitor in self._monitors)
 
 
 def load_hellaswag(plan: RunPlan, opener: Opener) -> list[hellaswag.Example]:

@@ -1,4 +1,4 @@
-"""Saying so, once, when a run spends most of its time waiting for the network."""
+"""A warning for a run that spends most of its time waiting for the network."""
 
 import logging
 import statistics
@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 class NetworkWatch:
-    """It judges after a few steps or rounds, since the first ones also compile and connect."""
+    """Warns once, after a few steps or rounds, since the first ones also compile and connect."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._seen = run, 0

@@ -11,7 +11,7 @@ from gpt2._formats.checkpoint import Checkpoint, read_checkpoint
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io import files
 from gpt2._ranks.world import World
-from gpt2._run.saver import sees_folder
+from gpt2._run.checkpoints.saver import sees_folder
 from gpt2._settings import OnResume, flag, given_in, settings_of, values_of
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError

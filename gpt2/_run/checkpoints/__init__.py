@@ -1,0 +1,1 @@
+"""Saving a run, resuming it, and keeping its folder on several nodes."""

@@ -1,0 +1,83 @@
+"""Laying out a run's ranks: how they divide the model, and which kernels they all use."""
+
+import dataclasses
+import math
+import socket
+
+from gpt2._backend.choice import Backend, select_backend
+from gpt2._model.architecture import ModelConfig
+from gpt2._ranks.mesh import Mesh, divisors
+from gpt2._ranks.world import World
+from gpt2.config import TrainConfig
+from gpt2.errors import UserError
+
+
+def mesh_for(config: TrainConfig, architecture: ModelConfig, world: World, dry: bool) -> Mesh:
+    """Rank 0's mesh, not yet connected. A `dry` run may plan for ranks that do not exist."""
+    ranks, tensor, pipeline = world.size, config.tensor_parallel, config.pipeline_parallel
+    if dry:
+        ranks = config.world_size or (ranks if ranks > 1 else tensor * pipeline)
+    elif config.world_size not in (None, ranks):
+        raise UserError(
+            f"--world-size {config.world_size} only plans, with --dry-run: torchrun or srun starts "
+            f"the processes, and there are {ranks}"
+        )
+    _check_division(architecture, ranks, tensor, pipeline)
+    return Mesh.planned(ranks, tensor, pipeline)
+
+
+def _check_division(model: ModelConfig, ranks: int, tensor: int, pipeline: int) -> None:
+    """Refuse degrees that do not divide the ranks or the model, and name the nearest that do."""
+
+    def problem(tensor: int, pipeline: int) -> str | None:
+        if ranks % (tensor * pipeline):
+            return f"their product does not divide the {ranks} {'rank' if ranks == 1 else 'ranks'}"
+        if model.n_head % tensor:
+            return f"{tensor} does not divide the model's {model.n_head} heads"
+        if model.kv_heads % tensor:
+            return f"{tensor} does not divide the model's {model.kv_heads} heads of keys and values"
+        if model.mlp_dim % tensor:
+            return f"{tensor} does not divide the MLP's width of {model.mlp_dim}"
+        if (tensor - 1) * math.ceil(model.vocab_size / tensor) >= model.vocab_size:
+            return f"a vocabulary of {model.vocab_size} leaves one rank no token"
+        if pipeline > model.n_layer:
+            return f"the model has {model.n_layer} layers"
+        return None
+
+    def distance(degrees: tuple[int, int]) -> float:
+        return abs(math.log(degrees[0] / tensor)) + abs(math.log(degrees[1] / pipeline))
+
+    cause = problem(tensor, pipeline)
+    if cause is None:
+        return
+    possible = [(t, p) for t in divisors(ranks) for p in divisors(ranks // t) if not problem(t, p)]
+    remedy = "Try --tensor-parallel {} --pipeline-parallel {}".format(*min(possible, key=distance))
+    if ranks == 1:
+        remedy += f", or start {tensor * pipeline} processes with torchrun"
+    raise UserError(
+        f"--tensor-parallel {tensor} --pipeline-parallel {pipeline} cannot work: {cause}. {remedy}"
+    )
+
+
+def backend_for(config: TrainConfig, world: World, dry: bool) -> Backend:
+    """This rank's kernels, once it is known that every rank has the same kind."""
+    backend = select_backend(
+        config.kernels,
+        dtype=None if dry else config.dtype,
+        tf32=config.tf32,
+        require_gpu=config.require_gpu,
+        local_rank=world.local_rank if world.size > 1 else None,
+    )
+    kinds = world.gather(f"{backend.name} in {backend.dtype}")
+    for rank, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            raise UserError(
+                f"rank 0 would run {kinds[0]}, and rank {rank} {kind}: make them agree with "
+                "--kernels and --dtype, or pass --require-gpu to see the cause"
+            )
+    gpus = world.gather((socket.gethostname(), backend.gpu))
+    if backend.gpu is not None and len(set(gpus)) < len(gpus):
+        raise UserError("two ranks would share one GPU: start at most one for each")
+    if dry and config.dtype not in (None, backend.dtype):  # the plan is then one for a GPU
+        backend = dataclasses.replace(backend, dtype=config.dtype, is_on_host=False)
+    return dataclasses.replace(backend, uses_graphs=config.graphs)

@@ -1,0 +1,1 @@
+"""Watching a run: its report, validations, samples, monitors, logs and warnings."""
