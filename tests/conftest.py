@@ -31,7 +31,14 @@ def pytest_configure():
         note_loaded_kernels(Path(path))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    # Under `--dist loadgroup` a file's tests share a worker, and so its fixtures. The sweeps of the
+    # kernels are too long for one worker, and go to whichever is free.
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        if item.path.name not in ("test_compile.py", "test_parity.py"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
     def kernel(item):
         builder = item.callspec.params.get("builder") if hasattr(item, "callspec") else None
         return builder.__name__ if builder else "others"

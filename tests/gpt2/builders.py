@@ -31,8 +31,18 @@ MODERN = ModelConfig(
     n_layer=2, n_head=6, n_kv_head=2, head_size=16, n_embd=40, mlp_width=28, vocab_size=67,
     context=19, **ARCHITECTURES["qwen3"],
 )  # fmt: skip
+
+
+def _slow_unless(is_quick):
+    return [] if is_quick else [pytest.mark.slow]
+
+
 ON_TRITON = [
-    pytest.param(("triton", d), marks=machine.needs_triton, id=f"triton-{d}")
+    pytest.param(
+        ("triton", d),
+        marks=[machine.needs_triton, *_slow_unless(d == machine.DTYPES[-1])],
+        id=f"triton-{d}",
+    )
     for d in machine.DTYPES
 ]
 ON_NUMPY = [pytest.param(("numpy", dtype), id=f"numpy-{dtype}") for dtype in ("float64", "float32")]
@@ -50,6 +60,13 @@ def history(folder):
     """Every line of a run's metrics, without its timings."""
     records = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [{key: x for key, x in record.items() if "second" not in key} for record in records]
+
+
+def assert_same_history(first, second, tolerance=1e-4):
+    ours, expected = history(first), history(second)
+    assert [list(record) for record in ours] == [list(record) for record in expected]
+    for record, wanted in zip(ours, expected, strict=True):
+        assert record == pytest.approx(wanted, rel=0, abs=tolerance)
 
 
 def weights_of(model):

@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 import kernels_triton  # noqa: F401  (repairs the interpreter first)
@@ -45,7 +46,28 @@ class _Semantic(interpreter.TritonSemantic):
                 raise OverflowError(f"{kind} overflow in {operation.__name__}")
 
 
+def _reuse_block_types():
+    """Each operation builds its result's type and shape anew, which takes a third of the time."""
+    build_type, build_tensor, types_seen = tl.block_type.__init__, tl.tensor.__init__, {}
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *map(int, shape)
+        if key not in types_seen:
+            build_type(self, element_ty, shape)
+            types_seen[key] = vars(self)
+        self.__dict__ = types_seen[key]
+
+    def tensor(self, handle, type):
+        if (fields := vars(type).get("tensor_fields")) is None:
+            build_tensor(self, None, type)
+            fields = type.tensor_fields = dict(vars(self))
+        vars(self).update(fields, handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
+
+
 def install():
+    _reuse_block_types()
     launch, load, store = Executor.__call__, Builder.create_masked_load, Builder.create_masked_store
 
     def checked_launch(self, *args, **kwargs):

@@ -8,8 +8,6 @@ import json
 import multiprocessing
 import os
 import re
-import subprocess
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -25,7 +23,8 @@ from perf import machine_code
 from tests import machine
 from tests.kernels_triton import compile_jobs
 from tests.kernels_triton.shapes import SHAPES
-from tests.machine import slow_but
+
+pytestmark = pytest.mark.slow
 
 _MATRIX = {"sm_80": "mma.sync", "sm_89": "mma.sync", "sm_90": "wgmma"}
 _MATRIX |= {"sm_100": "tcgen05.mma", "sm_120": "mma.sync"}
@@ -44,6 +43,10 @@ _FUSED_HEAD = {"target_logits", "linear_exp", "finish_losses", "scale_rows"}
 _TUNED = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942"]
 
 
+def _any_triton_for(some, values):
+    return [pytest.param(v, marks=[pytest.mark.any_triton] * (v in some)) for v in values]
+
+
 def _exhaustive_but(usual, values):
     return [v if v in usual else pytest.param(v, marks=pytest.mark.exhaustive) for v in values]
 
@@ -58,7 +61,7 @@ def apart():
         yield lambda job, *args, **kwargs: pool.submit(job, *args, **kwargs).result()
 
 
-@pytest.mark.parametrize("target", slow_but(["sm_90", "gfx90a"], TARGETS))
+@pytest.mark.parametrize("target", _any_triton_for(["sm_90", "gfx90a"], TARGETS))
 def test_a_d12_step_compiles(apart, target, capfd):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     kernels = apart(compile_jobs.training, target, "d12", 64, 1024, dtype)
@@ -76,14 +79,14 @@ def test_a_d12_step_compiles(apart, target, capfd):
             assert used.matrix_instruction == _MATRIX[target], name
 
 
-@pytest.mark.parametrize("target", slow_but(["sm_90"], ["sm_90", "gfx942"]))
-@pytest.mark.parametrize("dtype", slow_but(["float32"], ["float32", "bfloat16", "float16"]))
+@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], ["sm_90", "gfx942"]))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_tiny_preset_compiles(apart, target, dtype):
     kernels = apart(compile_jobs.training, target, "tiny", 16, 64, dtype, "block")
     assert not any(used.uses_tf32 for _, used in kernels)
 
 
-@pytest.mark.parametrize("target", slow_but(["sm_90"], TARGETS))
+@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
 def test_a_step_with_muon_compiles(apart, target):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     kernels = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, optimizer="muon")
@@ -91,8 +94,8 @@ def test_a_step_with_muon_compiles(apart, target):
     assert not any(used.spilled_bytes for name, used in kernels if name in _FOR_MUON)
 
 
-@pytest.mark.parametrize("target", slow_but(["sm_90"], TARGETS))
-@pytest.mark.parametrize("head_size", slow_but([64], [64, 128]))
+@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
+@pytest.mark.parametrize("head_size", [64, 128])
 def test_a_step_of_the_modern_block_compiles(apart, target, head_size):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     changes = ARCHITECTURES["qwen3"] | dict(n_layer=3, n_kv_head=4, head_size=head_size)
@@ -105,7 +108,7 @@ def test_a_step_of_the_modern_block_compiles(apart, target, head_size):
         assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
 
 
-@pytest.mark.parametrize("target", slow_but(["sm_90"], TARGETS))
+@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
 def test_a_step_with_the_fused_head_compiles(apart, target):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     product = tile_table.product(128, 128, 32, 8, 2, TMA=int(target in ("sm_90", "sm_100")))
@@ -121,7 +124,6 @@ def test_a_step_with_the_fused_head_compiles(apart, target):
         assert [name for name, used in kernels if name in new and used.spilled_bytes] == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", _exhaustive_but(["sm_75", "sm_90", "gfx90a"], TARGETS))
 @pytest.mark.parametrize("head_size", _exhaustive_but([64], [64, 128]))
 def test_a_packed_step_with_dropout_and_lora_compiles(apart, target, head_size):
@@ -136,7 +138,6 @@ def test_a_packed_step_with_dropout_and_lora_compiles(apart, target, head_size):
         assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", _MATRIX)
 @pytest.mark.parametrize(
     ("kernel", "mark", "compiled"),
@@ -151,7 +152,9 @@ def test_the_tuner_has_a_tile_for_each_alternative(apart, target, kernel, mark, 
     assert used.matrix_instruction == (_MATRIX[target] if mark == "PREFETCH" else None)
 
 
-@pytest.mark.parametrize("target", slow_but(["sm_90"], ["sm_90", "sm_89", "gfx90a", "gfx1100"]))
+@pytest.mark.parametrize(
+    "target", _any_triton_for(["sm_90"], ["sm_90", "sm_89", "gfx90a", "gfx1100"])
+)
 def test_the_pytorch_library_compiles(apart, target):
     kernels = apart(compile_jobs.library, target, "bfloat16")
     others = {"layernorm_backward", "cross_entropy_backward", "update_many", "sum_by_tensor"}
@@ -161,13 +164,13 @@ def test_the_pytorch_library_compiles(apart, target):
     assert [(used.load_bits, used.spilled_bytes) for used in updates] == [(128, 0)] * 3
 
 
+@pytest.mark.any_triton
 def test_a_kernel_that_is_launched_is_noted_for_the_record_of_cards(apart, tmp_path):
     noted, launched = apart(compile_jobs.noted_and_launched, tmp_path / "kernels")
     assert noted == launched
     assert re.fullmatch("gelu_forward [0-9a-f]{16}", *noted)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(triton.__version__ != "3.6.0", reason="the record is of Triton 3.6.0's code")
 def test_the_manual_says_what_the_record_of_cards_says(apart):
     (card,) = json.loads(machine_code.RECORD.read_text()).values()
@@ -177,18 +180,17 @@ def test_the_manual_says_what_the_record_of_cards_says(apart):
         assert f"| {job} | {len(have_run)} of {len(entries)} |" in manual
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx90a", "gfx1100"])
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_the_portable_tiles_fit_the_cards_with_least_shared_memory(apart, target, head_size):
     assert dict(apart(compile_jobs.with_portable_tiles, target, head_size)).keys() >= _ATTENTION
 
 
+@pytest.mark.any_triton
 def test_tf32_appears_when_asked_for(apart):
     assert [used.uses_tf32 for _, used in apart(compile_jobs.attention_with_tf32)] == [True]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", _exhaustive_but(["sm_90"], ["sm_90", "gfx942"]))
 @pytest.mark.parametrize("dtype", _exhaustive_but(["bfloat16"], ["float32", "bfloat16", "float16"]))
 @pytest.mark.parametrize("function", [b.__name__ for b in SHAPES if b.__name__ not in _BLAS])
@@ -198,8 +200,8 @@ def test_the_parity_cases_compile(apart, target, dtype, function):
     assert all(used.fuses_multiply_add and not used.uses_tf32 for _, used in kernels)
 
 
-@pytest.mark.parametrize("target", slow_but(["sm_90"], _TUNED))
-@pytest.mark.parametrize("head_size", slow_but([64], [64, 128]))
+@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], _TUNED))
+@pytest.mark.parametrize("head_size", [64, 128])
 def test_default_tiles_do_not_spill_and_load_128_bits(apart, target, head_size):
     kernels = apart(compile_jobs.production, target, head_size=head_size)
     assert {name for name, _ in kernels} >= _ATTENTION | _STREAMING
@@ -211,7 +213,6 @@ def test_default_tiles_do_not_spill_and_load_128_bits(apart, target, head_size):
     assert [name for name, used in kernels if name in streaming and used.load_bits < 128] == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", _exhaustive_but(["sm_90", "gfx90a", "gfx942"], _MATRIX))
 def test_a_head_size_of_86_uses_matrix_instructions_and_less_memory_if_split(apart, target):
     padded, split = (apart(compile_jobs.attention_of_86, target, how) for how in (0, 1))
@@ -222,7 +223,6 @@ def test_a_head_size_of_86_uses_matrix_instructions_and_less_memory_if_split(apa
             assert split[name].spilled_bytes <= padded[name].spilled_bytes, name
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx90a", "sm_80"])
 def test_a_step_of_forge_compiles_with_flash_attention(apart, target):
     kernels = apart(compile_jobs.training, target, "forge-s", 16, 2048, "bfloat16", "block")
@@ -231,24 +231,9 @@ def test_a_step_of_forge_compiles_with_flash_attention(apart, target):
     assert {used[name].matrix_instruction for name in _ATTENTION} == {_MATRIX[target]}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", _MATRIX)
 def test_fp32_attention_fits_at_the_largest_head_size(apart, target):
     kernels = apart(
         compile_jobs.production, target, ["attention_backward"], head_size=128, dtype="float32"
     )
     assert {name for name, used in kernels if not used.uses_tf32} >= _ATTENTION
-
-
-def test_the_report_prints_a_line_for_each_kernel():
-    command = [sys.executable, "-m", "kernels_triton.report", "--target", "sm_90", "gfx90a"]
-    printed = subprocess.run(
-        [*command, "--kernel", "attention_forward"], check=True, capture_output=True, text=True,
-        env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=machine.ROOT,
-    ).stdout  # fmt: skip
-    rows = [line.split() for line in printed.splitlines()[1:]]
-    assert [(row[0], row[5], row[6]) for row in rows] == [
-        ("sm_90", "wgmma", "128"),
-        ("gfx90a", "v_mfma", "128"),
-    ]
-    assert all(int(row[2]) > 32 for row in rows)

@@ -86,6 +86,7 @@ class _NoLaunch:
         return lambda *args, **kwargs: None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("builder", "shape", "row"), _HUGE, ids=[c[0].__name__ for c in _HUGE])
 def test_the_last_rows_are_right(builder, shape, row, last_programs):
     arguments = parity.arguments_for(builder, "float16", shape)

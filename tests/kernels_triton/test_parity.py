@@ -1,6 +1,7 @@
 """Each Triton kernel gives its twin's results. `--kernel NAME` picks one kernel."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -39,8 +40,17 @@ def test_every_kernel_has_cases():
     assert {builder.__name__ for builder in SHAPES} == names - memory
 
 
-@pytest.mark.parametrize("dtype", machine.DTYPES)
-@pytest.mark.parametrize(("builder", "shape"), _params(SHAPES))
+def _awkward_cases():
+    """Each kernel's quick case is its second shape, since the first is often a single element."""
+    for (builder, shapes), dtype in itertools.product(SHAPES.items(), machine.DTYPES):
+        quick = [shapes[:2][-1], *(shape for shape in shapes if shape.get("longest") == 9)]
+        for shape in shapes:
+            is_quick = shape in quick and dtype == machine.DTYPES[-1]
+            marks, name = [] if is_quick else [pytest.mark.slow], f"{_id(builder, shape)}-{dtype}"
+            yield pytest.param(builder, shape, dtype, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("builder", "shape", "dtype"), list(_awkward_cases()))
 def test_awkward_shapes(builder, shape, dtype):
     assert_matches_twin(builder, dtype, shape)
 
@@ -73,6 +83,7 @@ _RANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("builder", _RANGES, ids=lambda builder: builder.__name__)
 @given(data=st.data())
 def test_random_shapes(builder, data):
@@ -115,6 +126,7 @@ def _tile_cases():
         yield pytest.param(builder, kernel, tile, dtype, shapes, id=f"{builder.__name__}-{key}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("builder", "kernel", "tile", "dtype", "shapes"), list(_tile_cases()))
 def test_every_listed_tile(builder, kernel, tile, dtype, shapes):
     for shape in shapes:

@@ -49,6 +49,7 @@ def test_a_tile_that_disagrees_with_the_reference_cannot_win():
     assert outcome.winner == outcome.present
 
 
+@pytest.mark.slow
 def test_every_search_starts_from_a_tile_that_matches_the_reference():
     firsts = [Search(s.kernel, s.function, s.tiles[-1:]) for s in tuner.searches_for(_SHAPE)]
     outcomes = list(tuner.tune(_SHAPE, firsts, kernels_ref, lambda work, rounds: 1.0))

@@ -30,6 +30,7 @@ def _losses(steps, *launcher, **variables):
     return ours
 
 
+@pytest.mark.slow
 def test_on_a_laptop_with_no_triton():
     losses = _losses(20, "-c", _WITHOUT_TRITON, CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
     assert losses[-1] < losses[0] - 0.5

@@ -106,6 +106,7 @@ def test_16_bits_and_autocast(family, device):
     _assert_alike(plain.bfloat16(), patched.bfloat16(), device, "bfloat16")
 
 
+@pytest.mark.slow
 @on_twins
 @two_families
 def test_the_compiler_takes_it_as_one_graph(family, device):

@@ -113,6 +113,7 @@ def _model_arguments(device, time):
     return [*floats, torch.randint(7, (2, time), device=device)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("autocast", [False, True])
 def test_one_graph_serves_every_length(autocast, device):
     compiled = torch.compile(_small_model, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -134,6 +135,7 @@ def test_inference_under_autocast_and_the_compiler(device):
     assert found.dtype == _NARROW and torch.equal(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=machine.needs_gpu)])
 def test_inductor(mode, device):
     compiled = torch.compile(_small_model, fullgraph=True, mode=mode)

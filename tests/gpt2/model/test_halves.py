@@ -44,6 +44,7 @@ def test_uneven_halves_of_several_micro_batches_give_the_whole_step(config, monk
         assert_close(values, whole[name], "float64", name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["nanogpt-cpu", "fast-cpu"])
 def test_a_run_has_the_same_bits_on_any_number_of_threads(recipe):
     Path("book.txt").write_text(" ".join(map(str, np.random.default_rng(0).integers(0, 999, 3000))))

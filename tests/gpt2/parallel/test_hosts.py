@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpt2.builders import SMALL_RUN, history, run
+from tests.gpt2.builders import SMALL_RUN, assert_same_history, history, run
 from tests.gpt2.parallel.hosts import SWITCH, Hosts, address_of
 from tests.gpt2.parallel.jobs import as_torchrun, run_all
-from tests.gpt2.parallel.test_layouts import assert_same_history
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_an_empty_folder")]
 

@@ -1,6 +1,7 @@
 """However ranks divide a run, it is the run of one process."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -13,8 +14,9 @@ from safetensors.numpy import load_file
 
 from gpt2 import export, sample
 from tests import machine
-from tests.gpt2.builders import history, run, write_tokenizer
+from tests.gpt2.builders import assert_same_history, history, run, write_tokenizer
 from tests.gpt2.parallel.jobs import run_all
+from tests.machine import slow_but
 
 # Five layers divide unevenly, and so do 257 tokens. The clip is active from the first step.
 _RUN = "--kernels numpy --n-layer 5 --n-head 6 --n-embd 24 --context 16 --seq-len 12 --steps 6"
@@ -29,6 +31,7 @@ MODELS = {
     " --biases attention --optimizer muon",
     "chat": f"{_RUN} --data chats.jsonl --dropout 0.2 --freeze h.1.attn --parallel-residual"
     " --tokenizer ./terse",
+    "last": f"{_RUN} --no-tied-head --freeze wte wpe h.[0-3]",  # the first stages learn nothing
     "lora": f"{_RUN} --architecture llama --n-kv-head 6 --mlp-width 30 --lora-rank 2"
     " --lora-targets all --dropout 0.1 --lr 0.03 --grad-clip 1e-3 --eps 1e-7",
 }
@@ -43,9 +46,7 @@ LAYOUTS = {
     "pipeline3": (3, "--pipeline-parallel 3 --batch-size 12"),
     "all": (8, "--tensor-parallel 2 --pipeline-parallel 2 --zero 1 --recompute block"),
 }
-_BY_SIZE = [
-    pytest.param(name, marks=[pytest.mark.slow] * (size > 2)) for name, (size, _) in LAYOUTS.items()
-]
+_QUICK = "gpt2"  # the model of the quick tests, which have two ranks
 
 
 @pytest.fixture(scope="module")
@@ -60,31 +61,32 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def printed(folder):
-    """Makes the runs on some number of ranks, when a test first asks. Gives each rank's output."""
-    done = {}
+    """Makes a model's runs on some number of ranks, when a test first asks for them.
 
-    def on(size):
-        if size not in done:
-            layouts = {name: flags for name, (ranks, flags) in LAYOUTS.items() if ranks == size}
-            commands = [
-                f"{MODELS[model]} {flags} --out {model}-{name}"
-                for model in MODELS
-                for name, flags in (layouts or {"alone": ""}).items()
-            ]
-            done[size] = run_all(size, *commands)
-            for output in done[size]:
-                assert re.findall(r"status (\d+)", output) == ["0"] * len(commands), output
-        return done[size]
+    Gives each rank's output. Starting the ranks takes long, so all slow models share one start.
+    """
 
-    on(1)
+    @functools.cache
+    def run_on(size, models):
+        layouts = {name: flags for name, (ranks, flags) in LAYOUTS.items() if ranks == size}
+        commands = [
+            f"{MODELS[model]} {flags} --out {model}-{name}"
+            for model in models
+            for name, flags in (layouts or {"alone": ""}).items()
+        ]
+        outputs = run_all(size, *commands)
+        for output in outputs:
+            assert re.findall(r"status (\d+)", output) == ["0"] * len(commands), output
+        return outputs
+
+    def on(size, only_quick=False):
+        groups = [(_QUICK,), tuple(model for model in MODELS if model != _QUICK)]
+        outputs = [run_on(size, models) for models in groups[: 1 if only_quick else 2]]
+        if size > 1:
+            on(1, only_quick)
+        return ["".join(parts) for parts in zip(*outputs, strict=True)]
+
     return on
-
-
-def assert_same_history(first, second, tolerance=1e-4):
-    ours, expected = history(first), history(second)
-    assert [list(record) for record in ours] == [list(record) for record in expected]
-    for record, wanted in zip(ours, expected, strict=True):
-        assert record == pytest.approx(wanted, rel=0, abs=tolerance)
 
 
 def assert_same_checkpoint(first, second):
@@ -98,17 +100,18 @@ def assert_same_checkpoint(first, second):
             assert error <= 2e-3 * np.abs(values).max(), (path.name, name)
 
 
-@pytest.mark.parametrize("layout", _BY_SIZE)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("layout", slow_but(["data", "zero", "tensor", "pipeline"], LAYOUTS))
+@pytest.mark.parametrize("model", slow_but([_QUICK], MODELS))
 def test_losses_norms_and_checkpoints_are_those_of_one_process(printed, model, layout):
-    printed(LAYOUTS[layout][0])
+    printed(LAYOUTS[layout][0], only_quick=model == _QUICK)
     clip = json.loads(Path(f"{model}-alone/settings.json").read_text())["grad_clip"]
     assert min(record.get("grad_norm", 1) for record in history(f"{model}-alone")[:3]) > clip
     assert_same_history(f"{model}-{layout}", f"{model}-alone")
     assert_same_checkpoint(f"{model}-{layout}", f"{model}-alone")
 
 
-@pytest.mark.parametrize("size", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 8))])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3, 8])
 def test_rank_0_alone_prints_and_its_samples_are_those_of_one_process(printed, size):
     def samples(output):
         return list(dict.fromkeys(re.findall(r"(?s)--- sample.*?\n---", output)))
@@ -142,6 +145,7 @@ def test_a_run_resumes_under_any_other_layout(printed):
         assert_same_checkpoint(name, f"{name[:4]}-alone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt2", "chat"])
 def test_ranks_need_not_divide_the_rows(printed, model):
     """With one row in a step, one of the ranks has none."""
@@ -155,7 +159,9 @@ def test_ranks_need_not_divide_the_rows(printed, model):
         assert_same_history(f"{model}-{rows}-rows", f"{model}-{rows}-rows-alone")
 
 
+@pytest.mark.slow
 def test_gradients_may_be_summed_in_16_bits(printed):
+    printed(1, only_quick=True)
     run_all(2, *(f"{_RUN} --reduce-dtype bfloat16 --zero {n} --out narrow{n}" for n in (0, 1)))
     for name in ("narrow0", "narrow1"):
         assert history(name) != history("gpt2-alone")
@@ -175,7 +181,7 @@ def test_the_same_layout_resumes_bit_for_bit(printed):
 
 
 def test_one_process_samples_and_exports_what_many_trained(printed, capsys):
-    printed(2)
+    printed(2, only_quick=True)
     texts = []
     for name in ("gpt2-tensor", "gpt2-alone"):
         assert export.main(["--model", name, "--out", f"{name}-hf"]) == 0
@@ -187,6 +193,7 @@ def test_one_process_samples_and_exports_what_many_trained(printed, capsys):
 
 @pytest.mark.slow
 def test_machines_with_no_shared_folder_save_and_resume(printed, folder):
+    printed(1, only_quick=True)
     homes = [folder / name for name in ("first", "second")]
     for home in homes:
         home.mkdir()
@@ -209,6 +216,7 @@ def test_slurms_variables_start_a_job_too(printed):
         names["STEP_NODELIST"] = "127.0.0.[1-2]"
         return {f"SLURM_{name}": str(value) for name, value in names.items()}
 
+    printed(1, only_quick=True)
     assert "ranks      2" in run_all(2, f"{MODELS['gpt2']} --out srun", variables=as_srun)[0]
     assert_same_history("srun", "gpt2-alone")
 

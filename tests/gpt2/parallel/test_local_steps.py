@@ -14,9 +14,8 @@ from gpt2._run.plan import plan_run
 from gpt2._train.schedules import scheduled_rate
 from gpt2.config import TrainConfig
 from tests import oracle
-from tests.gpt2.builders import history, read_metrics, run, weights_of
+from tests.gpt2.builders import assert_same_history, history, read_metrics, run, weights_of
 from tests.gpt2.parallel.jobs import run_all
-from tests.gpt2.parallel.test_layouts import assert_same_history
 
 _RUN = "--kernels numpy --n-layer 2 --n-head 2 --n-embd 16 --context 12 --seq-len 12 --steps 11"
 _RUN += " --total-batch-size 60 --lr 0.01 --eps 1e-4 --local-steps 3 --val-every 4 --val-tokens 96"
@@ -114,6 +113,7 @@ def _at_step_6(source, name):
     return name
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit_and_on_one_rank():
     run_all(2, *(f"--resume --out {_at_step_6(name, f'{name}-again')}" for name in _RUNS))
     for name in _RUNS:

@@ -72,6 +72,7 @@ def test_a_run_that_cannot_fit_gets_flags_that_do(capsys, flags, expected):
     assert "does not fit" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_175_billion_parameters_allocates_nothing(capsys, tmp_path):
     flags = f"{SMALL_CARD} --model d12 --n-layer 96 --n-head 96 --n-embd 12288 --context 2048"
     tracemalloc.start()

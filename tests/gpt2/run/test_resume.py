@@ -73,6 +73,7 @@ for name in ("fsync", "replace", "rename", "unlink"):
 """
 
 
+@pytest.mark.slow
 @posix
 def test_a_run_killed_again_and_again_ends_as_the_uninterrupted_one():
     flags = "--steps 150 --batch-size 4 --total-batch-size 128 --val-every 4 --val-tokens 64"

@@ -126,6 +126,7 @@ def test_a_fault_in_any_kernel_of_the_run_is_named(train, plant, kernel, flags, 
     _assert_stopped_by(train(flags), kernel)
 
 
+@pytest.mark.slow
 def test_a_verdict_is_kept_and_the_check_changes_no_bit(train):
     status, notices = train("--out checked")
     assert status == 0
