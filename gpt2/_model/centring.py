@@ -10,7 +10,6 @@ GPT-2 0.1 in a log-probability, even if the logits are then computed exactly.
 The fp32 master weights stay as they are, and so do the optimizer and the checkpoints.
 """
 
-import functools
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -106,7 +105,7 @@ def embedding_for(setup: LayerSetup) -> Embedding:
     """The embedding layer. If its matrix is also the centred head's, it adds the mean row back."""
     embedding = Embedding(setup)
     if isinstance(setup.parameters, CentredParameters) and setup.config.tied_head:
-        embedding.look_up = functools.partial(embedding.look_up, mean_row_C=setup.parameters.mean_C)
+        embedding.mean_row_C = setup.parameters.mean_C
     return embedding
 
 

@@ -16,7 +16,6 @@ Under tensor parallelism each rank has some of the heads, of the MLP's width and
 and `ranks.sum` adds up their results. On one device it does nothing.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -188,7 +187,7 @@ class Embedding:
         self.own_ids = own_token_ids(setup.config, setup.ranks)
         self.start_1 = None if setup.cache is None else setup.cache.start_1
         self.tokens_BT = setup.buffers.token_ids(setup.B, setup.T)
-        self.look_up: Callable[..., None] = self.kernels.embedding_forward
+        self.mean_row_C: Array | None = None  # in 16 bits, `centring.py` may set it
         # A tied head's backward comes first, and has already written its part of wte's gradient.
         self.follows_tied_head = setup.config.tied_head
         self.parameters = setup.parameters
@@ -203,9 +202,9 @@ class Embedding:
     def forward(self, out_NC: Array) -> Stream:
         self.parameters.wait_for("wte", "wpe")
         wpe_SC = value_of(self.wpe) if self.ranks.rank == 0 else None  # the sum must hold it once
-        self.look_up(
+        self.kernels.embedding_forward(
             out_NC, self.tokens_BT, self.wte.value, wpe_SC, self.start_1,
-            positions_BT=self.masks.positions_BT,
+            mean_row_C=self.mean_row_C, positions_BT=self.masks.positions_BT,
             dropout=self.end.dropout.rate, seeds_B=self.end.dropout.seeds,
         )  # fmt: skip
         self.ranks.sum(out_NC)

@@ -20,7 +20,7 @@ def traffic(model: Model, shape: StepShape) -> dict[str, int]:
 
     # Gradients are scattered. Then their sums are gathered, or under ZeRO the new weights.
     sent_size = 2 if shape.reduces_in_16_bits else 4
-    data_bytes = 2 * 4  # the count of scored tokens
+    data_bytes = 2 * 4 if mesh.is_last else 0  # the count of scored tokens
     for bucket in model.parameters.trained:
         data_bytes += len(bucket.values) * (
             sent_size + (itemsize if bucket.group.is_sharded else sent_size)
