@@ -30,7 +30,11 @@ def test_each_command_is_listed_and_has_help_and_the_version(command, capsys, mo
 
 
 def test_it_trains_as_the_module_does(in_an_empty_folder):
-    assert main(f"train {SMALL_RUN} --steps 2 --out a".split()) == run("--steps 2 --out b") == 0
+    assert (
+        main(f"train {SMALL_RUN} --steps 2 --val-tokens 64 --out a".split())
+        == run("--steps 2 --val-tokens 64 --out b")
+        == 0
+    )
     assert history("a") == history("b")
 
 

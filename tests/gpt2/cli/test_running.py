@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
     ],
 )
 def test_a_signal_cuts_a_long_sample_or_validation_short(flags):
-    assert run("--steps 1 --batch-size 1 --val-every 1 --out a") == 0
+    assert run("--steps 1 --batch-size 1 --val-every 1 --val-tokens 64 --out a") == 0
     write_shard(Path("long.bin"), np.ones(10**7))
     words = f"-m gpt2.train {SMALL_RUN} --resume --steps 9 --out a {flags}".split()
     streams = dict(stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
@@ -70,7 +70,8 @@ def test_odd_input_gets_one_line(flags, message, capsys):
 
 
 def _shell(redirection, **variables):
-    command = f"{sys.executable} -m gpt2.train {SMALL_RUN} --steps 2 --out é {redirection}"
+    flags = f"{SMALL_RUN} --steps 2 --val-tokens 64 --out é"
+    command = f"{sys.executable} -m gpt2.train {flags} {redirection}"
     return subprocess.run(command, shell=True, capture_output=True, env=os.environ | variables)
 
 
@@ -88,7 +89,7 @@ def test_a_full_or_closed_stream_gives_no_traceback():
 def test_redirected_output_is_utf_8_in_any_locale(monkeypatch):
     with Path("out").open("w", encoding="cp1252") as file:
         monkeypatch.setattr(sys, "stdout", file)
-        assert run("--steps 1 --out 東京") == 0
+        assert run("--steps 1 --val-tokens 64 --out 東京") == 0
     assert "東京" in Path("out").read_text(encoding="utf-8")
 
 

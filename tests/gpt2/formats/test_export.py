@@ -50,7 +50,7 @@ def test_transformers_loads_a_run_and_gives_our_tokens_and_logits(tokenizer):
     from transformers import GPT2Tokenizer
 
     GPT2Tokenizer.from_pretrained(write_tokenizer(Path("words"))).save_pretrained("saved")
-    run(f"--steps 20 --lr 0.03 --tokenizer {tokenizer} --out run")
+    run(f"--steps 20 --lr 0.03 --val-every 0 --tokenizer {tokenizer} --out run")
     assert _export("--model run --out hf") == 0
     _assert_transformers_agrees("run", "hf")
     np.testing.assert_equal(weights_of("hf"), weights_of("run"))
@@ -102,7 +102,7 @@ def test_files_that_llmc_wrote_come_back_byte_for_byte(name, dtype):
 
 
 def test_bfloat16_is_rounded_as_torch_rounds():
-    run("--steps 1 --out run")
+    run("--steps 1 --val-every 0 --out run")
     _export("--model run --dtype bfloat16 --out model.bin")
     for name, values in weights_of("run").items():
         expected = torch.tensor(values).bfloat16().float().numpy()

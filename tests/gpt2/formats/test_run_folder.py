@@ -16,7 +16,7 @@ SMALL = dict(n_layer=1, n_embd=16, seq_len=16, sample_every=0, kernels="numpy")
 
 
 def test_a_run_whose_checkpoints_were_moved_away_loses_nothing(capsys):
-    assert run("--steps 2 --batch-size 1 --out run") == 0
+    assert run("--steps 2 --val-tokens 64 --out run") == 0
     before = Path("run/metrics.jsonl").read_bytes()
     Path("run/checkpoints").rename("elsewhere")
     assert run("--resume --out run", "") == 2

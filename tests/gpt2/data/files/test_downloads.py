@@ -360,7 +360,7 @@ def test_epochs_are_counted_from_the_shards_headers(server, empty_cache, capsys)
 
 def test_training_goes_on_where_hellaswag_cannot_be_had(server, monkeypatch, capsys):
     monkeypatch.setattr("gpt2._evals.hellaswag.URL", f"{server.url}/gone.jsonl")
-    assert run("--hellaswag --steps 1") == 0
+    assert run("--hellaswag --steps 1 --val-tokens 64") == 0
     assert (
         "bring your own copy of hellaswag_val.jsonl with --hellaswag-data"
         in capsys.readouterr().err
