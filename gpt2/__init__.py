@@ -1,4 +1,4 @@
-"""Train GPT-2 on fused Triton kernels, or on their NumPy twins where there is no GPU."""
+"""Train a language model from your text, or fine-tune one, on a GPU or on any laptop."""
 
 import os
 

@@ -24,7 +24,9 @@ def pytest_addoption(parser):
     parser.addoption("--kernel", help="run only the parity cases of this kernel, or the `others`")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # each worker has a core, and so one thread
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     if machine.ON_GPU and (path := os.environ.get("GPT2_KERNEL_LOG")):  # perf/gpu_check.sh sets it
         from perf.machine_code import note_loaded_kernels
 

@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from gpt2._model.presets import PRESETS
-from gpt2._model.spec import random_weights
 from gpt2.config import TrainConfig
 from perf import baseline
 from tests.compare import assert_close
 from tests.gpt2.builders import random_rows
+from tests.internals import PRESETS, random_weights
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

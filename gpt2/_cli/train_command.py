@@ -1,4 +1,4 @@
-"""Train GPT-2, from random weights or from trained ones.
+"""Train a model, from random weights or from trained ones.
 No flag is required. Steps, rates and sizes that you leave out get values that
 suit the model, and are printed at the start.
 

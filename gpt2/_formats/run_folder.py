@@ -208,7 +208,7 @@ class RunFolder:
         best = self._best() if keeps_best else None
         return best or self.latest(with_optimizer=False)
 
-    def checkpoints_to_go_on(self) -> list[Path]:
+    def resumable_checkpoints(self) -> list[Path]:
         """The checkpoints that a copy of the run needs: the newest whole one, and any best."""
         found = self.latest(with_optimizer=True), self.for_use()
         return sorted({each.folder for each in found if each is not None})

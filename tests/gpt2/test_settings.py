@@ -9,16 +9,14 @@ import numpy as np
 import pytest
 
 from gpt2 import train
-from gpt2._data.files import datasets
 from gpt2._formats import llmc_files
 from gpt2._formats.hf_families import require_expressible
-from gpt2._model.architecture import ARCHITECTURES, ModelConfig
-from gpt2._model.presets import PRESETS
 from gpt2._settings import OnResume, flag, setting, settings_of
 from gpt2._train.optimizer import RULES
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 from tests.gpt2.builders import SMALL, run
+from tests.internals import ARCHITECTURES, PRESETS, ModelConfig, datasets
 
 
 @pytest.mark.parametrize(

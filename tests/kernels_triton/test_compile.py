@@ -14,13 +14,13 @@ from unittest import mock
 import pytest
 import triton
 
-from gpt2._model.architecture import ARCHITECTURES
 from gpt2._model.layer_setup import Additions
 from gpt2._model.lora import Lora
 from kernels_triton._support import tile_table
 from kernels_triton._tuning.stand_in import TARGETS
 from perf import machine_code
 from tests import machine
+from tests.internals import ARCHITECTURES
 from tests.kernels_triton import compile_jobs
 from tests.kernels_triton.shapes import SHAPES
 

@@ -9,9 +9,9 @@ import triton.language as tl
 
 import kernels_ref
 import kernels_triton as k
-from gpt2._backend.interface import Kernels
 from kernels_triton._support import tiles, window
 from tests import machine
+from tests.internals import Kernels
 
 
 def _arguments(function):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import kernels_ref
 import kernels_triton
-from gpt2._backend.interface import Kernels
 from kernels_triton._support import device, tile_table, tiles
 from tests import machine
+from tests.internals import Kernels
 from tests.kernels_triton import cases
 from tests.kernels_triton.parity import (
     arguments_for,

@@ -8,14 +8,13 @@ import pytest
 
 import kernels_ref
 from gpt2 import tune
-from gpt2._backend import tile_store
-from gpt2._backend.choice import select_backend
 from kernels_triton._support import device, tile_table, tiles
 from kernels_triton._tuning import tuner
 from kernels_triton._tuning.candidates import Search
 from perf.gpu_check import winning_lines
 from perf.gpu_jobs import Job
 from tests import machine
+from tests.internals import select_backend, tile_store
 
 _SHAPE = tuner.Shape(batch=1, time=24, heads=2, head_size=16, vocab_size=300, dtype="float16")
 _TILES = [tile_table.patch(rows, 128, 1) for rows in (2, 4, 16)]

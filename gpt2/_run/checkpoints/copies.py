@@ -64,7 +64,7 @@ class Copies:
             if keeps and own_id is None and (max(steps) or not world.leads):
                 folder.set_aside_metrics()
         if world.any(self._keeps and step < max(steps)):
-            checkpoints = folder.checkpoints_to_go_on() if world.rank == newest else []
+            checkpoints = folder.resumable_checkpoints() if world.rank == newest else []
             self._send(world.broadcast(checkpoints, newest), newest)
         self._sent_bytes = 0  # rank 0 will now rewrite the file
 

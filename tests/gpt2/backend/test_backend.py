@@ -6,10 +6,10 @@ import sys
 import pytest
 import torch
 
-from gpt2._backend import choice, hardware, tile_store
-from gpt2._backend.choice import select_backend
+from gpt2._backend import choice
 from gpt2.errors import UserError
 from tests import machine
+from tests.internals import hardware, select_backend, tile_store
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from gpt2 import llmc, train
-from gpt2._cli import train_flags
 from gpt2._cli.llmc_flags import CUDA_FLAGS, PYTHON_FLAGS, translate
 from gpt2._settings import given_in
 from gpt2.errors import UserError
 from tests.gpt2.builders import BYTES, SMALL, read_metrics, write_llmc, write_shard
+from tests.internals import train_flags
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -10,10 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2 import train
-from gpt2._cli import train_flags
-from gpt2._run.plan import plan_run
 from gpt2._settings import values_of
-from gpt2._train.schedules import scheduled_rate
 from gpt2.errors import UserError
 from tests import machine
 from tests.gpt2.builders import read_metrics
@@ -21,6 +18,7 @@ from tests.gpt2.data.builders import (
     tokens_of,
     write_megatron,
 )
+from tests.internals import plan_run, scheduled_rate, train_flags
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

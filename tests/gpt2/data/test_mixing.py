@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2._data import mixing
-from gpt2._data.tokens.loader import Loader
 from tests.gpt2.data.builders import Numbered
+from tests.internals import Loader
 
 
 @settings(max_examples=40)

@@ -14,8 +14,6 @@ import torch
 from gpt2 import evaluate, llmc
 from gpt2._evals import hellaswag
 from gpt2._evals.names import task_names
-from gpt2._evals.scorer import Scorer
-from gpt2._model.architecture import ModelConfig
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 from gpt2.evaluation import harness_model
@@ -40,6 +38,7 @@ from tests.gpt2.data.builders import opener_of
 from tests.gpt2.formats.builders import saved_model
 from tests.gpt2.parallel.jobs import run_all
 from tests.gpt2.tokenizer.builders import open_tokenizer
+from tests.internals import ModelConfig, Scorer
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

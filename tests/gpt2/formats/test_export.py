@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from gpt2 import export
-from gpt2._formats import huggingface
 from tests import machine
 from tests.gpt2.builders import (
     BYTES,
@@ -22,6 +21,7 @@ from tests.gpt2.builders import (
 )
 from tests.gpt2.formats.builders import logits_of_source, open_model
 from tests.gpt2.tokenizer.builders import open_tokenizer
+from tests.internals import huggingface
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 TEXT = "the café's 東京\n  then"

@@ -15,14 +15,14 @@ import requests
 import torch
 
 from gpt2 import export
-from gpt2._formats import gguf_tokenizer, huggingface
-from gpt2._model.architecture import ARCHITECTURES, ModelConfig
+from gpt2._formats import gguf_tokenizer
 from gpt2.tokenizing import make_tokenizer
 from tests.compare import assert_close
 from tests.gpt2.builders import lively_weights, model_on, random_rows
 from tests.gpt2.formats.builders import logits_of, logits_of_source, open_model
 from tests.gpt2.parallel.jobs import free_port
 from tests.gpt2.tokenizer.builders import open_tokenizer
+from tests.internals import ARCHITECTURES, ModelConfig, huggingface
 
 pytestmark = [
     pytest.mark.usefixtures("in_an_empty_folder"),

@@ -10,8 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._model.sizes import specs
-from gpt2._run.plan import plan_run
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.exporting import export
@@ -27,6 +25,7 @@ from tests.gpt2.builders import (
     write_tokenizer,
 )
 from tests.gpt2.formats.builders import open_model
+from tests.internals import plan_run, specs
 
 EXPECTED = {spec.name: lively_weights(spec) for spec in specs(SMALL)}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 548105171\n"

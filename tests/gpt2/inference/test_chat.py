@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from gpt2 import chat
-from gpt2._model.decoder import Decoder
 from gpt2.chatting import Chat
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 from tests.compare import assert_close
 from tests.gpt2.builders import model_on, random_rows
 from tests.gpt2.inference.builders import IM_END, chat_model
+from tests.internals import Decoder
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -12,11 +12,11 @@ import kernels_ref
 from gpt2 import sample
 from gpt2._inference import loaded_model
 from gpt2._inference.generation import StopFilter, generate
-from gpt2._model.decoder import Decoder
 from gpt2.config import SampleConfig
 from gpt2.sampling import Sampler
 from tests import oracle
 from tests.gpt2.builders import BYTES, ON_TRITON, SMALL, model_on, run, write_huggingface
+from tests.internals import Decoder
 
 GREEDY = SampleConfig(temperature=0, max_tokens=15)
 

@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from gpt2._backend.choice import numpy_backend
 from gpt2._model.buffers import Buffers
 from tests.gpt2.builders import SMALL, gradients_of, model_on, random_rows
+from tests.internals import numpy_backend
 
 
 def test_a_shared_buffer_is_as_large_as_its_largest_claim():

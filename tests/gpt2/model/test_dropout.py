@@ -7,9 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._data.batch import Batch
-from gpt2._formats.sources import open_model
-from gpt2._model.transformer import Transformer
 from gpt2.config import TrainConfig
 from gpt2.trainer import Trainer
 from kernels_ref._support.dropout import is_kept
@@ -25,6 +22,7 @@ from tests.gpt2.builders import (
     weights_of,
 )
 from tests.gpt2.peers import small_model, their_results
+from tests.internals import Batch, Transformer, open_model
 
 pytestmark = [
     pytest.mark.usefixtures("in_an_empty_folder"),

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._data.batch import Batch
 from gpt2._model import halves
 from gpt2._model.predictions import evaluate_loss
 from gpt2.config import TrainConfig
@@ -23,6 +22,7 @@ from tests.gpt2.builders import (
     take_step,
     weights_of,
 )
+from tests.internals import Batch
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

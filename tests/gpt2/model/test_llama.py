@@ -10,10 +10,6 @@ import torch
 
 from gpt2 import export
 from gpt2._backend.choice import Backend
-from gpt2._evals.scorer import Scorer
-from gpt2._formats.sources import open_model
-from gpt2._model.decoder import Decoder
-from gpt2._model.predictions import logits_of
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 from gpt2.sampling import Sampler
@@ -28,6 +24,7 @@ from tests.gpt2.builders import (
     run,
 )
 from tests.gpt2.peers import saved_lively, their_results
+from tests.internals import Decoder, Scorer, logits_of, open_model
 
 pytestmark = [
     pytest.mark.usefixtures("in_an_empty_folder"),

@@ -10,11 +10,7 @@ import torch
 from safetensors.numpy import load_file
 
 import kernels_ref
-from gpt2._formats.sources import open_model
-from gpt2._model.predictions import logits_of
-from gpt2._run.plan import plan_run
 from gpt2._train.freezing import lora_for
-from gpt2._train.optimizer import parameter_groups
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.exporting import export
@@ -36,6 +32,7 @@ from tests.gpt2.builders import (
     write_huggingface,
 )
 from tests.gpt2.peers import small_model
+from tests.internals import logits_of, open_model, parameter_groups, plan_run
 
 pytestmark = [
     pytest.mark.usefixtures("in_an_empty_folder"),

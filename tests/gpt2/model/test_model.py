@@ -9,13 +9,7 @@ import pytest
 import torch
 
 from gpt2._model import head
-from gpt2._model.architecture import ARCHITECTURES, ModelConfig
-from gpt2._model.decoder import Decoder
-from gpt2._model.parameters import ParameterGroup
-from gpt2._model.predictions import logits_of
-from gpt2._model.presets import PRESETS
-from gpt2._model.sizes import flops_per_token, parameter_count, specs
-from gpt2._model.spec import random_weights
+from gpt2._model.sizes import flops_per_token
 from gpt2.config import TrainConfig
 from tests import machine, oracle
 from tests.compare import assert_close
@@ -29,6 +23,17 @@ from tests.gpt2.builders import (
     random_rows,
     step_of,
     take_step,
+)
+from tests.internals import (
+    ARCHITECTURES,
+    PRESETS,
+    Decoder,
+    ModelConfig,
+    ParameterGroup,
+    logits_of,
+    parameter_count,
+    random_weights,
+    specs,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")

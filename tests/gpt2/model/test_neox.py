@@ -9,14 +9,6 @@ import pytest
 import torch
 
 from gpt2 import export
-from gpt2._formats.sources import open_model
-from gpt2._model.architecture import ModelConfig
-from gpt2._model.decoder import Decoder
-from gpt2._model.parameters import ParameterGroup
-from gpt2._model.predictions import logits_of
-from gpt2._model.presets import PRESETS
-from gpt2._model.sizes import parameter_count, specs
-from gpt2._model.spec import random_weights
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 from gpt2.sampling import Sampler
@@ -37,6 +29,17 @@ from tests.gpt2.builders import (
 )
 from tests.gpt2.parallel.jobs import run_all
 from tests.gpt2.peers import saved_lively, their_results
+from tests.internals import (
+    PRESETS,
+    Decoder,
+    ModelConfig,
+    ParameterGroup,
+    logits_of,
+    open_model,
+    parameter_count,
+    random_weights,
+    specs,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("in_an_empty_folder"),

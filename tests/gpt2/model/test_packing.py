@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 from gpt2._data.batch import IGNORED
 from gpt2._data.chat.example_files import Example
 from gpt2._data.chat.packing import PackedRows, batch_of
-from gpt2._formats.sources import open_model
-from gpt2._model.transformer import Transformer
 from tests import machine
 from tests.compare import assert_close
 from tests.gpt2.builders import ON_NUMPY, ON_TRITON, SMALL, gradients_of, model_on
 from tests.gpt2.peers import small_model, their_gradients
+from tests.internals import Transformer, open_model
 
 pytestmark = [
     pytest.mark.usefixtures("in_an_empty_folder"),

@@ -7,14 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._data.batch import Batch
-from gpt2._formats.sources import open_model
 from gpt2._model.centring import Centring
-from gpt2._model.decoder import Decoder
 from gpt2._model.layers import Stream
-from gpt2._model.model import Model
-from gpt2._model.predictions import logits_of, target_scores
-from gpt2._model.sizes import specs
+from gpt2._model.predictions import target_scores
 from gpt2._model.spec import Spec
 from gpt2._train.optimizer import Optimizer
 from gpt2.config import TrainConfig
@@ -32,6 +27,7 @@ from tests.gpt2.builders import (
     step_of,
     take_step,
 )
+from tests.internals import Batch, Decoder, Model, logits_of, open_model, specs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 _NARROWEST = pytest.mark.parametrize("kind", ON_TRITON[-1:])

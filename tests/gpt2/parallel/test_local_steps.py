@@ -8,14 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._model.sizes import specs
 from gpt2._run.batches import open_batches, opener_for
-from gpt2._run.plan import plan_run
-from gpt2._train.schedules import scheduled_rate
 from gpt2.config import TrainConfig
 from tests import oracle
 from tests.gpt2.builders import assert_same_history, history, read_metrics, run, weights_of
 from tests.gpt2.parallel.jobs import run_all
+from tests.internals import plan_run, scheduled_rate, specs
 
 _RUN = "--kernels numpy --n-layer 2 --n-head 2 --n-embd 16 --context 12 --seq-len 12 --steps 11"
 _RUN += " --total-batch-size 60 --lr 0.01 --eps 1e-4 --local-steps 3 --val-every 4 --val-tokens 96"

@@ -7,21 +7,24 @@ from collections import Counter
 import pytest
 
 from gpt2 import train
-from gpt2._backend import hardware
-from gpt2._backend.choice import numpy_backend
-from gpt2._backend.ledger import Ledger
-from gpt2._model.presets import PRESETS
-from gpt2._parallel.drivers import model_for
 from gpt2._parallel.pipeline import in_flight, one_forward_one_backward
-from gpt2._parallel.traffic import traffic
-from gpt2._ranks.group import Group, talking
+from gpt2._ranks.group import talking
 from gpt2._ranks.launch import Launch, detect
-from gpt2._ranks.mesh import Mesh
-from gpt2._run.memory import MemoryPlanner
-from gpt2._train.optimizer import parameter_groups
 from gpt2.config import TrainConfig
 from gpt2.errors import LostRankError, UserError
 from tests.gpt2.builders import SMALL, lively_weights, random_rows, step_of, take_step
+from tests.internals import (
+    PRESETS,
+    Group,
+    Ledger,
+    MemoryPlanner,
+    Mesh,
+    hardware,
+    model_for,
+    numpy_backend,
+    parameter_groups,
+    traffic,
+)
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3, 5])

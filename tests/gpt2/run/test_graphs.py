@@ -12,10 +12,10 @@ import pytest
 
 from gpt2 import sample
 from gpt2._model.head import Head
-from gpt2._model.model import Model
 from tests import machine
 from tests.gpt2.builders import history, run, weights_of
 from tests.gpt2.parallel.jobs import run_all
+from tests.internals import Model
 
 pytestmark = [
     machine.needs_triton,

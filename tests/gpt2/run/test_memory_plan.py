@@ -6,12 +6,9 @@ import tracemalloc
 import pytest
 
 from gpt2 import train
-from gpt2._backend.ledger import Ledger
-from gpt2._model.presets import PRESETS
-from gpt2._run.memory import MemoryPlanner
-from gpt2._run.plan import plan_run
 from gpt2.config import TrainConfig
 from tests.gpt2.builders import model_on, step_of
+from tests.internals import PRESETS, Ledger, MemoryPlanner, plan_run
 
 SMALL_CARD = "--kernels numpy --dtype bfloat16 --memory-limit 5.5 --dry-run"
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._formats.sources import open_model
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.sampling import Sampler
@@ -19,6 +18,7 @@ from tests import machine, oracle
 from tests.compare import assert_close
 from tests.gpt2.builders import SMALL, history, random_rows, run, weights_of, write_shard
 from tests.gpt2.parallel.jobs import Job
+from tests.internals import open_model
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

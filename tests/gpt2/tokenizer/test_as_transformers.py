@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 
-from gpt2._data.tokens import chunks
 from gpt2.errors import UserError
 from gpt2.exporting import export as export_api
 from tests.gpt2.builders import run
@@ -16,6 +15,7 @@ from tests.gpt2.tokenizer.builders import (
     open_tokenizer,
     trained_bpe,
 )
+from tests.internals import chunks
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"

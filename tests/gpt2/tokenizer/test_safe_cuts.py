@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2._data.files import text
-from gpt2._data.tokens import chunks
 from gpt2.errors import UserError
 from tests import machine
 from tests.gpt2.data.builders import tokens_of
 from tests.gpt2.tokenizer.builders import open_tokenizer
+from tests.internals import chunks
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 PIECES = [

@@ -8,14 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._backend.ledger import Ledger
-from gpt2._parallel.drivers import model_for
-from gpt2._parallel.traffic import traffic
-from gpt2._ranks.group import Group
-from gpt2._ranks.mesh import Mesh
 from gpt2._train import matrix_batches
 from gpt2._train.muon import is_block_matrix
-from gpt2._train.optimizer import parameter_groups
 from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
 from tests.compare import assert_close
@@ -32,6 +26,7 @@ from tests.gpt2.builders import (
     take_step,
     weights_of,
 )
+from tests.internals import Group, Ledger, Mesh, model_for, parameter_groups, traffic
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

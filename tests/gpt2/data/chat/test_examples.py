@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from gpt2._data.chat.example_files import ExampleReader, are_examples
-from gpt2._run.plan import plan_run
 from gpt2.chatting import Chat
 from gpt2.config import DataConfig, SampleConfig, TrainConfig
 from gpt2.errors import UserError
@@ -18,6 +17,7 @@ from gpt2.exporting import export
 from tests.gpt2.builders import history, read_metrics, run, write_tokenizer
 from tests.gpt2.data.builders import opener_of
 from tests.gpt2.tokenizer.builders import open_tokenizer
+from tests.internals import plan_run
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 _SMALL = "--kernels numpy --n-layer 1 --n-embd 32"

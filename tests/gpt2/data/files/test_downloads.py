@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 from gpt2 import prepare
-from gpt2._data.files import datasets
 from gpt2._io import http
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -25,6 +24,7 @@ from tests.gpt2.builders import read_metrics, run, weights_of, write_shard
 from tests.gpt2.data.builders import as_bytes, both_splits_of, ids_in, opener_of, tokens_of
 from tests.gpt2.data.server import FAULTS, Server
 from tests.gpt2.tokenizer.builders import open_tokenizer
+from tests.internals import datasets
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 

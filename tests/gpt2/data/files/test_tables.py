@@ -10,10 +10,10 @@ from collections import deque
 import pytest
 
 from gpt2 import prepare
-from gpt2._data.files import records
 from gpt2._data.files.documents import Reading
 from gpt2.errors import UserError
 from tests.gpt2.data.builders import as_bytes, tokens_of, write
+from tests.internals import records
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 

@@ -15,9 +15,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._data.files import records
 from gpt2.errors import UserError
 from tests.gpt2.data.builders import as_bytes, tokens_of, write
+from tests.internals import records
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2._data.tokens import opener
-from gpt2._data.tokens.loader import Loader
 from gpt2.errors import UserError
 from tests import machine
 from tests.gpt2.builders import write_llmc, write_shard
 from tests.gpt2.data.builders import as_bytes, both_splits_of, opener_of, tokens_of
+from tests.internals import Loader
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from gpt2._data.files.shards import Shard
 from gpt2._data.tokens.corpus import Corpus
-from gpt2._data.tokens.loader import Loader
 from gpt2.errors import UserError
 from tests.gpt2.data.builders import Numbered
+from tests.internals import Loader
 
 
 @settings(max_examples=50)

@@ -11,14 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2 import prepare
-from gpt2._data.tokens import holding_out, token_store
-from gpt2._data.tokens.loader import Loader
+from gpt2._data.tokens import holding_out
 from gpt2._train.step import Step
 from gpt2.errors import UserError
 from gpt2.evaluation import evaluate
 from tests.gpt2.builders import history, read_metrics, run, weights_of, write_shard
 from tests.gpt2.data.builders import Numbered, ids_in, opener_of, tokens_of, write
 from tests.gpt2.parallel.jobs import run_all
+from tests.internals import Loader, token_store
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 

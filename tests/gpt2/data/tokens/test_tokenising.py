@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from gpt2 import prepare
-from gpt2._data.tokens import chunks, token_store
 from gpt2.errors import UserError
 from tests.gpt2.builders import read_metrics, run, write_tokenizer
 from tests.gpt2.data.builders import as_bytes, opener_of, tokens_of
 from tests.gpt2.tokenizer.builders import ByteTokenizer, open_tokenizer
+from tests.internals import chunks, token_store
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 
