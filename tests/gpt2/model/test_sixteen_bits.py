@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._model.centring import Centring
+from gpt2._model.centring import CentredParameters
 from gpt2._model.layers import Stream
+from gpt2._model.parameters import ParameterGroup
 from gpt2._model.predictions import target_scores
 from gpt2._model.spec import Spec
+from gpt2._ranks.group import Group
+from gpt2._ranks.mesh import Mesh
 from gpt2._train.optimizer import Optimizer
 from gpt2.config import TrainConfig
 from tests import machine, oracle
@@ -87,27 +90,28 @@ def test_fine_tuning_has_exact_losses_and_gradients_also_after_an_update(kind):
         assert_close(gradients[name], weights[name].grad, kind[1], name, slack=4)  # as test_model's
 
 
-@pytest.mark.parametrize("cuts", [(0, 35), (0, 12, 35), (0, 6, 8, 10, 35), (0, 0, 35)])
-def test_pieces_that_cut_through_rows_are_centred_alike(cuts):
-    """As under ZeRO. Each piece adds its whole rows to the sum, so the mean is only near."""
-    backend, values = backend_for(("numpy", "float64")), np.random.default_rng(0).random(35)
-    rounded, spans = np.full(35, np.nan), list(map(slice, cuts, cuts[1:]))
-    rows = [values[i : i + 5] for i in range(0, 35, 5) if not any(i < c < i + 5 for c in cuts)]
+@pytest.mark.parametrize("ranks", [1, 2, 3, 19, 40])
+def test_pieces_that_cut_through_rows_are_centred_alike(ranks):
+    """Under ZeRO each rank adds only its whole rows to the sum. Small integers are exact."""
+    head, values = Spec("head", (8, 300), is_head=True), np.arange(2400, dtype="f4") % 23
+    mean_C, own_sums, rounded = np.arange(300) % 5, [], []
 
-    class Holders:
-        own = 0
-
+    class Ranks(Group):
         def sum(self, array):
-            self.own += array
-            array[:] = sum(rows)
+            own_sums.append(array.copy())
+            array[:] = 8 * mean_C
 
-    for span in spans:
-        pieces = dict(master=values[span], rounded=rounded[span], first_element=span.start)
-        centring = Centring(backend, Spec("head", (7, 5)), **pieces, holders=[holders := Holders()])
-        centring.round_again()
-        Holders.own = holders.own
-    assert_close(Holders.own, sum(rows), "float64")
-    assert_close(rounded.reshape(7, 5), values.reshape(7, 5) - sum(rows) / 7, "float64")
+    for rank in range(ranks):
+        groups, mesh = [ParameterGroup("adamw", is_sharded=True)], Mesh(data=Ranks(ranks, rank))
+        parameters = CentredParameters(
+            {"h": [head]}, groups, backend_for(("numpy", "float16")), mesh
+        )
+        parameters.load(lambda spec: values.reshape(8, 300))
+        rounded.append(parameters.buckets[0].rounded)
+    cuts = np.cumsum(list(map(len, rounded)))
+    is_whole = [not any(start < cut < start + 300 for cut in cuts) for start in range(0, 2400, 300)]
+    np.testing.assert_array_equal(sum(own_sums), values.reshape(8, 300)[is_whole].sum(0))
+    np.testing.assert_array_equal(np.concatenate(rounded)[:2400], values - np.tile(mean_C, 8))
 
 
 @pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_TRITON[-1]])
