@@ -44,7 +44,7 @@ class TrainResult:
     folder: Path
     step: int = 0  # the last one taken
     finished: bool = False
-    losses: list[float] = field(default_factory=list)  # of each step, taken before its update
+    losses: list[float] = field(default_factory=list)  # each step's, before its update
     val_losses: dict[int, float] = field(default_factory=dict)  # by step
 
 
@@ -62,7 +62,7 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
             upkeep.before_first_step(is_validated)
             if run.outer is None:
                 _training_loop(run, upkeep)
-            else:
+            else:  # `--local-steps` has an outer optimizer, and a loop of its own
                 train_in_rounds(run, run.outer, upkeep)
         run.update_copies()
     result = recorder.result
@@ -97,8 +97,8 @@ def _load(
     start, settings = dataclasses.replace(start, plan=plan), plan.settings
     examples = load_hellaswag(plan, opener)
 
-    # Data that is at hand is checked before the weights, which may take long to download. Data
-    # that is still arriving is checked after them, and after the first validation if possible.
+    # Local data is checked before the weights, which may take long to download. Data that is
+    # still downloading is checked after them, and after the first validation if possible.
     is_arriving = batches.is_arriving()
     if not is_arriving:
         batches.check()

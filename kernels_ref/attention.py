@@ -2,7 +2,7 @@
 
 In grouped-query attention G heads of queries share each head of keys and values. The 3 of
 `qkv_BT3HD` then grows to G + 2: it has G sets of queries, the keys and the values, each with H
-heads. Query [g, h] meets key [h]. The output and `lse` have H * G heads, and its is h * G + g.
+heads. Query [g, h] meets key [h]. Query head (g, h) writes head h * G + g of the output.
 
 A row may be packed with several documents. `positions_BT` then counts from 0 within each, and a
 query sees only its own document. With `seeds_BH`, the softmax's result has dropout.

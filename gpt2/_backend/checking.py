@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch.cuda import empty_cache
+from triton.errors import TritonError
 
 import kernels_ref
 from gpt2._backend import tile_store
 from gpt2._backend.choice import Backend
+from gpt2._backend.guard import explaining_failures
 from gpt2.errors import DeviceError
 from kernels_triton._support import tiles
 from kernels_triton._support.tiles import as_if_rows
@@ -69,11 +71,17 @@ class CheckedKernels:
     ) -> None:
         twin = getattr(kernels_ref, name) if self._against_twins else None
         # PyTorch's attention does not promise to repeat the bits of its backward.
-        repeats = not (self._backend.library_attention and name == "attention_backward")
+        is_masked = any(arguments.get(mask) is not None for mask in ("positions_BT", "seeds_BH"))
+        repeats = is_masked or not (
+            self._backend.library_attention and name == "attention_backward"
+        )
         with tiles.forced({}) as chosen:
             try:
-                problem = Comparison(arguments, twin).problem(kernel, twice=repeats)
+                with explaining_failures(name):  # a crash may show only when results are read
+                    problem = Comparison(arguments, twin).problem(kernel, twice=repeats)
             except DeviceError as error:
+                if not isinstance(error.__cause__, TritonError):  # the GPU may now be unusable
+                    raise
                 problem = f"an error ({error.__cause__})"
         if problem is not None:
             message = f"the kernel {name} gave {problem}\n  call: {kind}\n  tiles: {chosen}"

@@ -71,7 +71,7 @@ class _Signals(Monitor):
             signal.signal(*self._before.popitem())
 
 
-def _follow(config: TrainConfig, signals: _Signals) -> int:
+def _train_silently(config: TrainConfig, signals: _Signals) -> int:
     """Train as a rank other than 0, which prints nothing."""
     try:
         return signals.status(train(config, signals))
@@ -106,7 +106,7 @@ def run_training(config: TrainConfig, dry_run: bool, *monitors: Monitor) -> int:
     """Train, and return the exit status. Only rank 0 prints, and is watched by `monitors`."""
     launch, signals = detect(), _Signals()
     if launch.rank:
-        return 0 if dry_run else _follow(config, signals)
+        return 0 if dry_run else _train_silently(config, signals)
     if dry_run:
         _print_plan(config, launch.size)
         return 0

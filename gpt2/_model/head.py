@@ -31,13 +31,13 @@ class Head:
 
         # Scores and samples come from fp32 logits. In training, the logits are overwritten with
         # their gradient, which goes into matrix products, so they have the model's type.
-        is_exact = not setup.trains
-        itemsize = max(setup.backend.itemsize, 4) if is_exact else setup.backend.itemsize
+        in_fp32 = not setup.trains
+        itemsize = max(setup.backend.itemsize, 4) if in_fp32 else setup.backend.itemsize
         row_bytes = config.padded_vocab_size // self.ranks.size * itemsize
         self.chunk_rows = _even_chunk_rows(N, most_rows=_CHUNK_BYTES // max(row_bytes, 1))
         V, P = len(self.linear.weight.value), self.ranks.size
         self.targets_N = buffers.token_ids(N)
-        self.logits_NV = buffers.scratch("logits", self.chunk_rows, V, float32=is_exact)
+        self.logits_NV = buffers.scratch("logits", self.chunk_rows, V, float32=in_fp32)
         self.losses_N = buffers.scratch("losses", N, float32=True)
         self.statistics = buffers.scratch("statistics", P * self.chunk_rows * 3, float32=True)
         self.dnormed_NC = buffers.backward_scratch("branch", N, C)
@@ -53,7 +53,7 @@ class Head:
         self.kernels.upload(self.targets_N, targets_N - self.own_ids.start)
 
     def forward(self, stream: Stream) -> None:
-        """Apply the final norm. The methods below go on from its output."""
+        """Apply the final norm. `logits` and the losses read its output, `norm.out_NC`."""
         self.parameters.wait_for("wte", "ln_f", "lm_head")
         self.norm.forward(stream)
 
@@ -90,7 +90,7 @@ class Head:
     def classify_and_backward(
         self, losses_N: Array, dnormed_NC: Array, normed_NC: Array, dloss_1: Array, accumulate: bool
     ) -> None:
-        """`classify`, and the way back to the gradients of the norm's output and of the weight."""
+        """Compute the losses, and the gradients of the norm's output and of the weight."""
         weight = self.linear.weight
         for index, rows in enumerate(self.chunks):
             adds = accumulate or index > 0

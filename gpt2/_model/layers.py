@@ -13,7 +13,7 @@ or "cheap" says what computing it again would take. Scratch is for short-lived v
 that ask for scratch of the same name share one array.
 
 Under tensor parallelism each rank has some of the heads, of the MLP's width and of the vocabulary,
-and `ranks.sum` adds up their results. On one device it does nothing.
+and `ranks.sum`, an all-reduce, adds up their results. On one device it does nothing.
 """
 
 from dataclasses import dataclass, field
@@ -121,7 +121,7 @@ class Stream:
 
     Where nanoGPT writes `x = x + attention(norm(x))`, we leave the `+`, and the bias of the last
     linear layer, to the next norm. That norm must read every element anyway, so the addition costs
-    no pass over memory.
+    no pass over memory. That bias gets its gradient in `BranchEnd.backward`.
     """
 
     residual_NC: Array
@@ -201,7 +201,8 @@ class Embedding:
 
     def forward(self, out_NC: Array) -> Stream:
         self.parameters.wait_for("wte", "wpe")
-        wpe_SC = value_of(self.wpe) if self.ranks.rank == 0 else None  # the sum must hold it once
+        # Only rank 0 adds the positions, so that the all-reduce counts them once.
+        wpe_SC = value_of(self.wpe) if self.ranks.rank == 0 else None
         self.kernels.embedding_forward(
             out_NC, self.tokens_BT, self.wte.value, wpe_SC, self.start_1,
             mean_row_C=self.mean_row_C, positions_BT=self.masks.positions_BT,
@@ -213,8 +214,8 @@ class Embedding:
     def backward(self, dout_NC: Array, accumulate: bool) -> None:
         dout_NC = self.end.backward(dout_NC, accumulate)
         if self.wte.grad is not None:
-            keeps = accumulate or self.follows_tied_head
-            self._add_to_rows(self.wte.grad, self.tokens_BT, dout_NC, keeps)
+            accumulates = accumulate or self.follows_tied_head
+            self._add_to_rows(self.wte.grad, self.tokens_BT, dout_NC, accumulates)
         self.backward_positions(dout_NC, accumulate)
 
     def backward_positions(self, dout_NC: Array, accumulate: bool) -> None:
@@ -227,9 +228,9 @@ class Embedding:
             dout_BX = dout_NC.reshape(B, -1)
             self.kernels.bias_backward(dwpe_SC[:T].reshape(-1), dout_BX, accumulate=accumulate)
 
-    def _add_to_rows(self, dtable: Array, ids_BT: Array, dout_NC: Array, keeps: bool) -> None:
-        """Add each token's gradient to its id's row of `dtable`, which is first cleared or kept."""
-        if not keeps:
+    def _add_to_rows(self, dtable: Array, ids_BT: Array, dout_NC: Array, accumulate: bool) -> None:
+        """Add each token's gradient to its id's row of `dtable`, from zero unless `accumulate`."""
+        if not accumulate:
             self.kernels.clear(dtable)
         self.kernels.embedding_backward(dtable, None, dout_NC, ids_BT, accumulate=True)
 
@@ -281,8 +282,9 @@ class Norm:
         add_to_stream: bool = True,
     ) -> None:
         """Add the input's gradient to `dstream_NC`. With `need_output`, write `out_NC` again."""
+        no_branch_bias = None  # the kernel could also sum up the gradient that `BranchEnd` computes
         self.kernels.layernorm_backward(
-            dstream_NC, self.weight.grad, grad_of(self.bias), None,
+            dstream_NC, self.weight.grad, grad_of(self.bias), no_branch_bias,
             dout_NC, self.stream_NC, self.mean_N, self.rstd_N, self.weight.value,
             add_to_stream=add_to_stream, accumulate=accumulate,
             out_NC=self.out_NC if need_output else None,
@@ -317,8 +319,8 @@ class QKNorm:
         self, dqkv_BT3HD: Array, qkv_BT3HD: Array, cos_sin_2SR: Array | None, accumulate: bool
     ) -> None:
         """Turn the output's gradient into the input's, in place."""
-        # All heads share the weights, so the ranks add up their gradients. Each rank has that sum
-        # for the earlier micro-batches, and only one may bring it into the next.
+        # All heads share the weights, so the ranks all-reduce their gradients. Every rank then
+        # holds the total, so only rank 0 accumulates the next micro-batch onto it.
         self.kernels.qk_norm_backward(
             dqkv_BT3HD, self.q_weight.grad, self.k_weight.grad,
             qkv_BT3HD, self.q_weight.value, self.k_weight.value,
@@ -374,6 +376,7 @@ class Attention:
         self.attended_BTHD = buffers.activation("attended", "costly", B, T, H * G, D)
         # Flash attention never stores its T x T scores, only the log-sum-exp of each row of them.
         self.lse_BHT = buffers.activation("lse", "costly", B, H * G, T, float32=True)
+        # The scratch named "branch" holds these three in turn: each is used before the next.
         self.branch_NC = buffers.scratch("branch", N, C)
         self.dattended_BTHD = buffers.backward_scratch("branch", B, T, H * G, D)
         self.dqkv_BT3HD = buffers.backward_scratch("dhidden", B, T, G + 2, H, D)
@@ -384,7 +387,7 @@ class Attention:
         self.dropout = setup.masks.dropout(f"{name} scores", rate, own_heads)
 
     def forward(self, stream: Stream, *, need_output: bool = True) -> Stream:
-        """Without `need_output`, it stops once it has computed all that backward reads."""
+        """With `need_output=False`, for recomputation, skip the output projection."""
         normed_NC = self.norm.forward(stream)
         self.qkv.forward(_by_token(self.raw_BT3HD), normed_NC)
         self._norm_and_rotate()
@@ -399,6 +402,7 @@ class Attention:
         if not need_output:
             self.projection.forward_without_output(_by_token(self.attended_BTHD))
             return stream
+        # The projection's bias is added later, with the branch: see `Stream`.
         self.projection.forward(self.branch_NC, _by_token(self.attended_BTHD), add_bias=False)
         self.ranks.sum(self.branch_NC)
         return self.end.forward(self.norm.stream_NC, self.branch_NC)
@@ -484,7 +488,7 @@ class MLP:
         self.dnormed_NC = buffers.backward_scratch("branch", N, C)
 
     def forward(self, stream: Stream, *, need_output: bool = True) -> Stream:
-        """Without `need_output`, it stops once it has computed all that backward reads."""
+        """With `need_output=False`, for recomputation, skip the output projection."""
         self._up_and_activation(self.norm.forward(stream))
         if not need_output:
             self.down.forward_without_output(self.hidden_NF)
@@ -495,7 +499,7 @@ class MLP:
 
     def _up_and_activation(self, normed_NC: Array) -> None:
         """One kernel is `up`, its bias and GELU. It stores `pre_NF` without the bias."""
-        if self.up.adapters:  # which must add their part before GELU
+        if self.up.adapters:  # LoRA's term comes before GELU, so the fused kernel cannot be used
             self.up.forward(self.pre_NF, normed_NC, add_bias=False)
             self._activation()
             return

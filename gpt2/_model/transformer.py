@@ -89,7 +89,7 @@ class ParallelBlock(Block):
 
 
 class Reducer:
-    """Sums the gradients over the data-parallel ranks while the backward pass goes on.
+    """All-reduces the gradients over the data-parallel ranks while the backward pass goes on.
 
     On one device there is nothing to sum, so this base class does nothing. The one for several
     ranks is in `_parallel/reducing.py`.
@@ -102,7 +102,7 @@ class Reducer:
         """Called when this block's gradients are complete."""
 
     def embedding_backward(self, embedding: Embedding, dout_NC: Array, accumulate: bool) -> None:
-        """Go back through the embedding. Several ranks may put off a part of that."""
+        """Go back through the embedding. Several ranks may defer its tokens' gradient."""
         embedding.backward(dout_NC, accumulate)
 
     def finish(self) -> None:
@@ -144,7 +144,8 @@ class Transformer:
         self.blocks = [kind(f"h.{layer}", setup) for layer in self._layers()]
         self.head = self._make_head()
         self.dstream_NC = setup.buffers.backward_scratch("dstream", setup.N, config.n_embd)
-        # Under `--recompute` the blocks share buffers, which the last block has written last.
+        # Under `--recompute` the blocks share buffers. These still hold the activations of the
+        # last block, which therefore needs no recomputation.
         self.block_with_activations: Block | None = self.blocks[-1]
 
     # A stage of a pipeline has only some of the parts, and overrides these three methods.

@@ -119,7 +119,7 @@ class Run:
         return folder
 
     def save(self, data: DataState, has_documents: bool) -> Path:
-        """Write a checkpoint, and return its folder. All steps' results must have been read."""
+        """Write a checkpoint, and return its folder. Call `log.read()` first."""
         assert self.output.folder is not None
         counters, *of_other_replicas = self.saver.counters()
         manifest = Manifest(

@@ -85,9 +85,14 @@ def checked_backend(plan: RunPlan) -> Backend:
     if graphs_are_right is None:
         log.info("Checking the kernels on %s against their NumPy twins.", backend.device)
         tiles_before = checking.versions()["tiles"]
-        with guard.explaining_failures("the self-check"):
-            graphs_are_right = _check_until_it_passes(subject, backend)
+        try:
+            with guard.explaining_failures("the self-check"):
+                graphs_are_right = _check_until_it_passes(subject, backend)
+        except MemoryError:  # its copies may not fit where a run of few layers does
+            log.warning("The self-check ran out of memory, so this run's kernels are unchecked.")
         checking.empty_cache()  # the run's arrays have other sizes than the check's
+        if graphs_are_right is None:
+            return backend
         with contextlib.suppress(UserError, OSError):  # with no cache, each start checks again
             if checking.versions()["tiles"] != tiles_before:
                 checking.store_tiles(backend.device)
@@ -110,6 +115,7 @@ def _subject_of(plan: RunPlan) -> _Subject:
         lora = dataclasses.replace(lora, targets=frozenset(targets))
     kept = "optimizer", "lora_rank", "zero", "skip_loss_z", "skip_grad_z"
     optimizer = {name: getattr(settings, name) for name in kept}
+    optimizer["weight_decay"] = 10.0  # enough to show beside an update
     if settings.freeze:
         optimizer["freeze"] = ("h.1",)  # one layer of each kind
     shape = dataclasses.replace(
@@ -171,11 +177,10 @@ def _check(subject: _Subject, backend: Backend) -> bool:
     if backend.gpu is None or not backend.uses_graphs:
         return True
     replayed = _exercise(subject, backend, full, read)[0]
-    slack = 0.05 if backend.library_attention else 0  # PyTorch's attention varies in its last bits
-    return all(
-        np.linalg.norm(first - second) <= slack * np.linalg.norm(first)
-        for first, second in zip(plain, replayed, strict=True)
-    )
+    pairs = list(zip(plain, replayed, strict=True))
+    if backend.library_attention:  # PyTorch's attention varies in its last bits
+        return all(np.linalg.norm(a - b) <= 0.05 * np.linalg.norm(a) for a, b in pairs)
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
 
 
 def _lively_weights(spec: Spec) -> NDArray[Any]:
@@ -192,7 +197,9 @@ def _exercise(
     (data, tensor), config = subject.ranks, TrainConfig(**subject.optimizer)
     mesh = Mesh.planned(data * tensor, tensor, 1)  # rank 0's share, with no messages
     additions = subject.additions
-    if additions.lora is not None:  # a large scale would overflow fp16 with these weights
+    if (
+        additions.lora is not None and additions.lora.scale != 1
+    ):  # a large scale would overflow fp16 with these weights
         lora = dataclasses.replace(additions.lora, alpha=additions.lora.rank / 2)
         additions = dataclasses.replace(additions, lora=lora)
     model = Model(subject.model, backend, parameter_groups(config), mesh, additions)
@@ -212,19 +219,24 @@ def _exercise(
         decoder.start(prompt_1T)
         decoder.feed(prompt_1T[:, 0], min(prompt_1T.shape[1], subject.sample_window - 1))
         results.append(decoder.logits())
+    watched = [optimizer.buckets[0].master, optimizer.buckets[-1].master]
+    before = list(map(backend.kernels.download, watched))
     for number in (1, 2):
         batch = _batch(subject, shape, seed=number)
         step.run(batch.with_dropout(0, number, 0) if additions.has_dropout else batch, lr=1e-3)
-        results.append(backend.kernels.download(optimizer.status.array))
+        results += list(backend.kernels.download(optimizer.status.loss_and_grad_norm_2))
     # The first weights and the last show whether both updates were made.
-    for bucket in (optimizer.buckets[0], optimizer.buckets[-1]):
-        results.append(backend.kernels.download(bucket.master))
+    results += [
+        backend.kernels.download(x) - start for x, start in zip(watched, before, strict=True)
+    ]
     return results, optimizer
 
 
 def _batch(subject: _Subject, shape: StepShape, seed: int) -> Batch:
     B, T = shape.batch_size * shape.micro_batches, shape.seq_len
-    rows = np.random.default_rng(seed).integers(0, subject.model.vocab_size, (B, T + 1), np.int32)
+    # Another tensor-parallel rank's token would embed as zeros, and its norm's gradient overflow.
+    own_tokens = math.ceil(subject.model.vocab_size / subject.ranks[1])
+    rows = np.random.default_rng(seed).integers(0, own_tokens, (B, T + 1), np.int32)
     batch = Batch.of_rows(rows)
     if not subject.is_packed:
         return batch

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from gpt2._data.batch import Batch
 from gpt2._data.source import BatchSource
+from gpt2._formats.metrics import Record
 from gpt2._ranks.world import StoppedError
 from gpt2._run.run import Run
 from gpt2._run.watching.best import BestSoFar
@@ -14,22 +15,22 @@ from gpt2.errors import LostRankError, UserError
 
 
 class Upkeep:
-    """All ranks make one, and call its methods together."""
+    """Checkpoints, validates and samples between the steps. Every rank must call its methods."""
 
     def __init__(
         self, run: Run, batches: BatchSource, evaluator: Evaluator, monitor: Monitors
     ) -> None:
         self._run, self._batches, self._evaluator, self._monitor = run, batches, evaluator, monitor
         self._saves = False  # whether the ranks have agreed to save after the steps under way
-        self.best = BestSoFar(run, self.save)
+        self.best = BestSoFar(run)
 
     def before_first_step(self, is_validated: bool) -> None:
         """Make the validation that is due at the start, or that a resumed run has missed."""
         run = self._run
-        self.best.decide()
+        self._consider(None)
         before = run.log.steps_done - (run.settings.local_steps or 1)
         if self._is_due(run.settings.val_every, since=before) and not is_validated:
-            self.best.consider(self._evaluator.validate())
+            self._consider(self._evaluator.validate())
         run.log.restart_clock()
 
     def batches_for(self, steps: Sequence[int]) -> list[Batch]:
@@ -55,10 +56,14 @@ class Upkeep:
         if is_last or (self._saves and not run.log.bad_steps):
             self.save()
         if validates:
-            self.best.consider(self._evaluator.validate())
+            self._consider(self._evaluator.validate())
         if samples:
             self._evaluator.sample()
         run.log.restart_clock()
+
+    def _consider(self, validation: Record | None) -> None:
+        if self.best.consider(validation):
+            self.save()
 
     def _is_due(self, every: int, since: int) -> bool:
         """Whether something that happens every so many steps, and after the last, has come due."""

@@ -55,9 +55,9 @@ def _is_token_embedding(spec: Spec) -> bool:
 
 
 class Rule(Protocol):
-    """How one parameter group is updated. A rule is built as `Rule(model, buckets, config)`."""
+    """The optimizer of one parameter group, such as AdamW. It is built as `Rule(model, ...)`."""
 
-    # All that it remembers: arrays laid out like each bucket's `master`. They are saved by name.
+    # Its state, such as Adam's moments, laid out like each bucket's `master` and saved by name.
     state: dict[str, dict[Bucket, Array]]
 
     def apply(self, lr_1: Array, plan_3: Array) -> None:
@@ -165,7 +165,7 @@ class Status:
         self.z_scores_2 = array[5:7]  # of the loss and of the gradient norm
         self.plan_3 = array[7:10]  # see `Rule.apply`
 
-        # Neighbours that one call takes together.
+        # Views of adjacent fields, which one all-reduce or one launch takes together.
         self.grad_squares_and_loss_2 = array[0:2]
         self.loss_and_grad_norm_2 = array[1:3]
 
@@ -173,7 +173,7 @@ class Status:
 class Optimizer:
     """Updates a model's weights from the gradients in its buckets.
 
-    `tokens` is how many a step has. It sets the first loss scale in fp16.
+    `tokens` is the number of tokens in a step. It sets the first loss scale in fp16.
     """
 
     def __init__(self, model: Model, config: TrainConfig, tokens: int) -> None:
@@ -189,7 +189,7 @@ class Optimizer:
             if buckets and group.rule is not None:
                 self.groups.append(group)
                 self.rules.append(RULES[group.rule](model, buckets, config))
-        self._lrs_G = self.kernels.zeros((len(self.groups),), self._dtype)
+        self._lrs = self.kernels.zeros((len(self.groups),), self._dtype)
 
         self.status = Status(_zeros(backend, Status.SIZE), self.kernels.zeros((1,), "int32"))
         self._counters = self.kernels.zeros((3, 1), "int32")
@@ -222,7 +222,9 @@ class Optimizer:
             status.grad_squares_1, status.loss_1, status.loss_scale_1,
             max_norm=config.grad_clip, beta1=config.beta1, beta2=config.beta2,
         )  # fmt: skip
-        if self.scales_loss:  # before the outliers, which are no reason to lower the scale
+        if (
+            self.scales_loss
+        ):  # this comes first, so that skipping an outlier does not lower the scale
             kernels.adjust_loss_scale(
                 status.loss_scale_1, self._clean_updates_1, status.plan_3,
                 interval=_LOSS_SCALE_INTERVAL,
@@ -235,7 +237,7 @@ class Optimizer:
             )  # fmt: skip
 
         for index, rule in enumerate(self.rules):
-            rule.apply(self._lrs_G[index : index + 1], status.plan_3)
+            rule.apply(self._lrs[index : index + 1], status.plan_3)
         self._parameters.finish_update()
 
     def _counted_part(self, bucket: Bucket) -> Array:
@@ -249,8 +251,8 @@ class Optimizer:
 
     def set_lr(self, lr: float) -> None:
         with np.errstate(over="ignore"):  # an absurd rate becomes infinite, and the run diverges
-            lrs_G = np.array([lr * group.lr_factor for group in self.groups], self._dtype)
-        self.kernels.upload(self._lrs_G, lrs_G)
+            lrs = np.array([lr * group.lr_factor for group in self.groups], self._dtype)
+        self.kernels.upload(self._lrs, lrs)
 
     def set_loss_scale(self, scale: float) -> None:
         self.kernels.upload(self.status.loss_scale_1, np.array([scale], self._dtype))
@@ -264,7 +266,7 @@ class Optimizer:
         return merged
 
     def counters(self) -> dict[str, Any]:
-        """The rest of what a checkpoint must hold of the optimizer."""
+        """The optimizer's scalars, which a checkpoint stores beside its state."""
         download = self.kernels.download
         updates, clean_updates, outlier_steps = download(self._counters).ravel().tolist()
         return {
@@ -285,7 +287,7 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class UpdateReport:
-    """What became of a step, on the host."""
+    """A step's loss and gradient norm, and whether its update was applied, on the host."""
 
     loss: float
     grad_norm: float

@@ -41,8 +41,8 @@ class Step:
         self.model, self.network, self.optimizer = model, network, optimizer
         self.reducer, self.shape = reducer, shape
 
-        # Calling one of these calls the function that it is made from, or replays its graph. None
-        # of them holds `self`, since that cycle would keep a dropped model in memory.
+        # Each of these is the function itself, or on a GPU its CUDA graph. None of them holds
+        # `self`, since that cycle would keep a dropped model in memory.
         self._forward = model.captured(network.forward)
         loss = partial(_mean_loss, model, network, optimizer.status)
         self._loss = model.captured(loss, varies_with=lambda: network.head_rows)
@@ -73,8 +73,8 @@ class Step:
     def _count_scored_tokens(self, batch: Batch) -> None:
         """Put on the device how many tokens the step's loss is the mean of, over all ranks.
 
-        Call it after a forward pass. Messages go in order, so before one this sum would queue
-        behind ZeRO's gathers, and the first layer would wait for the last layer's weights.
+        Call it after the first forward pass. An earlier all-reduce would queue behind ZeRO's
+        all-gathers, and the first layer would then wait for the last layer's weights.
         """
         count_1 = self.optimizer.status.scored_tokens_1
         self.model.kernels.upload(count_1, np.array([batch.scored_tokens], np.int32))

@@ -153,10 +153,14 @@ def _blas() -> Any:
 
 
 @functools.cache
-def _threads() -> int:
-    """As many as BLAS uses, so that OMP_NUM_THREADS and CPU affinity govern both."""
+def blas_threads() -> int:
+    """How many threads BLAS uses. OMP_NUM_THREADS and CPU affinity govern that, and so ours."""
     counts = [library["num_threads"] for library in _blas().info()]
-    return min(int(max(counts, default=os.cpu_count() or 1)), _MAX_THREADS)
+    return int(max(counts, default=os.cpu_count() or 1))
+
+
+def _threads() -> int:
+    return min(blas_threads(), _MAX_THREADS)
 
 
 @functools.cache

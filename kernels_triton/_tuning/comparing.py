@@ -64,13 +64,17 @@ class Comparison:
             tolerance = 0.0
         error = torch.where(_are_equal(actual, expected), 0.0, actual - expected).abs()
         size = expected.nan_to_num(0.0, 0.0, 0.0).abs()
+        if name == "plan_3":  # three unrelated numbers
+            return bool((error <= tolerance * size).all())
+        if name == "mean_N":  # a mean may be near 0, so it is judged beside its row's deviation
+            size = size + 1 / self._expected["rstd_N"]
         is_close_overall = error.norm() <= tolerance * size.norm()
         return bool(is_close_overall and error.max() <= 2 * tolerance * size.max())
 
 
 def _tolerance_of(tensor: Tensor) -> float:
-    if device.dot_precision(tensor.dtype) == "tf32":  # TF32 has as many digits as fp16
-        return _TOLERANCE[torch.float16]
+    if device.dot_precision(tensor.dtype) == "tf32":  # it has fp16's digits, and may be truncated
+        return _TOLERANCE[torch.bfloat16]
     return _TOLERANCE.get(tensor.dtype, 0.0)
 
 

@@ -1,7 +1,6 @@
 """Following the validation loss: `--keep-best`, `--patience`, and a word when a run ends worse."""
 
 import logging
-from collections.abc import Callable
 
 from gpt2._formats.metrics import Record, Validations
 from gpt2._run.run import Run
@@ -10,28 +9,27 @@ log = logging.getLogger(__name__)
 
 
 class BestSoFar:
-    """Tracks the best validation. All ranks decide alike. `save` saves the present step."""
+    """Tracks the best validation. All ranks decide alike."""
 
-    def __init__(self, run: Run, save: Callable[[], None]) -> None:
-        self._run, self._save, folder = run, save, run.output.folder
+    def __init__(self, run: Run) -> None:
+        self._run, folder = run, run.output.folder
         earlier = folder.metrics.validations() if run.world.leads and folder else []
         self._validations = Validations(run.world.broadcast(earlier))
         self.is_out_of_patience = False
 
-    def consider(self, record: Record | None) -> None:
-        if record is not None:
-            self._validations.add(record)
-            self.decide()
+    def consider(self, record: Record | None) -> bool:
+        """Apply `--patience` and `--keep-best`, after any new validation.
 
-    def decide(self) -> None:
-        """Apply `--patience` and `--keep-best` to the validations so far."""
+        Returns whether the present step is the best, and so must be saved.
+        """
         run, validations = self._run, self._validations
+        if record is not None:
+            validations.add(record)
         if run.settings.patience:
             self.is_out_of_patience = validations.since_best >= run.settings.patience
         if run.settings.keep_best:
             run.saver.best_step = validations.best_step
-            if validations.best_step == run.log.steps_done:
-                self._save()
+        return run.settings.keep_best and validations.best_step == run.log.steps_done
 
     def report(self) -> None:
         """After a finished run, say why it ended early, or that an earlier step was better."""

@@ -141,7 +141,8 @@ def test_the_stand_in_shows_a_planted_fault(plant, name, symptom, monkeypatch, c
 _LAYOUTS = {
     "zero": "--zero 1 --optimizer muon --architecture qwen3 --n-kv-head 1",
     "data": "--reduce-dtype bfloat16",
-    "tensor": "--tensor-parallel 2 --optimizer lamb --total-batch-size 8",
+    "tensor": "--tensor-parallel 2 --optimizer lamb --total-batch-size 8"
+    " --architecture llama --dtype float16",
     "pipeline": "--pipeline-parallel 2 --n-layer 2",
 }
 # A run into a folder named "replayed..." goes on the stand-in, and prints the card's events.
@@ -174,7 +175,8 @@ def test_two_ranks_give_the_same_bits():
         for name, flags in _LAYOUTS.items()
         for kind in ("plain", "replayed")
     ]
-    commands[1] = commands[1].replace("never", "once")  # the self-check on a rank's share
+    for index in (1, 5):  # the self-check on a rank's share, under ZeRO and tensor parallelism
+        commands[index] = commands[index].replace("never", "once")
     too_soon = f"{common} {_LAYOUTS['zero']} --steps 2 --out replayed-too-soon"
     printed = run_all(2, *commands, too_soon, prelude=_ON_THE_STAND_IN)[0]
     assert printed.count("status 0") == len(commands) + 1, printed[-3000:]

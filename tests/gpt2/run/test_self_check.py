@@ -13,11 +13,14 @@ from tests.gpt2.builders import history, run, weights_of
 if machine.ON_GPU or not machine.HAS_TRITON:
     pytest.skip("needs Triton's interpreter", allow_module_level=True)
 
+import torch
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
+import kernels_ref
 import kernels_triton
 from kernels_triton._support import attention_kernels, tile_table, tiles
+from kernels_triton._tuning.comparing import Comparison
 from tests import fake_cuda as stand_in
 from tests.fake_cuda import fake_cuda
 
@@ -111,6 +114,8 @@ def test_a_race_is_named(train, plant):
     ("kernel", "flags", "change"),
     [
         ("adamw_update", "", lambda given: {"beta1": 0.8}),
+        ("adamw_update", "", lambda given: {"decayed": 0}),
+        ("plan_update", "--dtype float16", lambda given: {"max_norm": 2.0}),
         ("muon_update", "--optimizer muon", lambda given: {"scale": 1.05 * given["scale"]}),
         ("cross_entropy", "--vocab-size 1100", lambda given: {"vocab_size": 1024}),
         ("rotary", "--architecture llama", lambda given: {"backward": False}),
@@ -156,6 +161,31 @@ def test_the_verdict_depends_on_the_card_the_kernels_and_the_shapes(train, monke
     assert is_checked()
     monkeypatch.setattr(stand_in, "NAME", "Another card")
     assert is_checked()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_mean_that_is_near_zero_raises_no_false_alarm(dtype):
+    """In decoding a norm has one row, whose mean is that of the rounded stream."""
+    residual, branch = torch.randn(2, 1, 64, generator=torch.manual_seed(0)).to(
+        getattr(torch, dtype)
+    )
+    branch[0, 0] -= (residual.float() + branch.float()).sum()
+    arguments = dict(out_NC=branch * 0, mean_N=torch.zeros(1), rstd_N=torch.zeros(1), eps=1e-5)
+    arguments |= dict(residual_NC=residual, branch_NC=branch, stream_NC=branch * 0)
+    comparison = Comparison(
+        arguments | dict(weight_C=branch[0] + 1, bias_C=None), kernels_ref.layernorm_forward
+    )
+    assert comparison.problem(kernels_triton.layernorm_forward) is None
+
+
+def test_a_check_that_runs_out_of_memory_stops_no_run(train, monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("gpt2._backend.checking.Comparison", too_large)
+    status, notices = train("--steps 1")
+    assert status == 0
+    assert "this run's kernels are unchecked" in notices
 
 
 def test_always_also_checks_in_the_interpreter(plant, capsys):

@@ -1,10 +1,12 @@
 """`python -m gpt2.train` as a user meets it, on NumPy."""
 
+import gc
 import json
 import os
 import re
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from gpt2._train.schedules import learning_rate
 from gpt2.config import TrainConfig
 from gpt2.trainer import train as train_api
 from tests.gpt2.builders import read_metrics, run, write_shard, write_tokenizer
+from tests.internals import Model
 
 _BARE = """
 import runpy, socket, sys
@@ -199,3 +202,14 @@ def test_schedules_follow_llmc(schedule, rates):
     settings = {"steps": 100, "peak": 1.0, "warmup": 20, "final_fraction": 0.2}
     ours = [learning_rate(schedule, step, **settings) for step in (0, 19, 60, 80, 99)]
     assert ours == pytest.approx(rates, abs=1e-6)
+
+
+def test_the_model_is_freed_as_soon_as_train_returns(monkeypatch):
+    models, build = [], Model.build
+    monkeypatch.setattr(Model, "build", lambda m, *a: models.append(weakref.ref(m)) or build(m, *a))
+    gc.disable()
+    try:
+        assert run("--steps 2 --keep-best --val-tokens 32") == 0
+        assert models[-1]() is None
+    finally:
+        gc.enable()
