@@ -104,7 +104,7 @@ def _test_lanes() -> Lanes:
         _tests("model", f"{_MODEL}/test_model.py", "-k", "triton and oracle"),
         _tests("steps", f"{_MODEL}/test_model.py", "-k", "triton and not oracle or fp16"),
         _tests("packing", f"{_MODEL}/test_packing.py", "-k", "triton"),
-        _tests("dropout", f"{_MODEL}/test_dropout.py", "-k", "triton"),
+        _tests("dropout", f"{_MODEL}/test_dropout.py", "-k", "under_our_masks"),
         _tests("16 bits", f"{_MODEL}/test_sixteen_bits.py", "-m", "not slow", "-k", "triton"),
         _tests("NeoX and LAMB", f"{_MODEL}/test_neox.py", "-k", "triton or real_size"),
         _tests("Qwen", f"{_MODEL}/test_llama.py", "-k", "triton"),

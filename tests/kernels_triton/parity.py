@@ -74,6 +74,8 @@ def assert_matches_twin(builder, dtype, shape, seed=0):
     arguments = arguments_for(builder, dtype, shape, seed)
     placed = launch(builder, dtype, arguments)
     expected = twin_results(builder, arguments)
+    # Where only a part of each head is turned, `rotary` rounds the gradient before the norm's sums.
+    is_rounded_first = function == "qk_norm_backward" and 0 < 2 * shape.get("R", 0) < shape["D"]
     for name, (tensor, around) in placed.items():
         guards = torch.cat([around[:_GUARD], around[-_GUARD:]])
         assert (guards.isnan() | (guards == 2**30)).all(), f"{name}: written out of bounds"
@@ -87,7 +89,7 @@ def assert_matches_twin(builder, dtype, shape, seed=0):
         elif name == "plan_3":  # three unrelated numbers
             np.testing.assert_allclose(actual, wanted, rtol=1e-6)
         else:
-            exact = function in _EXACT and tensor.dtype == torch.float32
+            exact = function in _EXACT and tensor.dtype == torch.float32 and not is_rounded_first
             assert_close(actual, wanted, "float32" if exact else dtype, name)
 
 

@@ -198,4 +198,4 @@ def test_two_ranks_give_the_same_bits():
         assert not (event == "start sum" and gathers_in_flight)
 
     # The stand-in shows a forward pass that has not waited for its weights.
-    assert np.isnan(history("replayed-too-soon")[-1]["loss"])
+    assert "Step 2 was skipped: its loss or gradient is not finite" in printed
