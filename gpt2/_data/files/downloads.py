@@ -108,12 +108,13 @@ class Downloads:
             ):
                 remote.seek(file.seek(0, os.SEEK_END))
                 remote.connect()
-                self._make_room(path, remote.size or 0, needed)
+                promised = remote.size  # a later connection may give a size that this one lacks
+                self._make_room(path, promised or 0, needed)
                 mark.write_text(remote.version or "")
                 self._copy(remote, file)
             files.sync(part)
             files.remove(mark)
-            if remote.size is None:
+            if promised is None:
                 self._make_room(path, part.stat().st_size, needed=True)
             part.replace(path)
 

@@ -87,6 +87,13 @@ def test_a_run_fed_by_a_faulty_server_has_the_losses_of_a_local_one(
     assert len(downloaded(empty_cache)) == (2 if limit else 6)
 
 
+def test_the_limit_holds_when_a_size_is_learnt_only_on_reconnecting(server, empty_cache):
+    server.faults = itertools.cycle(["no length", None])
+    flags = f"--steps 70 --data {server.url}/s_{{01..05}}.bin --val-data {server.url}/s_00.bin"
+    assert run(f"{_TWO_SHARDS} {flags}") == 0
+    assert len(downloaded(empty_cache)) == 2
+
+
 @pytest.mark.parametrize("fault", ["truncate", "stall", "no length"])
 def test_a_broken_download_goes_on_from_where_it_was(server, monkeypatch, fault):
     monkeypatch.setattr(http, "TIMEOUT_SECONDS", 1.5)
