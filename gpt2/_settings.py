@@ -23,7 +23,7 @@ import numpy as np
 from gpt2.errors import UserError
 
 # The choices that several parts of the code share.
-KernelChoice = Literal["auto", "triton", "numpy"]
+KernelChoice = Literal["auto", "triton", "cpu", "numpy"]
 DType = Literal["float32", "bfloat16", "float16"]
 Recompute = Literal["none", "cheap", "block"]
 Gelu = Literal["tanh", "erf"]

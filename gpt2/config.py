@@ -585,13 +585,13 @@ class TrainConfig(DataConfig):
 
     kernels: KernelChoice = _hardware(
         "auto",
-        "what does the arithmetic: numpy is the CPU; auto and triton both mean Triton on a GPU if "
-        "there is one, and NumPy if not",
+        "what does the arithmetic: triton is a GPU, cpu the kernels that are compiled for this "
+        "CPU, and numpy their plain twins; auto and triton both take the first that can run here",
         on_resume=_ACCEPT,
         is_common=True,
     )
     require_gpu: bool = _hardware(
-        False, "fail if no GPU can be used, rather than fall back to NumPy", on_resume=_FORGET
+        False, "fail if no GPU can be used, rather than fall back to the CPU", on_resume=_FORGET
     )
     self_check: Literal["once", "always", "never"] = _hardware(
         "once",
@@ -607,8 +607,8 @@ class TrainConfig(DataConfig):
     )
     dtype: DType | None = _hardware(
         None,
-        "the number type to compute in (default: bfloat16 on a GPU, float16 on a T4, float32 on "
-        "a CPU)",
+        "the number type to compute in (default: bfloat16 on a GPU, float16 on a T4, and on a "
+        "CPU float32, or for training bfloat16 where that is faster)",
         on_resume=_ACCEPT,
     )
     tf32: bool = _hardware(

@@ -42,8 +42,8 @@ def upload(out: Array, values: Array) -> None:
 
 
 def download(array: Array) -> Array:
-    """A copy that later kernels leave alone."""
-    return array.copy()
+    """A copy that later kernels leave alone. The bf16 of `kernels_cpu` becomes fp32."""
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array.copy()
 
 
 class Snapshot:

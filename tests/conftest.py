@@ -18,6 +18,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 collect_ignore = [] if machine.HAS_TRITON else ["kernels_triton"]
+collect_ignore += [] if machine.HAS_NUMBA else ["kernels_cpu"]
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Choosing the kernels. torch and Triton are imported only once they have been chosen."""
+"""Choosing the kernels. torch, Triton and Numba are imported only once they have been chosen."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ class Backend:
     """A set of kernels, the device that they run on, and the type that they compute in."""
 
     kernels: Kernels
-    name: str  # "triton" or "numpy"
+    name: str  # "triton", "cpu" or "numpy"
     device: str  # in words
     dtype: str  # the type of activations, and of the weights that they are multiplied by
     peak_flops: float | None = None
@@ -100,10 +100,13 @@ def select_backend(
     tf32: bool = False,
     require_gpu: bool = False,
     local_rank: int | None = None,
+    trains: bool = False,
+    on_a_cpu: tuple[KernelChoice, DType] | None = None,
 ) -> Backend:
     """The best backend that `kernels` allows. A fallback is announced, with its remedy.
 
-    `local_rank` picks among a machine's GPUs.
+    `local_rank` picks among a machine's GPUs. Only a backend that `trains` takes bf16 on a CPU
+    unasked. `on_a_cpu` has the kernels and the type of a resumed run that was on a CPU.
     """
     if kernels not in get_args(KernelChoice) or dtype not in (None, *get_args(DType)):
         raise UserError(f"there are no {kernels} kernels in {dtype or 'any type'}")
@@ -113,21 +116,65 @@ def select_backend(
         require_library("TRITON_INTERPRET", "torch", "triton")
         return triton_backend(dtype or "float32", "Triton's CPU interpreter")
 
-    if kernels == "numpy":
+    obstacle = None
+    if kernels in ("cpu", "numpy"):
         if require_gpu:
-            raise UserError("--kernels numpy runs on the CPU: drop it, or drop --require-gpu")
-    elif (obstacle := _gpu_obstacle()) is None:
+            raise UserError(f"--kernels {kernels} runs on the CPU: drop it, or drop --require-gpu")
+    elif (obstacle := _gpu_obstacle()) is not None:
+        if require_gpu:
+            raise UserError(f"a GPU is required, but {obstacle}")
+    elif on_a_cpu is not None and kernels == "auto" and not require_gpu:
+        log.info("This run stays on the CPU, where it began. --kernels triton moves it to the GPU.")
+    else:
         from gpt2._backend.guard import explaining_failures
 
         with explaining_failures("setting up Triton"):
             return _gpu_backend(dtype, tf32, local_rank)
-    elif require_gpu:
-        raise UserError(f"a GPU is required, but {obstacle}")
-    else:
-        log.info("Falling back to the NumPy kernels on the CPU: %s.", obstacle)
-    if dtype not in (None, "float32"):
-        log.info("NumPy has no fast %s, so this run computes in float32.", dtype)
-    return numpy_backend()
+
+    if on_a_cpu is not None:
+        kernels = kernels if kernels in ("cpu", "numpy") else on_a_cpu[0]
+    backend = None
+    if kernels != "numpy":
+        backend = _compiled_backend(dtype or (on_a_cpu[1] if on_a_cpu else None), trains)
+    backend = backend or numpy_backend()
+    if obstacle is not None:
+        kind = "NumPy kernels on" if backend.name == "numpy" else "compiled kernels for"
+        log.info("Falling back to the %s the CPU: %s.", kind, obstacle)
+    if kernels != "numpy" and not find_spec("numba"):
+        log.info('`pip install ".[cpu]"` adds compiled kernels, which train 2 to 4 times as fast.')
+    if dtype not in (None, backend.dtype):
+        log.info("These kernels have no fast %s, so this run computes in %s.", dtype, backend.dtype)
+    return backend
+
+
+def _compiled_backend(dtype: str | None, trains: bool) -> Backend | None:
+    """The kernels that Numba compiles for this CPU, if they work here."""
+    if not find_spec("numba"):
+        return None
+    try:
+        import kernels_cpu
+        from kernels_cpu import _tiles
+        from kernels_cpu._support.product import is_tile_right
+
+        if dtype not in ("float32", "bfloat16"):
+            dtype = "bfloat16" if trains and _tiles.is_bfloat16_faster() else "float32"
+        if dtype == "bfloat16" and not is_tile_right(dtype):
+            log.warning(
+                "This CPU's bfloat16 products came out wrong, so float32 takes their place."
+            )
+            dtype = "float32"
+        if dtype == "float32" and not is_tile_right(dtype):
+            raise ArithmeticError("a matrix product came out wrong")
+    except Exception as error:  # a Numba that does not suit this NumPy may fail in any way
+        log.warning(
+            "The compiled CPU kernels cannot run, so NumPy takes over (%s: %s). "
+            "`pip install --upgrade numba` may mend that.",
+            type(error).__name__,
+            str(error).strip().partition("\n")[0],
+        )
+        return None
+    device = _tiles.describe(dtype)
+    return Backend(cast(Kernels, kernels_cpu), "cpu", device, dtype, is_on_host=True)
 
 
 def _interpreting() -> bool:

@@ -80,7 +80,8 @@ def _run(name: str, argv: list[str]) -> int:
 def run_command(name: str, argv: Sequence[str] | None) -> int:
     """Call `run` in `gpt2/_cli/NAME_command.py` with these arguments, or else the process's."""
     _prepare_streams()
-    loggers, notices = [logging.getLogger("gpt2"), logging.getLogger("kernels_triton")], _Notices()
+    loggers = [logging.getLogger(name) for name in ("gpt2", "kernels_cpu", "kernels_triton")]
+    notices = _Notices()
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(notices)

@@ -39,7 +39,11 @@ def talking() -> Iterator[Any]:
 def _tensor(array: Any) -> Any:
     import torch
 
-    tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+    tensor = array
+    if isinstance(array, np.ndarray) and array.dtype.name == "bfloat16":  # unknown to from_numpy
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    elif isinstance(array, np.ndarray):
+        tensor = torch.from_numpy(array)
     return tensor.view(-1)  # this refuses a strided array, of which gloo would send wrong elements
 
 

@@ -1,8 +1,10 @@
 """Laying out a run's ranks: how they divide the model, and which kernels they all use."""
 
 import dataclasses
+import logging
 import math
 import socket
+from typing import Any
 
 from gpt2._backend.choice import Backend, select_backend
 from gpt2._model.architecture import ModelConfig
@@ -10,6 +12,8 @@ from gpt2._ranks.mesh import Mesh, divisors
 from gpt2._ranks.world import World
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def mesh_for(config: TrainConfig, architecture: ModelConfig, world: World, dry: bool) -> Mesh:
@@ -59,21 +63,33 @@ def _check_division(model: ModelConfig, ranks: int, tensor: int, pipeline: int) 
     )
 
 
-def backend_for(config: TrainConfig, world: World, dry: bool) -> Backend:
-    """This rank's kernels, once it is known that every rank has the same kind."""
+def backend_for(
+    config: TrainConfig, world: World, dry: bool, earlier: dict[str, Any] | None
+) -> Backend:
+    """This rank's kernels, of the same kind on every rank. A resumed run has `earlier` settings."""
+    on_a_cpu = None
+    if earlier is not None and earlier["kernels"] in ("cpu", "numpy"):
+        on_a_cpu = earlier["kernels"], earlier["dtype"]
     backend = select_backend(
         config.kernels,
-        dtype=None if dry else config.dtype,
+        dtype=None if dry and config.kernels != "cpu" else config.dtype,
         tf32=config.tf32,
         require_gpu=config.require_gpu,
         local_rank=world.local_rank if world.size > 1 else None,
+        trains=True,
+        on_a_cpu=on_a_cpu,
     )
-    kinds = world.gather(f"{backend.name} in {backend.dtype}")
+    kinds = world.gather((backend.name, backend.dtype))
+    if len(set(kinds)) > 1 and all(name != "triton" for name, _ in kinds):
+        has_numba = all(name == "cpu" for name, _ in kinds)
+        backend = select_backend("cpu" if has_numba else "numpy", dtype="float32")
+        kinds = world.gather((backend.name, backend.dtype))
+        log.info("The ranks' machines differ, so all take the %s kernels in %s.", *kinds[0])
     for rank, kind in enumerate(kinds):
         if kind != kinds[0]:
             raise UserError(
-                f"rank 0 would run {kinds[0]}, and rank {rank} {kind}: make them agree with "
-                "--kernels and --dtype, or pass --require-gpu to see the cause"
+                f"rank 0 would run {' in '.join(kinds[0])}, and rank {rank} {' in '.join(kind)}: "
+                "make them agree with --kernels and --dtype, or pass --require-gpu to see the cause"
             )
     gpus = world.gather((socket.gethostname(), backend.gpu))
     if backend.gpu is not None and len(set(gpus)) < len(gpus):

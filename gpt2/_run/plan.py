@@ -217,7 +217,7 @@ def plan_run(
         tokenizer, seq_len = examples.tokenizer, examples.seq_len
 
     mesh = layout.mesh_for(config, architecture, world, dry)
-    backend = layout.backend_for(config, world, dry)
+    backend = layout.backend_for(config, world, dry, saved.settings if saved else None)
     backend.check_sizes(architecture.head_dim, architecture.n_embd)
     if not dry:  # before the free memory is measured, since NCCL takes some
         mesh = mesh.connected(world, backend.gpu is not None, backend.kernels.between_graphs)

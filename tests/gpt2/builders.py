@@ -45,6 +45,10 @@ ON_TRITON = [
     )
     for d in machine.DTYPES
 ]
+ON_CPU = [
+    pytest.param(("cpu", dtype), marks=machine.needs_numba, id=f"cpu-{dtype}")
+    for dtype in ("float32", "bfloat16")
+]
 ON_NUMPY = [pytest.param(("numpy", dtype), id=f"numpy-{dtype}") for dtype in ("float64", "float32")]
 
 
@@ -77,7 +81,7 @@ def weights_of(model):
 
 def backend_for(kind):
     name, dtype = kind
-    return numpy_backend(dtype) if name == "numpy" else select_backend("triton", dtype=dtype)
+    return numpy_backend(dtype) if name == "numpy" else select_backend(name, dtype=dtype)
 
 
 def lively_weights(spec):

@@ -30,7 +30,7 @@ from tests.internals import ARCHITECTURES, PRESETS, ModelConfig, datasets
         (dict(lr="1e-3"), "--lr must be a number"),
         (dict(seed=None), "--seed must be a whole number, not None"),
         (dict(batch_size="most"), "--batch-size must be a whole number or auto"),
-        (dict(kernels="cuda"), "--kernels must be one of auto, triton, numpy"),
+        (dict(kernels="cuda"), "--kernels must be one of auto, triton, cpu, numpy"),
         (dict(encoding=Path("utf-8")), "--encoding must be text"),
         (dict(data=["a", None]), "--data must be a path or a list of paths"),
     ],

@@ -21,9 +21,9 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
 
 
 def test_holding_blas_to_one_thread_does_not_shrink_the_pool():
-    blocks._threads.cache_clear()
+    blocks.blas_threads.cache_clear()
     expected = blocks._threads()
-    blocks._threads.cache_clear()
+    blocks.blas_threads.cache_clear()
     blocks.over_heads(lambda *_: None, [(slice(0, 2), slice(0, 1024))], H=2, band=128)
     assert blocks._threads() == expected
 

@@ -3,30 +3,12 @@
 import numpy as np
 import torch
 
-import kernels_ref
 import kernels_triton
 from kernels_triton._support import device
-from tests.compare import assert_close
 from tests.kernels_triton.cases import Draw
+from tests.kernels_triton.expected import arrays, assert_results_match
 
 _GUARD = 64  # elements on either side of each tensor, to catch a stray access on a real GPU
-# Their fp32 outputs see no 16-bit rounding, and so are held to fp32's tolerance in every type.
-_EXACT = {"layernorm_backward", "cross_entropy", "embedding_backward", "adamw_update"}
-_EXACT |= {"sum_squares", "total", "plan_update", "adjust_loss_scale", "skip_outliers"}
-_EXACT |= {
-    "bias_backward",
-    "dropout_backward",
-    "logit_statistics",
-    "split_cross_entropy",
-    "lamb_moments",
-    "lamb_update",
-    "muon_direction",
-    "muon_update",
-    "qk_norm_backward",
-    "normalize_backward",
-    "fold_backward",
-    "linear_forward",
-}
 
 
 def arguments_for(builder, dtype, shape, seed=0):
@@ -34,10 +16,6 @@ def arguments_for(builder, dtype, shape, seed=0):
         return torch.from_numpy(values).to(getattr(torch, dtype)).double().numpy()
 
     return builder(Draw(seed, rounding), **shape)
-
-
-def arrays(arguments):
-    return {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
 
 
 def torch_dtype(array, dtype):
@@ -60,37 +38,13 @@ def launch(builder, dtype, arguments):
     return placed
 
 
-def twin_results(builder, arguments):
-    results = {
-        name: array.astype(np.float64 if array.dtype.kind == "f" else array.dtype)
-        for name, array in arrays(arguments).items()
-    }
-    getattr(kernels_ref, builder.__name__)(**arguments | results)
-    return results
-
-
 def assert_matches_twin(builder, dtype, shape, seed=0):
-    function = builder.__name__
-    arguments = arguments_for(builder, dtype, shape, seed)
-    placed = launch(builder, dtype, arguments)
-    expected = twin_results(builder, arguments)
-    # Where only a part of each head is turned, `rotary` rounds the gradient before the norm's sums.
-    is_rounded_first = function == "qk_norm_backward" and 0 < 2 * shape.get("R", 0) < shape["D"]
-    for name, (tensor, around) in placed.items():
+    arguments, results = arguments_for(builder, dtype, shape, seed), {}
+    for name, (tensor, around) in launch(builder, dtype, arguments).items():
         guards = torch.cat([around[:_GUARD], around[-_GUARD:]])
         assert (guards.isnan() | (guards == 2**30)).all(), f"{name}: written out of bounds"
-        if name == "work_NV":  # whose content is not promised
-            continue
-        actual, wanted = kernels_triton.download(tensor), expected[name]
-        if np.array_equal(wanted, arguments[name], equal_nan=True) or wanted.dtype == np.int32:
-            np.testing.assert_array_equal(actual, wanted, name)  # inputs stay as they were
-        elif name in ("partials_P", "squares_2P"):  # only their sums are promised
-            assert_close(actual.sum(-1, dtype=np.float64), wanted.sum(-1), "float32", name)
-        elif name == "plan_3":  # three unrelated numbers
-            np.testing.assert_allclose(actual, wanted, rtol=1e-6)
-        else:
-            exact = function in _EXACT and tensor.dtype == torch.float32 and not is_rounded_first
-            assert_close(actual, wanted, "float32" if exact else dtype, name)
+        results[name] = kernels_triton.download(tensor), tensor.dtype == torch.float32
+    assert_results_match(builder, dtype, shape, arguments, results)
 
 
 def assert_repeats_its_bits(builder, dtype, shape):

@@ -8,6 +8,7 @@ from kernels_triton._support import device, tile_table, tiles
 from tests import machine
 from tests.compare import assert_close
 from tests.kernels_triton import cases, parity
+from tests.kernels_triton.expected import twin_results
 from tests.kernels_triton.parity import assert_matches_twin, assert_repeats_its_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about masked lanes
@@ -52,7 +53,7 @@ def test_that_heads_losses_never_see_a_rounded_logit():
     builder = cases.linear_cross_entropy
     arguments = parity.arguments_for(builder, "bfloat16", dict(N=9, C=32, V=99))
     arguments["x_NC"][:, 0], arguments["weight_VC"][:, 0] = -64, 2  # logits near -128, as GPT-2's
-    expected = parity.twin_results(builder, arguments)["losses_N"]
+    expected = twin_results(builder, arguments)["losses_N"]
     with tiles.forced({"linear_cross_entropy": _product()}):
         losses, _ = parity.launch(builder, "bfloat16", arguments)["losses_N"]
     assert_close(kernels_triton.download(losses), expected, "float32")

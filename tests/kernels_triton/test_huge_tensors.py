@@ -15,6 +15,7 @@ from kernels_triton._support import device, sum_rows, tile_table, tiles
 from tests import machine
 from tests.compare import assert_close
 from tests.kernels_triton import cases, parity
+from tests.kernels_triton.expected import twin_results
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -90,7 +91,7 @@ class _NoLaunch:
 @pytest.mark.parametrize(("builder", "shape", "row"), _HUGE, ids=[c[0].__name__ for c in _HUGE])
 def test_the_last_rows_are_right(builder, shape, row, last_programs):
     arguments = parity.arguments_for(builder, "float16", shape)
-    expected = parity.twin_results(builder, arguments)
+    expected = twin_results(builder, arguments)
     extra = -(-(2**31) // row // 384) * 384  # whole tiles, and whole groups of heads
     tensors, tails = {}, {}
     for name, array in parity.arrays(arguments).items():

@@ -51,7 +51,9 @@ _BROKEN = {
     "not built for NVIDIA": _cpu_torch,
     "not built for AMD": _cuda_torch_on_amd,
     "too old": lambda patch: patch.setattr(torch.cuda, "get_device_capability", lambda: (6, 1)),
-    "Triton is missing": lambda patch: patch.setattr(choice, "find_spec", lambda name: None),
+    "Triton is missing": lambda patch: patch.setattr(
+        choice, "find_spec", lambda name: name != "triton"
+    ),
     "TRITON_INTERPRET is set": lambda patch: patch.setenv("TRITON_INTERPRET", "1"),
 }
 if sys.platform != "win32":
@@ -61,10 +63,11 @@ if sys.platform != "win32":
     }
 
 
+@machine.needs_numba
 @pytest.mark.parametrize("cause", _BROKEN)
 def test_a_fallback_gives_its_cause_in_one_line(patch, caplog, cause):
     _BROKEN[cause](patch)
-    assert select_backend("auto").name == "numpy"
+    assert select_backend("auto").name == "cpu"
     assert len(caplog.messages) == 1 and cause in caplog.messages[0]
     with pytest.raises(UserError, match=cause):
         select_backend("auto", require_gpu=True)

@@ -21,6 +21,7 @@ from gpt2.sampling import Sampler
 from tests import machine, oracle
 from tests.gpt2.builders import (
     BYTES,
+    ON_CPU,
     ON_NUMPY,
     ON_TRITON,
     SMALL_RUN,
@@ -76,7 +77,7 @@ def results_of(flags, model="./model"):
     return json.loads(Path("out/a.json").read_text())
 
 
-@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[0]])
+@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_CPU[0], ON_TRITON[0]])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 def test_scores_are_the_oracles_at_any_length(kind, weights):
     likeliest = int(oracle.logits(weights, torch.tensor([[5, 6]]), BYTES)[0, -1].argmax())

@@ -15,7 +15,7 @@ from gpt2._inference.generation import StopFilter, generate
 from gpt2.config import SampleConfig
 from gpt2.sampling import Sampler
 from tests import oracle
-from tests.gpt2.builders import BYTES, ON_TRITON, SMALL, model_on, run, write_huggingface
+from tests.gpt2.builders import BYTES, ON_CPU, ON_TRITON, SMALL, model_on, run, write_huggingface
 from tests.internals import Decoder
 
 GREEDY = SampleConfig(temperature=0, max_tokens=15)
@@ -54,7 +54,7 @@ def test_greedy_text_is_the_oracles_also_past_the_window(prompt):
     assert [token for _, token in generate(Decoder(model, 1, 12), prompt, GREEDY)] == expected
 
 
-@pytest.mark.parametrize("kind", ON_TRITON[:1])
+@pytest.mark.parametrize("kind", [ON_CPU[0], ON_TRITON[0]])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_both_backends_draw_alike_while_the_settings_change(kind):
     decoders = [Decoder(model_on(each), 2, 12) for each in (kind, ("numpy", "float64"))]

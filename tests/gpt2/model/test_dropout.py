@@ -12,6 +12,7 @@ from gpt2.trainer import Trainer
 from kernels_ref._support.dropout import is_kept
 from tests.compare import assert_close
 from tests.gpt2.builders import (
+    ON_CPU,
     ON_NUMPY,
     ON_TRITON,
     gradients_of,
@@ -52,6 +53,7 @@ def _masks_in_order(config, batch):
     ("kind", "recompute"),
     [
         *((ON_NUMPY[1].values[0], mode) for mode in ("none", "cheap", "block")),
+        pytest.param(ON_CPU[0].values[0], "block", marks=ON_CPU[0].marks),
         pytest.param(ON_TRITON[0].values[0], "block", marks=ON_TRITON[0].marks),
     ],
 )

@@ -16,6 +16,7 @@ from gpt2.sampling import Sampler
 from tests.compare import assert_close
 from tests.gpt2.builders import (
     MODERN,
+    ON_CPU,
     ON_NUMPY,
     ON_TRITON,
     gradients_of,
@@ -86,7 +87,7 @@ def test_logits_gradients_and_decoding_match_and_the_export_is_the_same_model(na
     assert torch.equal(again(rows).logits, theirs(rows).logits)
 
 
-@pytest.mark.parametrize("kind", [ON_TRITON[0], ON_TRITON[-1]])
+@pytest.mark.parametrize("kind", [*ON_CPU, ON_TRITON[0], ON_TRITON[-1]])
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 def test_the_triton_kernels_match(kind, name):
     _assert_matches(kind, name)

@@ -20,6 +20,7 @@ from tests.compare import assert_close
 from tests.gpt2.builders import (
     BYTES,
     MODERN,
+    ON_CPU,
     ON_NUMPY,
     ON_TRITON,
     SMALL,
@@ -201,6 +202,7 @@ def test_an_adapter_on_the_head_is_refused():
             )
             if (config, patterns) != (MODERN, ["*.weight"])
         ),
+        pytest.param(ON_CPU[0].values[0], SMALL, ["wte", "*.bias"], marks=ON_CPU[0].marks),
         pytest.param(ON_TRITON[0].values[0], SMALL, ["wte", "*.bias"], marks=ON_TRITON[0].marks),
     ],
 )

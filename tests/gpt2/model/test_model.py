@@ -15,6 +15,7 @@ from tests import machine, oracle
 from tests.compare import assert_close
 from tests.gpt2.builders import (
     MODERN,
+    ON_CPU,
     ON_NUMPY,
     ON_TRITON,
     SMALL,
@@ -53,7 +54,7 @@ def _assert_matches_oracle(model, rows, passes=1, device="cpu", precision=torch.
         assert_close(gradient, weights[name].grad.cpu(), dtype, name, slack=_DEEP)
 
 
-@pytest.mark.parametrize("kind", ON_NUMPY + ON_TRITON)
+@pytest.mark.parametrize("kind", ON_NUMPY + ON_CPU + ON_TRITON)
 def test_logits_match_the_oracle(kind):
     model, rows = model_on(kind), random_rows(2, 13)
     tokens = torch.tensor(rows[:, :-1]).long()
@@ -61,7 +62,7 @@ def test_logits_match_the_oracle(kind):
     assert_close(logits_of(model, rows[:, :-1]), expected, kind[1], slack=_DEEP)
 
 
-@pytest.mark.parametrize("kind", ON_NUMPY + ON_TRITON)
+@pytest.mark.parametrize("kind", ON_NUMPY + ON_CPU + ON_TRITON)
 @pytest.mark.parametrize("passes", [1, 2])
 def test_every_gradient_matches_the_oracle(kind, passes):
     _assert_matches_oracle(model_on(kind), random_rows(2, 13), passes)
@@ -88,7 +89,7 @@ def test_each_option_matches_the_oracle(options):
     _assert_matches_oracle(model, random_rows(2, 13), passes=2)
 
 
-@pytest.mark.parametrize("kind", ON_NUMPY + ON_TRITON)
+@pytest.mark.parametrize("kind", ON_NUMPY + ON_CPU + ON_TRITON)
 def test_the_modern_block_matches_the_oracle(kind):
     _assert_matches_oracle(model_on(kind, MODERN), random_rows(2, 13), passes=2)
 
@@ -114,7 +115,7 @@ def test_gpt2_sized_gradients_match_the_oracle(batch, block):
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_TRITON[-1]])
+@pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_CPU[-1], ON_TRITON[-1]])
 @_BOTH_BLOCKS
 def test_recomputation_changes_no_bit(kind, config):
     rows = random_rows(2, 13)
@@ -127,7 +128,7 @@ def test_recomputation_changes_no_bit(kind, config):
         np.testing.assert_equal(gradients_of(model, rows, recompute), kept)
 
 
-@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[0], ON_TRITON[-1]])
+@pytest.mark.parametrize("kind", [ON_NUMPY[0], *ON_CPU, ON_TRITON[0], ON_TRITON[-1]])
 @_BOTH_BLOCKS
 def test_cached_decoding_matches_the_oracle(kind, config):
     """After a first pass over six tokens, which fills the cache."""
@@ -142,7 +143,7 @@ def test_cached_decoding_matches_the_oracle(kind, config):
         assert_close(decoder.logits(), expected[:, position], kind[1], slack=_DEEP)
 
 
-@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[0]])
+@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_CPU[0], ON_TRITON[0]])
 def test_steps_follow_pytorchs_adamw(kind):
     """With accumulation, clipping, decay on matrices alone, and on a GPU replayed graphs."""
     model = model_on(kind)

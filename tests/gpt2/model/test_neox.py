@@ -15,6 +15,7 @@ from gpt2.sampling import Sampler
 from tests import machine, oracle
 from tests.compare import assert_close
 from tests.gpt2.builders import (
+    ON_CPU,
     ON_NUMPY,
     ON_TRITON,
     SMALL,
@@ -61,7 +62,7 @@ def _their_model(**settings):
     return saved_lively(config)
 
 
-@pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_TRITON[0], ON_TRITON[-1]])
+@pytest.mark.parametrize("kind", [ON_NUMPY[1], *ON_CPU, ON_TRITON[0], ON_TRITON[-1]])
 @pytest.mark.parametrize(
     "settings",
     [FORGE, PYTHIA, PYTHIA | dict(attention_bias=False, intermediate_size=50)],
@@ -186,7 +187,7 @@ def _plain_lamb(weights, batches, config, lr, decay, betas=(0.9, 0.95), eps=1e-4
     return ratios
 
 
-@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[0]])
+@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_CPU[0], ON_TRITON[0]])
 @pytest.mark.parametrize(("eps", "bound"), [(1e-4, 0.01), (0.1, 10)])
 def test_lamb_matches_a_plain_implementation(kind, eps, bound):
     one_layer = ModelConfig(**vars(SMALL) | {"n_layer": 1})

@@ -11,7 +11,7 @@ from gpt2._data.chat.example_files import Example
 from gpt2._data.chat.packing import PackedRows, batch_of
 from tests import machine
 from tests.compare import assert_close
-from tests.gpt2.builders import ON_NUMPY, ON_TRITON, SMALL, gradients_of, model_on
+from tests.gpt2.builders import ON_CPU, ON_NUMPY, ON_TRITON, SMALL, gradients_of, model_on
 from tests.gpt2.peers import small_model, their_gradients
 from tests.internals import Transformer, open_model
 
@@ -31,7 +31,7 @@ def _examples(lengths):
     ]
 
 
-@pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_TRITON[0]])
+@pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_CPU[0], ON_TRITON[0]])
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "qwen3"])
 def test_the_loss_and_gradients_are_transformers_on_each_example(family, kind):
     theirs, examples = small_model(family), _examples([20, 1, 13, 9, 17, 4])

@@ -19,6 +19,7 @@ from gpt2.config import TrainConfig
 from tests import machine, oracle
 from tests.compare import assert_close
 from tests.gpt2.builders import (
+    ON_CPU,
     ON_NUMPY,
     ON_TRITON,
     SMALL,
@@ -33,7 +34,7 @@ from tests.gpt2.builders import (
 from tests.internals import Batch, Decoder, Model, logits_of, open_model, specs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-_NARROWEST = pytest.mark.parametrize("kind", ON_TRITON[-1:])
+_NARROWEST = pytest.mark.parametrize("kind", [ON_CPU[-1], ON_TRITON[-1]])
 _ONE_LAYER = dataclasses.replace(SMALL, n_layer=1, tied_head=False)
 _MOST_ERROR = 0.02  # in the mean, of a log-probability
 
@@ -114,7 +115,7 @@ def test_pieces_that_cut_through_rows_are_centred_alike(ranks):
     np.testing.assert_array_equal(np.concatenate(rounded)[:2400], values - np.tile(mean_C, 8))
 
 
-@pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_TRITON[-1]])
+@pytest.mark.parametrize("kind", [ON_NUMPY[1], ON_CPU[-1], ON_TRITON[-1]])
 def test_of_tokens_that_tie_only_the_first_counts_as_greedy(kind):
     model = _frozen(kind, _ONE_LAYER, lambda spec: lively_weights(spec) * (not spec.is_head))
     batch = Batch.of_rows(np.array([[5, 0, 1, 66, 0]]))

@@ -19,7 +19,7 @@ from tests.internals import Model
 
 _BARE = """
 import runpy, socket, sys
-sys.modules.update(torch=None, triton=None)
+sys.modules.update(torch=None, triton=None, numba=None)
 socket.socket.connect = socket.getaddrinfo = None
 runpy.run_module("gpt2.train", run_name="__main__")
 """

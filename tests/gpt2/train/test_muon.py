@@ -15,6 +15,7 @@ from gpt2.config import TrainConfig
 from tests.compare import assert_close
 from tests.gpt2.builders import (
     MODERN,
+    ON_CPU,
     ON_NUMPY,
     ON_TRITON,
     SMALL,
@@ -70,7 +71,7 @@ def orthogonalised(x):
     return u * s @ vt
 
 
-@pytest.mark.parametrize("kind", [*ON_NUMPY, *ON_TRITON])
+@pytest.mark.parametrize("kind", [*ON_NUMPY, *ON_CPU, *ON_TRITON])
 def test_each_update_is_the_orthogonalised_momentum(kind):
     first, steps = _usual_steps_on(kind)
     before, momentum = matrices_of(first), Counter()
@@ -88,7 +89,7 @@ def test_each_update_is_the_orthogonalised_momentum(kind):
         before = after
 
 
-@pytest.mark.parametrize("kind", [ON_NUMPY[0], *ON_TRITON])
+@pytest.mark.parametrize("kind", [ON_NUMPY[0], *ON_CPU, *ON_TRITON])
 def test_it_matches_pytorchs_muon_and_adamw(kind):
     first, steps = _usual_steps_on(kind)
 
@@ -147,7 +148,7 @@ def test_the_size_of_the_batches_changes_nothing(monkeypatch):
     np.testing.assert_equal(apart[-1][1], together[-1][1])
 
 
-@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_TRITON[0]])
+@pytest.mark.parametrize("kind", [ON_NUMPY[0], ON_CPU[0], ON_TRITON[0]])
 def test_a_gradient_that_is_not_finite_changes_nothing(kind):
     model = model_on(kind, groups=parameter_groups(CONFIG))
     step = step_of(model, CONFIG, batch_size=2, seq_len=7)

@@ -1,0 +1,43 @@
+"""The innermost loop of a matrix product, in one file for each instruction set. See `tile.py`."""
+
+import functools
+
+from kernels_cpu._tiles import amx, arm_bf16, avx512_bf16, plain, processor
+from kernels_cpu._tiles.tile import Tile
+
+
+@functools.cache
+def for_float32() -> Tile:
+    return plain.float32(processor.register_lanes())
+
+
+@functools.cache
+def for_bfloat16() -> Tile:
+    features = processor.features()
+    if "amx-bf16" in features and amx.is_permitted():
+        return amx.TILE
+    if "avx512bf16" in features:
+        return avx512_bf16.TILE
+    if "bf16" in features:
+        return arm_bf16.TILE
+    return plain.widened(processor.register_lanes())
+
+
+def describe(dtype: str) -> str:
+    """This processor, and the tile that it multiplies this type with."""
+    tile = for_float32() if dtype == "float32" else for_bfloat16()
+    return f"{processor.name()}, with the {tile.name} tile"
+
+
+def is_bfloat16_faster() -> bool:
+    """Whether this processor multiplies faster in bf16 than in fp32, by its published peak.
+
+    Having the instruction is not enough. Intel's `vdpbf16ps` has half the peak of its fp32, and
+    Apple's `bfdot` 0.6 of it. On AMD's Zen 4 and 5 and on Arm's Neoverse cores, bf16 has twice.
+    """
+    tile, name = for_bfloat16(), processor.name()
+    if tile is avx512_bf16.TILE:
+        return name.startswith("znver")
+    if tile is arm_bf16.TILE:
+        return name.startswith(("neoverse", "grace"))
+    return tile is amx.TILE
