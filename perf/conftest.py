@@ -19,8 +19,9 @@ def pytest_addoption(parser):
     group.addoption("--save-curves", type=Path, help="save a chart of loss against seconds")
     group.addoption("--seeds", type=int, default=0, help="compare optimizers over this many seeds")
     group.addoption(
-        "--peers", type=lambda names: names.split(","), help="of the step, as in eager,strongest"
+        "--peers", type=lambda names: names.split(","), help="of the step, as in eager,twins"
     )
+    group.addoption("--avx2", action="store_true", help="hold a step's two sides to AVX2 and fp32")
     group.addoption("--rehearse", action="store_true", help="toy shapes, to test the suite itself")
 
 

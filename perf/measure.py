@@ -18,15 +18,27 @@ Round = Callable[[], float]  # runs a contender for a moment, and returns its se
 @functools.cache
 def backend() -> Backend:
     """What `python -m gpt2.train` would use here. "auto" never picks the interpreter."""
-    return select_backend("auto")
+    return select_backend("auto", trains=True)
 
 
 def on_gpu() -> bool:
     return backend().name == "triton"
 
 
+def is_narrow() -> bool:
+    """Whether both sides compute in 16 bits."""
+    return backend().dtype != "float32"
+
+
 def torch_device() -> str:
     return "cuda" if on_gpu() else "cpu"
+
+
+def as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A view of the same memory."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view("bfloat16")
+    return tensor.numpy()
 
 
 def settle() -> None:
@@ -121,7 +133,8 @@ def ceilings() -> tuple[float, float]:
     source, copy = torch.randn(2, 4 * size * size + (1 << 25), device=torch_device())
     products = [rounds_of(lambda: torch.mm(left, right, out=out))]
     if not on_gpu():
-        products.append(rounds_of(lambda: np.matmul(left.numpy(), right.numpy(), out=out.numpy())))
+        operands = [as_numpy(tensor) for tensor in (out, left, right)]
+        products.append(rounds_of(lambda: backend().kernels.linear_forward(*operands)))
     product_seconds = min(product() for product in products * 3)
     copy_seconds = min(rounds_of(lambda: copy.copy_(source))() for _ in range(3))
     return 2 * size**3 / product_seconds, 2 * source.nbytes / copy_seconds

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernels_triton._tuning import workloads
 from perf.baseline import HAS_LIGER
-from perf.measure import backend, on_gpu, torch_device
+from perf.measure import as_numpy, backend, on_gpu, torch_device
 
 
 @dataclass
@@ -32,10 +32,10 @@ class Operation:
 
 
 def call(kernel: str, *args: Any, **kwargs: Any) -> Callable[[], None]:
-    """One of our kernels on these tensors. NumPy gets views of the same memory."""
+    """One of our kernels on these tensors. A CPU's get views of the same memory."""
 
     def native(value: Any) -> Any:
-        return value.numpy() if torch.is_tensor(value) and not on_gpu() else value
+        return as_numpy(value) if torch.is_tensor(value) and not on_gpu() else value
 
     function, positional = getattr(backend().kernels, kernel), list(map(native, args))
     named = {name: native(value) for name, value in kwargs.items()}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import threadpoolctl
 
 from perf.measure import OURS, Result, backend, ceilings
 
@@ -34,7 +35,7 @@ def _target() -> str | None:
 
 def machine() -> dict[str, Any]:
     versions = {"python": platform.python_version()}
-    for package in ("numpy", "torch", "triton", "liger-kernel"):
+    for package in ("numpy", "numba", "torch", "triton", "liger-kernel"):
         if found := next(iter(metadata.distributions(name=package)), None):
             versions[package] = found.version
     cpuinfo = Path("/proc/cpuinfo")
@@ -47,6 +48,11 @@ def machine() -> dict[str, Any]:
         "target": _target(),
         "dtype": backend().dtype,
         "cpu": f"{os.cpu_count()} x {next(names, platform.processor())}",
+        "blas": [
+            library.get("architecture")
+            for library in threadpoolctl.threadpool_info()
+            if library["user_api"] == "blas"
+        ],
         "versions": versions,
         "ceiling_flops": flops,
         "ceiling_bytes_per_second": bandwidth,

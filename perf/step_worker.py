@@ -35,6 +35,7 @@ MODELS |= {f"{n}-qwen3": dataclasses.replace(MODELS[n], **ARCHITECTURES["qwen3"]
 MODELS["nanogpt-cpu"] = dataclasses.replace(
     MODELS["tiny"], n_layer=4, n_head=4, n_embd=128, context=64, biases="none"
 )
+MODELS["nanogpt-small"] = dataclasses.replace(MODELS["tiny"], n_layer=6, n_head=6, n_embd=384)
 
 # Queues a step. What it returns waits for that step, and gives its loss and gradient norm.
 TakeStep = Callable[[Any], Callable[[], list[float]]]
@@ -42,9 +43,10 @@ TakeStep = Callable[[Any], Callable[[], list[float]]]
 
 def build(contender: str, model: str, batch: int, seq_len: int) -> tuple[TakeStep, bool]:
     """The contender's step, and whether it runs on a GPU."""
-    backend, config, read = select_backend("auto"), MODELS[model], random_weights(0)
+    backend = select_backend("numpy" if contender == "twins" else "auto", trains=True)
+    config, read = MODELS[model], random_weights(0)
     on_gpu = backend.name == "triton"
-    if contender != "ours":
+    if contender not in ("ours", "twins"):
         from perf.baseline import Baseline
 
         device = "cuda" if on_gpu else "cpu"

@@ -16,7 +16,7 @@ from gpt2._model.model import Model
 from gpt2._run.plan import plan_run
 from gpt2._train.optimizer import UpdateReport, parameter_groups
 from gpt2.config import TrainConfig
-from perf.measure import OURS, Result, backend, on_gpu, settle, torch_device
+from perf.measure import OURS, Result, backend, is_narrow, settle, torch_device
 from tests import machine
 from tests.gpt2.builders import step_of
 
@@ -61,7 +61,7 @@ def _their_epoch(groups, lora_rank):
     def epoch():
         for group in groups:
             labels = padded([np.where(x.is_scored, x.ids, -100) for x in group], -100)
-            with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu()):
+            with torch.autocast(torch_device(), torch.bfloat16, enabled=is_narrow()):
                 # Padding comes last, so causal attention needs no mask.
                 loss = model(padded([x.ids for x in group], 0), labels=labels, use_cache=False).loss
             loss.backward()
@@ -92,7 +92,7 @@ def test_scored_tokens_a_second(lora_rank, race, rehearsal):
             settle()
             start = time.perf_counter()
             losses.append(sum(epoch()))
-            assert losses[-1] == pytest.approx(losses[0], rel=2e-2 if on_gpu() else 1e-4)
+            assert losses[-1] == pytest.approx(losses[0], rel=2e-2 if is_narrow() else 1e-4)
             return time.perf_counter() - start
 
         next(epoch())

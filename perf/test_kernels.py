@@ -8,7 +8,7 @@ import torch._functorch.config
 from torch.nn import functional
 
 from perf.baseline import HAS_LIGER
-from perf.measure import OURS, Result, on_gpu, rounds_of
+from perf.measure import OURS, Result, is_narrow, on_gpu, rounds_of
 from perf.operations import Maker, call
 
 _ROUNDS = 7
@@ -33,7 +33,7 @@ def _peers(formula, eager_only):
 def _assert_agree(ours, theirs, peer):
     for index, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
         error = (mine.float() - other.float()).norm() / other.float().norm()
-        assert error < (2e-2 if on_gpu() else 1e-4), f"result {index} differs from {peer}'s"
+        assert error < (2e-2 if is_narrow() else 1e-4), f"result {index} differs from {peer}'s"
 
 
 def _race(race, result, contenders):
@@ -92,7 +92,7 @@ def test_adamw(maker, race):
     """Norm, clip and update of one large tensor. Only ours also writes the 16-bit weights."""
     arguments, _ = maker.kernel("adamw_update")
     master, grads, plan = arguments.master_N, arguments.grads_N, arguments.plan_3
-    rounded, partials = arguments.rounded_N if on_gpu() else None, master.new_zeros(1024)
+    rounded, partials = arguments.rounded_N if is_narrow() else None, master.new_zeros(1024)
     for first_step in (arguments.m_N, arguments.v_N):
         first_step.zero_()
     arguments.lr_1.fill_(0.5)

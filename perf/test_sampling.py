@@ -1,18 +1,22 @@
-"""Writing text, beside `transformers.generate` with its cache and SDPA."""
+"""Writing text, beside `transformers.generate` with its cache and SDPA, and llama.cpp."""
 
+import json
+import shutil
+import subprocess
 import time
 
 import numpy as np
 import pytest
 import torch
 
+from gpt2._backend.choice import select_backend
 from gpt2._formats.sources import open_model
 from gpt2._inference.generation import generate
 from gpt2._model.decoder import Decoder
 from gpt2._model.model import Model
 from gpt2.config import SampleConfig
 from gpt2.exporting import export
-from perf.measure import OURS, Result, backend, on_gpu, settle, torch_device
+from perf.measure import OURS, Result, backend, is_narrow, on_gpu, settle, torch_device
 
 _PROMPT = list(range(100, 116))
 
@@ -50,7 +54,7 @@ def test_sampling(batch, models, race, rehearsal):
     decoder.start(np.array([_PROMPT] * batch))
     expected = model(prompts).logits[:, -1].detach().float().cpu().numpy()
     error = np.linalg.norm(decoder.logits() - expected) / np.linalg.norm(expected)
-    assert error < (3e-2 if on_gpu() else 1e-4)
+    assert error < (3e-2 if is_narrow() else 1e-4)
 
     def ours():
         config = SampleConfig(max_tokens=count, temperature=0.8, top_k=50)
@@ -65,3 +69,28 @@ def test_sampling(batch, models, race, rehearsal):
 
     result = Result(f"sample {preset}, {batch} x {count} tokens")
     race(result, {OURS: _timed(ours), "transformers": _timed(theirs)}, 3 if on_gpu() else 7)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_beside_llama_cpp(dtype, race, rehearsal, tmp_path):
+    """`llama-bench` times only the model's passes. Our time includes drawing the tokens."""
+    if rehearsal or on_gpu() or not shutil.which("llama-bench"):
+        pytest.skip("needs llama.cpp's llama-bench, and a machine with no GPU")
+    name = "HuggingFaceTB/SmolLM2-135M"
+    (file,) = export(name, tmp_path / "model.gguf", format="gguf", dtype=dtype)
+    source = open_model(name)
+    model = Model(source.config, select_backend("cpu", dtype=dtype))
+    model.parameters.load(source.weights())
+    decoder, config = Decoder(model, 1, 128), SampleConfig(max_tokens=64, temperature=0.8, top_k=50)
+    command = f"llama-bench -m {file} -p 0 -n 64 -r 1 -t {torch.get_num_threads()} -o json"
+
+    def theirs():
+        settle()
+        printed = subprocess.run(command.split(), capture_output=True, check=True).stdout
+        return json.loads(printed)[0]["avg_ns"] / 1e9
+
+    def ours():
+        assert len(list(generate(decoder, _PROMPT[:1], config))) == 64
+
+    result = Result(f"sample SmolLM2-135M in {dtype}, 64 tokens", tokens=64)
+    race(result, {OURS: _timed(ours), "llama.cpp": theirs}, 5)

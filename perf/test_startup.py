@@ -35,10 +35,15 @@ def _first_step(flags, since=None, **environment):
     pytest.fail("".join(seen))
 
 
-def test_no_arguments(race):
-    if on_gpu():
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+def test_no_arguments(cache, race, rehearsal, tmp_path):
+    if on_gpu() or (rehearsal and cache == "cold"):
         pytest.skip("a figure for machines with no GPU")
-    race(Result("first step, no arguments"), {OURS: lambda: _first_step([])}, 5)
+    environment = {"NUMBA_CACHE_DIR": str(tmp_path)} if cache == "cold" else {}
+    if cache == "warm":
+        _first_step([])
+    result = Result(f"first step, no arguments, {cache} kernel cache")
+    race(result, {OURS: lambda: _first_step([], **environment)}, 1 if cache == "cold" else 5)
 
 
 def test_first_shard(race, rehearsal, tmp_path_factory):

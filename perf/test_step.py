@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,16 @@ from gpt2._model.sizes import flops_per_token
 from perf.baseline import HAS_LIGER
 from perf.measure import OURS, Result, on_gpu, settle
 from perf.step_worker import MODELS
+from tests import machine
+
+# Without these, PyTorch on a CPU loses up to half of a step to page faults.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+_PYTORCH_ON_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
 
 
 class OutOfMemoryError(Exception):
@@ -22,12 +33,12 @@ class OutOfMemoryError(Exception):
 class Worker:
     """A `step_worker` that has warmed up."""
 
-    def __init__(self, stack, folder, contender, *shape):
+    def __init__(self, stack, folder, environment, contender, *shape):
         self.log = folder / f"{contender}.log"
         self.process = stack.enter_context(
             subprocess.Popen(
                 [sys.executable, "-m", "perf.step_worker", contender, *map(str, shape)],
-                stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
+                stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment,
                 stderr=stack.enter_context(self.log.open("w")), cwd=Path(__file__).parent.parent,
             )
         )  # fmt: skip
@@ -51,7 +62,7 @@ class Worker:
 
 
 def pytest_generate_tests(metafunc):
-    shapes = [("nanogpt-cpu", 12, 64), ("d12", 4, 64), ("d12", 1, 1024)]
+    shapes = [("nanogpt-cpu", 12, 64), ("nanogpt-small", 8, 256), ("d12", 4, 64), ("d12", 1, 1024)]
     if on_gpu():
         shapes = [("d12", 64, 1024), ("d12", 4, 1024), ("d12-qwen3", 64, 1024)]
     if metafunc.config.getoption("rehearse"):
@@ -80,6 +91,10 @@ def test_step(shape, race, rehearsal, tmp_path, pytestconfig):
     model, batch, seq_len = shape
     flops = flops_per_token(MODELS[model], seq_len) * batch * seq_len
     result = Result(f"step {model} B={batch} T={seq_len}", flops, tokens=batch * seq_len)
+    environment = os.environ | _KEEP_FREED_MEMORY
+    if pytestconfig.getoption("avx2"):
+        environment |= machine.AS_AVX2 | _PYTORCH_ON_AVX2
+        result.name += ", AVX2 in fp32"
     rounds = 15 if seq_len * batch < 1024 else 7
     if on_gpu() or rehearsal:
         rounds = 1 if rehearsal else 5
@@ -88,7 +103,7 @@ def test_step(shape, race, rehearsal, tmp_path, pytestconfig):
         """Whether it has fitted in memory. Peers come one by one, since a card cannot hold all."""
         with contextlib.ExitStack() as own_stack:
             try:
-                worker = Worker(own_stack, tmp_path, name, *shape)
+                worker = Worker(own_stack, tmp_path, environment, name, *shape)
             except OutOfMemoryError:
                 return False
             _assert_same_first_steps(worker, ours, MODELS[model])
@@ -101,7 +116,7 @@ def test_step(shape, race, rehearsal, tmp_path, pytestconfig):
 
     with contextlib.ExitStack() as stack:
         try:
-            ours = Worker(stack, tmp_path, OURS, *shape)
+            ours = Worker(stack, tmp_path, environment, OURS, *shape)
         except OutOfMemoryError:
             pytest.skip("this batch does not fit on this GPU")
         peers = _peers(model, pytestconfig)
