@@ -10,37 +10,55 @@ import sys
 import numpy as np
 
 import kernels_ref
+from kernels_cpu._support.compiler import inlined
 from kernels_cpu._support.product import product
 from kernels_cpu._support.threads import Array, kernel, nothing, tasks
-from kernels_cpu._support.vectors import LANES, full, if_less, lane_numbers, lane_sum, load, store
+from kernels_cpu._support.vectors import (
+    LANES,
+    Vector,
+    full,
+    if_less,
+    lane_numbers,
+    lane_sum,
+    load,
+    store,
+)
 
 # Apple's BLAS has the chip's matrix unit, which no compiler can reach.
 _BLAS_IS_FASTER = sys.platform == "darwin" and platform.machine() == "arm64"
 FEW_ROWS = 8
-_OUTPUTS_IN_A_TASK = 64
 
 
 def is_left_to_blas(x: Array) -> bool:
     return _BLAS_IS_FASTER and x.dtype == np.float32
 
 
+@inlined
+def _add_in_lane(outputs: Vector, lane: int, products: Vector) -> Vector:
+    return outputs + if_less(lane_numbers() - lane, 1, lane_sum(products), 0.0)
+
+
 @kernel
 def _dot_products(worker: int, out_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array) -> None:
-    (N, C), F = x_NC.shape, len(weight_FC)
-    for task in tasks(worker, -(-F // _OUTPUTS_IN_A_TASK)):
-        for f in range(task * _OUTPUTS_IN_A_TASK, min((task + 1) * _OUTPUTS_IN_A_TASK, F), LANES):
-            for n in range(N):
-                outputs = load(bias_F, f) if len(bias_F) else full(0.0)
-                for i in range(0, min(LANES, F - f), 2):  # two outputs share each load of x
-                    first, second = weight_FC[f + i], weight_FC[min(f + i + 1, F - 1)]
-                    sums, more_sums = full(0.0), full(0.0)
-                    for c in range(0, C, LANES):
-                        x = load(x_NC[n], c)
-                        sums += x * load(first, c)
-                        more_sums += x * load(second, c)
-                    outputs += if_less(lane_numbers() - i, 1, lane_sum(sums), 0.0)
-                    outputs += if_less(lane_numbers() - (i + 1), 1, lane_sum(more_sums), 0.0)
-                store(out_NF[n], f, outputs)
+    """It reads four rows at once, far apart. Memory serves such streams twice as fast as one."""
+    (N, C), last = x_NC.shape, len(weight_FC) - 1
+    for task in tasks(worker, last // (4 * LANES) + 1):
+        f0 = task * 4 * LANES
+        f1, f2, f3 = f0 + LANES, f0 + 2 * LANES, f0 + 3 * LANES
+        for n in range(N):
+            y0, y1, y2, y3 = load(bias_F, f0), load(bias_F, f1), load(bias_F, f2), load(bias_F, f3)
+            for i in range(LANES):
+                w0, w1 = weight_FC[min(f0 + i, last)], weight_FC[min(f1 + i, last)]
+                w2, w3 = weight_FC[min(f2 + i, last)], weight_FC[min(f3 + i, last)]
+                s0 = s1 = s2 = s3 = full(0.0)
+                for c in range(0, C, LANES):
+                    x = load(x_NC[n], c)
+                    s0, s1 = s0 + x * load(w0, c), s1 + x * load(w1, c)
+                    s2, s3 = s2 + x * load(w2, c), s3 + x * load(w3, c)
+                y0, y1 = _add_in_lane(y0, i, s0), _add_in_lane(y1, i, s1)
+                y2, y3 = _add_in_lane(y2, i, s2), _add_in_lane(y3, i, s3)
+            for f, y in ((f0, y0), (f1, y1), (f2, y2), (f3, y3)):
+                store(out_NF[n], f, y)
 
 
 def linear_forward(

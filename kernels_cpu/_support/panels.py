@@ -15,11 +15,12 @@ from numba.extending import intrinsic
 from kernels_cpu import _tiles
 from kernels_cpu._support.compiler import inlined
 from kernels_cpu._support.threads import Array
-from kernels_cpu._support.vectors import LANES, full, load, store
+from kernels_cpu._support.vectors import LANES, full, load, prefetch, store
 from kernels_cpu._tiles import processor
 from kernels_cpu._tiles.tile import BYTE, NUMBER, SIDE, WORD, Tile, offset
 
 _BYTES = BYTE.as_pointer()
+_ROWS_AHEAD = 8
 
 
 def _tile_for(matrix: Any) -> Tile:
@@ -169,6 +170,9 @@ def fill_panels(panels: Array, b_KN: Array) -> None:
     """Copy each 32 columns of a matrix into a panel."""
     K, N = b_KN.shape
     for k in range(0, padded(K), 2):
+        for n in range(0, N, SIDE):  # the processor cannot foresee rows that lie so far apart
+            prefetch(b_KN[min(k + _ROWS_AHEAD, K - 1)], n)
+            prefetch(b_KN[min(k + _ROWS_AHEAD + 1, K - 1)], n)
         for n in range(0, padded(N), LANES):
             first = load(b_KN[k], n) if k < K else full(0.0)
             second = load(b_KN[k + 1], n) if k + 1 < K else full(0.0)

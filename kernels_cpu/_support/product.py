@@ -42,12 +42,12 @@ GELU = 1  # other = x;  out = gelu(x + bias)
 GELU_SLOPE = 2  # out = x * gelu'(other + bias), whose column sums are kept for each strip
 
 _DEPTH_BYTES = 2048  # of a row of `a` at a time
-_PANEL_BYTES = 384 << 10  # of a task's panels: a good part of an L2 cache
-_MOST_COLUMNS = 512
+_PANEL_BYTES = 576 << 10  # of a task's panels: a good part of an L2 cache
+_MOST_COLUMNS = 768
 _MOST_ROWS = 1024  # of a block whose sums must wait for the next part of the depth
 _LEAST_SHARED_WORK = 1 << 19  # multiplications; a smaller product is left to one thread
 _NO_TOTALS = np.empty((1, 0), np.float32)
-_TRANSPOSED_STRIPS = 4  # of a transposed `a` are copied together, to read whole cache lines
+_TRANSPOSED_STRIPS = 8  # of a transposed `a` are copied together, to read whole cache lines
 
 
 @inlined
@@ -144,9 +144,13 @@ def _even_part(size: int, parts: int) -> int:
 
 
 @functools.lru_cache(1024)
-def _blocks(G: int, M: int, N: int, K: int, itemsize: int, threads: int) -> tuple[int, int, int]:
+def _blocks(
+    G: int, M: int, N: int, K: int, itemsize: int, a_is_transposed: bool, threads: int
+) -> tuple[int, int, int]:
     """The rows, columns and depth of a block."""
-    depth = _even_part(K, math.ceil(K * itemsize / _DEPTH_BYTES))
+    # Each block across copies a transposed `a` anew, so there they are shallower and wider.
+    depth_bytes = _DEPTH_BYTES // 2 if a_is_transposed else _DEPTH_BYTES
+    depth = _even_part(K, math.ceil(K * itemsize / depth_bytes))
     across = math.ceil(N / min(_PANEL_BYTES // (depth * itemsize) // SIDE * SIDE, _MOST_COLUMNS))
     down = math.ceil(M / _MOST_ROWS) if depth < K else 1
     while True:
@@ -187,8 +191,8 @@ def product(
     (G, M, N), K, dtype = out_GMN.shape, a_GMK.shape[2], a_GMK.dtype
     if a_GMK.shape != (G, M, K) or b_GKN.shape != (G, K, N):
         raise ValueError(f"{a_GMK.shape} times {b_GKN.shape} does not give {out_GMN.shape}")
-    rows, columns, depth = _blocks(G, M, N, K, dtype.itemsize, team().size)
     (a_G, a_is_transposed), (b_G, b_is_transposed) = _by_rows(a_GMK), _by_rows(b_GKN)
+    rows, columns, depth = _blocks(G, M, N, K, dtype.itemsize, a_is_transposed, team().size)
     _product(
         out_GMN, out_GMN if other_GMN is None else other_GMN, a_G, b_G,
         or_nothing(bias_N, dtype), _NO_TOTALS if totals_SN is None else totals_SN,

@@ -246,6 +246,19 @@ def store(_: Any, row: Any, start: Any, x: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, row: Any, place: Any) -> Any:
+    """Ask for an element to be brought into the cache. It may lie anywhere, even past the row."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = context.make_array(row)(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), ir.IntType(8).as_pointer())
+        to_read, keep_near, is_data = _I32(0), _I32(3), _I32(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, to_read, keep_near, is_data)
+
+    return types.void(row, types.int64), codegen
+
+
+@intrinsic
 def rounded(_: Any, x: Any, like: Any) -> Any:
     """What `load` would give after `store` into an array such as `like`."""
     return _emitting(_FLOATS(x, like), lambda b, x, _: _widen(b, _narrow(b, x, like)))
