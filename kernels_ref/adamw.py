@@ -63,24 +63,13 @@ def adamw_update(
     grad_scale, correction1, correction2 = plan_3.tolist()
     if grad_scale == 0:
         return
-    root = math.sqrt(correction2)  # moved out of the square root, to save a pass
 
     def block(part: slice) -> None:
-        w, m, v = master_N[part], m_N[part], v_N[part]
-        work = grads_N[part] * (grad_scale * (1 - beta1))
-        m *= beta1
-        m += work
-        np.square(work, out=work)
-        work *= (1 - beta2) / (1 - beta1) ** 2
-        v *= beta2
-        v += work
-        np.sqrt(v, out=work)
-        work += eps * root
-        np.divide(m, work, out=work)
-        work *= lr * root / correction1
-        if weight_decay:
-            w[: max(decayed - part.start, 0)] *= 1 - lr * weight_decay
-        w -= work
+        w, grad = master_N[part], grads_N[part] * grad_scale
+        m_N[part] = m = beta1 * m_N[part] + (1 - beta1) * grad
+        v_N[part] = v = beta2 * v_N[part] + (1 - beta2) * grad**2
+        w[: max(decayed - part.start, 0)] *= 1 - lr * weight_decay
+        w -= lr / correction1 * m / (np.sqrt(v / correction2) + eps)
         if rounded_N is not None:
             rounded_N[part] = w
 

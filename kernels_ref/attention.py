@@ -7,14 +7,14 @@ heads. Query [g, h] meets key [h]. Query head (g, h) writes head h * G + g of th
 A row may be packed with several documents. `positions_BT` then counts from 0 within each, and a
 query sees only its own document. With `seeds_BH`, the softmax's result has dropout.
 
-A band of queries meets only the keys up to its own end. That skips the masked half of the scores,
-and keeps memory linear in T. Scores are held as keys by queries, because NumPy is far quicker to
-reduce and to broadcast down columns than along short rows. `lse` is in base 2, as the Triton kernel
-wants it, but the sums here use `exp`: NumPy's `exp2` is far slower on -inf.
+`_attend` and `_attend_backward` are the formulas. The rest gives them a band of queries at a time,
+with the keys up to the band's end. That skips the masked half, and keeps memory linear in T.
 """
 
 import itertools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -24,26 +24,60 @@ from kernels_ref._support.dropout import is_kept
 __all__ = ["attention_backward", "attention_forward"]
 
 _BAND = 128
-# `fmin` with this hides the future, and leaves other scores as they are, since it passes over NaN.
-_MASK_KQ = np.where(np.tri(_BAND, k=-1), -np.inf, np.nan).astype(np.float32)
+_IS_FUTURE_QK = np.tri(_BAND, k=-1, dtype=bool).T
 
 
-def _by_set(qkv_BT3HD: Array) -> Array:
-    """A view of packed QKV as (G + 2, B, H, T, D)."""
-    return qkv_BT3HD.transpose(2, 0, 3, 1, 4)
+def _scores(q_QD: Array, k_KD: Array) -> Array:
+    """q @ k.T / sqrt(D), with -inf for the future. The last query belongs with the last key."""
+    Q, D = q_QD.shape[-2:]
+    scores_QK = _times_transposed(q_QD / math.sqrt(D), k_KD)
+    np.copyto(scores_QK[..., -Q:], -np.inf, where=_IS_FUTURE_QK[:Q, :Q])
+    return scores_QK
 
 
-def _by_query_set(x_BTHD: Array, G: int) -> Array:
-    """A view of an output as (G, B, H, T, D)."""
+def _attend(q_QD: Array, k_KD: Array, v_KD: Array, kept_QK: Array | None) -> tuple[Array, Array]:
+    """The output, and each query's log-sum-exp in base 2. Axes before these are rows and heads."""
+    scores_QK = _scores(q_QD, k_KD)
+    peak_Q1 = scores_QK.max(-1, keepdims=True)
+    p_QK = np.exp(scores_QK - peak_Q1)
+    total_Q1 = p_QK.sum(-1, keepdims=True)
+    out_QD = _dropped(p_QK, kept_QK) @ v_KD / total_Q1
+    return out_QD, (peak_Q1 + np.log(total_Q1)) / math.log(2)
+
+
+def _attend_backward(
+    dout_QD: Array, out_QD: Array, lse_Q1: Array,
+    q_QD: Array, k_KD: Array, v_KD: Array, kept_QK: Array | None,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    """The gradients of q, k and v."""
+    p_QK = np.exp(_scores(q_QD, k_KD) - lse_Q1 * math.log(2))
+    dv_KD = _dropped(p_QK, kept_QK).mT @ dout_QD
+    dp_QK = _dropped(_times_transposed(dout_QD, v_KD), kept_QK)
+    # Softmax's backward is p * (dp - sum(p * dp)), and that sum equals sum(dout * out).
+    dscores_QK = p_QK * (dp_QK - np.vecdot(dout_QD, out_QD)[..., None])
+    root = math.sqrt(q_QD.shape[-1])
+    return dscores_QK @ k_KD / root, dscores_QK.mT @ (q_QD / root), dv_KD
+
+
+def _dropped(x_QK: Array, kept_QK: Array | None) -> Array:
+    return x_QK if kept_QK is None else x_QK * kept_QK
+
+
+def _times_transposed(a_QD: Array, b_KD: Array) -> Array:
+    """a @ b.T, stored column by column, since NumPy is then far quicker to sum along its rows."""
+    return np.asarray(b_KD @ a_QD.mT).mT
+
+
+def _split(qkv_BT3HD: Array) -> tuple[Array, Array, Array]:
+    """Views of q as (B, H, G, T, D), and of k and v as (B, H, 1, T, D)."""
+    qkv_BH3TD = qkv_BT3HD.transpose(0, 3, 2, 1, 4)
+    return qkv_BH3TD[:, :, :-2], qkv_BH3TD[:, :, -2:-1], qkv_BH3TD[:, :, -1:]
+
+
+def _like_queries(x_BTHD: Array, H: int) -> Array:
+    """A view of an output as (B, H, G, T, D)."""
     B, T, _, D = x_BTHD.shape
-    return x_BTHD.reshape(B, T, -1, G, D).transpose(3, 0, 2, 1, 4)
-
-
-def _scores(scaled_q_BHTD: Array, k_BHTD: Array, band: slice) -> Array:
-    scores_BHKQ: Array = k_BHTD[:, :, : band.stop] @ scaled_q_BHTD[:, :, band].mT
-    size = band.stop - band.start
-    np.fmin(scores_BHKQ[:, :, band], _MASK_KQ[:size, :size], out=scores_BHKQ[:, :, band])
-    return scores_BHKQ
+    return x_BTHD.reshape(B, T, H, -1, D).transpose(0, 2, 3, 1, 4)
 
 
 def _documents(B: int, T: int, positions_BT: Array | None) -> list[tuple[slice, slice]]:
@@ -57,11 +91,30 @@ def _documents(B: int, T: int, positions_BT: Array | None) -> list[tuple[slice, 
     return documents
 
 
-def _dropout_factors(seeds_BH: Array, times: slice, band: slice, rate: float, like: Array) -> Array:
-    """What dropout multiplies a band of scores by: 0, or 1 / (1 - rate)."""
-    keys_K = times.start + np.arange(band.stop)
-    is_kept_BHKQ = is_kept(seeds_BH[:, :, None, None], keys_K[band], keys_K[:, None], rate)
-    return np.asarray(is_kept_BHKQ * like.dtype.type(1 / (1 - rate)))
+def _over_bands(
+    work: Callable[[Any, Any, Array | None], None], qkv_BT3HD: Array, positions_BT: Array | None,
+    dropout: float, seeds_BH: Array | None,
+) -> None:  # fmt: skip
+    """Call `work(queries, keys, kept)`. The first two index what `_split` gives.
+
+    `kept` is what dropout multiplies each score by: 0, or 1 / (1 - dropout).
+    """
+    B, T, sets, H, _ = qkv_BT3HD.shape
+
+    def some_heads(rows: slice, times: slice, heads: slice) -> None:
+        for g in range(sets - 2):
+            for band in spans(times.stop - times.start, _BAND):
+                first, stop = times.start + band.start, times.start + band.stop
+                kept = None
+                if seeds_BH is not None:
+                    seeds = seeds_BH.reshape(B, H, -1)[rows, heads, g, None, None]
+                    lines, columns = np.arange(first, stop), np.arange(times.start, stop)
+                    kept = is_kept(seeds, lines, columns[:, None], dropout).mT
+                    kept = kept * qkv_BT3HD.dtype.type(1 / (1 - dropout))
+                queries, keys = slice(first, stop), slice(times.start, stop)
+                work((rows, heads, g, queries), (rows, heads, 0, keys), kept)
+
+    over_heads(some_heads, _documents(B, T, positions_BT), H, _BAND)
 
 
 def attention_forward(
@@ -69,32 +122,14 @@ def attention_forward(
     *, positions_BT: Array | None = None, dropout: float = 0.0, seeds_BH: Array | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `out_BTHD`, and `lse_BHT` with each row's base-2 log-sum-exp."""
-    B, T, sets, H, D = qkv_BT3HD.shape
-    G = sets - 2
-    out_GBHTD, lse_BHGT = _by_query_set(out_BTHD, G), lse_BHT.reshape(B, H, G, T)
+    B, T, _, H, _ = qkv_BT3HD.shape
+    q, k, v = _split(qkv_BT3HD)
+    out, lse = _like_queries(out_BTHD, H), lse_BHT.reshape(B, H, -1, T, 1)
 
-    def some_heads(rows: slice, times: slice, heads: slice) -> None:
-        *queries, k_BHTD, v_BHTD = _by_set(qkv_BT3HD)[:, rows, heads, times]
-        for g, q_BHTD in enumerate(queries):
-            scaled_q_BHTD = q_BHTD * D**-0.5
-            out_BHTD, own_lse_BHT = (
-                out_GBHTD[g, rows, heads, times],
-                lse_BHGT[rows, heads, g, times],
-            )
-            for band in spans(times.stop - times.start, _BAND):
-                p_BHKQ = _scores(scaled_q_BHTD, k_BHTD, band)
-                peak_BHQ = p_BHKQ.max(2)
-                p_BHKQ -= peak_BHQ[:, :, None]
-                np.exp(p_BHKQ, out=p_BHKQ)
-                normaliser_BHQ = np.einsum("bhkq->bhq", p_BHKQ)
-                if seeds_BH is not None:
-                    seeds = seeds_BH[rows, g::G][:, heads]
-                    p_BHKQ *= _dropout_factors(seeds, times, band, dropout, p_BHKQ)
-                mixed_BHQD = p_BHKQ.mT @ v_BHTD[:, :, : band.stop]
-                np.divide(mixed_BHQD, normaliser_BHQ[..., None], out=out_BHTD[:, :, band])
-                own_lse_BHT[:, :, band] = (peak_BHQ + np.log(normaliser_BHQ)) / math.log(2)
+    def band(queries: Any, keys: Any, kept: Array | None) -> None:
+        out[queries], lse[queries] = _attend(q[queries], k[keys], v[keys], kept)
 
-    over_heads(some_heads, _documents(B, T, positions_BT), H, _BAND)
+    _over_bands(band, qkv_BT3HD, positions_BT, dropout, seeds_BH)
 
 
 @quietly()
@@ -104,41 +139,20 @@ def attention_backward(
     positions_BT: Array | None = None, dropout: float = 0.0, seeds_BH: Array | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `dqkv_BT3HD`. Overwrite, or add to, `dbias_3HD` with its sum over B and T."""
-    B, T, sets, H, D = qkv_BT3HD.shape
-    G = sets - 2
-    out_GBHTD, dout_GBHTD = _by_query_set(out_BTHD, G), _by_query_set(dout_BTHD, G)
-    lse_BHGT = lse_BHT.reshape(B, H, G, T) * math.log(2)
+    B, T, _, H, _ = qkv_BT3HD.shape
+    (q, k, v), (dq, dk, dv) = _split(qkv_BT3HD), _split(dqkv_BT3HD)
+    out, dout = _like_queries(out_BTHD, H), _like_queries(dout_BTHD, H)
+    lse = lse_BHT.reshape(B, H, -1, T, 1)
+    dk[...] = dv[...] = 0
 
-    # With p as keys by queries, and delta = sum(dout * out) for each query:
-    # dv = dropout(p) @ dout      ds = p * (dropout(v @ dout.T) - delta)
-    # dk = ds @ q / sqrt(D)       dq = ds.T @ k / sqrt(D)
-    def some_heads(rows: slice, times: slice, heads: slice) -> None:
-        *queries, k_BHTD, v_BHTD = _by_set(qkv_BT3HD)[:, rows, heads, times]
-        dqkv_3BHTD = _by_set(dqkv_BT3HD)[:, rows, heads, times]
-        dk_BHTD, dv_BHTD = dkv_2BHTD = np.zeros((2, *k_BHTD.shape), k_BHTD.dtype)
-        for g, q_BHTD in enumerate(queries):
-            scaled_q_BHTD, dout_BHTD = q_BHTD * D**-0.5, dout_GBHTD[g, rows, heads, times]
-            delta_BHT = np.einsum("bhtd,bhtd->bht", dout_BHTD, out_GBHTD[g, rows, heads, times])
-            for band in spans(times.stop - times.start, _BAND):
-                seen = slice(band.stop)
-                p_BHKQ = _scores(scaled_q_BHTD, k_BHTD, band)
-                p_BHKQ -= lse_BHGT[rows, heads, g, times][:, :, None, band]
-                np.exp(p_BHKQ, out=p_BHKQ)
-                ds_BHKQ, dropped_BHKQ = v_BHTD[:, :, seen] @ dout_BHTD[:, :, band].mT, p_BHKQ
-                if seeds_BH is not None:
-                    seeds = seeds_BH[rows, g::G][:, heads]
-                    factors_BHKQ = _dropout_factors(seeds, times, band, dropout, p_BHKQ)
-                    ds_BHKQ *= factors_BHKQ
-                    dropped_BHKQ = p_BHKQ * factors_BHKQ
-                ds_BHKQ -= delta_BHT[:, :, None, band]
-                ds_BHKQ *= p_BHKQ
-                dv_BHTD[:, :, seen] += dropped_BHKQ @ dout_BHTD[:, :, band]
-                dk_BHTD[:, :, seen] += ds_BHKQ @ scaled_q_BHTD[:, :, band]
-                dq_BHQD = ds_BHKQ.mT @ k_BHTD[:, :, seen]
-                np.multiply(dq_BHQD, D**-0.5, out=dqkv_3BHTD[g, :, :, band])
-        dqkv_3BHTD[G:] = dkv_2BHTD
+    def band(queries: Any, keys: Any, kept: Array | None) -> None:
+        dq[queries], dk_KD, dv_KD = _attend_backward(
+            dout[queries], out[queries], lse[queries], q[queries], k[keys], v[keys], kept
+        )
+        dk[keys] += dk_KD
+        dv[keys] += dv_KD
 
-    over_heads(some_heads, _documents(B, T, positions_BT), H, _BAND)
+    _over_bands(band, qkv_BT3HD, positions_BT, dropout, seeds_BH)
     if dbias_3HD is not None:
         sums = column_sums(dqkv_BT3HD.reshape(B * T, -1))
         store(dbias_3HD, sums.reshape(dbias_3HD.shape), accumulate)

@@ -36,16 +36,14 @@ def cross_entropy(
     def block(rows: slice) -> None:
         logits = logits_NV[rows, :vocab_size]
         at_target = np.arange(len(logits)), columns_N[rows]
-        in_place = None if loss_scale_1 is None else logits
-        p = np.subtract(logits, logits.max(1, keepdims=True), out=in_place)
-        target_logit = p[at_target]
-        np.exp(p, out=p)
+        peak = logits.max(1)
+        p = np.exp(logits - peak[:, None])
         normaliser = p.sum(1)
-        losses_N[rows] = np.where(scored_N[rows], np.log(normaliser) - target_logit, 0)
+        losses_N[rows] = np.where(scored_N[rows], peak - logits[at_target] + np.log(normaliser), 0)
         if loss_scale_1 is not None:
             factor = scored_N[rows] * (loss_scale_1 * scale)
-            p *= (factor / normaliser)[:, None]
-            p[at_target] -= factor
+            logits[...] = p * (factor / normaliser)[:, None]
+            logits[at_target] -= factor
             logits_NV[rows, vocab_size:] = 0
 
     over_rows(block, logits_NV)
@@ -76,8 +74,7 @@ def logit_statistics(
     def block(rows: slice) -> None:
         logits = logits_NV[rows, :vocab_size]
         statistics_N3[rows, 0] = peak = logits.max(1)
-        p = logits - peak[:, None]
-        statistics_N3[rows, 1] = np.exp(p, out=p).sum(1)
+        statistics_N3[rows, 1] = np.exp(logits - peak[:, None]).sum(1)
 
     over_rows(block, logits_NV)
 
@@ -103,9 +100,7 @@ def split_cross_entropy(
 
     def block(rows: slice) -> None:
         p = logits_NV[rows, :vocab_size]
-        p -= peak_N[rows, None]
-        np.exp(p, out=p)
-        p *= (factor_N[rows] / normaliser_N[rows])[:, None]
+        p[...] = np.exp(p - peak_N[rows, None]) * (factor_N[rows] / normaliser_N[rows])[:, None]
         p[np.arange(len(p)), columns_N[rows]] -= here_N[rows] * factor_N[rows]
         logits_NV[rows, vocab_size:] = 0
 

@@ -19,47 +19,29 @@ _LINEAR = math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
 
 
-def _odd_cubic(z: Array, linear: float, cubic: float) -> Array:
-    """linear * z + cubic * z^3, with one temporary."""
-    result: Array = np.square(z)
-    result *= cubic
-    result += linear
-    result *= z
-    return result
+def _gate(z: Array) -> Array:
+    """(1 + tanh(u)) / 2"""
+    return np.asarray(1 / (1 + np.exp(z * (-2 * _LINEAR - 2 * _CUBIC * z**2))))
 
 
-def _divisor(z: Array) -> Array:
-    divisor = _odd_cubic(z, -2 * _LINEAR, -2 * _CUBIC)
-    np.exp(divisor, out=divisor)
-    divisor += 1
-    return divisor
+def _gelu(z: Array, erf: bool) -> Array:
+    return np.asarray(z * (cumulative_and_density(z)[0] if erf else _gate(z)))
 
 
-def _tanh_slope(z: Array) -> Array:
-    """gate * (1 + (1 - gate) * 2 * z * u'(z)), where gate = 1 / divisor."""
-    gate = _divisor(z)
-    np.divide(1, gate, out=gate)
-    slope = _odd_cubic(z, 2 * _LINEAR, 6 * _CUBIC)
-    slope *= 1 - gate
-    slope += 1
-    slope *= gate
-    return slope
-
-
-def _erf_slope(z: Array) -> Array:
-    cumulative, density = cumulative_and_density(z)
-    return np.asarray(cumulative + z * density)
+def _slope(z: Array, erf: bool) -> Array:
+    if erf:
+        cumulative, density = cumulative_and_density(z)
+        return np.asarray(cumulative + z * density)
+    gate, slope_of_2u = _gate(z), 2 * _LINEAR + 6 * _CUBIC * z**2
+    return np.asarray(gate + z * gate * (1 - gate) * slope_of_2u)
 
 
 def gelu_forward(out_NF: Array, x_NF: Array, bias_F: Array | None, *, erf: bool = False) -> None:
     """Overwrite `out_NF` with gelu(x + bias)."""
 
     def block(rows: slice) -> None:
-        z = x_NF[rows] if bias_F is None else np.add(x_NF[rows], bias_F, out=out_NF[rows])
-        if erf:
-            np.multiply(z, cumulative_and_density(z)[0], out=out_NF[rows])
-        else:
-            np.divide(z, _divisor(z), out=out_NF[rows])
+        z = x_NF[rows] if bias_F is None else x_NF[rows] + bias_F
+        out_NF[rows] = _gelu(z, erf)
 
     over_rows(block, x_NF)
 
@@ -73,7 +55,7 @@ def gelu_backward(
 
     def block(rows: slice) -> Array | None:
         z = x_NF[rows] if bias_F is None else x_NF[rows] + bias_F
-        grad_NF[rows] *= _erf_slope(z) if erf else _tanh_slope(z)
+        grad_NF[rows] *= _slope(z, erf)
         return None if dbias_F is None else column_sums(grad_NF[rows])
 
     store_sum(dbias_F, over_rows(block, x_NF), accumulate)

@@ -18,6 +18,10 @@ def _row_means(x_NC: Array) -> Array:
     return np.asarray(np.einsum("nc->n", x_NC) / x_NC.shape[1])  # quicker than mean on short rows
 
 
+def _scaled_and_shifted(normed_NC: Array, weight_C: Array, bias_C: Array | None) -> Array:
+    return np.asarray(normed_NC * weight_C if bias_C is None else normed_NC * weight_C + bias_C)
+
+
 def layernorm_forward(
     out_NC: Array, mean_N: Array | None, rstd_N: Array,
     residual_NC: Array, weight_C: Array, bias_C: Array | None,
@@ -41,12 +45,9 @@ def layernorm_forward(
             x = add_rows(stream_NC, residual_NC, branch_NC, branch_bias_C, rows, seeds_B, dropout)
         if mean_N is not None:
             mean_N[rows] = _row_means(x)
-            x = np.subtract(x, mean_N[rows, None], out=out_NC[rows])
+            x = x - mean_N[rows, None]
         rstd_N[rows] = 1 / np.sqrt(np.vecdot(x, x) / len(weight_C) + eps)
-        out = np.multiply(x, rstd_N[rows, None], out=out_NC[rows])
-        out *= weight_C
-        if bias_C is not None:
-            out += bias_C
+        out_NC[rows] = _scaled_and_shifted(x * rstd_N[rows, None], weight_C, bias_C)
 
     over_rows(block, out_NC)
 
@@ -70,27 +71,19 @@ def layernorm_backward(
         raise ValueError("out_NC and bias_C must be given together, if the norm has a bias")
 
     def block(rows: slice) -> tuple[Array | None, ...]:
-        dout, rstd = dout_NC[rows], rstd_N[rows, None]
-        if mean_N is None:
-            normed = stream_NC[rows] * rstd
-        else:
-            normed = stream_NC[rows] - mean_N[rows, None]
-            normed *= rstd
+        x, dout, rstd = stream_NC[rows], dout_NC[rows], rstd_N[rows, None]
+        normed = (x if mean_N is None else x - mean_N[rows, None]) * rstd
         if out_NC is not None:
-            out = np.multiply(normed, weight_C, out=out_NC[rows])
-            if bias_C is not None:
-                out += bias_C
-        dweight = None if dweight_C is None else np.einsum("nc,nc->c", dout, normed)
+            out_NC[rows] = _scaled_and_shifted(normed, weight_C, bias_C)
 
         # dx = rstd * (dnormed - mean(dnormed) - normed * mean(dnormed * normed))
-        dx = dout * weight_C
-        normed *= np.vecdot(dx, normed)[:, None] / len(weight_C)
+        dnormed = dout * weight_C
+        dx = dnormed - normed * (np.vecdot(dnormed, normed)[:, None] / len(weight_C))
         if mean_N is not None:
-            dx -= _row_means(dx)[:, None]
-        dx -= normed
-        dx *= rstd
-        store(dstream_NC[rows], dx, add_to_stream)
+            dx -= _row_means(dnormed)[:, None]
+        store(dstream_NC[rows], rstd * dx, add_to_stream)
 
+        dweight = None if dweight_C is None else np.einsum("nc,nc->c", dout, normed)
         dbias = None if dbias_C is None else column_sums(dout)
         dbranch_bias = None if dbranch_bias_C is None else column_sums(dstream_NC[rows])
         return dweight, dbias, dbranch_bias

@@ -28,10 +28,9 @@ def muon_direction(
         return
 
     def block(part: slice) -> None:
-        m, new = m_N[part], grads_N[part] * ((1 - beta) * grad_scale)
-        m *= beta
-        m += new
-        np.add(beta * m, new, out=direction_N[part])
+        new = (1 - beta) * grad_scale * grads_N[part]
+        m_N[part] = beta * m_N[part] + new
+        direction_N[part] = beta * m_N[part] + new
 
     over_rows(block, m_N)
 
@@ -55,13 +54,9 @@ def newton_schulz_step(
     def some_matrices(some: slice) -> None:
         x, (gram, bracket) = x_KRC[some], work_2KSS[:, some]
         wide = x if is_wide else x.mT
-        np.matmul(wide, wide.mT, out=gram)
-        np.matmul(gram, gram.mT, out=bracket)  # A is symmetric, so BLAS does half the work for this
-        bracket *= c
-        bracket += b * gram
-        left, right = (bracket, x) if is_wide else (x, bracket)
-        np.matmul(left, right, out=out_KRC[some])
-        out_KRC[some] += a * x
+        gram[...] = wide @ wide.mT
+        bracket[...] = b * gram + c * (gram @ gram.mT)  # A is symmetric, which halves BLAS's work
+        out_KRC[some] = a * x + (bracket @ x if is_wide else x @ bracket)
 
     over_matrices(some_matrices, x_KRC)
 

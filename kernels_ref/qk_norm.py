@@ -44,8 +44,7 @@ def qk_norm_forward(
 
     def block(rows: slice) -> None:
         x = qkv_N3HD[rows]
-        out = np.multiply(x, _rstd(x, eps)[..., None], out=out_N3HD[rows])
-        out *= weights_3HD
+        out_N3HD[rows] = x * _rstd(x, eps)[..., None] * weights_3HD
 
     over_rows(block, qkv_N3HD)
     if turns_2SR is not None:

@@ -12,20 +12,12 @@ from kernels_ref._support.blocks import Array, over_rows
 __all__ = ["silu_times_backward", "silu_times_forward", "swiglu_backward", "swiglu_forward"]
 
 
-def _divisor(gate: Array) -> Array:
-    """1 + exp(-gate), with one temporary."""
-    divisor: Array = np.negative(gate)
-    np.exp(divisor, out=divisor)
-    divisor += 1
-    return divisor
-
-
 def silu_times_forward(out_NF: Array, gate_NF: Array, up_NF: Array) -> None:
     """Overwrite `out_NF` with silu(gate) * up."""
 
     def block(rows: slice) -> None:
-        out = np.divide(gate_NF[rows], _divisor(gate_NF[rows]), out=out_NF[rows])
-        out *= up_NF[rows]
+        gate = gate_NF[rows]
+        out_NF[rows] = gate / (1 + np.exp(-gate)) * up_NF[rows]
 
     over_rows(block, out_NF)
 
@@ -35,16 +27,12 @@ def silu_times_backward(
 ) -> None:
     """Overwrite `dgate_NF` and `dup_NF`."""
 
-    # dup = dout * silu       dgate = dout * up * sigmoid * (1 + gate - silu)
     def block(rows: slice) -> None:
-        gate, divisor = gate_NF[rows], _divisor(gate_NF[rows])
-        slope = gate / divisor  # silu, so far
-        np.multiply(dout_NF[rows], slope, out=dup_NF[rows])
-        np.subtract(gate, slope, out=slope)
-        slope += 1
-        slope /= divisor
-        slope *= up_NF[rows]
-        np.multiply(dout_NF[rows], slope, out=dgate_NF[rows])
+        gate, dout = gate_NF[rows], dout_NF[rows]
+        sigmoid = 1 / (1 + np.exp(-gate))
+        silu = gate * sigmoid
+        dgate_NF[rows] = dout * up_NF[rows] * sigmoid * (1 + gate - silu)
+        dup_NF[rows] = dout * silu
 
     over_rows(block, dout_NF)
 

@@ -156,7 +156,10 @@ def _blas() -> Any:
 def blas_threads() -> int:
     """How many threads BLAS uses. OMP_NUM_THREADS and CPU affinity govern that, and so ours."""
     counts = [library["num_threads"] for library in _blas().info()]
-    return int(max(counts, default=os.cpu_count() or 1))
+    if counts:
+        return int(max(counts))
+    asked = os.environ.get("OMP_NUM_THREADS", "")  # Apple's BLAS does not tell its number
+    return max(int(asked), 1) if asked.isdecimal() else os.cpu_count() or 1
 
 
 def _threads() -> int:
