@@ -119,6 +119,35 @@ def test_tokens_to_adamws_best_loss(corpus, results, request):
     results.append(result)
 
 
+_LORA = "--model HuggingFaceTB/SmolLM2-135M-Instruct --lora-rank 8 --prompt-field question"
+_LORA += " --completion-field answer --steps 30 --batch-size 1 --total-batch-size 512 --seq-len 512"
+
+
+@pytest.mark.parametrize(
+    ("name", "corpus", "flags"),
+    [
+        ("fast-cpu", "tinyshakespeare.txt", "--config fast-cpu"),
+        ("LoRA", "gsm8k/train.jsonl.gz", f"{_LORA} --val-tokens 4096 --val-every 1000"),
+    ],
+    ids=["fast-cpu", "LoRA"],
+)
+def test_bf16_ends_where_fp32_does(name, corpus, flags, race, rehearsal):
+    if rehearsal or on_gpu():
+        pytest.skip("a figure for machines with no GPU, which has no toy size")
+    data, result = _corpus(corpus), Result(f"{name}, ours being bf16")
+
+    def in_type(dtype):
+        def one_round():
+            curve = _our_run(data, f"{flags} --kernels cpu --dtype {dtype} --sample-every 0")
+            result.losses[dtype] = [curve.val_loss]
+            return curve.seconds
+
+        return one_round
+
+    race(result, {"float32": in_type("float32"), OURS: in_type("bfloat16")}, 1)
+    assert result.losses["bfloat16"] == pytest.approx(result.losses["float32"], rel=0.005)
+
+
 def test_fast_124m_against_llmcs_recipe(race):
     """Both make one pass over the novels, in steps that are small enough to leave a few hundred."""
     if not on_gpu():

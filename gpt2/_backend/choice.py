@@ -124,7 +124,7 @@ def select_backend(
         if require_gpu:
             raise UserError(f"a GPU is required, but {obstacle}")
     elif on_a_cpu is not None and kernels == "auto" and not require_gpu:
-        log.info("This run stays on the CPU, where it began. --kernels triton moves it to the GPU.")
+        log.info("This run was last on a CPU, and stays there. --kernels triton uses the GPU.")
     else:
         from gpt2._backend.guard import explaining_failures
 
@@ -132,16 +132,18 @@ def select_backend(
             return _gpu_backend(dtype, tf32, local_rank)
 
     if on_a_cpu is not None:
-        kernels = kernels if kernels in ("cpu", "numpy") else on_a_cpu[0]
-    backend = None
-    if kernels != "numpy":
-        backend = _compiled_backend(dtype or (on_a_cpu[1] if on_a_cpu else None), trains)
-    backend = backend or numpy_backend()
+        dtype = dtype or on_a_cpu[1]
+        if kernels not in ("cpu", "numpy"):
+            kernels = on_a_cpu[0]
+            if kernels == "numpy" and find_spec("numba"):
+                log.info("This run keeps its NumPy kernels. --kernels cpu would be faster.")
+    compiled = None if kernels == "numpy" else _compiled_backend(dtype, trains)
+    backend = compiled or numpy_backend()
     if obstacle is not None:
         kind = "NumPy kernels on" if backend.name == "numpy" else "compiled kernels for"
         log.info("Falling back to the %s the CPU: %s.", kind, obstacle)
     if kernels != "numpy" and not find_spec("numba"):
-        log.info('`pip install ".[cpu]"` adds compiled kernels, which train 2 to 4 times as fast.')
+        log.info('`pip install ".[cpu]"` adds compiled kernels, which train up to 3 times as fast.')
     if dtype not in (None, backend.dtype):
         log.info("These kernels have no fast %s, so this run computes in %s.", dtype, backend.dtype)
     return backend
@@ -158,6 +160,8 @@ def _compiled_backend(dtype: str | None, trains: bool) -> Backend | None:
 
         if dtype not in ("float32", "bfloat16"):
             dtype = "bfloat16" if trains and _tiles.is_bfloat16_faster() else "float32"
+        elif dtype == "bfloat16" and trains and not _tiles.is_bfloat16_faster():
+            log.info("This CPU has no fast bfloat16, so --dtype float32 would train sooner.")
         if dtype == "bfloat16" and not is_tile_right(dtype):
             log.warning(
                 "This CPU's bfloat16 products came out wrong, so float32 takes their place."

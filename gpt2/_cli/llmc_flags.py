@@ -230,7 +230,7 @@ def _from_python(flags: Mapping[str, Any], translation: Translation) -> None:
     }
     settings |= {name: True for name, on in switches.items() if on}
     if device == "cpu":
-        settings["kernels"] = "numpy"
+        settings["kernels"] = "cpu"
     elif device not in ("", "cuda", "cuda:0"):
         translation.notes.append(
             f"--device {device} has no effect: CUDA_VISIBLE_DEVICES chooses among NVIDIA and AMD "

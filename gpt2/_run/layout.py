@@ -70,9 +70,10 @@ def backend_for(
     on_a_cpu = None
     if earlier is not None and earlier["kernels"] in ("cpu", "numpy"):
         on_a_cpu = earlier["kernels"], earlier["dtype"]
+    may_plan_for_a_gpu = dry and config.kernels != "cpu" and config.dtype != "float32"
     backend = select_backend(
         config.kernels,
-        dtype=None if dry and config.kernels != "cpu" else config.dtype,
+        dtype=None if may_plan_for_a_gpu else config.dtype,
         tf32=config.tf32,
         require_gpu=config.require_gpu,
         local_rank=world.local_rank if world.size > 1 else None,

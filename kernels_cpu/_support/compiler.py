@@ -82,12 +82,13 @@ class Compiled:
             stack.enter_context(numba.core.event.install_listener("numba:compile", listener))
             if dispatcher.signatures:
                 dispatcher.disable_compile(False)
-            with contextlib.suppress(OSError):  # on a full disk, the code is compiled but not kept
-                try:
-                    dispatcher.compile(signature)
-                except (EOFError, pickle.UnpicklingError):  # the cache is damaged
-                    dispatcher.recompile()  # which empties it
-                    dispatcher.compile(signature)
+            try:
+                dispatcher.compile(signature)
+            except (OSError, EOFError, pickle.UnpicklingError):  # a full disk, or a damaged cache
+                with contextlib.suppress(OSError):
+                    dispatcher._cache.flush()
+                dispatcher._cache.disable()
+                dispatcher.compile(signature)
             dispatcher.disable_compile()  # so that it converts arguments to the types that it has
         self.call = dispatcher
 

@@ -5,6 +5,9 @@ import functools
 from kernels_cpu._tiles import amx, arm_bf16, avx512_bf16, plain, processor
 from kernels_cpu._tiles.tile import Tile
 
+# On Arm, LLVM lists few of a processor's features, and takes the others from its name.
+_ARM_SERVERS_WITH_BF16 = ("neoverse-v", "neoverse-n2", "neoverse-n3", "grace")
+
 
 @functools.cache
 def for_float32() -> Tile:
@@ -18,7 +21,7 @@ def for_bfloat16() -> Tile:
         return amx.TILE
     if "avx512bf16" in features:
         return avx512_bf16.TILE
-    if "bf16" in features:
+    if "bf16" in features or processor.name().startswith(_ARM_SERVERS_WITH_BF16):
         return arm_bf16.TILE
     return plain.widened(processor.register_lanes())
 
@@ -39,5 +42,5 @@ def is_bfloat16_faster() -> bool:
     if tile is avx512_bf16.TILE:
         return name.startswith("znver")
     if tile is arm_bf16.TILE:
-        return name.startswith(("neoverse", "grace"))
+        return name.startswith(_ARM_SERVERS_WITH_BF16)
     return tile is amx.TILE

@@ -62,5 +62,9 @@ def test_a_damaged_cache_is_compiled_again(tmp_path):
     _output(_start("float32", NUMBA_CACHE_DIR=tmp_path))
     for path in tmp_path.rglob("*.nb?"):
         path.write_bytes(b"")
+    later = [_output(_start("float32", NUMBA_CACHE_DIR=tmp_path)) for _ in range(3)]
+    assert "Compiling" in later[0] and "Compiling" not in later[-1]
+    for path in tmp_path.rglob("*.nbi"):  # these can now be neither read nor written
+        path.unlink()
+        path.mkdir()
     assert "Compiling" in _output(_start("float32", NUMBA_CACHE_DIR=tmp_path))
-    assert "Compiling" not in _output(_start("float32", NUMBA_CACHE_DIR=tmp_path))

@@ -99,13 +99,19 @@ def test_a_resumed_run_keeps_its_kernels_and_type(flags, kind):
     assert_same_run("whole", "cut")
 
 
-def test_a_run_in_bf16_resumes_in_the_base_install(monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_dry_run_names_the_tile_of_its_type(dtype, capsys):
+    assert run(f"--kernels auto --dtype {dtype} --dry-run") == 0
+    assert f"{_tiles.describe(dtype)}, in {dtype}" in "".join(capsys.readouterr())
+
+
+def test_a_run_in_bf16_resumes_in_the_base_install(monkeypatch, caplog):
     assert run(f"{_JOB} --kernels auto --out whole") == 0
     shutil.copytree("whole", "cut")
     cut_back("cut", 8)
     _remove_numba(monkeypatch)
     assert run("--resume --out cut", base="") == 0
-    assert _recorded("cut") == ("numpy", "float32")
+    assert _recorded("cut") == ("numpy", "float32") and "computes in float32" in caplog.text
     assert history("cut")[-1]["val_loss"] == pytest.approx(history("whole")[-1]["val_loss"], 1e-3)
 
 

@@ -58,6 +58,7 @@ def _operands(dtype):
         (plain.float32(16), _X86, "skylake-avx512", "vfmadd"),
         (plain.float32(8), _X86, "haswell", "vfmadd"),
         (arm_bf16.TILE, _ARM, "neoverse-v1", "bfdot"),
+        *((arm_bf16.TILE, _ARM, cpu, "bfdot") for cpu in ("neoverse-n2", "neoverse-n3", "grace")),
         (plain.float32(4), _ARM, "cortex-a76", "fmla"),
     ],
 )
@@ -170,7 +171,8 @@ def test_amx_with_its_instructions_emulated(adds):
         ("znver3", "avx", "widened bf16", False),
         ("sapphirerapids", "avx512f avx512bf16 amx-bf16", "AMX", True),
         ("cooperlake", "avx512f avx512bf16", "AVX512-BF16", False),
-        ("neoverse-v1", "bf16", "Arm bf16", True),
+        ("neoverse-v1", "neon", "Arm bf16", True),
+        ("neoverse-n1", "neon", "widened bf16", False),
         ("apple-m4", "bf16", "Arm bf16", False),
     ],
 )
