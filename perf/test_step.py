@@ -94,7 +94,7 @@ def test_step(shape, race, rehearsal, tmp_path, pytestconfig):
     environment = os.environ | _KEEP_FREED_MEMORY
     if pytestconfig.getoption("avx2"):
         environment |= machine.AS_AVX2 | _PYTORCH_ON_AVX2
-        result.name += ", AVX2 in fp32"
+        result = Result(f"{result.name}, AVX2", tokens=result.tokens)  # the ceiling is not AVX2's
     rounds = 15 if seq_len * batch < 1024 else 7
     if on_gpu() or rehearsal:
         rounds = 1 if rehearsal else 5

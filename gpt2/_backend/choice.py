@@ -143,7 +143,7 @@ def select_backend(
         kind = "NumPy kernels on" if backend.name == "numpy" else "compiled kernels for"
         log.info("Falling back to the %s the CPU: %s.", kind, obstacle)
     if kernels != "numpy" and not find_spec("numba"):
-        log.info('`pip install ".[cpu]"` adds compiled kernels, which train up to 3 times as fast.')
+        log.info('`pip install ".[cpu]"` adds compiled kernels, which can train twice as fast.')
     if dtype not in (None, backend.dtype):
         log.info("These kernels have no fast %s, so this run computes in %s.", dtype, backend.dtype)
     return backend
