@@ -32,6 +32,7 @@ from gpt2._model.layer_setup import Additions
 from gpt2._model.model import Model
 from gpt2._model.spec import Spec, WeightReader
 from gpt2._parallel.drivers import step_for
+from gpt2._ranks.group import Group
 from gpt2._ranks.mesh import Mesh
 from gpt2._run.plan import RunPlan
 from gpt2._train.optimizer import Optimizer, parameter_groups
@@ -61,6 +62,13 @@ class _Subject:
     is_packed: bool
     sample_window: int
     ranks: tuple[int, int]  # data-parallel and tensor-parallel
+
+
+class _OnlyRankWithTargets(Group):
+    """Tensor-parallel rank 0, checked alone. The head gathers the softmax's statistics."""
+
+    def gather(self, statistics_PN3: Array) -> None:
+        statistics_PN3[1:, :, 2] = -math.inf  # no target lies in the others' vocabularies
 
 
 def checked_backend(plan: RunPlan) -> Backend:
@@ -196,10 +204,10 @@ def _exercise(
     """Validate, sample, and take two steps, of which the second replays any graphs."""
     (data, tensor), config = subject.ranks, TrainConfig(**subject.optimizer)
     mesh = Mesh.planned(data * tensor, tensor, 1)  # rank 0's share, with no messages
+    mesh = dataclasses.replace(mesh, tensor=_OnlyRankWithTargets(tensor))
     additions = subject.additions
-    if (
-        additions.lora is not None and additions.lora.scale != 1
-    ):  # a large scale would overflow fp16 with these weights
+    if additions.lora is not None and additions.lora.scale != 1:
+        # A large scale would overflow fp16 with these weights.
         lora = dataclasses.replace(additions.lora, alpha=additions.lora.rank / 2)
         additions = dataclasses.replace(additions, lora=lora)
     model = Model(subject.model, backend, parameter_groups(config), mesh, additions)
@@ -265,6 +273,7 @@ def _score_at_full_vocabulary(subject: _Subject, backend: Backend) -> None:
         else:
             statistics_PN3 = array(np.zeros((subject.ranks[1], N, 3)))
             kernels.logit_statistics(statistics_PN3[0], *arguments[1:], vocab_size=V)
+            _OnlyRankWithTargets().gather(statistics_PN3)
             kernels.split_cross_entropy(
                 *arguments, statistics_PN3, vocab_size=V, loss_scale_1=dloss_1
             )
