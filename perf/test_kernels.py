@@ -57,7 +57,13 @@ def test_operation(name, direction, maker, race, rehearsal):
             torch.autograd.grad, outputs, leaves, operation.output_gradients, retain_graph=True
         )
         _assert_agree(operation.outputs, outputs, peer)
-        _assert_agree(operation.gradients, gradients(), peer)
+        if name == "layernorm" and not on_gpu():
+            # There PyTorch sums the gain's gradient in bf16, and is 3% off its own fp32 result.
+            exact = formula(*(leaf.float() for leaf in leaves))
+            expected = torch.autograd.grad(exact, leaves, operation.output_gradients)
+        else:
+            expected = gradients()
+        _assert_agree(operation.gradients, expected, peer)
         contenders[peer] = gradients if backward else partial(formula, *leaves)
     costs = operation.flops[backward], operation.moved_bytes[backward]
     _race(race, Result(f"{name} {direction}", *costs), contenders)

@@ -1,7 +1,8 @@
 """The interface between the model and its kernels.
 
-`kernels_triton` and `kernels_ref` both implement it, and document each function. Outputs come first
-and belong to the caller. Parameter gradients are overwritten, or added to if `accumulate`.
+`kernels_ref`, `kernels_cpu` and `kernels_triton` implement it, and `kernels_ref` documents each
+function. Outputs come first and belong to the caller. Parameter gradients are overwritten, or added
+to if `accumulate`.
 
 Shape suffixes: B batch, T time, N = B*T rows, C channels, H heads, D head size, F MLP width,
 V vocabulary, S context length, R rotary pairs, P parts. A gradient adds a `d`.
