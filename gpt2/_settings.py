@@ -32,6 +32,8 @@ MLPKind = Literal["gelu", "swiglu"]
 Biases = Literal["all", "none", "attention", "qkv", "mlp"]
 Init = Literal["normal", "scaled_normal", "small_init", "wang_init"]
 
+LENGTHS = ("steps", "epochs", "minutes")  # three ways to say how long a run is
+
 Name = str | os.PathLike[str]  # of a model, a tokenizer or data
 
 
@@ -136,6 +138,19 @@ def settings_of(config_class: type) -> dict[str, Setting]:
 def flag(name: str) -> str:
     """A setting's name on the command line."""
     return "--" + name.replace("_", "-")
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    """The command line that gives these settings. Those that have no value are left out."""
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, list | tuple):
+            words += [flag(name), *map(str, value)] if value else []
+        elif value is not None:
+            words += [flag(name), str(value)]
+    return words
 
 
 def _converted(value: Any, kind: type, declared: Setting) -> Any:

@@ -7,9 +7,10 @@ unless its `on_resume` says otherwise.
 import dataclasses
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, Self
 
 from gpt2._settings import (
+    LENGTHS,
     NOT_EMPTY,
     NOT_NEGATIVE,
     POSITIVE,
@@ -20,13 +21,16 @@ from gpt2._settings import (
     Init,
     KernelChoice,
     MLPKind,
+    Name,
     NormKind,
     OnResume,
     Recompute,
     above_and_below,
+    as_texts,
     at_least,
     between,
     check_settings,
+    flag,
     setting,
     shares,
 )
@@ -286,6 +290,12 @@ class TrainConfig(DataConfig):
         "and merges.txt (default: the model's)",
         is_path=True,
     )
+    new_tokenizer: int | None = _model(
+        None,
+        "give a preset a BPE tokenizer of this many tokens, made from the training part of --data",
+        between(257, 1_000_000),
+        metavar="TOKENS",
+    )
 
     data: tuple[str, ...] = _data(
         (),
@@ -330,6 +340,16 @@ class TrainConfig(DataConfig):
         _BETA,
         on_resume=_ANNOUNCE,
         metavar="P",
+    )
+    ema: float = _tuning(
+        0.0,
+        "validate, sample and save a moving average of the weights, which keeps this share of "
+        "itself at each step, such as 0.99; 0 keeps no average",
+        _BETA,
+        metavar="DECAY",
+    )
+    recut: bool = _tuning(
+        False, "cut the text into rows at new places in each epoch, so that no row is seen twice"
     )
     lora_rank: int = _tuning(
         0,
@@ -413,6 +433,15 @@ class TrainConfig(DataConfig):
         is_common=True,
         metavar="N",
     )
+    minutes: float | None = _steps(
+        None,
+        "train the best model that this much time allows, in place of --steps: this chooses the "
+        "tokenizer, sizes and rates that you leave out",
+        above_and_below(0, 10**7),
+        on_resume=_FORGET,  # it does its part at the first start, by setting all those
+        is_common=True,
+        metavar="M",
+    )
     seq_len: int | None = _steps(
         None, "how many tokens each row of a batch has", at_least(1), is_common=True
     )
@@ -450,7 +479,7 @@ class TrainConfig(DataConfig):
         None, "the learning rate at its peak", NOT_NEGATIVE, on_resume=_ANNOUNCE, is_common=True
     )
     lr_schedule: Literal[
-        "constant", "cosine", "linear", "wsd", "neox-cosine", "neox-2023-cosine"
+        "constant", "cosine", "linear", "wsd", "trapezoid", "neox-cosine", "neox-2023-cosine"
     ] = _optimizer(
         "cosine",
         "how the learning rate falls after its warm-up; constant neither warms up nor falls",
@@ -683,10 +712,27 @@ class TrainConfig(DataConfig):
         metavar="SECONDS",
     )
 
+    @classmethod
+    def from_files(cls, *recipes_or_paths: Name, **settings: Any) -> Self:
+        """The settings of packaged recipes and files, as `--config` reads them, under `settings`.
+
+        TrainConfig.from_files("fast-cpu", data="book.txt", steps=200)
+        """
+        from gpt2._cli.config_files import overridden, read_configs  # it imports this module
+
+        given = overridden(read_configs(as_texts(recipes_or_paths)), settings)
+        return cls(**given, stated=frozenset(given))
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.steps is not None and self.epochs is not None:
-            raise UserError("--steps and --epochs both set the length of the run: give only one")
+        lengths = [flag(name) for name in LENGTHS if getattr(self, name) is not None]
+        if len(lengths) > 1:
+            both = " and ".join(lengths[:2])
+            raise UserError(f"{both} both set the length of the run: give only one")
+        if self.tokenizer and self.new_tokenizer:
+            raise UserError("--tokenizer and --new-tokenizer both set the tokenizer: give only one")
+        if self.ema and self.local_steps:
+            raise UserError("--ema needs the same weights on all ranks: drop it, or --local-steps")
         if self.muon_lr and self.lr == 0:
             raise UserError("--muon-lr follows the schedule of --lr, so that must be above 0")
         if self.lora_rank and self.optimizer == "muon":

@@ -15,6 +15,7 @@ from gpt2._extras import require_library
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._io.background import Progress, Watcher
 from gpt2._settings import DType, KernelChoice, Name, as_text, as_texts
+from gpt2._tokenizer.byte_counts import ByteCounter
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -106,18 +107,19 @@ def _loss_on_data(
 ) -> dict[str, float]:
     """Loss and perplexity on `--data`, or on the validation split that comes with it."""
     notice = "Scoring only the validation data that comes with it."
+    counter = ByteCounter(opener.tokenizer)
     if are_examples(data, opener.config):
         found = ExampleReader(opener).read(data)
         if found.validation:
             _log.info(notice)
-        metrics = perplexity.of_examples(scorer, found, limit, report)
+        metrics = perplexity.of_examples(scorer, counter, found, limit, report)
         _log.info("Read %s: %s.", found.name, ", ".join(map(str, found.forms)))
         return metrics
     whole, validation = opener.open(data)
     opener.warn_of_idle_flags()
     if validation:
         _log.info(notice)
-    metrics = perplexity.of_corpus(scorer, validation or whole, limit, report)
+    metrics = perplexity.of_corpus(scorer, counter, validation or whole, limit, report)
     for line in describe_inputs(validation or whole):
         _log.info("Read %s.", line)
     return metrics

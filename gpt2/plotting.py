@@ -1,6 +1,7 @@
 """Plotting the loss and throughput of one or several runs."""
 
 import array
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -19,7 +20,10 @@ from gpt2.errors import UserError
 
 __all__ = ["figure_of", "plot"]
 
+_log = logging.getLogger(__name__)
+
 _PANELS = {"loss": "training loss", "val_loss": "validation loss", "tokens_per_second": "tokens/s"}
+_BITS = "val_bits_per_byte"
 _AXES = {"step": "step", "tokens": "tokens", "seconds": "seconds of training"}
 _MOST_POINTS = 200  # a longer curve is drawn faintly, under a smoothed one
 
@@ -49,6 +53,13 @@ def _curves(run: str, keys: Sequence[str], axis: _Axis) -> dict[str, NDArray[Any
     return {key: each_N2[np.isfinite(each_N2[:, 1])] for key, each_N2 in points.items()}
 
 
+def _bits_per_byte_of_a_nat(curves: dict[str, NDArray[Any]]) -> float:
+    """What turns a run's nats a token into bits per byte, by its last validation, or else NaN."""
+    if not len(curves[_BITS]) or not curves["val_loss"][-1, 1]:
+        return math.nan
+    return float(curves[_BITS][-1, 1] / curves["val_loss"][-1, 1])
+
+
 def _outline(points_N2: NDArray[Any]) -> NDArray[Any]:
     """Thin a very long curve to the lowest and highest point of each bin, which look the same."""
     if len(points_N2) <= 20_000:
@@ -76,7 +87,19 @@ def figure_of(
     if smooth is not None and smooth < 1:
         raise UserError(f"--smooth must be at least 1, not {smooth}")
     titles = _PANELS | ({"lr": "learning rate"} if lr else {})
-    curves = {run: _curves(run, list(titles), x) for run in as_texts(runs)}
+    curves = {run: _curves(run, [*titles, _BITS], x) for run in as_texts(runs)}
+    factors = [_bits_per_byte_of_a_nat(each) for each in curves.values()]
+    is_known = all(map(math.isfinite, factors))
+    is_in_bits = is_known and max(factors, default=0) > min(factors, default=0) * (1 + 1e-6)
+    if is_in_bits:  # a loss in nats a token would favour the run with the smaller tokens
+        for each, factor in zip(curves.values(), factors, strict=True):
+            each["val_loss"] = each[_BITS]
+            each["loss"][:, 1] *= factor
+    elif not is_known and len(curves) > 1:
+        _log.warning(
+            "Some of these runs have no bits per byte, so the losses are in nats a token. Those "
+            "compare only between runs with the same tokenizer."
+        )
     require_library("a plot", "matplotlib")
     from matplotlib.figure import Figure
 
@@ -96,6 +119,11 @@ def figure_of(
             axes.plot(*_outline(points_N2).T, color=colour, marker=marker, label=run)
         if key in ("tokens_per_second", "lr"):
             axes.set_ylim(bottom=0)
+        else:
+            axes.set_ylabel("bits per byte" if is_in_bits else "nats a token")
+    if factors and is_known and not is_in_bits:
+        conversions = (lambda nats: nats * factors[0], lambda bits: bits / factors[0])
+        panels[1].secondary_yaxis("right", conversions).set_ylabel("bits per byte")
     lines = [line for line in panels[0].lines if line.get_alpha() is None]
     names = [run.replace("$", r"\$") for run in curves]
     figure.legend(lines, names, loc="outside lower center", ncols=4, frameon=False)

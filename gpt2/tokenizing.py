@@ -13,6 +13,7 @@ from gpt2._io import files
 from gpt2._io.background import Progress, Watcher
 from gpt2._settings import Name, as_texts
 from gpt2._tokenizer import safe_cuts
+from gpt2._tokenizer.byte_pairs import learn_byte_pairs
 from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, WHOLE, TokenizerFiles
 from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.config import DataConfig
@@ -55,7 +56,7 @@ def make_tokenizer(
     with Opener(ByteTokenizer(), 2**32, reading, watcher) as opener:
         texts = _texts(opener, patterns, most=None if characters else _MOST_CHARACTERS)
         tokenizer = opener.background.run(
-            lambda: _of_byte_pairs(texts, vocab_size) if vocab_size else _of_characters(texts)
+            lambda: learn_byte_pairs(texts, vocab_size) if vocab_size else _of_characters(texts)
         )
 
     size: int = tokenizer.get_vocab_size()
@@ -101,23 +102,6 @@ def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[st
         opener.background.progress = Progress("making the tokenizer", 0, None)
 
     return pieces()
-
-
-def _of_byte_pairs(texts: Iterable[str], vocab_size: int) -> Any:
-    """Train a byte-level BPE like GPT-2's."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[END_OF_TEXT],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    return tokenizer
 
 
 def _of_characters(texts: Iterable[str]) -> Any:

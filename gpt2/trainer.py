@@ -19,6 +19,7 @@ from gpt2._formats.metrics import Record
 from gpt2._model.predictions import evaluate_loss, logits_of
 from gpt2._run import own_rows
 from gpt2._run.batches import open_batches, opener_for
+from gpt2._run.dial.planning import plan_with_dial
 from gpt2._run.rounds import train_in_rounds
 from gpt2._run.run import Run, StartingPoint, find_start
 from gpt2._run.upkeep import Upkeep
@@ -53,7 +54,7 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
     recorder = _Recorder()
     with contextlib.ExitStack() as stack:
         monitor = Monitors([recorder, *monitors], stack)
-        start = find_start(config, stack, watcher=monitor.waiting)
+        start = find_start(config, stack, planner=plan_with_dial, watcher=monitor.waiting)
         stack.enter_context(start.plan.explaining_lack_of_memory())
         run, batches, evaluator = _load(start, monitor, stack)
         is_validated = _begin(run, batches, monitor)
@@ -164,6 +165,10 @@ class Trainer:
     def __init__(self, config: TrainConfig) -> None:
         if config.epochs is not None:
             raise UserError("a Trainer opens no data, so it cannot count epochs: give steps")
+        if config.minutes is not None or config.new_tokenizer is not None:
+            raise UserError(
+                "a Trainer opens no data, which minutes and new_tokenizer need: use train()"
+            )
         self._stack = contextlib.ExitStack()
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self._stack)
@@ -245,6 +250,8 @@ class Trainer:
         """The mean loss on rows such as `step` takes. Nothing is learnt from them."""
         run = self._open_run()
         batch = own_rows.own_share(own_rows.checked_batch(rows, scored, run.plan), run.plan)
+        run.world.meet()
+        run.use_average()
         loss, _ = evaluate_loss(run.model, run.step.network, batch.split(run.settings.batch_size))
         return loss
 
@@ -258,6 +265,7 @@ class Trainer:
         if tokens_BT.shape[1] > context:
             raise UserError(f"a row may have at most {context} tokens, the model's context")
         run.world.meet()
+        run.use_average()
         return logits_of(run.model, tokens_BT)
 
     def weights(self) -> dict[str, NDArray[Any]]:
@@ -293,6 +301,7 @@ class Trainer:
 
     def _before_gathering_weights(self, run: Run) -> None:
         run.world.meet()
+        run.use_average()
         if run.settings.zero and run.plan.mesh.data.size > 1:
             self._gradient_scale = None  # the ranks' slices are joined where the gradients lie
 

@@ -12,6 +12,8 @@ import torch
 from gpt2._backend.choice import Backend, select_backend
 
 OURS = "ours"
+# Without these, PyTorch on a CPU loses up to half of a step to page faults.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 Round = Callable[[], float]  # runs a contender for a moment, and returns its seconds for one call
 
 
@@ -73,7 +75,7 @@ def rounds_of(work: Callable[[], object]) -> Round:
 
 @dataclass
 class Curve:
-    """One training run. Its times are seconds since its command."""
+    """One training run. Its times are seconds since its command, and its losses nats a byte."""
 
     step_ends: list[float]
     losses: list[float]

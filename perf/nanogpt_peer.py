@@ -1,4 +1,6 @@
-"""nanoGPT's CPU recipe in plain PyTorch, on characters: python -m perf.nanogpt_peer TEXT STEPS
+"""nanoGPT's CPU recipe in PyTorch, on characters.
+
+    python -m perf.nanogpt_peer TEXT STEPS eager|compile float32|bfloat16
 
 It prints each step's loss as the step ends, and does nothing else in between. Its last line is the
 loss on the whole last tenth of the text.
@@ -20,14 +22,14 @@ from perf.step_worker import MODELS
 _ROWS, _LENGTH = 12, 64
 
 
-def main(path: str, steps: int) -> None:
+def main(path: str, steps: int, mode: str, dtype: str) -> None:
     characters, ids = np.unique(
         np.frombuffer(Path(path).read_bytes(), np.uint8), return_inverse=True
     )
     training, held_out = np.split(ids, [len(ids) * 9 // 10])
     config = dataclasses.replace(MODELS["nanogpt-cpu"], vocab_size=len(characters), gelu="erf")
     settings = TrainConfig(weight_decay=0.1, beta2=0.99)
-    peer = Baseline("eager", config, random_weights(0), settings, 1e-3, "cpu", "float32")
+    peer = Baseline(mode, config, random_weights(0), settings, 1e-3, "cpu", dtype)
 
     generator, offsets = np.random.default_rng(0), np.arange(_LENGTH + 1)
     for step in range(steps):
@@ -45,4 +47,4 @@ def main(path: str, steps: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])

@@ -14,6 +14,9 @@ import threadpoolctl
 
 from perf.measure import OURS, Result, backend, ceilings
 
+# What nanoGPT's README gives for Tiny Shakespeare.
+_NANOGPTS_LOSSES = {"nanoGPT on a laptop": 1.88, "nanoGPT, 3 minutes of an A100": 1.4697}
+
 
 def _commit() -> str:
     """GPT2_COMMIT names it for a copy of the files that has no history."""
@@ -126,18 +129,24 @@ def draw_curves(results: list[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
     curves = {name: curve for result in results for name, curve in result.curves.items()}
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.subplots()
     for name, curve in curves.items():
-        window = min(20, len(curve.losses))
+        window = max(len(curve.losses) // 50, 1)
         means = np.convolve(curve.losses, np.ones(window) / window, "valid")
-        (line,) = axes.plot(curve.step_ends[window - 1 :], means, linewidth=1, label=name)
-        axes.plot(curve.seconds, curve.val_loss, "o", color=line.get_color())
-        label, at = f"{curve.val_loss:.2f}", (curve.seconds, curve.val_loss)
-        axes.annotate(label, at, (4, 6), textcoords="offset points")
-    lowest = min((min(curve.losses) for curve in curves.values()), default=0)
-    axes.set(xlim=(0, None), ylim=(lowest, lowest + 1.4), xlabel="seconds since the command")
-    axes.set(ylabel="loss", title="Training loss (lines), and the last validation loss (dots)")
-    axes.legend(frameon=False)
+        (line,) = axes.plot(curve.step_ends[window - 1 :], means, linewidth=1, alpha=0.35)
+        at = (curve.seconds, curve.val_loss)
+        axes.plot(*at, "o", color=line.get_color(), label=f"{curve.val_loss:.3f}: {name}")
+    if any(name.startswith("--minutes") for name in curves):
+        for name, loss in _NANOGPTS_LOSSES.items():
+            axes.axhline(loss, color="black", linestyle=":", linewidth=1)
+            axes.text(0.01, loss, f"{name}: {loss}", transform=axes.get_yaxis_transform(),
+                      va="bottom", fontsize=9)  # fmt: skip
+    lowest = min((curve.val_loss for curve in curves.values()), default=0)
+    axes.set(xscale="log", xlabel="seconds since the command", ylabel="nats a byte")
+    axes.set(ylim=(lowest - 0.1, lowest + 0.7))
+    axes.set_title("Held-out loss at the end (dots), and training loss (lines)")
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=3, fontsize=9)
     figure.savefig(path, dpi=110)

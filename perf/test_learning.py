@@ -5,6 +5,7 @@ The corpora are tinyshakespeare.txt and novels.jsonl.xz, in the folder that GPT2
 
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -20,12 +21,13 @@ from gpt2._model.model import Model
 from gpt2._model.spec import random_weights
 from gpt2._train.optimizer import Optimizer, parameter_groups
 from gpt2.config import TrainConfig
-from perf.measure import OURS, Curve, Result, backend, on_gpu, rounds_of
+from perf import sweep
+from perf.measure import KEEP_FREED_MEMORY, OURS, Curve, Result, backend, on_gpu, rounds_of
 from perf.step_worker import MODELS, build
 
 _ROOT = Path(__file__).parent.parent
 _NANOGPTS_LOSS = 1.88
-_STEPS_TO_NANOGPTS_LOSS = 180  # 160 left one seed at 1.89
+_MINUTES_TO_NANOGPTS_LOSS = 0.1
 
 # GPT-2 as it is, at nanoGPT's size, under the settings that did best for each optimizer.
 _GPT2 = "--config nanogpt-cpu --biases all --lr-schedule linear --final-lr-frac 0"
@@ -65,40 +67,79 @@ def _our_run(data, flags, **environment):
         records = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
     steps = [record for record in records if "loss" in record]
     ends = np.cumsum([first_step, *(record["seconds"] for record in steps[1:])]).tolist()
-    return Curve(ends, [record["loss"] for record in steps], seconds, records[-1]["val_loss"])
+    val_loss = records[-1]["val_bits_per_byte"] * math.log(2)
+    tokens_per_byte = val_loss / records[-1]["val_loss"]
+    return Curve(ends, [record["loss"] * tokens_per_byte for record in steps], seconds, val_loss)
 
 
-def _nanogpts_run(data, steps):
+def _nanogpts_run(mode, steps):
     """Its clock stops at its last step, so that it pays for no validation, sample or checkpoint."""
-    command = [sys.executable, "-m", "perf.nanogpt_peer", data, str(steps)]
+    data = _corpus("tinyshakespeare.txt")
+    command = [sys.executable, "-m", "perf.nanogpt_peer", data, str(steps), mode, backend().dtype]
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=_ROOT) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, cwd=_ROOT, env=os.environ | KEEP_FREED_MEMORY
+    ) as process:
         lines = [(time.perf_counter() - start, float(line)) for line in process.stdout]
     assert process.returncode == 0
     ends, losses = map(list, zip(*lines[:-1], strict=True))
     return Curve(ends, losses, ends[-1], lines[-1][1])
 
 
-def test_time_to_nanogpts_loss(race, rehearsal):
+@pytest.fixture
+def dial_on_shakespeare(tmp_path):
+    """Runs `--minutes` on nanoGPT's split, and scores the whole last tenth as nanoGPT's run is."""
     if on_gpu():
         pytest.skip("a figure for machines with no GPU")
-    data, result = _corpus("tinyshakespeare.txt"), Result(f"to a loss of {_NANOGPTS_LOSS}")
-    steps, seeds = 3 if rehearsal else _STEPS_TO_NANOGPTS_LOSS, itertools.count(1)
+    training, validation = sweep.split(str(_corpus("tinyshakespeare.txt")), tmp_path)
 
-    def theirs():
-        curve = _nanogpts_run(data, 3 if rehearsal else 2000)
-        result.curves["nanoGPT's recipe in PyTorch"] = curve
-        return curve.seconds
+    def run(minutes, flags=""):
+        scoring = f"--val-data {validation} --whole-val-tokens {validation.stat().st_size}"
+        return _our_run(training, f"--minutes {minutes} {scoring} {flags}")
+
+    run(0.02)  # which compiles the kernels
+    return run
+
+
+def test_time_to_nanogpts_loss(race, rehearsal, dial_on_shakespeare):
+    result, seeds = Result(f"to a loss of {_NANOGPTS_LOSS}"), itertools.count(1)
+
+    def in_pytorch(mode):
+        def one_round():
+            curve = _nanogpts_run(mode, 3 if rehearsal else 2000)
+            result.curves[f"nanoGPT's CPU recipe, {mode}"] = curve
+            result.losses.setdefault(mode, []).append(curve.val_loss)
+            return curve.seconds
+
+        _nanogpts_run(mode, 1)  # which fills the compiler's cache
+        return one_round
 
     def ours():
-        curve = _our_run(data, f"--config fast-cpu --steps {steps} --seed {next(seeds)}")
+        curve = dial_on_shakespeare(_MINUTES_TO_NANOGPTS_LOSS, f"--seed {next(seeds)}")
         assert rehearsal or curve.val_loss <= _NANOGPTS_LOSS
-        result.curves[f"fast-cpu --steps {steps}"] = curve
+        result.curves[f"--minutes {_MINUTES_TO_NANOGPTS_LOSS}"] = curve
         result.losses.setdefault(OURS, []).append(curve.val_loss)
         return curve.seconds
 
-    race(result, {"PyTorch": theirs, OURS: ours}, 3)
-    result.curves["fast-cpu"] = _our_run(data, "--config fast-cpu" + " --steps 3" * rehearsal)
+    modes = ["eager"] if rehearsal else ["eager", "compile"]
+    race(result, {mode: in_pytorch(mode) for mode in modes} | {OURS: ours}, 3)
+
+
+@pytest.mark.parametrize(("minutes", "kernels"), [(0.5, "cpu"), (1, "numpy"), (5, "cpu")])
+def test_the_dials_loss_and_time(minutes, kernels, race, rehearsal, dial_on_shakespeare):
+    if rehearsal:
+        pytest.skip("it has no toy size")
+    name = f"--minutes {minutes}" + (", base install" if kernels == "numpy" else "")
+    result, curves = Result(name), []
+
+    def one_seed():
+        curves.append(dial_on_shakespeare(minutes, f"--kernels {kernels} --seed {len(curves) + 1}"))
+        return curves[-1].seconds
+
+    race(result, {OURS: one_seed}, 3)
+    result.losses[OURS] = [curve.val_loss for curve in curves]
+    result.curves[name] = max(curves, key=lambda curve: curve.val_loss)
+    assert result.seconds[OURS] == pytest.approx(60 * minutes, rel=0.1)
 
 
 @pytest.mark.parametrize("corpus", ["tinyshakespeare.txt", "novels.jsonl.xz"])

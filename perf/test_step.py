@@ -12,12 +12,10 @@ import pytest
 
 from gpt2._model.sizes import flops_per_token
 from perf.baseline import HAS_LIGER
-from perf.measure import OURS, Result, on_gpu, settle
+from perf.measure import KEEP_FREED_MEMORY, OURS, Result, on_gpu, settle
 from perf.step_worker import MODELS
 from tests import machine
 
-# Without these, PyTorch on a CPU loses up to half of a step to page faults.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 _PYTORCH_ON_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
@@ -91,7 +89,7 @@ def test_step(shape, race, rehearsal, tmp_path, pytestconfig):
     model, batch, seq_len = shape
     flops = flops_per_token(MODELS[model], seq_len) * batch * seq_len
     result = Result(f"step {model} B={batch} T={seq_len}", flops, tokens=batch * seq_len)
-    environment = os.environ | _KEEP_FREED_MEMORY
+    environment = os.environ | KEEP_FREED_MEMORY
     if pytestconfig.getoption("avx2"):
         environment |= machine.AS_AVX2 | _PYTORCH_ON_AVX2
         result = Result(f"{result.name}, AVX2", tokens=result.tokens)  # the ceiling is not AVX2's

@@ -60,7 +60,7 @@ def product_flops(kernels: Kernels, dtype: str) -> float:
     size = 1024
     out, x, weight = (kernels.zeros((size, size), dtype) for _ in range(3))
     marker, seconds = kernels.zeros((1,), "int32"), []
-    for _ in range(4):
+    for _ in range(8):
         before = kernels.snapshot(marker)
         kernels.linear_forward(out, x, weight)
         seconds.append(kernels.snapshot(marker).seconds_since(before))

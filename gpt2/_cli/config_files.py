@@ -9,7 +9,7 @@ from typing import Any
 from gpt2._cli import neox_yaml
 from gpt2._data.files.text import read_text
 from gpt2._io.files import reading
-from gpt2._settings import checked, settings_of
+from gpt2._settings import LENGTHS, as_texts, checked, settings_of
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
@@ -43,10 +43,11 @@ def _read(path: Path) -> str:
 
 def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     """`earlier` updated with `later`, without the earlier settings that would now conflict."""
-    dropped = set()
-    if "steps" in later or "epochs" in later:  # they are two ways to say one thing
-        dropped |= {"steps", "epochs"}
-    if "data" in later and len(later["data"]) != len(earlier.get("data_weights", ())):
+    dropped: set[str] = set()
+    for ways_to_say_one_thing in (LENGTHS, ("tokenizer", "new_tokenizer")):
+        if later.keys() & ways_to_say_one_thing:
+            dropped.update(ways_to_say_one_thing)
+    if "data" in later and len(as_texts(later["data"])) != len(earlier.get("data_weights", ())):
         dropped.add("data_weights")
     return {name: value for name, value in earlier.items() if name not in dropped} | later
 

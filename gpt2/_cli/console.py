@@ -122,7 +122,10 @@ class ConsoleMonitor(Monitor):
         for record in records:
             if "val_tokens" in record:
                 step, loss, tokens = record["step"], record["val_loss"], record["val_tokens"]
-                self._result(f"step {step}: validation loss {loss:.4f} on {tokens:,} tokens")
+                text = f"step {step}: validation loss {loss:.4f} on {tokens:,} tokens"
+                if "val_bits_per_byte" in record:
+                    text += f" ({record['val_bits_per_byte']:.3f} bits per byte)"
+                self._result(text)
             super().replay([record])
 
     def scored(self, step: int, task: str, accuracy: float) -> None:

@@ -1,4 +1,4 @@
-"""Score a model: loss and perplexity on any data, and accuracy on benchmark tasks.
+"""Score a model: loss and bits per byte on any data, and accuracy on benchmark tasks.
 
 hellaswag is scored by llm.c's rule. All other tasks are those of
 lm-evaluation-harness, which `pip install lm_eval` brings. forge stands for

@@ -18,7 +18,7 @@ from gpt2._ranks.launch import detect
 from gpt2._ranks.world import is_joined
 from gpt2._run.batches import open_batches, opener_for
 from gpt2._run.checkpoints.resume import resumed
-from gpt2._run.plan import plan_run
+from gpt2._run.dial.planning import plan_with_dial
 from gpt2._run.watching.idle_flags import warn_of_idle_flags
 from gpt2._run.watching.report import describe_costs, describe_plan
 from gpt2.config import TrainConfig
@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 _NEXT = """
 Try next:
   python -m gpt2.sample --model {} --prompt "The "
-  python -m gpt2.train --config fast-cpu --data YOUR.txt   a better small model, on your own text
-  python -m gpt2.train --model gpt2 --data YOUR.txt        fine-tune OpenAI's GPT-2 (550 MB)
+  python -m gpt2.train --data YOUR.txt --minutes 5    the best model of your text in that time
+  python -m gpt2.train --data YOUR.txt --model gpt2   fine-tune OpenAI's GPT-2 (550 MB)
   python -m gpt2.train --help"""
 
 
@@ -90,7 +90,7 @@ def _print_plan(config: TrainConfig, launched: int) -> None:
         folder = RunFolder(Path(config.out).expanduser())
         if folder.holds_run:
             config, checkpoint = resumed(config, folder, ranks or 1)
-    plan = plan_run(config, checkpoint, dry=True, watcher=DataDisplay())
+    plan = plan_with_dial(config, checkpoint, dry=True, watcher=DataDisplay())
     if plan.settings.epochs is not None:  # only the data can say how many steps that is
         saved = checkpoint.manifest if checkpoint else None
         with opener_for(plan, saved, DataDisplay()) as opener:

@@ -21,6 +21,7 @@ from gpt2._cli.parser import VERSION, as_typed
 from gpt2._ranks.launch import detect
 from gpt2._run.checkpoints.output import TakenError
 from gpt2._run.watching.other_logs import LlmcLog
+from gpt2._settings import as_flags
 from gpt2.errors import UserError
 
 _log = logging.getLogger("gpt2.llmc")
@@ -40,7 +41,7 @@ def run(argv: Sequence[str]) -> int:
     translation = translate([word for word in argv if word != "--dry-run"], launch.size)
     for note in translation.notes:
         _log.warning(note)
-    flags = train_flags.as_flags(translation.settings)
+    flags = as_flags(translation.settings)
     if not launch.rank:
         print(as_typed("python -m gpt2.train"), shlex.join(flags), flush=True)
     config, _ = train_flags.parse(flags)

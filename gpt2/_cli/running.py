@@ -22,6 +22,7 @@ COMMANDS = {
     "evaluate": "score a model on data and on benchmark tasks",
     "export": "write a model for Hugging Face transformers, llama.cpp or llm.c",
     "plot": "draw the curves of one or several runs",
+    "compare": "list runs by their results, and the settings in which they differ",
     "verify": "check this trainer against llm.c",
     "tune": "find the fastest tiles for this GPU",
     "llmc": "train with llm.c's flags",

@@ -1,4 +1,4 @@
-"""From training's command line to a TrainConfig, and back."""
+"""From training's command line to a TrainConfig."""
 
 import argparse
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from gpt2._cli.config_files import RECIPES, overridden, read_configs
 from gpt2._cli.parser import Parser, add_flag
-from gpt2._settings import flag, settings_of
+from gpt2._settings import settings_of
 from gpt2.config import DataConfig, TrainConfig
 
 
@@ -48,26 +48,13 @@ def config_from(flags: dict[str, Any]) -> TrainConfig:
     return TrainConfig(**given, stated=frozenset(given))
 
 
-def as_flags(settings: dict[str, Any]) -> list[str]:
-    """The command line that gives these fields of a TrainConfig."""
-    words = []
-    for name, value in settings.items():
-        if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
-        elif isinstance(value, list | tuple):
-            words += [flag(name), *map(str, value)]
-        else:
-            words += [flag(name), str(value)]
-    return words
-
-
 def parse(argv: Sequence[str] | None, docstring: str | None = None) -> tuple[TrainConfig, bool]:
     """Parse training's command line. Returns the settings, and whether this is a dry run."""
     parser = Parser("train", docstring)
     parser.add_argument(
         "--dry-run",
         action="store_true",
-        help="print the plan, with its FLOPs and memory, and do not train",
+        help="print the plan, with its FLOPs, duration and memory, and do not train",
     )
     add_all(parser)
     flags = vars(parser.parse_args(argv))

@@ -4,7 +4,7 @@
 chats.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpt2._data.batch import Batch
 from gpt2._data.mixing import Rows
-from gpt2._data.state import DataState
+from gpt2._data.state import DataState, Piece
 from gpt2._ranks.mesh import Mesh
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
@@ -35,6 +35,7 @@ class BatchPlan:
     rows_per_step: int  # over all data-parallel ranks
     val_tokens: int
     whole_val_tokens: int  # the last validation scores all of its data, if that is at most this
+    held_out: Sequence[list[Piece]] = ()  # of each feed, if a new tokenizer has settled that
 
     def rows_of_step(self, data: Rows, step: int) -> NDArray[Any]:
         """This data-parallel rank's rows of `data` for a step, which counts from 1."""
@@ -59,6 +60,10 @@ class BatchSource(Protocol):
 
     def rows_per_epoch(self) -> int:
         """How many rows one pass over the training data has. This may tokenise all of it."""
+
+    def rows_per_epoch_roughly(self) -> int:
+        """An estimate of the same, which waits for the first shard at most."""
+        return self.rows_per_epoch()
 
     def state(self, step: int) -> DataState:
         """What a checkpoint stores of the data after `step`. All ranks call it together."""

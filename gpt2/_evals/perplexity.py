@@ -14,6 +14,7 @@ from gpt2._data.chat.example_files import Input
 from gpt2._data.tokens.corpus import Corpus
 from gpt2._evals.scorer import Report, Scorer
 from gpt2._model.predictions import target_scores
+from gpt2._tokenizer.byte_counts import ByteCounter, bits_per_byte
 from gpt2.errors import UserError
 
 
@@ -27,24 +28,25 @@ def _rows(corpus: Corpus, window: int, vocab_size: int) -> Iterator[NDArray[Any]
 
 
 def of_corpus(
-    scorer: Scorer, corpus: Corpus, limit: int | None, report: Report
+    scorer: Scorer, counter: ByteCounter, corpus: Corpus, limit: int | None, report: Report
 ) -> dict[str, float]:
     """The metrics on a corpus's first `limit` windows, or on all. Windows do not overlap."""
     rows = itertools.islice(_rows(corpus, scorer.window, scorer.model.config.vocab_size), limit)
-    losses, counts, done = list[float](), list[int](), 0
+    losses, counts, done, text_bytes = list[float](), list[int](), 0, 0.0
     while some := list(itertools.islice(rows, max(scorer.batch_tokens // scorer.window, 1))):
         losses += [-x.log_probability for x in scorer.score([(row[:1], row[1:]) for row in some])]
         counts += [len(row) - 1 for row in some]
+        text_bytes += counter.count(row[1:] for row in some)
         done += sum(counts[-len(some) :])
         bounds = corpus.tokens(), limit and limit * scorer.window
         report(done, min(filter(None, bounds), default=0))
     if not done:
         raise UserError(f"{corpus.name} is too short: it needs two tokens")
-    return _metrics(losses, counts)
+    return _metrics(losses, counts, text_bytes)
 
 
 def of_examples(
-    scorer: Scorer, found: Input, limit: int | None, report: Report
+    scorer: Scorer, counter: ByteCounter, found: Input, limit: int | None, report: Report
 ) -> dict[str, float]:
     """The metrics on the scored tokens of the first `limit` examples, or of all."""
     examples = (found.validation or found.training)[:limit]
@@ -53,7 +55,7 @@ def of_examples(
     packed = packing.PackedRows(examples, T, seed=0)
     size = min(max(scorer.batch_tokens // T, 1), len(packed))
     network = scorer.network_for(size, T)
-    losses, counts = list[float](), list[int]()
+    losses, counts, text_bytes = list[float](), list[int](), 0.0
     for start in range(0, len(packed), size):
         count = min(size, len(packed) - start)
         batch = packing.batch_of(packed.rows(start, count)).padded(size)
@@ -61,19 +63,23 @@ def of_examples(
         is_scored_BT = batch.targets_BT != IGNORED
         losses += (-log_probabilities_BT).sum(1, where=is_scored_BT)[:count].tolist()
         counts += is_scored_BT.sum(1)[:count].tolist()
+        text_bytes += counter.count([batch.targets_BT[is_scored_BT]])
         report(start + count, len(packed))
-    return _metrics(losses, counts) | {"examples": len(examples)}
+    return _metrics(losses, counts, text_bytes) | {"examples": len(examples)}
 
 
-def _metrics(losses: list[float], counts: list[int]) -> dict[str, float]:
+def _metrics(losses: list[float], counts: list[int], text_bytes: float) -> dict[str, float]:
     """The metrics from each row's summed loss and token count. Rows are taken as independent."""
     done = sum(counts)
     loss = sum(losses) / done
     spread = np.square(np.array(losses) - loss * np.array(counts)).sum()
     error = math.sqrt(spread * len(counts) / max(len(counts) - 1, 1)) / done
-    return {
+    metrics = {
         "loss": loss,
         "loss_stderr": error,
         "perplexity": math.exp(min(loss, 700)),
         "tokens": done,
     }
+    if text_bytes > 0:
+        metrics["bits_per_byte"] = bits_per_byte(loss, done, text_bytes)
+    return metrics

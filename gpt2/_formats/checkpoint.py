@@ -25,7 +25,7 @@ from gpt2._tokenizer import tokenizers
 from gpt2._tokenizer.tokenizer_files import FILE_NAMES
 from gpt2.errors import DivergedError, UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 WEIGHTS = "weights"
 _WRITERS = 3  # how many files are written at once; each is in host memory twice

@@ -57,4 +57,5 @@ def _batch_plan(plan: RunPlan, steps_done: int) -> BatchPlan:
         rows_per_step=plan.rows_per_step,
         val_tokens=settings.val_tokens,
         whole_val_tokens=settings.whole_val_tokens,
+        held_out=plan.held_out,
     )

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import gigabytes
 from gpt2._data.chat.example_files import are_examples
 from gpt2._data.chat.examples import Examples, read_examples
+from gpt2._data.state import Piece
+from gpt2._data.tokens.new_tokenizer import NewTokenizer, make_for_run
 from gpt2._data.tokens.opener import anchored
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.checkpoint import Base, Checkpoint
@@ -71,12 +73,14 @@ class RunPlan:
     resumes: bool  # whether the source's own adapters and base are kept, as after --resume
     examples: Examples | None  # if the data is questions or chats
     tokenizer: Tokenizer
+    held_out: list[list[Piece]]  # what a tokenizer that has just been made was kept from seeing
     backend: Backend
     mesh: Mesh  # in a dry run, it is not connected to other ranks
     planner: MemoryPlanner
     memory: MemoryPlan
     memory_budget: int
     shortfall: str | None  # if the run does not fit in memory, a message with the remedy
+    notes: Sequence[str] = ()  # what `--minutes` has chosen, and why
 
     @property
     def rows_per_step(self) -> int:
@@ -129,14 +133,18 @@ class RunPlan:
         return lambda spec: fresh(spec) if is_adapter(spec) else read(spec)
 
     def with_epochs(self, rows: int, steps_done: int) -> "RunPlan":
-        """The plan once an epoch is known to have so many rows. Some defaults follow the steps."""
+        """The plan once an epoch is known to have so many rows."""
         epochs = self.settings.epochs or 0
         steps = max(math.ceil(round(epochs * rows / self.rows_per_step, 6)), 1)
         if steps < steps_done:
             raise UserError(
                 f"--epochs {epochs:g} is {steps} steps, and {steps_done} are already done"
             )
-        config, settled = dataclasses.replace(self.config, steps=steps, epochs=None), self.settings
+        return self.with_settings(steps=steps, epochs=None)
+
+    def with_settings(self, **changes: Any) -> "RunPlan":
+        """The plan with other steps or rates. The defaults that follow the steps change too."""
+        config, settled = dataclasses.replace(self.config, **changes), self.settings
         sizes = settled.seq_len, settled.batch_size, settled.total_batch_size
         return dataclasses.replace(self, settings=_settled(config, self.source.recipe, *sizes))
 
@@ -187,6 +195,7 @@ def plan_run(
     dry: bool = False,
     opens_data: bool = True,
     watcher: Watcher | None = None,
+    backend: Backend | None = None,  # if it has been chosen already
 ) -> RunPlan:
     """Decide everything. A `checkpoint` takes the place of the config's model and tokenizer.
 
@@ -201,7 +210,12 @@ def plan_run(
             f"--data-weights needs a number for each of the {len(config.data)} inputs of --data, "
             f"and has {len(config.data_weights)}. Quote a glob, or each of its files is an input"
         )
-    tokenizer = source.tokenizer if checkpoint else _tokenizer(config, source, dry)
+    tokenizer, held_out = source.tokenizer, []
+    if checkpoint is None and config.new_tokenizer:
+        made = _new_tokenizer(config, source, watcher)
+        tokenizer, held_out = made.tokenizer, made.held_out
+    elif checkpoint is None:
+        tokenizer = _tokenizer(config, source, dry)
     architecture = _architecture(source, config, tokenizer)
     check_freezing(config, architecture)
     additions = _additions(config, architecture, source, checkpoint)
@@ -217,7 +231,7 @@ def plan_run(
         tokenizer, seq_len = examples.tokenizer, examples.seq_len
 
     mesh = layout.mesh_for(config, architecture, world, dry)
-    backend = layout.backend_for(config, world, dry, saved.settings if saved else None)
+    backend = backend or layout.backend_for(config, world, dry, saved.settings if saved else None)
     backend.check_sizes(architecture.head_dim, architecture.n_embd)
     if not dry:  # before the free memory is measured, since NCCL takes some
         mesh = mesh.connected(world, backend.gpu is not None, backend.kernels.between_graphs)
@@ -252,6 +266,7 @@ def plan_run(
         source=source,
         architecture=architecture,
         tokenizer=tokenizer,
+        held_out=held_out,
         additions=additions,
         examples=examples,
         resumes=checkpoint is not None or has_these_adapters,
@@ -334,6 +349,22 @@ def _tokenizer(config: TrainConfig, source: ModelSource, dry: bool) -> Tokenizer
     return source.tokenizer
 
 
+def _new_tokenizer(
+    config: TrainConfig, source: ModelSource, watcher: Watcher | None
+) -> NewTokenizer:
+    if source.weights is not None:
+        raise UserError(
+            f"{config.model} is trained, and knows only its own tokens: drop --new-tokenizer, or "
+            "start from a preset such as tiny"
+        )
+    if are_examples(config.data, config):
+        raise UserError(
+            "--new-tokenizer takes plain text, and the data is questions and answers: drop it"
+        )
+    seq_len = _seq_len(config, source, _architecture(source, config, source.tokenizer))
+    return make_for_run(config, seq_len, watcher)
+
+
 def _architecture(source: ModelSource, config: TrainConfig, tokenizer: Tokenizer) -> ModelConfig:
     """The model's own architecture, with the changes that the user asks for."""
     options = [field.name for field in dataclasses.fields(ModelConfig)]
@@ -341,7 +372,8 @@ def _architecture(source: ModelSource, config: TrainConfig, tokenizer: Tokenizer
     if config.architecture is not None:
         given = ARCHITECTURES[config.architecture] | given
     if source.weights is None:
-        size = config.vocab_size or (tokenizer if config.tokenizer else source.config).vocab_size
+        has_other_tokens = config.tokenizer or config.new_tokenizer
+        size = config.vocab_size or (tokenizer if has_other_tokens else source.config).vocab_size
         given["vocab_size"] = size + -size % (config.vocab_multiple or 1)
         return dataclasses.replace(source.config, **given)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def find_start(
     stack: contextlib.ExitStack,
     *,
     opens_data: bool = True,
+    planner: Callable[..., RunPlan] = plan_run,
     watcher: Watcher | None = None,
 ) -> StartingPoint:
     """Join the other ranks, look for a checkpoint to resume, and plan the run.
@@ -58,7 +60,7 @@ def find_start(
     if output.is_resumed and output.folder is not None:
         config, checkpoint = resumed(config, output.folder, world.size)
     config, checkpoint = world.broadcast(config), spread(world, checkpoint, stack)
-    plan = plan_run(config, checkpoint, world=world, opens_data=opens_data, watcher=watcher)
+    plan = planner(config, checkpoint, world=world, opens_data=opens_data, watcher=watcher)
     if plan.shortfall:
         raise UserError(plan.shortfall)
     return StartingPoint(plan, checkpoint, output, copies)
@@ -80,6 +82,8 @@ class Run:
         self.model.parameters.load(read_weights)
         replicas = plan.mesh.data.size if settings.local_steps else 1
         self.optimizer = Optimizer(self.model, settings, settings.total_batch_size // replicas)
+        if self.optimizer.average:
+            self.optimizer.average.start()
         self.outer = None
         if settings.local_steps:
             self.outer = OuterOptimizer(self.model, plan.mesh.data, settings)
@@ -104,8 +108,16 @@ class Run:
         if not len(own):  # a rank with no rows must still take part in the sums
             own = own.with_blank_rows(1)
         with self.world.failing_alone():
+            self.use_average(False)
             self.step.run(own, lr)  # forward, backward, reduce, update: see _train/step.py
+            if self.optimizer.average:
+                self.optimizer.average.update(step, self.optimizer.status.plan_3)
         self.log.add(lr, rows_of_all * settings.seq_len)
+
+    def use_average(self, is_wanted: bool = True) -> None:
+        """Under `--ema`, give the model the averaged weights, or else the latest ones."""
+        if self.optimizer.average:
+            self.optimizer.average.put_in_model(is_wanted)
 
     def begin(self, at_step: int | None = None) -> RunFolder:
         """Make the run's folder ready for the steps that follow."""
@@ -121,6 +133,7 @@ class Run:
     def save(self, data: DataState, has_documents: bool) -> Path:
         """Write a checkpoint, and return its folder. Call `log.read()` first."""
         assert self.output.folder is not None
+        self.use_average()
         counters, *of_other_replicas = self.saver.counters()
         manifest = Manifest(
             step=self.log.steps_done,

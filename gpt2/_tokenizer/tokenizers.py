@@ -70,6 +70,9 @@ class Tokenizer(Protocol):
 
     def token_bytes(self, token: int) -> bytes: ...
 
+    def byte_length(self, token: int) -> int:
+        """How many bytes the token adds to the middle of a text."""
+
     def files(self) -> Mapping[str, bytes]:
         """Its files in Hugging Face's formats, by name."""
 
@@ -101,6 +104,9 @@ class ByteTokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         return END_OF_TEXT.encode() if token == self.end_of_text else bytes([token])
+
+    def byte_length(self, token: int) -> int:
+        return 1
 
     def files(self) -> Mapping[str, bytes]:
         vocab = {spell(self.token_bytes(token)): token for token in range(self.vocab_size)}
@@ -172,6 +178,9 @@ class FileTokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.token_bytes(token)
+
+    def byte_length(self, token: int) -> int:
+        return self._vocabulary.byte_length(token)
 
 
 def _read_files(source: Path | str, vocabulary: Path) -> dict[str, bytes]:

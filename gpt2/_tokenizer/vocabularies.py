@@ -86,6 +86,9 @@ class PlainVocabulary:
     def token_bytes(self, token: int) -> bytes:
         return self._encoding.decode_single_token_bytes(token)
 
+    def byte_length(self, token: int) -> int:
+        return len(self.token_bytes(token))
+
 
 class LibraryVocabulary:
     """Any tokenizer that Hugging Face's `tokenizers` runs."""
@@ -147,6 +150,14 @@ class LibraryVocabulary:
         if self._decoder_kind == "ByteLevel" and "\ufffd" in text:  # a part of a character
             return unspell(self._tokenizer.id_to_token(token) or "")
         return text.encode()
+
+    def byte_length(self, token: int) -> int:
+        if self._decoder_kind == "ByteLevel":
+            return len(self.token_bytes(token))
+        if re.fullmatch("<0x..>", self._tokenizer.id_to_token(token) or ""):  # SentencePiece's byte
+            return 1
+        # The first token of a text may lose its space, so it is the second that is measured.
+        return len(self.decode([token, token]).encode()) - len(self.decode([token]).encode())
 
 
 def vocabulary_of(files: TokenizerFiles) -> PlainVocabulary | LibraryVocabulary:

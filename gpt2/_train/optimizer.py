@@ -21,6 +21,7 @@ from gpt2._backend.interface import Array
 from gpt2._model.model import Model
 from gpt2._model.parameters import Bucket, ParameterGroup
 from gpt2._model.spec import Spec
+from gpt2._train.averaging import MovingAverage
 from gpt2._train.freezing import is_frozen
 from gpt2._train.muon import Muon, is_block_matrix
 from gpt2.config import TrainConfig
@@ -189,6 +190,7 @@ class Optimizer:
             if buckets and group.rule is not None:
                 self.groups.append(group)
                 self.rules.append(RULES[group.rule](model, buckets, config))
+        self.average = MovingAverage(model, config.ema) if config.ema else None
         self._lrs = self.kernels.zeros((len(self.groups),), self._dtype)
 
         self.status = Status(_zeros(backend, Status.SIZE), self.kernels.zeros((1,), "int32"))
@@ -258,8 +260,8 @@ class Optimizer:
         self.kernels.upload(self.status.loss_scale_1, np.array([scale], self._dtype))
 
     def state(self) -> dict[str, dict[Bucket, Array]]:
-        """The state of all the rules, by name and by bucket."""
-        merged: dict[str, dict[Bucket, Array]] = {}
+        """The state of all the rules and of any moving average, by name and by bucket."""
+        merged: dict[str, dict[Bucket, Array]] = dict(self.average.state) if self.average else {}
         for rule in self.rules:
             for name, arrays in rule.state.items():
                 merged.setdefault(name, {}).update(arrays)

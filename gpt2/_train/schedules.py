@@ -1,4 +1,4 @@
-"""Learning-rate schedules: llm.c's four, and GPT-NeoX's two cosines."""
+"""Learning-rate schedules: llm.c's four, nanochat's, and GPT-NeoX's two cosines."""
 
 import math
 
@@ -36,6 +36,8 @@ def learning_rate(
         left = (1 + math.cos(math.pi * progress)) / 2
     elif schedule == "linear":
         left = 1 - progress
+    elif schedule == "trapezoid":  # nanochat's: it holds, and falls along a line over the last 65%
+        left = min((1 - progress) / 0.65, 1)
     else:  # warm-up, stable, decay: the last fifth falls by a square root
         decay_start = int(0.8 * steps)
         left = 1 - math.sqrt(max(step - decay_start, 0) / (steps - decay_start))

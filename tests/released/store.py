@@ -10,9 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
-from gpt2._cli.train_flags import as_flags
 from gpt2._formats.checkpoint import FORMAT_VERSION
 from gpt2._formats.run_folder import RunFolder
+from gpt2._settings import as_flags
 from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.monitor import Monitor
@@ -41,6 +41,8 @@ RUNS = {
     "frozen": dict(model="./chats", data="text.txt", context=128, freeze=["wte", "h.0.mlp"]),
     # It validates on unlike text, so its best checkpoint is older than its newest.
     "best": dict(data="text.txt", val_data="unlike.txt", val_every=4, keep_best=True),
+    # Its second half is a second epoch, whose rows are cut anew.
+    "averaged": dict(data="text.txt", new_tokenizer=260, recut=True, ema=0.8),
 }  # fmt: skip
 
 

@@ -42,8 +42,11 @@ def test_every_format_has_stored_runs():
 def test_a_run_goes_on_as_it_would_have(name, expected):
     assert 0 < len(history(name)) < len(expected["metrics"])
     assert train(TrainConfig(out=name, resume=True, kernels="numpy")).finished
+    records = history(name)
+    if "val_bits_per_byte" not in expected["metrics"][0]:  # it came with format 3
+        records = [{key: r[key] for key in r if key != "val_bits_per_byte"} for r in records]
     # Another CPU's BLAS rounds differently.
-    assert history(name) == [pytest.approx(record, rel=1e-3) for record in expected["metrics"]]
+    assert records == [pytest.approx(record, rel=1e-3) for record in expected["metrics"]]
 
 
 @every_run

@@ -45,9 +45,18 @@ SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2d
 NAMES = (SHAKESPEARE, *DATASETS)
 
 
-def shakespeare_ids(text: str, tokenizer: Tokenizer) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The ids for training and for validation, as llm.c makes them: each speech is a document."""
+def shakespeare_ids(
+    text: str, tokenizer: Tokenizer, splits_by_speeches: bool = False
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The ids for training and for validation, as llm.c makes them: each speech is a document.
+
+    llm.c validates on the first 32,768 tokens. A run that makes its own tokenizer must split before
+    it has one, so it takes the first tenth of the speeches.
+    """
     *speeches, last = text.split("\n\n")
-    ids = tokenizer.encode("", *(f"{speech}\n\n" for speech in speeches), last)
-    validation, training = np.split(ids, [32768])
+    documents = ["", *(f"{speech}\n\n" for speech in speeches), last]
+    held_out = 32768
+    if splits_by_speeches:
+        held_out = len(tokenizer.encode(*documents[: len(documents) // 10]))
+    validation, training = np.split(tokenizer.encode(*documents), [held_out])
     return training, validation

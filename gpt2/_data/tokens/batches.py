@@ -22,7 +22,7 @@ from gpt2._data.source import BatchPlan, BatchSource
 from gpt2._data.state import DataState, FeedState, Fingerprint
 from gpt2._data.tokens import fingerprints
 from gpt2._data.tokens.corpus import Corpus, JoinedCorpus
-from gpt2._data.tokens.feed import Feed
+from gpt2._data.tokens.feed import Feed, open_inputs, share_to_hold_out
 from gpt2._data.tokens.loader import Loader, OtherDataError
 from gpt2._data.tokens.opener import Opener
 from gpt2._data.tokens.summary import describe_inputs
@@ -50,8 +50,7 @@ class TokenBatches(BatchSource):
                 "this run was trained by a loop of your own, so it does not know its data. Go on "
                 "with Trainer, or start a new run from its weights with --model and another --out"
             )
-        inputs = [[each] for each in settings.data] if settings.data_weights else [settings.data]
-        opened = [opener.open(patterns) for patterns in inputs]
+        opened = open_inputs(opener, settings)
         self._shares = mixing.whole_shares(settings.data_weights or [1])
         self._val_data: Corpus | None = None
         if settings.val_data:
@@ -59,12 +58,13 @@ class TokenBatches(BatchSource):
             self._val_data = its_own_validation or whole
         self._sources = [source for whole, _ in opened for source in whole.sources]
 
-        splits = settings.val_every and not settings.val_data and not settings.overfit_single_batch
-        share = 1 / len(opened) if splits else 0
+        share = share_to_hold_out(settings)
         self._feeds = [
             self._feed_type(whole, own, plan.seq_len, share, state)
             for (whole, own), state in zip(opened, self._saved_states(len(opened)), strict=True)
         ]
+        for feed, pieces in zip(self._feeds, plan.held_out, strict=False):
+            feed.pieces = pieces
         self._start_fetching()
 
     def _saved_states(self, count: int) -> list[FeedState] | list[None]:
@@ -107,18 +107,23 @@ class TokenBatches(BatchSource):
         counts = [count for feed in self._feeds for count in feed.training.counts()]
         return sum(max(count - 1, 0) // self.plan.seq_len for count in counts)
 
+    def rows_per_epoch_roughly(self) -> int:
+        tokens = sum(size.tokens for feed in self._feeds for size in feed.whole.sizes())
+        held_out = sum(piece.tokens for feed in self._feeds for piece in feed.pieces)
+        return (tokens - held_out) // self.plan.seq_len
+
     def _rows_needed(self) -> list[int]:
         """How many rows the whole run takes from each feed."""
         return mixing.rows_of_each(self.plan.steps * self.plan.rows_per_step, self._shares)
 
     @functools.cached_property
     def _training(self) -> mixing.Mix[Loader]:
-        plan, loaders = self.plan, []
+        plan, loaders, recuts = self.plan, [], self.plan.settings.recut
         seed = None if plan.settings.overfit_single_batch else plan.settings.seed
         for feed, needed in zip(self._feeds, self._rows_needed(), strict=True):
             known = feed.saved.shard_rows if feed.saved else ()
             loaders.append(
-                Loader(feed.training, plan.seq_len, plan.vocab_size, seed, known, needed)
+                Loader(feed.training, plan.seq_len, plan.vocab_size, seed, known, needed, recuts)
             )
         return mixing.Mix(loaders, self._shares)
 
@@ -251,7 +256,8 @@ class TokenBatches(BatchSource):
             return
         for feed, rows in zip(self._feeds, self._rows_needed(), strict=True):
             tokens, total = rows * self.plan.seq_len, feed.training.tokens()
-            if total and tokens / total > _MANY_EPOCHS + 0.5:
+            is_meant = self.plan.settings.recut  # which is only of use over many epochs
+            if total and tokens / total > _MANY_EPOCHS + 0.5 and not is_meant:
                 log.warning(
                     "This run passes over %s %.0f times, so the model may learn it by heart. Watch "
                     "for the validation loss to rise; fewer --steps or more data would help.",

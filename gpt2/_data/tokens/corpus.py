@@ -30,6 +30,7 @@ class SourceFile:
     location: Location | None  # None for text that is built in
     input: str  # the pattern of --data that matched it
     kind: str  # what it is read as, in words
+    is_text: bool = True  # False for token ids
 
 
 @dataclass(frozen=True)

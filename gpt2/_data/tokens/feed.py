@@ -5,6 +5,8 @@ import functools
 from gpt2._data.state import FeedState, Piece
 from gpt2._data.tokens import holding_out, token_store
 from gpt2._data.tokens.corpus import Corpus, JoinedCorpus
+from gpt2._data.tokens.opener import Opener
+from gpt2.config import TrainConfig
 
 
 class Feed:
@@ -71,3 +73,24 @@ class Feed:
         if self.pieces:
             parts.insert(0, holding_out.held_out(self.whole, self.pieces))
         return parts
+
+
+def open_inputs(
+    opener: Opener, config: TrainConfig
+) -> list[tuple[JoinedCorpus, JoinedCorpus | None]]:
+    """The corpus of each feed, and any validation data that comes with it."""
+    inputs = [[each] for each in config.data] if config.data_weights else [config.data]
+    return [opener.open(patterns) for patterns in inputs]
+
+
+def share_to_hold_out(config: TrainConfig) -> float:
+    """Each feed's share of the limit on held-out tokens."""
+    if config.val_every == 0 or config.val_data or config.overfit_single_batch:
+        return 0
+    return 1 / (len(config.data_weights) or 1)
+
+
+def open_feeds(opener: Opener, config: TrainConfig, seq_len: int) -> list[Feed]:
+    """The feeds of a new run."""
+    share = share_to_hold_out(config)
+    return [Feed(whole, own, seq_len, share) for whole, own in open_inputs(opener, config)]

@@ -17,6 +17,7 @@ from gpt2.errors import UserError
 
 _AHEAD = 2  # shards that are fetched or tokenised before they are needed
 _ORDER_ROWS = 4096  # how many rows of a permutation are computed at once
+_GOLDEN_RATIO = 1.618033988749895
 
 
 class OtherDataError(UserError):
@@ -35,7 +36,7 @@ class Loader:
     Rows are shuffled within each shard. The first epoch takes the shards in order, so it can start
     before their number is known, and later epochs shuffle the shards too. A `seed` of None turns
     shuffling off. Given the `shard_rows` of an earlier loader, it finds a row without opening the
-    shards before it.
+    shards before it. If it `recuts`, each later epoch starts its rows at another offset.
     """
 
     def __init__(
@@ -46,7 +47,9 @@ class Loader:
         seed: int | None,
         shard_rows: Sequence[int] = (),
         needed: float = math.inf,  # how many rows the run takes; nothing later is prefetched
+        recuts: bool = False,
     ) -> None:
+        self._recuts = recuts
         self.corpus, self.seq_len, self.vocab_size, self.seed = corpus, seq_len, vocab_size, seed
         self.shard_rows = list(shard_rows)  # the row count of each shard reached so far
         self._starts = [0, *itertools.accumulate(shard_rows)]
@@ -125,14 +128,22 @@ class Loader:
             if self.seed is not None:
                 high = min(low + _ORDER_ROWS, size)
                 picks = self._order(low, high, size, self.seed, epoch, index)[picks - low]
-            step = tokens.itemsize
-            windows = np.ndarray(
-                (size, self.seq_len + 1), tokens.dtype, tokens, strides=(self.seq_len * step, step)
-            )
-            shard.check(some := windows[picks], self.vocab_size)
+            shard.check(some := self._cut(tokens, picks, epoch), self.vocab_size)
             batch[done : done + len(some)] = some
             done += len(some)
         return batch
+
+    def _cut(self, tokens: NDArray[Any], picks: NDArray[Any], epoch: int) -> NDArray[Any]:
+        """The rows of a shard that have these numbers."""
+        if self._recuts and epoch:
+            # Multiples of the golden ratio spread the offsets evenly, however many epochs come.
+            starts = picks * self.seq_len + int(epoch * _GOLDEN_RATIO % 1 * self.seq_len)
+            # The last row may pass the shard's end, and then goes on at its start.
+            return np.asarray(
+                tokens.take(starts[:, None] + np.arange(self.seq_len + 1), mode="wrap")
+            )
+        windows = np.lib.stride_tricks.sliding_window_view(tokens, self.seq_len + 1)
+        return np.asarray(windows[picks * self.seq_len])
 
     def batches(
         self, batch_size: int, tokens: int, first: int = 0, every: int = 1, among: int = 0

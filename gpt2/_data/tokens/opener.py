@@ -1,9 +1,10 @@
 """Opening what `--data` names as corpora: datasets, files, folders, globs and URLs."""
 
+import contextlib
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,7 @@ from gpt2._io import files
 from gpt2._io.background import Background, Progress, Watcher
 from gpt2._settings import flag, shares
 from gpt2._tokenizer.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
-from gpt2.config import DataConfig
+from gpt2.config import DataConfig, TrainConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,18 @@ def anchored(pattern: str) -> str:
     if pattern in datasets.NAMES or locations.is_remote(pattern):
         return pattern
     return str(Path(pattern).expanduser().absolute())
+
+
+@contextlib.contextmanager
+def without_notices() -> Iterator[None]:
+    """For a first look at data that will be opened again, so that nothing is said twice."""
+    logger = logging.getLogger("gpt2._data")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 @dataclass
@@ -144,7 +157,8 @@ class Opener:
             files.remove(path)
             raise UserError(f"{datasets.SHAKESPEARE_URL} did not give the known text: try again")
         source = SourceFile(name, None, name, "plain text with a document for each speech")
-        parts = datasets.shakespeare_ids(raw.decode(), self.tokenizer)
+        has_new_tokenizer = isinstance(self.config, TrainConfig) and bool(self.config.new_tokenizer)
+        parts = datasets.shakespeare_ids(raw.decode(), self.tokenizer, has_new_tokenizer)
         for found, ids in zip(both, parts, strict=True):
             found.shards.append((source, Shard.of(name, ids)))
 
@@ -204,7 +218,7 @@ class Opener:
         targets = {"train": training, "validation": validation}
         for location, split in self._without_tests(list(tokens), are_tokens=True):
             kind, shard = tokens[location]
-            source = SourceFile(name_of(location), location, typed, kind)
+            source = SourceFile(name_of(location), location, typed, kind, is_text=False)
             if shard is None:
                 targets[split].urls.append(source)
             else:
@@ -232,7 +246,11 @@ class Opener:
         for found, shard in zip(both, parts, strict=True):
             if shard is not None:
                 source = SourceFile(
-                    shard.name, index.with_suffix(".bin"), typed, "a Megatron dataset"
+                    shard.name,
+                    index.with_suffix(".bin"),
+                    typed,
+                    "a Megatron dataset",
+                    is_text=False,
                 )
                 found.shards.append((source, shard))
 

@@ -63,6 +63,8 @@ def _given_settings(config: TrainConfig) -> dict[str, Any]:
     given = given_in(config)
     if given.get("batch_size") == "auto":  # free memory varies, and other sizes round differently
         del given["batch_size"]
+    if given.pop("minutes", None):
+        log.info("--minutes did its part at the run's first start, whose steps and sizes stay.")
     # These two did their part at the first start, in `total_batch_size` and in `vocab_size`.
     given.pop("micro_batches", None)
     multiple = given.pop("vocab_multiple", None) or 1

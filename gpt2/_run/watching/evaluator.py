@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 
+from gpt2._data.batch import IGNORED
 from gpt2._data.source import BatchSource
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals import hellaswag
@@ -15,11 +16,14 @@ from gpt2._model.decoder import Decoder
 from gpt2._model.predictions import evaluate_loss
 from gpt2._run.plan import BYTES_IN_A_SAMPLE, RunPlan
 from gpt2._run.run import Run
+from gpt2._tokenizer.byte_counts import ByteCounter, bits_per_byte
 from gpt2.config import SampleConfig
 from gpt2.errors import DivergedError, UserError
 from gpt2.monitor import Monitor
 
 log = logging.getLogger(__name__)
+
+_SINCE_FORMAT_2 = ("val_tokens", "val_bits_per_byte")
 
 
 def load_hellaswag(plan: RunPlan, opener: Opener) -> list[hellaswag.Example]:
@@ -58,6 +62,7 @@ class Evaluator:
         self, run: Run, batches: BatchSource, examples: list[hellaswag.Example], monitor: Monitor
     ) -> None:
         self._run, self._batches, self._examples, self._monitor = run, batches, examples, monitor
+        self._bytes = ByteCounter(run.plan.tokenizer)
         self._decoder = None
         if writes_samples(run.plan):
             self._decoder = Decoder(run.model, 1, run.plan.sample_window)
@@ -81,6 +86,10 @@ class Evaluator:
             return None
         loss, tokens = evaluate_loss(run.model, run.step.network, batches, self._is_interrupted)
         record = {"step": step, "val_loss": loss, "val_tokens": tokens}
+        own_bytes = self._bytes.count(x.targets_BT[x.targets_BT != IGNORED] for x in batches)
+        text_bytes = sum(run.world.gather(own_bytes if run.plan.mesh.replica.rank == 0 else 0))
+        if text_bytes > 0:
+            record["val_bits_per_byte"] = bits_per_byte(loss, tokens, text_bytes)
         if self._examples and step > 0:
             scorer = Scorer(run.model, run.plan.trained_length, should_stop=self._is_interrupted)
             record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
@@ -89,13 +98,14 @@ class Evaluator:
     def validate(self) -> Record | None:
         """Returns the record, unless a signal has cut the validation short."""
         self._run.world.meet()
+        self._run.use_average()
         record = self._measured_ahead or self._measure()
         self._measured_ahead = None
         if record is None:  # the run will validate this step when it is resumed
             return None
         stored = dict(record)
         if not self._batches.logs_val_tokens:
-            del stored["val_tokens"]
+            stored = {key: x for key, x in record.items() if key not in _SINCE_FORMAT_2}
         self._run.output.write(stored)
         self._monitor.replay([record])
         return stored
@@ -103,6 +113,7 @@ class Evaluator:
     def sample(self) -> None:
         plan, step = self._run.plan, self._run.log.steps_done
         self._run.world.meet()
+        self._run.use_average()
         if self._decoder is None:
             return
         tokenizer, settings = plan.tokenizer, plan.settings

@@ -2,13 +2,13 @@
 
 import math
 
-from gpt2._backend import hardware
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.tokens.summary import counted
 from gpt2._model.sizes import flops_per_token, parameter_count
 from gpt2._model.transformer import Transformer
 from gpt2._parallel.drivers import model_for
 from gpt2._parallel.traffic import outer_traffic, traffic
+from gpt2._run import duration
 from gpt2._run.plan import RunPlan
 from gpt2._train.freezing import is_frozen
 from gpt2._train.optimizer import muon_factor, parameter_groups
@@ -19,6 +19,7 @@ _SCHEDULE_NAMES = {
     "neox-cosine": "falls along GPT-NeoX's cosine",
     "neox-2023-cosine": "falls along GPT-NeoX's later cosine",
     "linear": "falls along a line",
+    "trapezoid": "holds and falls along a line",
     "wsd": "holds and finally falls",
 }
 
@@ -37,6 +38,7 @@ def _rounded(count: int) -> str:
 def describe_plan(plan: RunPlan) -> list[str]:
     backend, mesh, vocab_size = plan.backend, plan.mesh, plan.architecture.vocab_size
     lines = [
+        *(line("" if index else "minutes", note) for index, note in enumerate(plan.notes)),
         *_describe_model(plan),
         line("tokenizer", plan.tokenizer.description),
         line("kernels", f"{backend.name} on {backend.device}, in {backend.dtype}"),
@@ -101,6 +103,9 @@ def _describe_tuning(plan: RunPlan) -> list[str]:
         if additions.attention_dropout != additions.dropout:
             text += f", and {additions.attention_dropout:g} in attention"
         lines.append(line("dropout", text))
+    if settings.ema:
+        steps = counted(round(1 / (1 - settings.ema)), "step")
+        lines.append(line("average", f"the model is a moving average, over about the last {steps}"))
     return lines
 
 
@@ -146,7 +151,7 @@ def _describe_optimizer(plan: RunPlan) -> list[str]:
 
 
 def describe_costs(plan: RunPlan) -> list[str]:
-    """What `--dry-run` adds: the exact size, the arithmetic, the memory and the messages."""
+    """What `--dry-run` adds: the exact size, the arithmetic and its time, memory and messages."""
     memory, settings = plan.memory, plan.settings
     per_token = flops_per_token(plan.architecture, settings.seq_len)
     per_step = per_token * settings.total_batch_size
@@ -154,6 +159,7 @@ def describe_costs(plan: RunPlan) -> list[str]:
         f"{per_token:.3g} a token, {per_step:.3g} a step, {per_step * settings.steps:.3g} in all"
     )
     needed = f"{gigabytes(memory.total)} of {gigabytes(plan.memory_budget)} available"
+    step_seconds = duration.seconds_of_a_step(plan)
     has_ranks = plan.mesh.everyone.size > 1
     parts = {
         "weights and gradients": memory.parameters,
@@ -166,17 +172,18 @@ def describe_costs(plan: RunPlan) -> list[str]:
     lines = [
         line("size", f"{parameter_count(plan.architecture):,} parameters"),
         line("FLOPs", flops),
+        line("duration", f"about {duration.in_words(step_seconds * settings.steps)} of steps here"),
         line("memory", f"{needed}, on the rank that needs most" if has_ranks else needed),
         *_itemised(parts),
     ]
-    return [*lines, *_describe_traffic(plan)] if has_ranks else lines
+    return [*lines, *_describe_traffic(plan, step_seconds)] if has_ranks else lines
 
 
 def _itemised(sizes: dict[str, int]) -> list[str]:
     return [f"  {name:22}{gigabytes(size):>12}" for name, size in sizes.items() if size]
 
 
-def _describe_traffic(plan: RunPlan) -> list[str]:
+def _describe_traffic(plan: RunPlan, step_seconds: float) -> list[str]:
     backend, groups = Ledger().backend(plan.backend.dtype), parameter_groups(plan.settings)
     round_steps, by_stage = plan.settings.local_steps, []
     for mesh in plan.mesh.stages():
@@ -190,21 +197,15 @@ def _describe_traffic(plan: RunPlan) -> list[str]:
     return [
         line("sent", f"{gigabytes(sum(sent.values()))} a step, by the rank that sends most"),
         *_itemised({names.get(kind, f"{kind} parallelism"): size for kind, size in sent.items()}),
-        *_describe_link(plan, sum(sent.values())),
+        *_describe_link(plan, sum(sent.values()), step_seconds),
     ]
 
 
-def _describe_link(plan: RunPlan, sent_bytes: int) -> list[str]:
+def _describe_link(plan: RunPlan, sent_bytes: int, computing: float) -> list[str]:
     settings = plan.settings
     if settings.link_speed is None:
         return []
     sending = 8 * sent_bytes / (settings.link_speed * 1e6)
-    flops = flops_per_token(plan.architecture, settings.seq_len) * settings.total_batch_size
-    # Training reaches about half of a device's best rate.
-    best = plan.backend.peak_flops or hardware.product_flops(
-        plan.backend.kernels, plan.backend.dtype
-    )
-    computing = flops / plan.mesh.everyone.size / (best / 2)
     share = sending / (sending + computing)
     lines = [
         line(

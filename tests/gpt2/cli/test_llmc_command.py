@@ -10,7 +10,7 @@ import pytest
 
 from gpt2 import llmc, train
 from gpt2._cli.llmc_flags import CUDA_FLAGS, PYTHON_FLAGS, translate
-from gpt2._settings import given_in
+from gpt2._settings import as_flags, given_in
 from gpt2.errors import UserError
 from tests.gpt2.builders import BYTES, SMALL, read_metrics, write_llmc, write_shard
 from tests.internals import train_flags
@@ -28,7 +28,7 @@ def _files(in_an_empty_folder):
 
 
 def _config(flags):
-    return train_flags.parse(train_flags.as_flags(translate(flags.split()).settings))[0]
+    return train_flags.parse(as_flags(translate(flags.split()).settings))[0]
 
 
 def test_it_runs_the_command_that_it_prints_and_writes_main_log(capsys):

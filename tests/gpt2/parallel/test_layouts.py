@@ -28,7 +28,7 @@ MODELS = {
     " --optimizer lamb --lr 0.1",
     "muon": f"{_RUN} --optimizer muon",
     "qwen": f"{_RUN} --architecture qwen3 --n-head 12 --n-kv-head 6 --head-size 4 --mlp-width 30"
-    " --biases attention --optimizer muon",
+    " --biases attention --optimizer muon --ema 0.7",
     "chat": f"{_RUN} --data chats.jsonl --dropout 0.2 --freeze h.1.attn --parallel-residual"
     " --tokenizer ./terse",
     "last": f"{_RUN} --no-tied-head --freeze wte wpe h.[0-3]",  # the first stages learn nothing

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from gpt2 import export
+from gpt2.config import TrainConfig
 from tests.gpt2.builders import run, weights_of
+from tests.internals import train_flags
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -30,6 +32,15 @@ def test_a_recipe_trains_on_other_data_and_exports_as_a_stock_model(recipe, smal
     assert run(flags, "--kernels numpy") == 0
     assert export.main(["--model", "run", "--out", "hf"]) == 0
     assert json.loads(Path("hf/config.json").read_text())["architectures"] == [model_class]
+
+
+def test_recipes_and_files_open_from_python_as_on_the_command_line():
+    Path("mine.toml").write_text("n-layer = 2\nlr = 0.5")
+    config = TrainConfig.from_files("fast-cpu", Path("mine.toml"), data="book.txt", lr=0.25)
+    flags = "--config fast-cpu mine.toml --data book.txt --lr 0.25"
+    assert config == train_flags.parse(flags.split())[0]
+    assert (config.architecture, config.n_layer, config.lr) == ("qwen3", 2, 0.25)
+    assert TrainConfig.from_files("fast-cpu", minutes=1).steps is None
 
 
 def test_the_embedding_alone_starts_at_its_own_size():

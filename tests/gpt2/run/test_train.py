@@ -74,7 +74,7 @@ def test_a_run_repeats_bit_for_bit_however_often_it_is_watched(tmp_path):
 def test_saved_settings_repeat_the_run(tmp_path):
     run("--steps 3 --batch-size auto --total-batch-size 64 --out a")
     settings = json.loads((tmp_path / "a/settings.json").read_text())
-    assert settings.pop("format_version") == 2 and settings.pop("automatic") == ["dtype"]
+    assert settings.pop("format_version") == 3 and settings.pop("automatic") == ["dtype"]
     assert settings["batch_size"] == 4
     assert train_api(TrainConfig(**settings | {"out": "b"})).losses == metric(tmp_path, "a")
 

@@ -32,6 +32,16 @@ def test_each_row_comes_once_an_epoch_however_rows_are_batched(counts, seq_len, 
     np.testing.assert_array_equal(np.concatenate(pieces[::-1])[: len(rows)], rows)
 
 
+def test_recutting_moves_the_rows_in_each_later_epoch_and_loses_no_target():
+    corpus = Corpus("counting", [Shard.of("counting", np.arange(81))])
+    plain, recut = (Loader(corpus, 8, 81, seed=1, recuts=x).rows(0, 80) for x in (False, True))
+    np.testing.assert_array_equal(recut[:10], plain[:10])
+    assert (np.diff(recut) % 81 == 1).all()  # each row is running text
+    epochs = recut.reshape(8, 10, 9)
+    assert len({epoch[:, 0].min() for epoch in epochs}) >= 7
+    assert all(len(np.unique(epoch[:, 1:])) == 80 for epoch in epochs)
+
+
 def test_shards_come_in_order_at_first_and_shuffled_later():
     def order(seed, epoch):
         rows = Loader(Numbered(*[100] * 8), 1, 999, seed).rows(792 * epoch, 792)[:, 0]

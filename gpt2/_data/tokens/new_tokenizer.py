@@ -1,0 +1,76 @@
+"""`--new-tokenizer`: a tokenizer that a run makes for itself, from its training text alone.
+
+The text is first read as bytes, and validation is held out of those. So the same text is held out
+whatever the size of the vocabulary, and the tokenizer never sees it.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._data.state import Piece
+from gpt2._data.tokens.feed import Feed, open_feeds
+from gpt2._data.tokens.opener import Opener, without_notices
+from gpt2._io.background import Progress, Watcher
+from gpt2._tokenizer.byte_pairs import as_gpt2_files, learn_byte_pairs
+from gpt2._tokenizer.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer
+from gpt2.config import TrainConfig
+from gpt2.errors import UserError
+
+_SAMPLE_BYTES_PER_TOKEN = 1000  # of the vocabulary; a larger sample hardly changes the merges
+_SAMPLED_SHARDS = 4
+_STRETCH = 16_384  # the sample is made of stretches of so many bytes, evenly spaced
+_LONG_TOKEN = 8  # held-out bytes must fill a row even if a token has this many on average
+
+
+@dataclass(frozen=True)
+class NewTokenizer:
+    tokenizer: Tokenizer
+    held_out: list[list[Piece]]  # of each feed, counted in the new tokens
+
+
+def make_for_run(config: TrainConfig, seq_len: int, watcher: Watcher | None) -> NewTokenizer:
+    assert config.new_tokenizer is not None
+    vocab_size = config.new_tokenizer
+    with without_notices(), Opener(ByteTokenizer(), 2**32, config, watcher) as opener:
+        feeds = open_feeds(opener, config, _LONG_TOKEN * seq_len)
+        for source in (source for feed in feeds for source in feed.whole.sources):
+            if not source.is_text:
+                raise UserError(
+                    f"{source.name} is {source.kind}, and a tokenizer is made from text: name the "
+                    "one that made these ids with --tokenizer"
+                )
+        sample_bytes = _SAMPLE_BYTES_PER_TOKEN * vocab_size / len(feeds)
+        texts = [text for feed in feeds for text in _sample(feed, sample_bytes)]
+        opener.background.progress = Progress("making the tokenizer", 0, None)
+        learnt = opener.background.run(lambda: learn_byte_pairs(texts, vocab_size))
+        tokenizer = FileTokenizer("this run's checkpoints", as_gpt2_files(learnt))
+
+        def in_new_tokens(feed: Feed, piece: Piece) -> Piece:
+            ids = tokenizer.encode(*_documents(feed.whole.read(piece)))
+            return piece._replace(tokens=max(len(ids), seq_len + 1))
+
+        held_out = [[in_new_tokens(feed, piece) for piece in feed.pieces] for feed in feeds]
+    return NewTokenizer(tokenizer, held_out)
+
+
+def _sample(feed: Feed, size: float) -> Iterator[str]:
+    """About `size` bytes from all over the feed's training text, or all of it if it has fewer."""
+    shards = list(itertools.islice(feed.training, _SAMPLED_SHARDS))
+    stride = max(math.ceil(sum(shard.count for shard in shards) / size * _STRETCH), _STRETCH)
+    for shard in shards:
+        ids = shard.open()
+        for start in range(0, shard.count, stride):
+            yield from _documents(ids[start : start + _STRETCH])
+
+
+def _documents(byte_ids: NDArray[Any]) -> list[str]:
+    """The texts between the end-of-text ids. A character that is cut at either end is left out."""
+    # The byte 255 never occurs in UTF-8, so it can stand for the end of a text.
+    raw = np.where(byte_ids == ByteTokenizer.end_of_text, 255, byte_ids).astype(np.uint8).tobytes()
+    return [part.decode(errors="ignore") for part in raw.split(b"\xff")]
