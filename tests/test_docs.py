@@ -54,9 +54,11 @@ def offline_commands(page):
 
 
 def _shortened(command):
+    if "--minutes" in command:
+        return re.sub(r"--minutes \S+", "--minutes 0.02 --sample-tokens 8", command)
     if re.search(_TRAINS, command):
         # A resumed run gets more steps, so that it has some left to take.
-        return f"{command} --sample-tokens 8 --steps {5 if '--resume' in command else 3}"
+        return f"{command} --sample-tokens 8 --steps {300 if '--resume' in command else 3}"
     return f"{command} 3" if command.endswith("pytorch_gpt.py") else command
 
 
@@ -73,7 +75,8 @@ def _opens(model):
 def _trained(command, printed, written):
     (folder,) = (path.parent for path in written if path.name == "metrics.jsonl")
     assert folder == Path(_flag(command, "--out") or folder)
-    steps = int(re.findall(r"steps[ =](\d+)", command)[-1])
+    steps = json.loads((folder / "settings.json").read_text())["steps"]
+    assert "--minutes" in command or steps == int(re.findall(r"steps[ =](\d+)", command)[-1])
     losses = read_metrics(folder, "loss")
     assert list(losses) == list(range(1, steps + 1))
     assert all(0 < loss < math.inf for loss in losses.values())
@@ -129,6 +132,7 @@ _CHECKS = {
     r"-m gpt2\.tokenizer": _made_a_tokenizer,
     r"-m gpt2\.plot": _plotted,
     r"-m gpt2\.evaluate": _prints(r"loss +\d\.\d+ .*\n.*perplexity +\d"),
+    r"-m gpt2\.compare": _prints(r"bits per byte.*\nruns/\w+ +\d\.\d+ .*--lr"),
     r"--dry-run": _prints(r"(?s)[\d,]+ parameters.*\nmemory +[\d.]+ GB"),
     r"gpt2 --help": _prints(r"(?s)usage: gpt2 .*\n  train "),
     r"hf\.patch": _prints(r"Replaced attention \(2\), norms \(9\), activation \(2\), head"),

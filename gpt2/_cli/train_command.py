@@ -4,7 +4,7 @@ suit the model, and are printed at the start.
 
 examples:
   python -m gpt2.train
-  python -m gpt2.train --data book.txt --steps 2000
+  python -m gpt2.train --data book.txt --minutes 5
   python -m gpt2.train --model gpt2 --data book.txt --batch-size 4 --seq-len 64 --steps 40
   python -m gpt2.train --out runs/book --resume
   python -m gpt2.train --config llmc-124m --out runs/124m --resume

@@ -30,7 +30,8 @@ from gpt2.errors import UserError
 
 _USUAL_WIDTH = 100  # for the speed, which is needed before the model has been chosen
 _FINE_TUNING_EPOCHS = 3
-_VALIDATED_SHARE = 0.3  # of the trained tokens at most, in the last validation; a tenth of the time
+# A validation scores at most this share of the tokens that the run trains on.
+_USUALLY_VALIDATED, _LAST_VALIDATED = 0.1, 0.3
 _PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 _WORK_TO_FINE_TUNE = 2e13  # some twenty steps of that model
 _WORK_TO_RIVAL = 1e19  # about that of GPT-2's own size on FineWeb
@@ -166,20 +167,31 @@ def _text_bytes(config: TrainConfig, tokenizer_name: str | None, watcher: Watche
 def _length(
     plan: RunPlan, batches: BatchSource, clock: timing.Clock, step_seconds: float
 ) -> rule.Choices:
-    """The steps that there is time for, beside the validations, and the size of the last one."""
-    settings, chosen = plan.settings, {}
-    seconds = clock.seconds_for_steps(timing.seconds_around_the_steps(plan))
-    steps = seconds / step_seconds
-    if settings.val_every:
-        if plan.config.whole_val_tokens is None and settings.whole_val_tokens:
-            most = math.ceil(_VALIDATED_SHARE * steps) * settings.total_batch_size
-            chosen["whole_val_tokens"] = most
-            batches.plan = dataclasses.replace(batches.plan, whole_val_tokens=most)
+    """The steps that there is time for, and the sizes of the validations that go with them."""
+    steps = clock.seconds_for_steps(timing.seconds_around_the_steps(plan)) / step_seconds
+    sizes = {}
+    if plan.settings.val_every:
+        sizes = _validation_sizes(plan, steps)
+        batches.plan = dataclasses.replace(batches.plan, **sizes)
         usual, last = (timing.validation_in_steps(plan, batches, x) for x in (False, True))
         every = plan.config.val_every or max(steps / 4, 10)
-        steps = max((steps - last) / (1 + usual / every), timing.LEAST_SHARE * steps)
+        left = min((steps - last) / (1 + usual / every), steps - last - usual)
+        steps = max(left, timing.LEAST_SHARE * steps)
     # With a multiple of four, the fourth validation is also the last.
-    return {"steps": max(round(steps), 1) if steps < 40 else 4 * round(steps / 4)} | chosen
+    return {"steps": max(round(steps), 1) if steps < 40 else 4 * round(steps / 4)} | sizes
+
+
+def _validation_sizes(plan: RunPlan, steps: float) -> rule.Choices:
+    """Limits that keep a short run from spending its time on validations."""
+    config, settings, sizes = plan.config, plan.settings, {}
+    if config.val_tokens or config.val_steps:
+        return {}
+    if config.whole_val_tokens is None and settings.whole_val_tokens:
+        sizes["whole_val_tokens"] = math.ceil(_LAST_VALIDATED * steps) * settings.total_batch_size
+    tokens = math.ceil(_USUALLY_VALIDATED * steps) * settings.total_batch_size
+    if tokens < settings.val_tokens:
+        sizes["val_tokens"] = tokens
+    return sizes
 
 
 def _steps_per_epoch(plan: RunPlan, batches: BatchSource, steps: int) -> float:

@@ -70,9 +70,11 @@ def time_a_step(plan: RunPlan, batches: BatchSource, clock: Clock) -> float:
 
 
 def validation_in_steps(plan: RunPlan, batches: BatchSource, is_last: bool) -> float:
-    """How many steps take as long as one validation. Its forward pass is a third of a step."""
+    """How many steps take as long as one validation."""
+    # A forward pass is a third of a step, or half of one whose frozen weights get no gradient.
+    forward_share = 1 / 2 if plan.settings.lora_rank else 1 / 3
     own_rows = sum(len(batch) for batch in batches.validation_batches(is_last))
-    return own_rows * plan.mesh.data.size / plan.rows_per_step / 3
+    return own_rows * plan.mesh.data.size / plan.rows_per_step * forward_share
 
 
 def seconds_around_the_steps(plan: RunPlan) -> float:

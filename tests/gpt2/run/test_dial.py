@@ -79,6 +79,7 @@ def test_validations_take_their_time_from_the_steps(step_takes):
     step_takes(5.0)
     assert run("--data book.txt --minutes 2 --val-every 1 --out run", _DIAL) == 0
     assert _settings("run")["steps"] < 16
+    assert _settings("run")["val_tokens"] == 3 * _settings("run")["total_batch_size"]
 
 
 def test_a_small_text_ends_the_run_early(step_takes, capsys):
