@@ -59,6 +59,7 @@ def product_flops(kernels: Kernels, dtype: str) -> float:
     """The FLOP/s of a matrix product on this device, timed for a moment."""
     size = 1024
     out, x, weight = (kernels.zeros((size, size), dtype) for _ in range(3))
+    x[...] = weight[...] = 1  # memory that was never written is slow to read on some processors
     marker, seconds = kernels.zeros((1,), "int32"), []
     for _ in range(8):
         before = kernels.snapshot(marker)
