@@ -47,14 +47,14 @@ class Budget:
 def _fitted_sizes(work: float, text_bytes: float) -> _Numbers:
     """A short run is best spent on many steps of a shallow model, whose tokens are long.
 
-    A small text is soon read, so there the work goes to a wider model and longer rows.
+    A small text is soon read, so there the work goes to a larger model and longer rows.
     """
     work, megabytes = min(work, MOST_FITTED_WORK) / 1e13, text_bytes / 1e6
     smallness = 4 / min(max(megabytes, 1), 4)
     return {
         "vocabulary": 1440 * min(megabytes, 4) ** 0.4 * min(work, max(megabytes, 1)) ** 0.2,
-        "layers": 1.1 * work**0.35,
-        "width": 100 * work**0.22 * smallness**0.12,
+        "layers": 1.1 * work**0.35 * smallness**0.15,
+        "width": 106 * work**0.17 * smallness**0.08,
         "head_size": 32,
         "row_tokens": 77 * work**0.3 * smallness**0.2,
         "step_tokens": 2304 * work**0.35,
