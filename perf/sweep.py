@@ -72,7 +72,9 @@ def _tokens_in(training, vocab_size):
 
 def settings_for(training, work, given):
     """What the dial would choose, if its estimate of a step's work were exact."""
-    budget = rule.Budget(work, training.stat().st_size)
+    text_bytes = training.stat().st_size
+    sample = training.read_text(encoding="utf-8")[:: math.ceil(text_bytes / rule.SAMPLE_BYTES)]
+    budget = rule.Budget(work, text_bytes, rule.common_characters(sample))
     chosen = rule.sizes(budget, given)
     shape = {x.name: chosen[x.name] for x in fields(ModelConfig) if x.name in chosen}
     shape = ARCHITECTURES[chosen["architecture"]] | shape

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.state import Piece
+from gpt2._data.tokens.corpus import Corpus
 from gpt2._data.tokens.feed import Feed, open_feeds
 from gpt2._data.tokens.opener import Opener, without_notices
 from gpt2._io.background import Progress, Watcher
@@ -46,7 +47,7 @@ def make_for_run(config: TrainConfig, seq_len: int, watcher: Watcher | None) -> 
                     "one that made these ids with --tokenizer"
                 )
         sample_bytes = _SAMPLE_BYTES_PER_TOKEN * vocab_size / len(feeds)
-        texts = [text for feed in feeds for text in _sample(feed, sample_bytes)]
+        texts = [text for feed in feeds for text in sample_of(feed.training, sample_bytes)]
         opener.background.progress = Progress("making the tokenizer", 0, None)
         learnt = opener.background.run(lambda: learn_byte_pairs(texts, vocab_size))
         tokenizer = FileTokenizer("this run's checkpoints", as_gpt2_files(learnt))
@@ -59,9 +60,9 @@ def make_for_run(config: TrainConfig, seq_len: int, watcher: Watcher | None) -> 
     return NewTokenizer(tokenizer, held_out)
 
 
-def _sample(feed: Feed, size: float) -> Iterator[str]:
-    """About `size` bytes from all over the feed's training text, or all of it if it has fewer."""
-    shards = list(itertools.islice(feed.training, _SAMPLED_SHARDS))
+def sample_of(corpus: Corpus, size: float) -> Iterator[str]:
+    """About `size` bytes from all over a corpus of bytes, or all of it if it has fewer."""
+    shards = list(itertools.islice(corpus, _SAMPLED_SHARDS))
     stride = max(math.ceil(sum(shard.count for shard in shards) / size * _STRETCH), _STRETCH)
     for shard in shards:
         ids = shard.open()

@@ -14,6 +14,7 @@ from gpt2._data.chat.example_files import are_examples
 from gpt2._data.files.datasets import DATASETS
 from gpt2._data.source import BatchSource
 from gpt2._data.tokens.feed import open_inputs
+from gpt2._data.tokens.new_tokenizer import sample_of
 from gpt2._data.tokens.opener import Opener, without_notices
 from gpt2._formats.checkpoint import Checkpoint
 from gpt2._io.background import Watcher
@@ -61,8 +62,9 @@ def plan_with_dial(
     budget, chosen = None, given
     if config.model in PRESETS and not are_examples(config.data, config):
         chosen = _settings_that_are_implied(config, given) | given
-        text_bytes = _text_bytes(config, chosen.get("tokenizer"), watcher)
-        budget = rule.Budget(speed * world.broadcast(clock.seconds_for_steps()), text_bytes)
+        text_bytes, characters = _measure_text(config, chosen.get("tokenizer"), watcher)
+        work = speed * world.broadcast(clock.seconds_for_steps())
+        budget = rule.Budget(work, text_bytes, characters)
         chosen = rule.sizes(budget, chosen)
     chosen = chosen | {"steps": 1}
     plan = plan_run(_config_of(chosen), world=world, dry=dry, watcher=watcher, backend=backend)
@@ -154,14 +156,22 @@ def _settings_that_are_implied(config: TrainConfig, given: rule.Choices) -> rule
     return implied
 
 
-def _text_bytes(config: TrainConfig, tokenizer_name: str | None, watcher: Watcher | None) -> float:
-    """About how much text there is. Only the first shard of each input is read."""
+def _measure_text(
+    config: TrainConfig, tokenizer_name: str | None, watcher: Watcher | None
+) -> tuple[float, int]:
+    """About how many bytes the text has, and its common characters, from its first shards."""
     tokenizer = open_tokenizer(tokenizer_name) if tokenizer_name else ByteTokenizer()
+    sizes, sample = [], ""
     with without_notices(), Opener(tokenizer, 2**32, config, watcher) as opener:
-        sizes = [size for whole, _ in open_inputs(opener, config) for size in whole.sizes()]
+        inputs = open_inputs(opener, config)
+        for whole, _ in inputs:
+            sizes += whole.sizes()
+            if tokenizer_name is None and all(source.is_text for source in whole.sources):
+                sample += "".join(sample_of(whole, rule.SAMPLE_BYTES / len(inputs)))
     known = sum(size.tokens for size in sizes if size.is_exact)
     guessed = sum(size.tokens for size in sizes if not size.is_exact)  # at four bytes a token
-    return max(known * rule.bytes_per_token(tokenizer.vocab_size) + 4 * guessed, 1)
+    text_bytes = known * rule.bytes_per_token(tokenizer.vocab_size) + 4 * guessed
+    return max(text_bytes, 1), rule.common_characters(sample)
 
 
 def _length(

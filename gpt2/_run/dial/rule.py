@@ -6,6 +6,7 @@ published rules, which we have not run. Between the two, each number moves from 
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ Choices = dict[str, Any]  # fields of a TrainConfig
 _Numbers = dict[str, float]
 
 MOST_EPOCHS = 32
+SAMPLE_BYTES = 1e6
 MOST_FITTED_WORK = 2e14  # five minutes of two cores
 _LEAST_NANOCHAT_WORK = 2.5e17  # that of its smallest model, which has 8 layers
 _NANOCHAT_VOCABULARY, _NANOCHAT_BATCH = 32_768, 2**19
@@ -31,6 +33,7 @@ _NEW_BLOCK: Choices = {"architecture": "qwen3", "tied_head": False}
 class Budget:
     work: float
     text_bytes: float
+    characters: int = 0  # as `common_characters` counts them
 
     @property
     def useful_work(self) -> float:
@@ -44,15 +47,25 @@ class Budget:
         return min(max(math.log(self.useful_work / MOST_FITTED_WORK) / distance, 0), 1)
 
 
-def _fitted_sizes(work: float, text_bytes: float) -> _Numbers:
+def common_characters(sample: str) -> int:
+    """How many characters beyond ASCII occur often, in `SAMPLE_BYTES` of a text.
+
+    Each is several bytes, and uses up a place in the vocabulary. Chinese has thousands.
+    """
+    counts = Counter(sample)
+    return sum(count >= 10 for character, count in counts.items() if not character.isascii())
+
+
+def _fitted_sizes(budget: Budget) -> _Numbers:
     """A short run is best spent on many steps of a shallow model, whose tokens are long.
 
     A small text is soon read, so there the work goes to a larger model and longer rows.
     """
-    work, megabytes = min(work, MOST_FITTED_WORK) / 1e13, text_bytes / 1e6
+    work, megabytes = min(budget.useful_work, MOST_FITTED_WORK) / 1e13, budget.text_bytes / 1e6
     smallness = 4 / min(max(megabytes, 1), 4)
+    vocabulary = 1440 * min(megabytes, 4) ** 0.4 * min(work, max(megabytes, 1)) ** 0.2
     return {
-        "vocabulary": 1440 * min(megabytes, 4) ** 0.4 * min(work, max(megabytes, 1)) ** 0.2,
+        "vocabulary": vocabulary + budget.characters,
         "layers": 1.1 * work**0.35 * smallness**0.15,
         "width": 106 * work**0.17 * smallness**0.08,
         "head_size": 32,
@@ -123,9 +136,8 @@ def sizes(budget: Budget, given: Choices) -> Choices:
 
     Those of a preset that the user has named count as given.
     """
-    work = budget.useful_work
     best = _between(
-        _fitted_sizes(work, budget.text_bytes), _nanochats_sizes(work), budget.nanochats_share
+        _fitted_sizes(budget), _nanochats_sizes(budget.useful_work), budget.nanochats_share
     )
     chosen = FIXED | given
     if given.get("lora_rank"):

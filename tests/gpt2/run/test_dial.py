@@ -164,6 +164,18 @@ def test_a_new_tokenizer_never_sees_the_text_that_validates_it():
     assert [token for token in vocabulary if "z" in token] == ["z"]
 
 
+def test_each_common_character_of_a_large_script_adds_a_token(step_takes):
+    step_takes(20)
+    common = "".join(chr(0x4E00 + n) for n in range(1024)) * 12
+    rare = "".join(chr(0x6000 + n) for n in range(1024))
+    Path("chinese.txt").write_text(common + rare, encoding="utf-8")
+    Path("english.txt").write_text(Path("book.txt").read_text()[: 3 * len(common + rare)])
+    for name in ("chinese", "english"):
+        assert run(f"--data {name}.txt --minutes 1 --out {name}", _DIAL) == 0
+    assert _settings("english")["new_tokenizer"] == 384
+    assert _settings("chinese")["new_tokenizer"] == 1152  # 1,024 and the formula's 140, rounded
+
+
 @pytest.mark.slow
 def test_ranks_agree_on_the_choices():
     outputs = run_all(2, f"{_DIAL} --data book.txt --minutes 0.1 --out run")
