@@ -113,9 +113,12 @@ _BACKWARD_PRODUCT = product(128, 128, 64, 4, 3, TMA=1)
 # Where the fused products beat BLAS. From a width of 1,600 on, they did not.
 _FUSED_SHAPES = ("768x3072/small", "768x3072/large", "1024x4096/large", "1280x5120/large")
 
+_HAS_TIMED_TRITON = triton.__version__.startswith("3.6.")
 # Under Triton 3.6 this cap spills 8 bytes, and makes room for a third program: 5% off the whole
 # backward. Under 3.9 it spills 88 bytes, and with grouped heads 152, which nobody has timed.
-_KEYS_CAP = {"maxnreg": 168} if triton.__version__.startswith("3.6.") else {}
+_KEYS_CAP = {"maxnreg": 168} if _HAS_TIMED_TRITON else {}
+# With heads of 128 that are not grouped, 64 queries spill 40 bytes under Triton 3.9. 32 spill none.
+_KEYS_QUERIES = 64 if _HAS_TIMED_TRITON else 32
 
 # Timed on an H200, with Triton 3.6. Small attention tiles win because three or four programs then
 # share a processor, and one's softmax overlaps another's products.
@@ -129,7 +132,8 @@ HOPPER: Table = {
     "attention_backward_keys/16bit/d64": attention(64, 64, 4, 3, TMA=1, **_KEYS_CAP),
     "attention_backward_keys/16bit/d64/grouped": attention(64, 64, 4, 3, TMA=1),  # not timed
     "attention_backward_keys/16bit/d64/masked": attention(64, 64, 4, 3, TMA=1),  # not timed
-    "attention_backward_keys/16bit/d128": attention(64, 64, 4, 2, TMA=1),
+    "attention_backward_keys/16bit/d128": attention(_KEYS_QUERIES, 64, 4, 2, TMA=1),
+    "attention_backward_keys/16bit/d128/grouped": attention(64, 64, 4, 2, TMA=1),  # not timed
     "attention_backward_keys/16bit/d128/masked": attention(32, 64, 4, 2, TMA=1),  # not timed
     "attention_backward_keys/16bit/padded": attention(32, 128, 8, 3),
     "layernorm_forward/c4096": norm(1, 4),
