@@ -5,6 +5,7 @@ gives all the rest. The command line, `--config` files, `--help` and `--resume` 
 declaration.
 """
 
+import contextvars
 import dataclasses
 import enum
 import functools
@@ -35,6 +36,8 @@ Init = Literal["normal", "scaled_normal", "small_init", "wang_init"]
 LENGTHS = ("steps", "epochs", "minutes")  # three ways to say how long a run is
 
 Name = str | os.PathLike[str]  # of a model, a tokenizer or data
+
+IN_A_COMMAND = contextvars.ContextVar("in a command", default=False)
 
 
 class OnResume(enum.Enum):
@@ -138,6 +141,13 @@ def settings_of(config_class: type) -> dict[str, Setting]:
 def flag(name: str) -> str:
     """A setting's name on the command line."""
     return "--" + name.replace("_", "-")
+
+
+def as_given(name: str, is_switch: bool = False) -> str:
+    """A setting as this user would give it: a flag to a command, and an argument in Python."""
+    if IN_A_COMMAND.get():
+        return flag(name)
+    return f"{name}=True" if is_switch else f"`{name}`"
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:

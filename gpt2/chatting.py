@@ -3,9 +3,9 @@
 import dataclasses
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from gpt2._backend.choice import select_backend
-from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._settings import DType, KernelChoice, Name
 from gpt2.config import SampleConfig
@@ -30,16 +30,20 @@ class Chat:
         *,
         system: str | None = None,
         tokenizer: Name | None = None,
+        base_model: Name | None = None,
         kernels: KernelChoice = "auto",
         dtype: DType | None = None,
         require_gpu: bool = False,
     ) -> None:
         backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-        self._model = LoadedModel(model, tokenizer, backend)
-        self._format = ChatFormat(self._model.tokenizer)
-        if self._format.is_plain:
+        self._model = LoadedModel(model, tokenizer, backend, base_model)
+        if self._model.chat_format.template.is_plain:
             _log.warning("%s has no chat template, so it may not know how to answer.", model)
         self.messages = [] if system is None else [{"role": "system", "content": system}]
+
+    def config(self, **settings: Any) -> SampleConfig:
+        """A SampleConfig with these settings, and otherwise the model's own or the defaults."""
+        return self._model.sample_config(_DEFAULTS, settings)
 
     def reset(self) -> None:
         """Forget the conversation, except for the system message."""
@@ -51,17 +55,16 @@ class Chat:
 
     def stream(self, text: str, config: SampleConfig = _DEFAULTS) -> Iterator[str]:
         """Yield the answer in pieces as it is generated. A partial answer stays in `messages`."""
+        if config is _DEFAULTS:
+            config = dataclasses.replace(config, **self._model.conventions.sampling)
         if config.num_samples != 1:
             raise UserError("a chat has one answer to each message: leave num_samples at 1")
         asked = [*self.messages, {"role": "user", "content": text}]
-        ids = self._ids_that_fit(asked, config.max_tokens)
+        prompt = self._model.chat_prompt(self._ids_that_fit(asked, config.max_tokens))
+        assert prompt is not None
         # Each turn has its own random numbers, or a repeated question would get the same answer.
-        config = dataclasses.replace(
-            config,
-            max_tokens=min(config.max_tokens, self._model.window - len(ids) + 1),
-            seed=config.seed + len(asked) // 2,
-        )
-        pieces = self._model.stream_from_ids(ids, config, self._format.end_ids)
+        config = dataclasses.replace(config, seed=config.seed + len(asked) // 2, stop_at_end=True)
+        pieces = self._model.stream_reply(prompt, config)
         answer = {"role": "assistant", "content": ""}
         self.messages = [*asked, answer]
         for piece in pieces:
@@ -75,7 +78,7 @@ class Chat:
         system = messages[:1] if messages[0]["role"] == "system" else []
         starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
         for dropped, start in enumerate([len(system), *starts[1:]]):
-            ids = self._format.encode([*system, *messages[start:]], add_generation_prompt=True)
+            ids = self._model.chat_format.prompt_ids([*system, *messages[start:]])
             if len(ids) <= room or (start == starts[-1] and len(ids) <= window):
                 if dropped:
                     _log.info("The window is full, so the model no longer sees the first turns.")

@@ -150,6 +150,12 @@ class SampleConfig:
         "draw only from the fewest tokens that together have this probability",
         Check(lambda share: 0 < share <= 1, "above 0 and at most 1"),
     )
+    repetition_penalty: float = setting(
+        1.0,
+        "make each token that is already in the text less likely, by a factor on its logit such as "
+        "1.2; 1 changes nothing",
+        between(0.001, 1000),
+    )
     seed: int = setting(42, "the seed of the random draws", at_least(0))
     num_samples: int = setting(1, "how many continuations to write", between(1, 4096))
     stop_at_end: bool = setting(True, "end a sample where the model writes the end-of-text token")
@@ -175,6 +181,13 @@ class TrainConfig(DataConfig):
         "file, a run folder or one of its checkpoints",
         is_common=True,
         is_path=True,
+    )
+    base_model: str | None = _model(
+        None,
+        "the model that the adapters of --model go onto (default: the one that they name)",
+        on_resume=_ACCEPT,
+        is_path=True,
+        metavar="MODEL",
     )
     n_layer: int | None = _model(None, "give a preset this many layers", at_least(1))
     n_head: int | None = _model(None, "give a preset this many attention heads", at_least(1))
@@ -384,6 +397,9 @@ class TrainConfig(DataConfig):
         "continue the run in --out, or start it if there is none",
         on_resume=_FORGET,
         is_common=True,
+    )
+    overwrite: bool = _saving(
+        False, "delete any run that --out holds, and start anew", on_resume=_FORGET
     )
     checkpoint_every: int | None = _saving(
         None,
@@ -737,5 +753,9 @@ class TrainConfig(DataConfig):
             raise UserError("--muon-lr follows the schedule of --lr, so that must be above 0")
         if self.lora_rank and self.optimizer == "muon":
             raise UserError("Muon trains the blocks' matrices, which LoRA freezes: use adamw")
+        if self.resume and self.overwrite:
+            raise UserError(
+                "--resume goes on with a run, and --overwrite deletes it: give only one"
+            )
         if self.resume and self.out is None:
             raise UserError("--resume needs --out, the run's folder")

@@ -1,14 +1,17 @@
 """Scoring a model on data and on tasks."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from gpt2._backend.choice import select_backend
-from gpt2._data.chat.example_files import ExampleReader, are_examples
+from gpt2._data.chat.example_files import ExampleReader
+from gpt2._data.chat.record_files import are_examples, with_columns_of_run
 from gpt2._data.tokens.opener import Opener
 from gpt2._data.tokens.summary import describe_inputs
-from gpt2._evals import hellaswag, perplexity
+from gpt2._evals import exact_match, hellaswag, perplexity
 from gpt2._evals.names import OLD_MMLU, task_names
 from gpt2._evals.scorer import SCORED_TOKENS, Report, Scorer
 from gpt2._extras import require_library
@@ -34,7 +37,11 @@ def evaluate(
     data: Name | Sequence[Name] = (),
     limit: int | None = None,
     seq_len: int | None = None,
+    generate: bool = False,
+    max_tokens: int | None = None,
+    out: str | os.PathLike[str] | None = None,
     tokenizer: Name | None = None,
+    base_model: Name | None = None,
     reading: DataConfig = DataConfig(),  # noqa: B008  (it is frozen)
     kernels: KernelChoice = "auto",
     dtype: DType | None = None,
@@ -50,8 +57,14 @@ def evaluate(
         raise UserError("there is nothing to evaluate on: pass --tasks or --data")
     if unused := files.keys() - names:
         raise UserError(f"--task-data names {unused.pop()}, which is not among --tasks")
-    if limit is not None and limit < 1:
-        raise UserError(f"--limit must be at least 1, not {limit}")
+    for name, count in (("--limit", limit), ("--max-tokens", max_tokens)):
+        if count is not None and count < 1:
+            raise UserError(f"{name} must be at least 1, not {count}")
+    if (out or max_tokens) and not generate:
+        raise UserError("--out and --max-tokens are for the answers of --generate: add that")
+    answers_path = Path(out).expanduser() if out else None
+    if answers_path and answers_path.exists() and not exact_match.are_answers(answers_path):
+        raise UserError(f"{out} exists, and holds no earlier answers: give --out a new file")
     if others:
         require_library(others[0], "lm_eval")
     if any(OLD_MMLU in name for name in tasks):
@@ -60,7 +73,13 @@ def evaluate(
             "results are not comparable with older ones."
         )
     backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-    loaded = LoadedModel(model, tokenizer, backend)
+    loaded = LoadedModel(model, tokenizer, backend, base_model)
+    reading = with_columns_of_run(reading, loaded.source.settings, data)
+    if generate and not are_examples(data, reading):
+        raise UserError(
+            "--generate needs questions and answers in --data: --prompt-field and "
+            "--completion-field name their fields"
+        )
     scorer = _scorer(loaded, seq_len)
     results: dict[str, dict[str, float]] = {}
     watch = watcher or (lambda progress: None)
@@ -70,6 +89,11 @@ def evaluate(
             if data:
                 report = _reporter(watch, "the data")
                 results["data"] = _loss_on_data(scorer, opener, data, limit, report)
+            if generate:
+                questions = exact_match.questions_in(loaded, opener, data, limit)
+                report = _reporter(watch, "the answers")
+                matches = exact_match.evaluate(loaded, questions, max_tokens, answers_path, report)
+                results["data"] |= matches
         if examples:
             report = _reporter(watch, hellaswag.NAME)
             results[hellaswag.NAME] = hellaswag.evaluate(scorer, examples[:limit], report)

@@ -7,18 +7,28 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from gpt2._extras import require_library
-from gpt2._formats import gguf_model, gguf_tokenizer, hf_families, huggingface, llmc_files, peft
+from gpt2._formats import (
+    folders,
+    gguf_model,
+    gguf_tokenizer,
+    hf_families,
+    huggingface,
+    llmc_files,
+    peft,
+)
+from gpt2._formats.conventions import conventions_of
 from gpt2._formats.sources import ModelSource, open_model
 from gpt2._io import files
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.sizes import specs
 from gpt2._model.spec import WeightReader
-from gpt2._settings import DType, Name, as_text
+from gpt2._settings import DType, Name, as_given, as_text
+from gpt2._tokenizer.tokenizer_files import FILE_NAMES
 from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -28,6 +38,19 @@ __all__ = ["export"]
 _log = logging.getLogger(__name__)
 
 _LLMC_TOKENIZER = "gpt2_tokenizer.bin"  # the name that llm.c looks for
+_FILES_OF_AN_EXPORT = (
+    "config.json", peft.CONFIG, peft.WEIGHTS, huggingface.GENERATION_CONFIG,
+    "model*.safetensors*", *FILE_NAMES,
+)  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    path: Path
+    source: ModelSource
+    config: ModelConfig
+    dtype: str
+    tokenizer: Name | None
 
 
 def export(
@@ -35,29 +58,30 @@ def export(
     out: str | os.PathLike[str],
     *,
     format: Literal["hf", "llmc", "gguf", "peft"] = "hf",
-    dtype: DType | Literal["q8_0"] = "float32",
+    dtype: DType | Literal["q8_0", "q4_0"] = "float32",
     tokenizer: Name | None = None,
+    base_model: Name | None = None,
+    overwrite: bool = False,
 ) -> list[Path]:
     """Write a folder for "hf" or "peft", two files for "llmc" or one for "gguf". Returns the paths.
 
-    "peft" holds a model's LoRA adapters alone, and the other formats have them merged in. Nothing
-    is overwritten. A `tokenizer` of "none" leaves it out.
+    "peft" holds a model's LoRA adapters alone, and the other formats have them merged in. Only
+    `overwrite` replaces an earlier export. A `tokenizer` of "none" leaves it out.
     """
-    dtypes = [*get_args(DType), "q8_0"] if format == "gguf" else get_args(DType)
+    dtypes = [*get_args(DType), *gguf_model.QUANTISED] if format == "gguf" else get_args(DType)
     if format not in _WRITERS or dtype not in dtypes:
         raise UserError(f"cannot export as {format} in {dtype}")
     if format == "gguf":
         require_library("--format gguf", "gguf")
     path = Path(out).expanduser().resolve()
-    if format in ("hf", "peft"):
-        files.require_new_folder(path, out)
-    elif os.path.lexists(path):
-        raise UserError(f"{out} already exists: give --out a new file")
-    source = open_model(as_text(model))
+    _require_free(path, out, format in ("hf", "peft"), overwrite)
+    source = open_model(as_text(model), as_text(base_model) if base_model else None)
+    if overwrite and source.is_read_from(path):
+        raise UserError(f"{out} holds weights that {model} needs: export to another place")
     config = source.config
     if config.mlp == "gelu":  # GPT-2's formats have every bias, so missing ones become zeros
         config = dataclasses.replace(config, biases="all")
-    written = _WRITERS[format](path, source, config, dtype, tokenizer)
+    written = _WRITERS[format](_Job(path, source, config, dtype, tokenizer))
 
     if source.weights is None:
         _log.warning("%s is a preset, so its weights are random.", model)
@@ -70,78 +94,105 @@ def export(
     return written
 
 
+def _require_free(path: Path, as_typed: object, is_folder: bool, overwrite: bool) -> None:
+    if files.is_new_folder(path) if is_folder else not os.path.lexists(path):
+        return
+    is_export = path.is_file()
+    if is_folder:
+        is_export = path.is_dir() and folders.content_of(path) in ("model", "adapters")
+    if not (is_export and overwrite):
+        remedy = f"give {as_given('out')} a new {'or empty folder' if is_folder else 'file'}"
+        if is_export:
+            remedy += f", or replace it with {as_given('overwrite', is_switch=True)}"
+        raise UserError(f"{as_typed} already exists: {remedy}")
+
+
 @contextlib.contextmanager
-def _checked_tokenizer(source: ModelSource, name: Name | None) -> Iterator[Tokenizer | None]:
+def _checked_tokenizer(job: _Job) -> Iterator[Tokenizer | None]:
     """The tokenizer to export, or None. Errors in the block suggest `--tokenizer none`."""
     try:
-        yield None if name == "none" else _loaded_tokenizer(source, name)
+        yield None if job.tokenizer == "none" else _loaded_tokenizer(job.source, job.tokenizer)
     except UserError as error:
         raise UserError(f"{error}. --tokenizer none exports without one") from error
 
 
 @contextlib.contextmanager
-def _hf_folder(
-    path: Path, source: ModelSource, config: ModelConfig, tokenizer: Name | None
-) -> Iterator[tuple[Path, Tokenizer | None]]:
-    """A temporary folder that holds the tokenizer's files, and becomes `path` after the block."""
-    hf_families.require_expressible(config)
-    with _checked_tokenizer(source, tokenizer) as chosen:
-        contents = huggingface.tokenizer_files(config, chosen) if chosen else {}
-    with files.filling(path) as folder:
+def _hf_folder(job: _Job) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """A temporary folder, which becomes the export after the block, and its generation config.
+
+    It already holds that and the tokenizer's files.
+    """
+    hf_families.require_expressible(job.config)
+    contents, generation_config = {}, job.source.generation_config
+    with _checked_tokenizer(job) as chosen:
+        if chosen:
+            contents = huggingface.tokenizer_files(job.config, chosen)
+            generation_config = conventions_of(chosen, generation_config).generation_config
+    if generation_config:
+        contents[huggingface.GENERATION_CONFIG] = files.json_bytes(generation_config)
+    with files.filling(job.path, outdated=_FILES_OF_AN_EXPORT) as folder:
         for name, content in contents.items():
             (folder / name).write_bytes(content)
-        yield folder, chosen
+        yield folder, generation_config
 
 
-def _write_hf(
-    path: Path, source: ModelSource, config: ModelConfig, dtype: str, tokenizer: Name | None
-) -> list[Path]:
-    with _hf_folder(path, source, config, tokenizer) as (folder, chosen):
-        huggingface.write(folder, config, _with_zeros_for_missing(source), dtype, chosen)
-    return [path]
+def _write_hf(job: _Job) -> list[Path]:
+    with _hf_folder(job) as (folder, generation_config):
+        read = _with_zeros_for_missing(job.source)
+        huggingface.write(folder, job.config, read, job.dtype, generation_config)
+    return [job.path]
 
 
-def _write_peft(
-    path: Path, source: ModelSource, config: ModelConfig, dtype: str, tokenizer: Name | None
-) -> list[Path]:
+def _write_peft(job: _Job) -> list[Path]:
+    source = job.source
     if source.lora is None or source.unmerged is None or source.base is None:
         raise UserError(
             "--format peft is for LoRA adapters on a trained model, and this model has none: use "
             "--format hf"
         )
-    with _hf_folder(path, source, config, tokenizer) as (folder, _):
-        identity = source.base().identity
-        assert identity is not None
-        base = identity()
-        if base.revision is None and not Path(base.name, "config.json").exists():
+    with _hf_folder(job) as (folder, generation_config):
+        base = source.base()
+        assert base.identity is not None
+        identity = base.identity()
+        if identity.revision is None and folders.content_of(Path(identity.name)) != "model":
             _log.warning(
                 "PEFT cannot open the base, %s. Export that as hf, and load the adapters onto it.",
-                base.name,
+                identity.name,
             )
-        peft.write(folder, config, source.lora, source.unmerged(), dtype, base.name, base.revision)
-    return [path]
+        if base.config.vocab_size < job.config.vocab_size:
+            _log.warning(
+                "The model has new tokens: call resize_token_embeddings(%d) on the base before "
+                "PEFT loads the adapters.", job.config.vocab_size,
+            )  # fmt: skip
+        if generation_config.get("eos_token_id") != base.generation_config.get("eos_token_id"):
+            _log.warning(
+                "PEFT takes the base's end tokens, with which the model may not stop: give it the "
+                "%s of this export.", huggingface.GENERATION_CONFIG,
+            )  # fmt: skip
+        peft.write(folder, job.config, source.lora, source.unmerged(), job.dtype, identity)
+    return [job.path]
 
 
-def _write_gguf(
-    path: Path, source: ModelSource, config: ModelConfig, dtype: str, tokenizer: Name | None
-) -> list[Path]:
-    gguf_model.require_runnable(config)
-    with _checked_tokenizer(source, tokenizer) as chosen:
-        vocabulary = gguf_tokenizer.vocabulary_of(chosen, config.vocab_size) if chosen else None
-    with files.replacing(path) as temporary:
-        gguf_model.write(temporary, config, _with_zeros_for_missing(source), dtype, vocabulary)
-    return [path]
+def _write_gguf(job: _Job) -> list[Path]:
+    gguf_model.require_runnable(job.config)
+    vocabulary = None
+    with _checked_tokenizer(job) as chosen:
+        if chosen:
+            conventions = conventions_of(chosen, job.source.generation_config)
+            vocabulary = gguf_tokenizer.vocabulary_of(chosen, job.config.vocab_size, conventions)
+    with files.replacing(job.path) as temporary:
+        read = _with_zeros_for_missing(job.source)
+        gguf_model.write(temporary, job.config, read, job.dtype, vocabulary)
+    return [job.path]
 
 
-def _write_llmc(
-    path: Path, source: ModelSource, config: ModelConfig, dtype: str, tokenizer: Name | None
-) -> list[Path]:
-    llmc_files.require_expressible(config, dtype)
-    with _checked_tokenizer(source, tokenizer) as chosen:
+def _write_llmc(job: _Job) -> list[Path]:
+    llmc_files.require_expressible(job.config, job.dtype)
+    with _checked_tokenizer(job) as chosen:
         content = llmc_files.tokenizer_file(chosen) if chosen else None
-    with files.replacing(path) as temporary, temporary.open("wb") as file:
-        llmc_files.write_model(file, config, _with_zeros_for_missing(source), dtype)
-    return [path, _write_llmc_tokenizer(path, content)] if content else [path]
+    with files.replacing(job.path) as temporary, temporary.open("wb") as file:
+        llmc_files.write_model(file, job.config, _with_zeros_for_missing(job.source), job.dtype)
+    return [job.path, _write_llmc_tokenizer(job.path, content)] if content else [job.path]
 
 
 _WRITERS = {"hf": _write_hf, "peft": _write_peft, "gguf": _write_gguf, "llmc": _write_llmc}

@@ -43,7 +43,7 @@ class Monitor:
         """Called after each validation. Step 0 is the model before any update."""
 
     def scored(self, step: int, task: str, accuracy: float) -> None:
-        """Called after a validation with a task's accuracy, if `--hellaswag` is on."""
+        """Called after a validation with the accuracy of any "hellaswag" or "exact_match"."""
 
     def sampled(self, step: int, text: str) -> None:
         """Called with each sample that the model writes during training."""
@@ -66,5 +66,6 @@ class Monitor:
                 self.stepped(record)
             elif "val_loss" in record:
                 self.validated(int(record["step"]), record["val_loss"])
-                if "hellaswag" in record:
-                    self.scored(int(record["step"]), "hellaswag", record["hellaswag"])
+                for task in ("hellaswag", "exact_match"):
+                    if task in record:
+                        self.scored(int(record["step"]), task, record[task])

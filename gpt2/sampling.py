@@ -1,13 +1,19 @@
 """Generating text from a trained model."""
 
-from collections.abc import Iterator
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from gpt2._backend.choice import select_backend
+from gpt2._data.chat.template import ChatTemplate
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._settings import DType, KernelChoice, Name
 from gpt2.config import SampleConfig
 
 __all__ = ["Sampler"]
+
+_log = logging.getLogger(__name__)
 
 _DEFAULTS = SampleConfig()
 
@@ -20,21 +26,37 @@ class Sampler:
         model: Name,
         *,
         tokenizer: Name | None = None,
+        base_model: Name | None = None,
         kernels: KernelChoice = "auto",
         dtype: DType | None = None,
         require_gpu: bool = False,
     ) -> None:
         backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-        self._model = LoadedModel(model, tokenizer, backend)
+        self._model = LoadedModel(model, tokenizer, backend, base_model)
+        if not ChatTemplate(self._model.tokenizer).is_plain:
+            _log.info(
+                "%s has a chat template, which a sample does not use. To ask it questions, use "
+                "`gpt2 chat` or `gpt2 generate`.", model,
+            )  # fmt: skip
+
+    def config(self, **settings: Any) -> SampleConfig:
+        """A SampleConfig with these settings, and otherwise the model's own or the defaults."""
+        return self._model.sample_config(_DEFAULTS, settings)
 
     def stream(
         self, prompt: str = "", config: SampleConfig = _DEFAULTS
     ) -> Iterator[tuple[int, str]]:
         """Yield (sample number, piece of text) as the continuations are generated."""
+        if config is _DEFAULTS:
+            config = dataclasses.replace(config, **self._model.conventions.sampling)
         return self._model.stream(prompt, config)
 
-    def complete(self, prompt: str = "", config: SampleConfig = _DEFAULTS) -> list[str]:
-        """Each sample's continuation, without the prompt."""
+    def complete(
+        self, prompt: str | Sequence[str] = "", config: SampleConfig = _DEFAULTS
+    ) -> list[str]:
+        """Each sample's continuation, without the prompt. Several prompts give theirs in turn."""
+        if not isinstance(prompt, str):
+            return [text for each in prompt for text in self.complete(each, config)]
         texts = [""] * config.num_samples
         for row, piece in self.stream(prompt, config):
             texts[row] += piece

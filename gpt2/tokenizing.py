@@ -51,7 +51,8 @@ def make_tokenizer(
     patterns, folder = as_texts(inputs), Path(out).expanduser().resolve()
     if not patterns:
         raise UserError("there is no input to make a tokenizer from")
-    files.require_new_folder(folder, out)
+    if not files.is_new_folder(folder):
+        raise UserError(f"{out} already exists: give --out a new or empty folder")
 
     with Opener(ByteTokenizer(), 2**32, reading, watcher) as opener:
         texts = _texts(opener, patterns, most=None if characters else _MOST_CHARACTERS)

@@ -48,6 +48,10 @@ class TrainResult:
     losses: list[float] = field(default_factory=list)  # each step's, before its update
     val_losses: dict[int, float] = field(default_factory=dict)  # by step
 
+    def __fspath__(self) -> str:
+        """A result stands for its folder, wherever a model or a run is asked for."""
+        return str(self.folder)
+
 
 def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
     """Train, and save checkpoints. Raises UserError for bad input, or DivergedError."""

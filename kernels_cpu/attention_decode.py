@@ -15,13 +15,14 @@ def _attention_decode(
     out_BHD: Array,
     cache_BH2SD: Array,
     qkv_B3HD: Array,
-    position: int,
+    positions: Array,
     all_scores: Array,
 ) -> None:
     (B, sets, H, D), scores_S = qkv_B3HD.shape, all_scores[thread_of(worker)]
     G, scale = sets - 2, np.float32(LOG2_E / math.sqrt(D))
     for task in tasks(worker, B * H):
         b, h = task // H, task % H
+        position = positions[b % len(positions)]
         k_SD, v_SD = cache_BH2SD[b, h, 0], cache_BH2SD[b, h, 1]
         for d in range(0, D, LANES):
             store(k_SD[position], d, load(qkv_B3HD[b, G, h], d))
@@ -48,8 +49,8 @@ def _attention_decode(
 def attention_decode(
     out_BHD: Array, cache_BH2SD: Array, qkv_B3HD: Array, position_1: Array
 ) -> None:
-    position, S = position_1.item(), cache_BH2SD.shape[3]
-    if not 0 <= position < S:
-        raise ValueError(f"position {position} lies outside a cache of {S}")
+    S = cache_BH2SD.shape[3]
+    if position_1.min() < 0 or position_1.max() >= S:
+        raise ValueError(f"position {position_1} lies outside a cache of {S}")
     scores = workspace("scores", np.float32, S + -S % LANES)
-    _attention_decode(out_BHD, cache_BH2SD, qkv_B3HD, position, scores)
+    _attention_decode(out_BHD, cache_BH2SD, qkv_B3HD, position_1, scores)

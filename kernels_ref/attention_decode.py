@@ -1,5 +1,6 @@
 """Attention for one new token against a cache of keys and values, which it also joins."""
 
+import itertools
 import math
 
 import numpy as np
@@ -15,10 +16,18 @@ def attention_decode(
 ) -> None:
     """Write the new key and value at `position_1` of the cache, and overwrite `out_BHD`.
 
-    The caller keeps the position inside the cache. With grouped queries, which `attention`
-    explains, the cache has only the heads of keys and values.
+    That has one position for all rows, or one for each. The caller keeps them inside the cache.
+    With grouped queries, which `attention` explains, the cache has only the heads of keys and
+    values.
     """
-    position = position_1.item()
+    start = 0
+    for position, alike in itertools.groupby(np.broadcast_to(position_1, len(out_BHD)).tolist()):
+        rows = slice(start, start + len(list(alike)))
+        _attend(out_BHD[rows], cache_BH2SD[rows], qkv_B3HD[rows], position)
+        start = rows.stop
+
+
+def _attend(out_BHD: Array, cache_BH2SD: Array, qkv_B3HD: Array, position: int) -> None:
     cache_BH2SD[:, :, :, position] = qkv_B3HD[:, -2:].swapaxes(1, 2)
     q_BHGD = qkv_B3HD[:, :-2].swapaxes(1, 2)
     k_BHTD, v_BHTD = np.moveaxis(cache_BH2SD[:, :, :, : position + 1], 2, 0)

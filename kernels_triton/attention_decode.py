@@ -22,7 +22,7 @@ __all__ = ["attention_decode"]
 def _attention_decode(
     out: tl.tensor, cache: tl.tensor, qkv: tl.tensor, position: tl.tensor, S: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr,
-    BLOCK_D: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK_D: tl.constexpr, BY_ROW: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     pair, g = program // G, program % G  # `pair` is a sequence and a head of keys
@@ -33,6 +33,8 @@ def _attention_decode(
     new_value = tl.load(qkv + (G + 1) * H * D, d < D, other=0.0)
     keys = cache + pair * 2 * S * D
     values = keys + S * D
+    if BY_ROW:
+        position += pair // H
     length = tl.load(position)
     fits = (d < D) & (length >= 0) & (length < S) & (g == 0)
     tl.store(keys + length * D + d, new_key, fits)
@@ -64,13 +66,14 @@ def attention_decode(
 ) -> None:
     """Write the new key and value at `position_1` of the cache, and overwrite `out_BHD`.
 
-    The caller keeps the position inside the cache.
+    That has one position for all rows, or one for each. The caller keeps them inside the cache.
     """
     sizes = Sizes().with_packed(qkv_B3HD)
     sizes.check(qkv_B3HD.dtype, out_BHD=out_BHD, cache_BH2SD=cache_BH2SD, qkv_B3HD=qkv_B3HD)
-    sizes.check(torch.int32, position_1=position_1)
+    by_row = position_1.numel() > 1
+    sizes.check(torch.int32, **{"position_B" if by_row else "position_1": position_1})
     B, H, G, S, D = (sizes[axis] for axis in "BHGSD")
     _attention_decode[(B * H * G,)](
         out_BHD, cache_BH2SD, qkv_B3HD, position_1, S, H, G, D, math.log2(math.e) / math.sqrt(D),
-        head_block(D), **tiles.choose("attention_decode"),
+        head_block(D), by_row, **tiles.choose("attention_decode"),
     )  # fmt: skip

@@ -58,7 +58,10 @@ def test_sampling(batch, models, race, rehearsal):
 
     def ours():
         config = SampleConfig(max_tokens=count, temperature=0.8, top_k=50)
-        assert len(list(generate(decoder, _PROMPT, config))) == batch * count
+        assert (
+            len(list(generate(decoder, dict.fromkeys(range(batch), _PROMPT), config)))
+            == batch * count
+        )
 
     def theirs():
         ids = model.generate(
@@ -90,7 +93,7 @@ def test_beside_llama_cpp(dtype, race, rehearsal, tmp_path):
         return json.loads(printed)[0]["avg_ns"] / 1e9
 
     def ours():
-        assert len(list(generate(decoder, _PROMPT[:1], config))) == 64
+        assert len(list(generate(decoder, {0: _PROMPT[:1]}, config))) == 64
 
     result = Result(f"sample SmolLM2-135M in {dtype}, 64 tokens", tokens=64)
     race(result, {OURS: _timed(ours), "llama.cpp": theirs}, 5)

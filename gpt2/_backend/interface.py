@@ -14,8 +14,8 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
-# A NumPy array or a torch tensor. Outside the kernels it is sliced, reshaped and copied, and an
-# fp32 array may also take elementwise arithmetic, which both libraries write alike.
+# A NumPy array or a torch tensor. Outside the kernels it is sliced, reshaped and copied, and
+# now and then takes elementwise arithmetic, which both libraries write alike.
 Array: TypeAlias = Any
 
 _Item = TypeVar("_Item")

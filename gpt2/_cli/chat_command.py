@@ -10,20 +10,19 @@ examples:
 
 import contextlib
 import importlib
+import io
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from gpt2._cli.parser import TRAINED_MODELS, Parser, add_flag
+from gpt2._cli.parser import TRAINED_MODELS, Parser, take_sampling
 from gpt2._cli.running import harmless
-from gpt2._settings import settings_of
 from gpt2.chatting import Chat
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
-
-_SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop")
 
 
 def _messages(is_typed: bool) -> Iterator[str]:
@@ -31,6 +30,8 @@ def _messages(is_typed: bool) -> Iterator[str]:
     if is_typed:
         with contextlib.suppress(ImportError):  # Windows has none
             importlib.import_module("readline")  # with it, `input` lets the user edit the line
+    elif isinstance(sys.stdin, io.TextIOWrapper) and "PYTHONIOENCODING" not in os.environ:
+        sys.stdin.reconfigure(encoding="utf-8")  # Windows would read a pipe in its code page
     lines: list[str] = []
     while True:
         try:
@@ -58,13 +59,12 @@ def run(argv: Sequence[str]) -> int:
     parser = Parser("chat", __doc__)
     parser.add_argument("--model", required=True, help=f"the model that answers: {TRAINED_MODELS}")
     parser.add_argument("--system", metavar="TEXT", help="instructions that open the conversation")
-    longer = {"default": 512, "help": "the most tokens in an answer (default: 512)"}
-    for name in _SETTINGS:
-        add_flag(parser, settings_of(SampleConfig)[name], **longer if name == "max_tokens" else {})
-    parser.add_training_flags("tokenizer", "kernels", "require_gpu", "dtype")
+    parser.add_sampling_flags({"max_tokens": 512}, without=["num_samples", "stop_at_end"])
+    parser.add_model_flags()
     given = vars(parser.parse_args(argv))
-    config = SampleConfig(**{name: given.pop(name) for name in _SETTINGS})
+    sampling = take_sampling(given)
     chat, is_typed = Chat(**given), sys.stdin.isatty()
+    config, has_pointed = chat.config(**sampling), False
 
     for message in _messages(is_typed):
         if message.strip() == "/quit":
@@ -72,6 +72,9 @@ def run(argv: Sequence[str]) -> int:
         if message.strip() == "/new":
             chat.reset()
         elif message.strip():
+            if not (is_typed or has_pointed) and any(x["role"] == "user" for x in chat.messages):
+                log.info("Each answer sees the earlier lines. `gpt2 generate` answers each alone.")
+                has_pointed = True
             try:
                 _answer(chat, message, config)
             except (UserError, KeyboardInterrupt) as error:

@@ -9,6 +9,7 @@ from typing import Any
 from gpt2._cli import neox_yaml
 from gpt2._data.files.text import read_text
 from gpt2._io.files import reading
+from gpt2._run.watching.idle_flags import warn_of_short_rows
 from gpt2._settings import LENGTHS, as_texts, checked, settings_of
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -49,6 +50,9 @@ def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
             dropped.update(ways_to_say_one_thing)
     if "data" in later and len(as_texts(later["data"])) != len(earlier.get("data_weights", ())):
         dropped.add("data_weights")
+    context, seq_len = later.get("context"), earlier.get("seq_len")
+    if "seq_len" not in later and isinstance(context, int) and seq_len and context > seq_len:
+        warn_of_short_rows(seq_len)
     return {name: value for name, value in earlier.items() if name not in dropped} | later
 
 

@@ -6,6 +6,7 @@ the ten that FORGE reports.
 
 examples:
   python -m gpt2.evaluate --model runs/book --data other-book.txt
+  python -m gpt2.evaluate --model runs/pairs --data test.csv --generate --out answers.jsonl
   python -m gpt2.evaluate --model gpt2 --tasks hellaswag piqa --limit 200
   python -m gpt2.evaluate --model gpt2 --task-data piqa=valid.jsonl --json scores.json
 """
@@ -72,9 +73,27 @@ def run(argv: Sequence[str]) -> int:
         help="how many tokens the model sees at once (default: as many as it was trained on)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the scores as JSON")
-    parser.add_training_flags("tokenizer")
+    parser.add_argument(
+        "--generate",
+        action="store_true",
+        help="also let the model answer the questions of --data, and give the share of its answers "
+        "that match exactly",
+    )
+    parser.add_argument(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="with --generate, the most tokens in an answer (default: a little over twice those "
+        "of the right one)",
+    )
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        help="with --generate, save every record as JSON Lines, with the model's answer and "
+        "whether that is right or wrong",
+    )
+    parser.add_model_flags()
     parser.add_reading_flags()
-    parser.add_training_flags("kernels", "require_gpu", "dtype")
     given = vars(parser.parse_args(argv))
     json_path, reading = given.pop("json"), take_reading(given)
     if json_path:  # a bad path should fail before the scoring, and not after it

@@ -33,14 +33,17 @@ def run(argv: Sequence[str]) -> int:
     )
     parser.add_argument(
         "--dtype",
-        choices=(*get_args(DType), "q8_0"),
+        choices=(*get_args(DType), "q8_0", "q4_0"),
         default="float32",
-        help="the number type to store the weights in; q8_0 is 8 bits, for gguf (default: float32)",
+        help="the number type to store the weights in; q8_0 is 8 bits and q4_0 is 4, for gguf "
+        "(default: float32)",
     )
     parser.add_argument(
         "--tokenizer",
         help=f"the tokenizer to write: none, {TOKENIZERS} (default: the model's)",
     )
+    parser.add_training_flags("base_model")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
     given = vars(parser.parse_args(argv))
     if given["format"] is None:
         suffix = Path(given["out"]).suffix.lower()

@@ -13,6 +13,7 @@ from typing import Any
 from gpt2._cli.console import ConsoleMonitor, DataDisplay
 from gpt2._cli.parser import as_typed
 from gpt2._cli.running import harmless
+from gpt2._data.files.locations import name_of_pattern
 from gpt2._formats.run_folder import RunFolder
 from gpt2._ranks.launch import detect
 from gpt2._ranks.world import is_joined
@@ -20,7 +21,7 @@ from gpt2._run.batches import open_batches, opener_for
 from gpt2._run.checkpoints.resume import resumed
 from gpt2._run.dial.planning import plan_with_dial
 from gpt2._run.watching.idle_flags import warn_of_idle_flags
-from gpt2._run.watching.report import describe_costs, describe_plan
+from gpt2._run.watching.report import describe_costs, describe_plan, line
 from gpt2.config import TrainConfig
 from gpt2.errors import DivergedError, UserError
 from gpt2.monitor import Monitor, Start
@@ -91,13 +92,19 @@ def _print_plan(config: TrainConfig, launched: int) -> None:
         if folder.holds_run:
             config, checkpoint = resumed(config, folder, ranks or 1)
     plan = plan_with_dial(config, checkpoint, dry=True, watcher=DataDisplay())
-    if plan.settings.epochs is not None:  # only the data can say how many steps that is
+    data: list[str] = []
+    # Only the data can say how many steps an epoch is. Text is not downloaded just to be named.
+    if plan.settings.epochs is not None or plan.examples is not None:
         saved = checkpoint.manifest if checkpoint else None
         with opener_for(plan, saved, DataDisplay()) as opener:
-            plan, _ = open_batches(plan, opener, saved)
+            plan, batches = open_batches(plan, opener, saved)
+            data = batches.describe().split("\n")
+    elif plan.settings.data:
+        data = [f"{', '.join(map(name_of_pattern, plan.settings.data))}, as text or token ids"]
     if checkpoint is None:
         warn_of_idle_flags(plan)
-    print(harmless("\n".join([*describe_plan(plan), *describe_costs(plan)])), flush=True)
+    data = [line("" if index else "data", text) for index, text in enumerate(data)]
+    print(harmless("\n".join([*describe_plan(plan), *data, *describe_costs(plan)])), flush=True)
     if plan.shortfall:
         print(f"It does not fit: {plan.shortfall}.")
 

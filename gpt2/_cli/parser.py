@@ -1,15 +1,16 @@
 """The parser that all commands use, and how a declared setting becomes one of its flags."""
 
 import argparse
+import dataclasses
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from gpt2 import __version__
 from gpt2._settings import Setting, flag, settings_of
-from gpt2.config import DataConfig, TrainConfig
+from gpt2.config import DataConfig, SampleConfig, TrainConfig
 from gpt2.errors import UserError
 
 VERSION = f"gpt2 {__version__}"
@@ -54,11 +55,29 @@ class Parser(argparse.ArgumentParser):
         for name in names:
             add_flag(self, settings_of(TrainConfig)[name])
 
-    def add_reading_flags(self) -> None:
-        """Add the flags of DataConfig. `take_reading` collects them."""
+    def add_model_flags(self) -> None:
+        """Add the flags that say how the trained model of `--model` is loaded."""
+        self.add_training_flags("tokenizer", "base_model", "kernels", "require_gpu", "dtype")
+
+    def add_sampling_flags(self, defaults: dict[str, Any], without: Sequence[str] = ()) -> None:
+        """Add the flags of SampleConfig. One that is not given is left to the model, if it says."""
+        for name, declared in settings_of(SampleConfig).items():
+            if name not in without:
+                shown = dataclasses.replace(declared, default=defaults.get(name, declared.default))
+                add_flag(self, shown, default=argparse.SUPPRESS)
+
+    def add_reading_flags(self, *names: str) -> None:
+        """Add these flags of DataConfig, or else all. `take_reading` collects them."""
         group = self.add_argument_group("how files are read")
-        for declared in settings_of(DataConfig).values():
-            add_flag(group, declared, default=argparse.SUPPRESS)
+        for name in names or settings_of(DataConfig):
+            add_flag(group, settings_of(DataConfig)[name], default=argparse.SUPPRESS)
+
+
+def take_sampling(given: dict[str, Any]) -> dict[str, Any]:
+    """Remove the flags of SampleConfig from the parsed ones, check them, and return them."""
+    sampling = {name: given.pop(name) for name in settings_of(SampleConfig) if name in given}
+    SampleConfig(**sampling)
+    return sampling
 
 
 def take_reading(given: dict[str, Any]) -> DataConfig:

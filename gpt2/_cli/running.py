@@ -17,6 +17,7 @@ COMMANDS = {
     "train": "train a model, from random weights or from trained ones",
     "sample": "continue a prompt",
     "chat": "talk with a model",
+    "generate": "answer every record of a file",
     "prepare": "tokenise text into llm.c's shards",
     "tokenizer": "make a tokenizer from your own text",
     "evaluate": "score a model on data and on benchmark tasks",
@@ -70,10 +71,15 @@ def _drop_output() -> None:
 def _run(name: str, argv: list[str]) -> int:
     if detect().rank > 0:  # rank 0 gives the same notices
         logging.getLogger("gpt2").setLevel(logging.ERROR)
+    from gpt2._settings import IN_A_COMMAND  # it imports NumPy, which `gpt2 --help` can do without
+
+    before = IN_A_COMMAND.set(True)
     try:
         status = int(importlib.import_module(f"gpt2._cli.{name}_command").run(argv))
     except SystemExit as done:  # this is how argparse ends --help and --version
         status = int(done.code or 0)
+    finally:
+        IN_A_COMMAND.reset(before)
     sys.stdout.flush()
     return status
 

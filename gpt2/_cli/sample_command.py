@@ -16,18 +16,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpt2._cli.parser import TRAINED_MODELS, Parser, add_flag
+from gpt2._cli.parser import TRAINED_MODELS, Parser, take_sampling
 from gpt2._cli.running import harmless
 from gpt2._io.files import reading
-from gpt2._settings import settings_of
-from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 from gpt2.sampling import Sampler
 
 log = logging.getLogger(__name__)
 
 _MOST_PROMPT_BYTES = 1 << 24
-_MODEL_FLAGS = ("tokenizer", "kernels", "require_gpu", "dtype")
 
 
 def _read_prompt(name: str) -> str:
@@ -54,24 +51,28 @@ def run(argv: Sequence[str]) -> int:
     prompts.add_argument(
         "--prompt-file", metavar="FILE", help="a file with that text in UTF-8; - is standard input"
     )
-    for declared in settings_of(SampleConfig).values():
-        add_flag(parser, declared)
-    parser.add_training_flags(*_MODEL_FLAGS)
-    args = parser.parse_args(argv)
-    config = SampleConfig(**{name: getattr(args, name) for name in settings_of(SampleConfig)})
-    if args.prompt_file is not None:
-        args.prompt = _read_prompt(args.prompt_file)
-    elif args.prompt == "-":
+    parser.add_sampling_flags({})
+    parser.add_model_flags()
+    given = vars(parser.parse_args(argv))
+    prompt, prompt_file, sampling = (
+        given.pop("prompt"),
+        given.pop("prompt_file"),
+        take_sampling(given),
+    )
+    if prompt_file is not None:
+        prompt = _read_prompt(prompt_file)
+    elif prompt == "-":
         log.info("The prompt is a dash. `--prompt-file -` reads it from standard input.")
-    sampler = Sampler(args.model, **{name: getattr(args, name) for name in _MODEL_FLAGS})
+    sampler = Sampler(**given)
+    config = sampler.config(**sampling)
 
     def show(text: str) -> None:
         print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
 
     # The first sample is shown as it is written, and the others once all are done.
-    pieces = sampler.stream(args.prompt, config)
-    texts = [args.prompt] * config.num_samples
-    show(args.prompt)
+    pieces = sampler.stream(prompt, config)
+    texts = [prompt] * config.num_samples
+    show(prompt)
     for row, piece in pieces:
         if row == 0:
             show(piece)

@@ -39,7 +39,7 @@ class FeedState:
 class DataState:
     """The state of all the data. It is empty for a `Trainer`, whose caller supplies the batches."""
 
-    began_in_format: int = 2  # the format version whose rules for reading and splitting apply
+    began_in_format: int = 3  # the format version whose rules for reading and splitting apply
     is_field_named: bool = False  # whether the user gave --text-field
 
     # For a run on text or token ids:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpt2._data.batch import IGNORED
 from gpt2._data.chat import packing
-from gpt2._data.chat.example_files import Input
+from gpt2._data.chat.example_files import Example, Input
 from gpt2._data.tokens.corpus import Corpus
 from gpt2._evals.scorer import Report, Scorer
 from gpt2._model.predictions import target_scores
@@ -66,6 +66,15 @@ def of_examples(
         text_bytes += counter.count([batch.targets_BT[is_scored_BT]])
         report(start + count, len(packed))
     return _metrics(losses, counts, text_bytes) | {"examples": len(examples)}
+
+
+def share_of_exact_answers(scorer: Scorer, examples: Sequence[Example]) -> float:
+    """The share of the examples whose last answer a greedy model would write, token for token.
+
+    It would if each of the answer's tokens is the likeliest, which one forward pass shows.
+    """
+    pairs = [(x.ids[: x.last_answer.start], x.ids[x.last_answer]) for x in examples]
+    return sum(score.greedy for score in scorer.score(pairs)) / len(pairs)
 
 
 def _metrics(losses: list[float], counts: list[int], text_bytes: float) -> dict[str, float]:

@@ -63,6 +63,8 @@ class Manifest:
     base: Base | None = None  # None if the checkpoint holds every weight
     # Under local steps: `optimizer` for each replica after the first.
     replicas: list[dict[str, Any]] = field(default_factory=list)
+    generation_config: dict[str, Any] = field(default_factory=dict)  # of the model that it began as
+    validation_checksum: int | None = None  # of the rows that its validations score
 
 
 @dataclass(frozen=True)
@@ -191,11 +193,13 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
         if fields["format_version"] == 1:
             fields = format_1.upgraded_manifest(fields)
         fields = {"lora": None, "base": None, "replicas": []} | fields
+        fields = {"generation_config": {}, "validation_checksum": None} | fields
         stored = {each.name: fields[each.name] for each in dataclasses.fields(Manifest)}
         stored["data"] = DataState.of(fields["data"])
         stored["model"] = ModelConfig(**fields["model"])
         if lora := fields["lora"]:
-            stored["lora"] = Lora(lora["rank"], lora["alpha"], frozenset(lora["targets"]))
+            targets, tokens = frozenset(lora["targets"]), tuple(lora.get("tokens", ()))
+            stored["lora"] = Lora(lora["rank"], lora["alpha"], targets, tokens)
         if fields["base"]:
             stored["base"] = Base(**fields["base"])
     except (KeyError, TypeError) as error:

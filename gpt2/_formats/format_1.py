@@ -17,12 +17,13 @@ from gpt2._data.files import documents, locations, sorting_files, text
 from gpt2._data.files.documents import Documents, Reading
 from gpt2._data.files.locations import Found, Location
 from gpt2._data.files.shards import Shard
-from gpt2._data.state import DataState, Piece
+from gpt2._data.state import Piece
 from gpt2._data.tokens import holding_out
 from gpt2._data.tokens.batches import TokenBatches
 from gpt2._data.tokens.corpus import Corpus
 from gpt2._data.tokens.feed import Feed
 from gpt2._data.tokens.opener import Opener
+from gpt2._formats.format_2 import OldReading
 from gpt2._settings import settings_of
 from gpt2._tokenizer.tokenizer_files import TokenizerFiles
 from gpt2._tokenizer.tokenizers import FileTokenizer
@@ -50,7 +51,7 @@ class _TokenizerFiles(TokenizerFiles):
     def config(self) -> dict[str, Any]:
         return super().config | {"split_special_tokens": True}
 
-    def whole_tokenizer(self, *, warn: bool = True) -> Any:
+    def whole_tokenizer(self) -> Any:
         return self.stored_tokenizer()
 
     def start_ids(self, tokenizer: Any) -> tuple[int, ...]:
@@ -69,7 +70,7 @@ class _Tokenizer(FileTokenizer):
 
 
 @dataclass(frozen=True)
-class _Reading(Reading):
+class _Reading(OldReading):
     """Only the suffix marks a file as JSON, a table is plain text, and junk is not refused."""
 
     as_in_format_1: bool = True  # part of the token cache's key
@@ -181,6 +182,3 @@ class OldBatches(TokenBatches):
     def _spreads_validation(self) -> bool:
         """A given number of validation tokens comes from the start, even of several files."""
         return self.plan.whole_val_tokens > 0
-
-    def state(self, step: int) -> DataState:
-        return dataclasses.replace(super().state(step), began_in_format=1)

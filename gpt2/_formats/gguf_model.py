@@ -20,7 +20,10 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
-_Q8_BLOCK = 32  # Q8_0 gives this many weights of a row one scale, and each of them 8 bits
+_TYPES |= {"q4_0": "Q4_0"}
+QUANTISED = ("q8_0", "q4_0")
+_BLOCK = 32  # these give so many weights of a row one scale, and each of them 8 or 4 bits
+_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 _NAMES = {
     "wte": "token_embd",
     "wpe": "position_embd",
@@ -124,16 +127,28 @@ def _type_of(name: str, shape: tuple[int, ...], dtype: str) -> str:
     """The dtype in which a tensor is stored. llama.cpp needs vectors and positions in fp32."""
     if len(shape) == 1 or name == "position_embd.weight":
         return "float32"
-    return "float16" if dtype == "q8_0" and shape[1] % _Q8_BLOCK else dtype
+    if dtype in QUANTISED and shape[1] % _BLOCK:
+        return "float16"
+    if dtype == "q4_0" and name in ("token_embd.weight", "output.weight"):
+        return "q8_0"  # an error in the head goes straight into the logits
+    return dtype
 
 
 def _stored(name: str, values: NDArray[Any], dtype: str) -> NDArray[Any]:
     import gguf
 
-    if dtype != "q8_0":
+    if dtype not in QUANTISED:
         return for_storing(values, name, dtype)
-    for_storing(np.abs(values).max() / 127, name, "float16")  # a block's scale has that type
-    return np.asarray(gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0))
+    largest_scale = np.abs(values).max() / (127 if dtype == "q8_0" else 8)
+    for_storing(largest_scale, name, "float16")  # a block's scale has that type
+    return np.asarray(gguf.quantize(values, gguf.GGMLQuantizationType[_TYPES[dtype]]))
+
+
+def _add_sampling(writer: Any, sampling: dict[str, Any]) -> None:
+    """The settings with which llama.cpp draws tokens, unless it is given others."""
+    for name, value in sampling.items():
+        add = writer.add_int32 if name == "top_k" else writer.add_float32
+        add(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}", min(value, 2**31 - 1))
 
 
 def write(
@@ -152,6 +167,7 @@ def write(
         writer.add_tokenizer_model("no_vocab")
     else:
         vocabulary.add_to(writer)
+        _add_sampling(writer, vocabulary.conventions.sampling)
 
     extras = _rope_scaling_factors(config)
     shapes = {name: values.shape for name, values in extras.items()}

@@ -1,29 +1,32 @@
 """A tokenizer as a GGUF file holds it.
 
-The file has the tokens and the merges, but only a name for the pre-tokenizer, which splits text
-into words. So a tokenizer can be written only if llama.cpp knows its pre-tokenizer.
+llama.cpp has two tokenizers that we write. Its byte-level BPE takes the tokens and the merges, but
+only a name for the pre-tokenizer, which splits text into words, so it must know that one. Its
+SentencePiece takes the tokens and a score for each, and merges the best pair first.
 """
 
 import json
+import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from gpt2._tokenizer.tokenizer_files import TokenizerFiles
+from gpt2._data.chat.template import ChatTemplate
+from gpt2._formats.conventions import Conventions
+from gpt2._tokenizer.tokenizer_files import LLAMA3_WORDS, QWEN_WORDS, SPACE, TokenizerFiles
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError
 
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5  # llama.cpp's kinds of token
+log = logging.getLogger(__name__)
 
-# Qwen's and Llama 3's patterns differ only in how many digits a word may have.
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6  # its kinds of token
+_ENDS = ("eos", "eot", "eom")  # the ends of a text, a turn and a message. It stops at each.
+
 _SPLITTINGS = {
     ("GPT-2's words",): "gpt-2",
     ("single digits", "GPT-2's words"): "smollm",
-    (_WORDS.replace("DIGITS", r"\p{N}"), "bytes"): "qwen2",
-    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"): "llama-bpe",
+    (QWEN_WORDS, "bytes"): "qwen2",
+    (LLAMA3_WORDS, "bytes"): "llama-bpe",
 }
 
 
@@ -31,23 +34,14 @@ _SPLITTINGS = {
 class Vocabulary:
     """The tokenizer's fields in a GGUF file."""
 
-    splitting: str
-    tokens: list[str]  # one for each row of the embedding
-    kinds: list[int]
-    merges: list[str]
-    start: int | None  # the token that comes before each text
-    end: int
+    fields: dict[str, Any]  # by their keys, less "tokenizer.ggml."
+    conventions: Conventions
     chat_template: Any
 
     def add_to(self, writer: Any) -> None:
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(self.splitting)
-        writer.add_token_list(self.tokens)
-        writer.add_token_types(self.kinds)
-        writer.add_token_merges(self.merges)
-        writer.add_bos_token_id(self.end if self.start is None else self.start)
-        writer.add_eos_token_id(self.end)
-        writer.add_add_bos_token(self.start is not None)
+        adders = {str: writer.add_string, bool: writer.add_bool, int: writer.add_uint32}
+        for key, value in self.fields.items():
+            adders.get(type(value), writer.add_array)(f"tokenizer.ggml.{key}", value)
         if self.chat_template is not None:
             writer.add_chat_template(self.chat_template)
 
@@ -78,29 +72,126 @@ def _splitting(described: dict[str, Any]) -> str | None:
     return name if model["ignore_merges"] == (name == "llama-bpe") else None
 
 
-def vocabulary_of(tokenizer: Tokenizer, rows: int) -> Vocabulary:
+def _is_sentencepiece(described: dict[str, Any]) -> bool:
+    """Whether it is a BPE over characters that falls back on bytes, and only rewrites spaces."""
+    model, first = described["model"], described["pre_tokenizer"] or {}
+    normaliser = described["normalizer"] or {"normalizers": []}
+    allowed = [
+        {"type": "Prepend", "prepend": SPACE},
+        {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
+    ]
+    return (
+        bool(model.get("byte_fallback"))
+        and model["type"] == "BPE"
+        and all(f"<0x{byte:02X}>" in model["vocab"] for byte in range(256))
+        and all(step in allowed for step in normaliser.get("normalizers", [normaliser]))
+        and (
+            first.get("type", "Metaspace") == "Metaspace" or first.get("pattern") == {"String": " "}
+        )
+    )
+
+
+def _scores(model: dict[str, Any], tokens: list[str]) -> list[float]:
+    """The earlier a merge, the higher the score of the token that it makes."""
+    ranks = {
+        left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))
+    }
+    merges, vocab = set(map(tuple, model["merges"])), model["vocab"]
+    for token in ranks:
+        pairs = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
+        if any(x[0] in vocab and x[1] in vocab and x not in merges for x in pairs):
+            log.warning(
+                "llama.cpp joins any two tokens that spell a third, and this tokenizer only those "
+                "in its merges. So a few words may get other ids there."
+            )
+            break
+    return [-float(ranks.get(token, len(merges))) for token in tokens]
+
+
+def _adds_spaces(tokenizer: Tokenizer, whole: Any, has_template: bool) -> bool:
+    """llama.cpp puts a space both before a text and after each special token, or else nowhere."""
+    end = tokenizer.decode([tokenizer.end_of_text])
+    at_start = whole.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE)
+    after_special = whole.encode(f"{end}a", add_special_tokens=False).tokens[1].startswith(SPACE)
+    if at_start == after_special:
+        return bool(at_start)
+    if has_template:
+        log.warning(
+            "llama.cpp gives our ids for chats. For a plain prompt it does so if that starts with "
+            "a space, which this tokenizer adds by itself."
+        )
+    else:
+        log.info("In llama.cpp, text that follows a special token gets a space, unlike here.")
+    return not has_template
+
+
+def _template(tokenizer: Tokenizer, conventions: Conventions, lacks_space: bool) -> Any:
+    """The chat template, changed where llama.cpp would make another prompt of it than we do."""
+    own = TokenizerFiles(tokenizer.description, tokenizer.files()).chat_template
+    if not isinstance(own, str):
+        return own
+    if conventions.start is None and "bos_token" in own:  # llama.cpp always has one
+        own = "{% set bos_token = '' %}" + own
+    try:
+        question = [{"role": "user", "content": "?"}]
+        prompt = ChatTemplate(tokenizer).render(question, {"add_generation_prompt": True})
+    except UserError:
+        return own
+    if not prompt.startswith(start := tokenizer.decode(tokenizer.start_ids)):
+        log.warning("llama.cpp starts each chat with %s, though its template does not.", start)
+    if lacks_space and not prompt.startswith((" ", *tokenizer.special_ids)):
+        own = "{{ ' ' }}" + own
+    return own
+
+
+def _token_fields(tokenizer: Tokenizer, conventions: Conventions) -> dict[str, Any]:
+    if len(conventions.ends) > len(_ENDS):
+        unnamed = tokenizer.decode(conventions.ends[len(_ENDS) :])
+        log.warning("llama.cpp stops at three tokens, so give it these as stops: %s.", unnamed)
+    start = (*tokenizer.start_ids, conventions.generation_config["bos_token_id"])[0]
+    return {
+        "bos_token_id": start,
+        "add_bos_token": bool(tokenizer.start_ids),
+        **{f"{kind}_token_id": end for kind, end in zip(_ENDS, conventions.ends, strict=False)},
+        "eos_token_ids": list(conventions.ends),  # for Ollama
+    }
+
+
+def vocabulary_of(tokenizer: Tokenizer, rows: int, conventions: Conventions) -> Vocabulary:
     """A tokenizer's GGUF fields, padded to `rows`. Refuses one that llama.cpp would get wrong."""
     files = TokenizerFiles(tokenizer.description, tokenizer.files())
-    described = json.loads(files.whole_tokenizer(warn=False).to_str())
-    splitting = _splitting(described)
-    if splitting is None or len(tokenizer.start_ids) > 1:
+    whole = files.whole_tokenizer()
+    described = json.loads(whole.to_str())
+    model, splitting = described["model"], _splitting(described)
+    if not (splitting or _is_sentencepiece(described)) or len(tokenizer.start_ids) > 1:
         raise UserError(
-            "only a byte-level BPE in the style of GPT-2, GPT-NeoX, SmolLM, Qwen or Llama 3 is "
+            "only a BPE in the style of GPT-2, GPT-NeoX, SmolLM, Qwen, Llama 2 or Llama 3 is "
             "written as GGUF, and this tokenizer is another kind"
         )
 
-    known = {number: (text, _NORMAL) for text, number in described["model"]["vocab"].items()}
+    known = {}
+    for text, number in model["vocab"].items():
+        is_byte = not splitting and re.fullmatch("<0x[0-9A-F]{2}>", text)
+        known[number] = text, _BYTE if is_byte else _NORMAL
     for added in described["added_tokens"]:
         known[added["id"]] = added["content"], _CONTROL if added["special"] else _USER_DEFINED
     entries = [known.get(number, (f"[PAD{number}]", _UNUSED)) for number in range(rows)]
-    merges = [" ".join(pair) for pair in described["model"]["merges"]]
-    end = entries[tokenizer.end_of_text][0]
-    return Vocabulary(
-        splitting,
-        tokens=[text for text, _ in entries],
-        kinds=[kind for _, kind in entries],
-        merges=merges or [f"{end} {end}"],  # llama.cpp needs one, and this one can never apply
-        start=tokenizer.start_ids[0] if tokenizer.start_ids else None,
-        end=tokenizer.end_of_text,
-        chat_template=files.chat_template,
-    )
+    tokens = [text for text, _ in entries]
+    fields = {"tokens": tokens, "token_type": [kind for _, kind in entries]}
+    fields |= _token_fields(tokenizer, conventions)
+
+    rules: dict[str, Any]
+    lacks_space = False
+    if splitting:
+        end = tokens[tokenizer.end_of_text]  # llama.cpp needs a merge, and this one never applies
+        merges = [" ".join(pair) for pair in model["merges"]] or [f"{end} {end}"]
+        rules = {"model": "gpt2", "pre": splitting, "merges": merges}
+    else:
+        adds_spaces = _adds_spaces(tokenizer, whole, files.chat_template is not None)
+        lacks_space = not adds_spaces and whole.encode("a").ids == whole.encode(" a").ids
+        rules = {
+            "model": "llama",
+            "scores": _scores(model, tokens),
+            "add_space_prefix": adds_spaces,
+        }
+    return Vocabulary(rules | fields, conventions, _template(tokenizer, conventions, lacks_space))

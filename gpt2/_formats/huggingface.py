@@ -23,6 +23,8 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 _HEAD = "lm_head.weight"
+GENERATION_CONFIG = "generation_config.json"
+_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")  # older files hold these
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _QWEN_SPLITS = rb"?\\p{L}+|\\p{N}| ?"  # a part of the pattern in its tokenizer.json
 _SHARD_BYTES = 4 * 10**9  # a shard is in host memory while it is written
@@ -35,8 +37,11 @@ def read_config(source: Path | str) -> ModelConfig:
         raise UserError(f"{source} has model_type = {kind}; only {', '.join(FAMILIES)} are known")
     config = family.read(stored, str(source))
     # A folder's weights are cheap to look at, and may show that the config is wrong about its head.
-    has_weights = isinstance(source, Path) and any((source / n).exists() for n in (_SINGLE, _INDEX))
-    if config.tied_head and has_weights and _has_own_head(_open_weights(source, config), config):
+    if (
+        config.tied_head
+        and is_folder_of_weights(source)
+        and _has_own_head(_open_weights(source, config), config)
+    ):
         log.warning(
             "The config of %s ties its head to its embedding, but the two differ. As in "
             "transformers, the head is used.",
@@ -44,6 +49,24 @@ def read_config(source: Path | str) -> ModelConfig:
         )
         return dataclasses.replace(config, tied_head=False)
     return config
+
+
+def is_folder_of_weights(source: Path | str) -> bool:
+    return isinstance(source, Path) and any((source / name).exists() for name in (_SINGLE, _INDEX))
+
+
+def read_generation_config(source: Path | str, path: Path | None) -> dict[str, Any]:
+    """The generation_config.json at `path`. With none, transformers takes config.json's tokens."""
+    if path is None:
+        stored = read_json(hub.fetch(source, "config.json"))
+        return {key: stored[key] for key in ("eos_token_id", "pad_token_id") if key in stored}
+    try:
+        stored = read_json(path)
+    except UserError as error:
+        log.warning("Ignoring the model's generation config: %s.", error)
+        return {}
+    about_the_file = ("_from_model_config", "transformers_version")
+    return {key: value for key, value in stored.items() if key not in about_the_file}
 
 
 def weight_files(source: Path | str) -> list[Path]:
@@ -100,6 +123,12 @@ def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
     for spec in specs(config):
         for name, shape in zip(names[spec.name], family.tensors(spec).values(), strict=True):
             stored.require(name, shape)
+    unused = set(stored.names()) - {_HEAD, *(name for each in names.values() for name in each)}
+    if unused := {name for name in unused if not name.endswith(_BUFFERS)}:
+        log.warning(
+            "The config.json of %s has no place for %d of its tensors, which are left out: %s%s.",
+            source, len(unused), ", ".join(sorted(unused)[:4]), " and more" * (len(unused) > 4),
+        )  # fmt: skip
     return lambda spec: family.to_ours(spec, [stored.read(name) for name in names[spec.name]])
 
 
@@ -131,15 +160,12 @@ def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype:
 
 
 def write(
-    folder: Path, config: ModelConfig, read: WeightReader, dtype: str, tokenizer: Tokenizer | None
+    folder: Path, config: ModelConfig, read: WeightReader, dtype: str, tokens: dict[str, Any]
 ) -> None:
-    """Write the model for `from_pretrained`. The tokenizer only supplies the BOS and EOS ids."""
+    """Write the model for `from_pretrained`. `tokens` has the ids of its start and its ends."""
     stored = family_of(config).describe()
     stored |= {"dtype": dtype, "torch_dtype": dtype}  # its names in transformers 5 and 4
-    stored |= {"bos_token_id": None, "eos_token_id": None}
-    if tokenizer is not None:
-        end = tokenizer.end_of_text
-        stored |= {"bos_token_id": (*tokenizer.start_ids, end)[0], "eos_token_id": end}
+    stored |= {key: tokens.get(key) for key in ("bos_token_id", "eos_token_id")}
     (folder / "config.json").write_bytes(json_bytes(stored))
     _write_weights(folder, config, read, dtype)
 
@@ -153,5 +179,11 @@ def tokenizer_files(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, byte
         log.warning(
             "In transformers 5, AutoTokenizer gives every Qwen2 model Qwen's way of splitting "
             "text, which is not this tokenizer's. Load it with PreTrainedTokenizerFast."
+        )
+    if own.is_overruled_by_class():
+        log.info(
+            "Load the tokenizer from this export. The original names the class %s, under which "
+            "transformers 5 splits some text in another way than the model was trained on.",
+            own.class_name,
         )
     return files

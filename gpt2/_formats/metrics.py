@@ -13,7 +13,8 @@ from gpt2._io.files import nulled, reading, replacing, sync, writing
 
 Record = dict[str, float]
 
-_COUNTS = ("step", "val_tokens")  # these stay integers
+IS_NEW = "new_validation"  # 1 in the first validation on other data than the earlier ones had
+_COUNTS = ("step", "val_tokens", "val_examples", IS_NEW)  # these stay integers
 _OWN_LINE = re.compile(rb'\{"step": ([0-9]{1,30}),[^{}]*\}\n')
 
 
@@ -77,7 +78,8 @@ class Metrics:
                     its_step, line = int(record["step"]), _line(record)
                 else:
                     continue
-                if its_step <= step:
+                # A checkpoint is from before any change of the validation data at its own step.
+                if its_step < step or (its_step == step and IS_NEW.encode() not in line):
                     file.write(line)
                     is_validated |= its_step == step and b'"val_loss"' in line
         return is_validated
@@ -88,22 +90,24 @@ class Metrics:
 
 
 class Validations:
-    """A run's validation records after step 0, for finding the best one."""
+    """A run's validation records after step 0, and since its validation data last changed."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        self._records: list[Record] = []
+        self.records: list[Record] = []
         for record in records:
             self.add(record)
 
     def add(self, record: Record) -> None:
+        if record.get(IS_NEW):
+            self.records.clear()
         if record["step"] > 0:
-            self._records.append(record)
+            self.records.append(record)
 
     def comparable(self) -> list[Record]:
         """The records that scored the usual number of tokens. A run's last may score more."""
-        counts = Counter(record.get("val_tokens") for record in reversed(self._records))
+        counts = Counter(record.get("val_tokens") for record in reversed(self.records))
         usual = max(counts, key=counts.__getitem__, default=None)
-        return [record for record in self._records if record.get("val_tokens") == usual]
+        return [record for record in self.records if record.get("val_tokens") == usual]
 
     def best_first(self) -> list[Record]:
         finite = [record for record in self.comparable() if math.isfinite(record["val_loss"])]

@@ -1,24 +1,27 @@
 """LoRA adapters as Hugging Face's PEFT stores them, and its names for the adapted layers."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2._formats.checkpoint import Base
 from gpt2._formats.hf_families import GPT2, NeoX, family_of
 from gpt2._formats.tensor_file import TensorFiles, for_storing
 from gpt2._io.files import json_bytes
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.lora import Lora, Part, parts_of
+from gpt2._model.lora import Lora, Part, is_adapter, parts_of
 from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
 from gpt2.errors import UserError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE_SHA256 = "base_sha256"  # our key in the metadata of that file
 
 # Options of PEFT that change the arithmetic, unless they are empty or off.
 _UNSUPPORTED = (
@@ -30,7 +33,6 @@ _UNSUPPORTED = (
     "use_qalora",
     "layer_replication",
     "target_parameters",
-    "trainable_token_indices",
     "alora_invocation_tokens",
     "arrow_config",
     "use_bdlora",
@@ -86,10 +88,34 @@ def parts_named(names: Sequence[str], config: ModelConfig) -> frozenset[str]:
     return frozenset(found)
 
 
+def _by_token(config: ModelConfig) -> dict[str, Spec]:
+    """The embedding and any untied head, by the names of their modules in transformers."""
+    family, weights = family_of(config), [spec for spec in specs(config) if spec.by_token]
+    return {name.removesuffix(".weight"): x for x in weights for name in family.tensors(x)}
+
+
+def _rows_tensor(module: str) -> str:
+    """In spite of its name, this holds the tokens' whole rows, and not their change."""
+    return f"base_model.model.{module}.token_adapter.trainable_tokens_delta"
+
+
+def trained_tokens(stored: dict[str, Any], origin: str) -> list[int]:
+    """The tokens whose rows the adapters replace, in the order in which those are stored."""
+    given = stored.get("trainable_token_indices") or []
+    first, *others = given.values() if isinstance(given, dict) else [given]
+    are_ids = isinstance(first, list) and all(type(x) is int and 0 <= x < 2**21 for x in first)
+    if not are_ids or len(set(first)) < len(first) or any(each != first for each in others):
+        raise UserError(f"the trainable_token_indices of {origin} must be one list of token ids")
+    return list(first)
+
+
 def read(
     stored: dict[str, Any], weights: Path, config: ModelConfig, origin: str
-) -> tuple[Lora, WeightReader]:
-    """Open PEFT's adapters for a base with this `config`: their settings, and a reader of them."""
+) -> tuple[Lora, Callable[[WeightReader], WeightReader]]:
+    """Open PEFT's adapters for a base with this `config`.
+
+    Returns their settings, and a function that adds them to a reader of the base's weights.
+    """
     for key, allowed in (("peft_type", "LORA"), ("bias", "none")):
         if stored.get(key, allowed) != allowed:
             raise UserError(f"{origin} has {key} = {stored[key]}; only {allowed} is supported")
@@ -110,7 +136,8 @@ def read(
 
     files = TensorFiles([weights])
     layers = [layer for layer in _layers(config) if layer.tensor("A") in files]
-    lora = Lora(rank, alpha, frozenset(layer.part.name for layer in layers))
+    tokens = trained_tokens(stored, origin)
+    lora = Lora(rank, alpha, frozenset(layer.part.name for layer in layers), tuple(sorted(tokens)))
     sources = {}
     for layer in layers:
         a, b = lora.declare(layer.weight, layer.part)
@@ -118,6 +145,13 @@ def read(
         files.require(layer.tensor("B"), b.shape)
         sources[a.name] = layer.tensor("A"), np.arange(rank)
         sources[b.name] = layer.tensor("B"), np.argsort(layer.rows)
+    frozen = {}
+    for module, weight in _by_token(config).items():
+        for rows in lora.declare_rows(weight):
+            frozen[rows.name] = weight
+            if weight.name == "wte.weight" or _rows_tensor(module) in files:
+                files.require(_rows_tensor(module), rows.shape)
+                sources[rows.name] = _rows_tensor(module), np.argsort(tokens)
     if others := sorted(set(files.names()) - {name for name, _ in sources.values()}):
         raise UserError(
             f"{weights} holds {others[0]}, which is no adapter on a linear layer of the base "
@@ -126,11 +160,18 @@ def read(
     if not layers:
         raise UserError(f"{weights} holds no adapters")
 
-    def read_matrix(spec: Spec) -> NDArray[Any]:
+    def read_unmerged(read_base: WeightReader, spec: Spec) -> NDArray[Any]:
+        if not is_adapter(spec):
+            return read_base(spec)
+        if spec.name not in sources:  # only the embedding's rows were trained, and not the head's
+            return np.zeros(spec.shape, np.float32)
         name, rows = sources[spec.name]
-        return np.asarray(files.read(name)[rows])
+        values = np.asarray(files.read(name)[rows])
+        if spec.name in frozen:
+            values -= read_base(frozen[spec.name])[list(lora.tokens)]
+        return values
 
-    return lora, read_matrix
+    return lora, lambda read_base: functools.partial(read_unmerged, read_base)
 
 
 def write(
@@ -139,8 +180,7 @@ def write(
     lora: Lora,
     read: WeightReader,
     dtype: str,
-    base_name: str,
-    revision: str | None,
+    base: Base,
 ) -> None:
     """Fill a folder with what `PeftModel.from_pretrained` reads."""
     from safetensors.numpy import save
@@ -150,16 +190,20 @@ def write(
         a, b = lora.declare(layer.weight, layer.part)
         tensors[layer.tensor("A")] = for_storing(read(a), a.name, dtype)
         tensors[layer.tensor("B")] = for_storing(read(b)[layer.rows], b.name, dtype)
-    (folder / WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))
+    for module, weight in _by_token(config).items():
+        for rows in lora.declare_rows(weight):
+            whole_rows = read(weight)[list(lora.tokens)] + read(rows)
+            tensors[_rows_tensor(module)] = for_storing(whole_rows, rows.name, dtype)
+    (folder / WEIGHTS).write_bytes(save(tensors, {"format": "pt", BASE_SHA256: base.sha256}))
 
     modules = sorted({layer.module.rpartition(".")[2] for layer in layers})
     if parts_named(modules, config) != lora.targets:  # the short names would match more layers
         modules = [layer.module for layer in layers]
-    stored = {
+    stored: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_name,
-        "revision": revision,
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0,
@@ -167,4 +211,7 @@ def write(
         "target_modules": modules,
         "fan_in_fan_out": isinstance(family_of(config), GPT2),
     }
+    if lora.tokens:
+        by_module = {name.rpartition(".")[2]: list(lora.tokens) for name in _by_token(config)}
+        stored["trainable_token_indices"] = by_module
     (folder / CONFIG).write_bytes(json_bytes(stored))

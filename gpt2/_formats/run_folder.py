@@ -182,6 +182,16 @@ class RunFolder:
         named = [(re.fullmatch(r"step_([0-9]+)", path.name), path) for path in paths]
         return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
 
+    def newest_checkpoint_path(self) -> Path | None:
+        return next((path for _, path in self._checkpoints()), None)
+
+    def remove_run(self) -> None:
+        """Delete what a run has written, and nothing else. The caller holds the lock."""
+        for name in (_CHECKPOINTS, _BASE, _METRICS, _SETTINGS):
+            if (self.path / name).exists():
+                with files.writing(self.path / name):
+                    files.remove((self.path / name).rename(files.temporary_name(self.path / name)))
+
     def latest(self, *, with_optimizer: bool) -> checkpoint.Checkpoint | None:
         """The newest whole checkpoint, or None if none was saved."""
         problems: list[checkpoint.DamagedError] = []

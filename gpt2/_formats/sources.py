@@ -3,25 +3,31 @@
 A known name wins over a path: `./gpt2` is a folder, and `gpt2` is OpenAI's model.
 """
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import logging
+import os
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from gpt2._formats import huggingface, llmc_files, peft
-from gpt2._formats.checkpoint import MANIFEST, Base, Checkpoint, read_checkpoint
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._formats import folders, huggingface, llmc_files, peft
+from gpt2._formats.checkpoint import Base, Checkpoint, read_checkpoint
 from gpt2._formats.run_folder import RunFolder
+from gpt2._formats.tensor_file import metadata_of
 from gpt2._io import hub
 from gpt2._io.files import read_json, reading, sha256_of
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.lora import Lora, is_adapter
+from gpt2._model.lora import Lora
 from gpt2._model.presets import FINE_TUNING, PRESETS, Recipe
-from gpt2._model.spec import WeightReader, random_weights
+from gpt2._model.spec import Spec, WeightReader, random_weights
 from gpt2._tokenizer.tokenizer_files import VOCAB, WHOLE
 from gpt2._tokenizer.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer, open_tokenizer
 from gpt2.errors import UserError
@@ -43,6 +49,8 @@ class ModelSource:
     trained_length: int = 0  # how many positions have trained embeddings
     documents: bool = True  # whether it has learnt that a text starts after end-of-text
     identity: Callable[[], Base] | None = None  # how a checkpoint refers to it as its base
+    generation_config: dict[str, Any] = field(default_factory=dict)  # see `conventions.py`
+    settings: dict[str, Any] = field(default_factory=dict)  # of the run that trained it, if ours
 
     # A model that was fine-tuned in part may have adapters, and has its other weights from a base.
     lora: Lora | None = None
@@ -50,12 +58,15 @@ class ModelSource:
     base: Callable[[], "ModelSource"] | None = None
 
     @staticmethod
-    def of(checkpoint: Checkpoint) -> "ModelSource":
+    def of(checkpoint: Checkpoint, base_model: str | None = None) -> "ModelSource":
+        """`base_model` is one more place in which to look for the checkpoint's base."""
         saved, folder = checkpoint.manifest, checkpoint.folder
-        base = None if saved.base is None else _once(_find_base, saved.base, folder)
+        base_model = base_model or saved.settings.get("base_model")
+        base = None if saved.base is None else _once(_find_base, saved.base, folder, base_model)
 
         def unmerged() -> WeightReader:
-            return checkpoint.weights(base().reader(0) if base else None)
+            frozen = base().with_vocabulary(saved.model.vocab_size).reader(0) if base else None
+            return checkpoint.weights(frozen)
 
         identity = Base(str(folder.absolute()), None, checkpoint.weights_sha256)
         source = ModelSource(
@@ -65,6 +76,8 @@ class ModelSource:
             trained_length=saved.trained_length,
             documents=saved.documents,
             identity=lambda: identity,
+            generation_config=saved.generation_config,
+            settings=saved.settings,
             lora=saved.lora,
             unmerged=unmerged,
             base=base,
@@ -77,6 +90,33 @@ class ModelSource:
             return self
         return dataclasses.replace(self, weights=lambda: lora.merged(unmerged(), self.config))
 
+    def with_vocabulary(self, size: int) -> "ModelSource":
+        """The model with rows for at least so many tokens. A new row is the mean of the others.
+
+        That gives a new token a small probability, so the model is at first much as it was.
+        """
+        rows = self.config.vocab_size
+        if size <= rows:
+            return self
+
+        def read_grown(read: WeightReader, spec: Spec) -> NDArray[Any]:
+            if not spec.by_token:
+                return read(spec)
+            values = read(dataclasses.replace(spec, shape=(rows, spec.shape[1])))
+            mean = values.mean(0, dtype=np.float64).astype(values.dtype)
+            return np.concatenate([values, np.tile(mean, (size - rows, 1))])
+
+        config = dataclasses.replace(self.config, vocab_size=size)
+        return dataclasses.replace(
+            self, config=config, weights=lambda: functools.partial(read_grown, self.reader(0))
+        )
+
+    def is_read_from(self, path: Path) -> bool:
+        """Whether the model, or a base of it, has its weights at or under `path`."""
+        if self.identity and Path(self.identity().name).resolve().is_relative_to(path.resolve()):
+            return True
+        return self.base is not None and self.base().is_read_from(path)
+
     def reader(self, seed: int) -> WeightReader:
         """A reader of the model's weights, which for a preset are random."""
         return self.weights() if self.weights else random_weights(seed)
@@ -87,34 +127,44 @@ def _once(function: Callable[..., _T], *arguments: object) -> Callable[[], _T]:
     return functools.cache(functools.partial(function, *arguments))
 
 
-def open_model(name: str) -> ModelSource:
+def open_model(name: str, base_model: str | None = None) -> ModelSource:
+    """`base_model` takes the place of the base that adapters name."""
+    source = _open(name, base_model)
+    if base_model and source.base is None:
+        log.warning("--base-model has no effect: %s is a whole model.", name)
+    return source
+
+
+def _open(name: str, base_model: str | None = None) -> ModelSource:
     if preset := PRESETS.get(name):
         return ModelSource(preset.config, open_tokenizer(preset.tokenizer), preset.recipe)
     if name in hub.OPENAI_MODELS:
-        return _from_huggingface(hub.OPENAI_MODELS[name])
+        return _whole_model(hub.OPENAI_MODELS[name], generation_config=None)
     path = Path(name).expanduser()
     with reading(path):
         if name and path.is_dir():
-            return _from_folder(path)
+            return _from_folder(path, base_model)
         if path.is_file():
             inside_a_folder = path.suffix.lower() in (".json", ".safetensors")
-            return _from_folder(path.parent) if inside_a_folder else _from_llmc(path)
+            return _from_folder(path.parent, base_model) if inside_a_folder else _from_llmc(path)
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?", name)
     if looks_like_id and path.suffix.lower() != ".bin" and not path.parent.exists():
-        return _from_huggingface(name)
+        return _from_huggingface(name, base_model)
     raise UserError(
         f"--model {name} is not a folder, a file, a Hugging Face id such as "
         f"openai-community/gpt2, or one of: {', '.join([*PRESETS, *hub.OPENAI_MODELS])}"
     )
 
 
-def _from_folder(path: Path) -> ModelSource:
-    if (path / MANIFEST).exists():
-        return ModelSource.of(read_checkpoint(path, with_optimizer=False))
-    if (path / "config.json").exists() or not RunFolder(path).holds_run:
-        return _from_huggingface(path)
+def _from_folder(path: Path, base_model: str | None) -> ModelSource:
+    content = folders.content_of(path)
+    if content == "checkpoint":
+        return ModelSource.of(read_checkpoint(path, with_optimizer=False), base_model)
+    if content != "run":
+        folders.warn_of_hidden_run(path)
+        return _from_huggingface(path, base_model)
     if checkpoint := RunFolder(path).for_use():
-        return ModelSource.of(checkpoint)
+        return ModelSource.of(checkpoint, base_model)
     raise UserError(f"the run in {path} has saved no checkpoint yet")
 
 
@@ -136,9 +186,16 @@ def _identity_of_huggingface(source: Path | str) -> Base:
     return _identity(source, map(sha256_of, paths), paths[0])
 
 
-def _from_huggingface(source: Path | str) -> ModelSource:
-    if hub.fetch(source, "config.json", peft.CONFIG).name == peft.CONFIG:
-        return _from_peft(source)
+def _from_huggingface(source: Path | str, base_model: str | None = None) -> ModelSource:
+    hub.fetch(source, "config.json", peft.CONFIG)
+    found = hub.fetch_optional(source, [peft.CONFIG, huggingface.GENERATION_CONFIG])
+    generation_config = found.get(huggingface.GENERATION_CONFIG)
+    if peft.CONFIG in found:
+        return _from_peft(source, base_model, generation_config)
+    return _whole_model(source, generation_config)
+
+
+def _whole_model(source: Path | str, generation_config: Path | None) -> ModelSource:
     config = huggingface.read_config(source)
     tokenizer: Tokenizer = FileTokenizer(source)
     if isinstance(source, Path) and not any((source / n).exists() for n in (WHOLE, VOCAB)):
@@ -153,27 +210,59 @@ def _from_huggingface(source: Path | str) -> ModelSource:
         weights=lambda: huggingface.read_weights(source, config),
         trained_length=config.context,
         identity=_once(_identity_of_huggingface, source),
+        generation_config=huggingface.read_generation_config(source, generation_config),
     )
 
 
-def _from_peft(source: Path | str) -> ModelSource:
-    stored = read_json(hub.fetch(source, peft.CONFIG))
+def _named_base(stored: dict[str, Any]) -> ModelSource:
+    """The model that an adapter_config.json names."""
     name, revision = str(stored.get("base_model_name_or_path") or ""), stored.get("revision")
+    if not name or name in PRESETS or folders.content_of(Path(name)) == "adapters":
+        raise UserError("it must name a whole, trained model")
+    if Path(name).exists():
+        return _open(name)
+    if (unquantised := re.sub(r"(-unsloth)?-bnb-[48]bit$", "", name)) != name:
+        log.info("The adapters were trained on %s, and go onto %s.", name, unquantised)
+        name, revision = unquantised, None
+    if revision:
+        name = f"{hub.OPENAI_MODELS.get(name, name)}@{revision}"
+    is_id_without_owner = re.fullmatch(r"\w[\w.@-]*", name) and name not in hub.OPENAI_MODELS
+    return _from_huggingface(name) if is_id_without_owner else _open(name)
+
+
+def _base_of_adapters(source: Path | str, stored: dict[str, Any], weights: Path) -> ModelSource:
+    """As in transformers, whole weights that lie beside the adapters are their base."""
+    if huggingface.is_folder_of_weights(source):
+        return _whole_model(source, generation_config=None)
+    remedy = "--base-model names another"
     try:
-        if not name or name in PRESETS or Path(name, peft.CONFIG).exists():
-            raise UserError("it must name a whole, trained model")
-        is_on_hub = revision and not Path(name).exists()
-        base = open_model(f"{hub.OPENAI_MODELS.get(name, name)}@{revision}" if is_on_hub else name)
+        base = _named_base(stored)
     except UserError as error:
         raise UserError(
-            f"cannot open the base_model_name_or_path in the {peft.CONFIG} of {source}: {error}"
+            f"cannot open the base_model_name_or_path in the {peft.CONFIG} of {source}: {error}. "
+            + remedy
         ) from error
-    weights = hub.fetch(source, peft.WEIGHTS)
-    lora, read_adapter = peft.read(stored, weights, base.config, str(source))
+    sha256 = metadata_of(weights).get(peft.BASE_SHA256)
+    if sha256 and base.identity is not None and base.identity().sha256 != sha256:
+        raise UserError(
+            f"the weights of {base.identity().name} have changed since the adapters of {source} "
+            f"were trained on them: their checksum differs. Put that model back; or {remedy}"
+        )
+    return base
 
-    def unmerged() -> WeightReader:
-        read_base = base.reader(0)
-        return lambda spec: read_adapter(spec) if is_adapter(spec) else read_base(spec)
+
+def _from_peft(
+    source: Path | str, base_model: str | None, generation_config: Path | None
+) -> ModelSource:
+    stored, weights = read_json(hub.fetch(source, peft.CONFIG)), hub.fetch(source, peft.WEIGHTS)
+    base = _open(base_model) if base_model else _base_of_adapters(source, stored, weights)
+    if base.weights is None:
+        raise UserError(f"--base-model {base_model} is a preset, and should be a trained model")
+    grown = base.with_vocabulary(max(peft.trained_tokens(stored, str(source)), default=0) + 1)
+    lora, with_adapters = peft.read(stored, weights, grown.config, str(source))
+    if generation_config is not None:
+        own = huggingface.read_generation_config(source, generation_config)
+        grown = dataclasses.replace(grown, generation_config=own)
 
     def identity() -> Base:
         assert base.identity is not None
@@ -182,11 +271,11 @@ def _from_peft(source: Path | str) -> ModelSource:
 
     has_tokenizer = hub.fetch_optional(source, [WHOLE, VOCAB])
     return dataclasses.replace(
-        base,
+        grown,
         tokenizer=FileTokenizer(source) if has_tokenizer else base.tokenizer,
         identity=identity,
         lora=lora,
-        unmerged=unmerged,
+        unmerged=lambda: with_adapters(grown.reader(0)),
         base=lambda: base,
     )._with_merged_weights()
 
@@ -203,23 +292,45 @@ def _from_llmc(path: Path) -> ModelSource:
     )
 
 
-def _find_base(base: Base, folder: Path) -> ModelSource:
+def _places_of(base: Base, folder: Path) -> Iterator[Path]:
+    """Where a base may be: in its place, or moved together with the checkpoint in `folder`."""
+    paths = [Path(base.name), (folder / (base.from_checkpoint or base.name)).resolve()]
+    yield from filter(os.path.exists, paths)
+    # The second is wrong in a linked copy of a checkpoint. But any move of a folder that holds both
+    # leaves the end of the base's path as it was, and the checksum tells a wrong guess.
+    parts = Path(base.name).parts
+    for parent in folder.resolve().parents:
+        for path in (parent.joinpath(*parts[start:]) for start in range(1, len(parts))):
+            with contextlib.suppress(OSError, UserError):  # it may be out of bounds
+                if path.is_file() or (path.is_dir() and folders.content_of(path)):
+                    yield path
+
+
+def _find_base(base: Base, folder: Path, base_model: str | None) -> ModelSource:
     """Open the base model of the checkpoint in `folder`, and check that it is unchanged."""
     if base.revision is not None:
         openers = [_once(_from_huggingface, x) for x in (f"{base.name}@{base.revision}", base.name)]
-    else:  # it may have moved, together with the run
-        paths = [Path(base.name), (folder / (base.from_checkpoint or base.name)).resolve()]
-        openers = [_once(open_model, str(path)) for path in paths if path.exists()]
-    problem = "it is not there"
+    else:
+        paths = dict.fromkeys(_places_of(base, folder))
+        openers = [_once(_open, str(path), base_model) for path in paths]
+    if base_model:
+        openers.append(_once(_open, base_model))
+    problems = []
     for opened in openers:
         try:
             source = opened()
             if source.identity is not None and source.identity().sha256 == base.sha256:
                 return source
-            problem = "its weights have changed"
+            if source.lora and source.base and huggingface.is_folder_of_weights(Path(base.name)):
+                whole = source.base()  # an earlier release ignored adapters beside whole weights
+                if whole.identity is not None and whole.identity().sha256 == base.sha256:
+                    return whole
+            problems.append("its weights have changed")
         except UserError as error:
-            problem = str(error)
+            problems.append(str(error))
+    problem = problems[0] if problems else "it is not there"
     raise UserError(
         f"{folder} holds only the weights that were trained, and needs the others from "
-        f"{base.name}, but {problem}. Put that model back as it was; a link to it will do"
+        f"{base.name}, but {problem}. Put that model back as it was, or name its new place "
+        "with --base-model"
     )

@@ -49,6 +49,10 @@ def _open(path: Path) -> Any:
             ) from error
 
 
+def metadata_of(path: Path) -> dict[str, str]:
+    return _open(path).metadata() or {}
+
+
 class TensorFiles:
     """The tensors of some safetensors files, by the names that `rename` gives them."""
 

@@ -1,7 +1,7 @@
 """Generating tokens from a model, and ending the text at a stop string."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -25,37 +25,57 @@ def first_token(tokenizer: Tokenizer, vocab_size: int, documents: bool) -> int:
 
 def generate(
     decoder: Decoder,
-    prompt: Sequence[int],
+    prompts: Mapping[int, Sequence[int]],
     config: SampleConfig,
     *,
     vocab_size: int | None = None,
+    ended: Container[int] = (),
     reuse_cache: bool = False,
 ) -> Iterator[tuple[int, int]]:
-    """Yield (row, id) for each token that is sampled. Every id is below `vocab_size`.
+    """Continue numbered prompts side by side, and yield (number, id) for each token that is drawn.
 
-    The prompt has at least one id. No row ends early: the caller ignores what it does not want.
-    Positions are absolute, so a full window cannot slide, and starts again from its later half.
-    With `reuse_cache`, the decoder keeps the keys and values of the prompt's unchanged prefix.
+    A prompt has at least one id, and its number seeds its draws. The caller ends a continuation by
+    adding its number to `ended`. Positions are absolute, so a full window cannot slide, and starts
+    again from its later half. With `reuse_cache`, the decoder keeps the keys and values of a lone
+    prompt's unchanged prefix. Every id is below `vocab_size`.
     """
-    generators = [np.random.default_rng([config.seed, row]) for row in range(decoder.batch)]
-    length = min(len(prompt), decoder.window)
-    tokens_BS = np.zeros((decoder.batch, decoder.window + 1), np.int32)
-    tokens_BS[:, :length] = prompt[-length:]
+    generators = {number: np.random.default_rng([config.seed, number]) for number in prompts}
+    seen = {number: list(prompt[-decoder.window :]) for number, prompt in prompts.items()}
+    numbers = list(prompts)  # of the sequence in each row of the decoder
     for count in range(config.max_tokens):
-        if restart := length > decoder.window:
-            length = max(decoder.window // 2, 1)
-            tokens_BS[:, :length] = tokens_BS[:, -length:]
-        if restart or not count:
-            decoder.start(tokens_BS[:, :length], reuse_cache=reuse_cache)
+        if count == 0:
+            decoder.start(list(seen.values()), reuse_cache=reuse_cache)
         else:
-            decoder.feed(tokens_BS[:, length - 1], length - 1)
-        uniforms_B = np.array([1 - generator.random() for generator in generators])
+            _feed_last_tokens(decoder, [seen[number] for number in numbers])
+        uniforms_B = np.array([1 - generators[number].random() for number in numbers])
         drawn_B = decoder.draw(uniforms_B, config, vocab_size)
         if (drawn_B < 0).any():
             raise DivergedError("the model's logits are not finite: its training diverged")
-        tokens_BS[:, length] = drawn_B
-        yield from enumerate(drawn_B.tolist())
-        length += 1
+        for number, token in zip(numbers, drawn_B.tolist(), strict=True):
+            seen[number].append(token)
+            yield number, token
+
+        # The last row takes the place of one that has ended, so that the batch shrinks.
+        for row in reversed(range(len(numbers))):
+            if numbers[row] in ended:
+                last = numbers.pop()
+                if row < len(numbers):
+                    decoder.move(len(numbers), row)
+                    numbers[row] = last
+        if not numbers:
+            return
+
+
+def _feed_last_tokens(decoder: Decoder, sequences: list[list[int]]) -> None:
+    """Feed each sequence's newest token. One that has outgrown the window loses its first half."""
+    restarted = {}
+    for row, tokens in enumerate(sequences):
+        if len(tokens) > decoder.window:
+            del tokens[: -max(decoder.window // 2, 1)]
+            restarted[row] = tokens[:-1]
+    if restarted:
+        decoder.fill(restarted)
+    decoder.feed([tokens[-1] for tokens in sequences], [len(tokens) - 1 for tokens in sequences])
 
 
 class StopFilter:

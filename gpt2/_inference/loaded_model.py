@@ -1,22 +1,36 @@
 """A model that is loaded for sampling or scoring, with its tokenizer."""
 
+import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import Ledger, gigabytes
+from gpt2._data.chat.chat_format import ChatFormat
+from gpt2._formats.conventions import Conventions, conventions_of
 from gpt2._formats.sources import open_model
 from gpt2._inference.generation import StopFilter, first_token, generate
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
 from gpt2._model.model import Model
-from gpt2._settings import Name, as_text
+from gpt2._settings import Name, as_flags, as_text
 from gpt2._tokenizer.tokenizers import TextStream, encode_prompt, open_tokenizer
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
+
+ANSWERS_AT_ONCE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    most_tokens: int = sys.maxsize  # in its continuation, whatever `max_tokens` allows
 
 
 def _sampling_bytes(config: ModelConfig, dtype: str, batch: int, window: int) -> tuple[int, int]:
@@ -31,8 +45,12 @@ def _sampling_bytes(config: ModelConfig, dtype: str, batch: int, window: int) ->
 class LoadedModel:
     """A model on a backend. `model` and `tokenizer` take what `--model` and `--tokenizer` do."""
 
-    def __init__(self, model: Name, tokenizer: Name | None, backend: Backend) -> None:
-        source = open_model(as_text(model))
+    def __init__(
+        self, model: Name, tokenizer: Name | None, backend: Backend, base_model: Name | None = None
+    ) -> None:
+        self.source = source = open_model(
+            as_text(model), as_text(base_model) if base_model else None
+        )
         self.tokenizer = open_tokenizer(as_text(tokenizer)) if tokenizer else source.tokenizer
         self._first = first_token(self.tokenizer, source.config.vocab_size, source.documents)
         self.backend = backend
@@ -47,6 +65,20 @@ class LoadedModel:
         self.model.parameters.load(read)
         self._decoder: Decoder | None = None
 
+    @functools.cached_property
+    def conventions(self) -> Conventions:
+        return conventions_of(self.tokenizer, self.source.generation_config)
+
+    @functools.cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer)
+
+    def sample_config(self, defaults: SampleConfig, given: Mapping[str, Any]) -> SampleConfig:
+        """The `given` settings, over the model's own, over `defaults`."""
+        if own := {name: x for name, x in self.conventions.sampling.items() if name not in given}:
+            log.info("The model's generation config sets %s.", " ".join(as_flags(own)))
+        return dataclasses.replace(defaults, **own, **given)
+
     def _require_room(self, size: int, subject: str, remedy: str) -> None:
         if size > (free := self.backend.free_bytes()):
             raise UserError(
@@ -60,18 +92,25 @@ class LoadedModel:
                 "pass the --tokenizer that the model was trained with"
             )
 
-    def _prompt_ids(self, prompt: str) -> list[int]:
+    def chat_prompt(self, ids: list[int]) -> Prompt | None:
+        """A prompt whose answer ends where the window does, or None if it does not fit in that."""
+        self._require_known(ids)
+        return Prompt(ids, self.window - len(ids) + 1) if len(ids) <= self.window else None
+
+    def plain_prompt(self, prompt: str) -> Prompt:
+        if not isinstance(prompt, str):
+            raise UserError(f"a prompt must be text, and not a {type(prompt).__name__}")
         ids: list[int] = encode_prompt(self.tokenizer, prompt) or [self._first]
         self._require_known(ids)
         if len(ids) > self.window:
             log.info("The model sees the last %d of the prompt's %d tokens.", self.window, len(ids))
-        return ids
+        return Prompt(ids)
 
     def _take_decoder(self, batch: int, length: int) -> Decoder:
         """A decoder of this size. The last is reused if it fits, to keep its captured graph."""
         kept, self._decoder = self._decoder, None
         window = min(length, self.window)
-        if kept is not None and kept.batch == batch and kept.window >= window:
+        if kept is not None and kept.batch >= batch and kept.window >= window:
             return kept
         del kept
         window = min(math.ceil(window / 128) * 128, self.window)
@@ -81,45 +120,68 @@ class LoadedModel:
 
     def stream(self, prompt: str, config: SampleConfig) -> Iterator[tuple[int, str]]:
         """Yield (sample number, piece of text) as the continuations are generated."""
-        ids = self._prompt_ids(prompt)
-        decoder = self._take_decoder(config.num_samples, len(ids) + config.max_tokens)
-        ends = [self.tokenizer.end_of_text] if config.stop_at_end else []
-        return self._pieces(decoder, ids, config, ends, reuse_cache=False)
+        prompts = dict.fromkeys(range(config.num_samples), self.plain_prompt(prompt))
+        decoder = self._take_decoder(len(prompts), len(prompts[0].ids) + config.max_tokens)
+        return ((row, piece) for row, piece, _ in self._pieces(decoder, prompts, config) if piece)
 
-    def stream_from_ids(
-        self, ids: list[int], config: SampleConfig, ends: Collection[int]
-    ) -> Iterator[str]:
-        """Stream one continuation, up to a token in `ends`. It reuses the last call's KV cache."""
-        self._require_known(ids)
+    def stream_reply(self, prompt: Prompt, config: SampleConfig) -> Iterator[str]:
+        """Stream one continuation, reusing the last call's KV cache."""
         # A larger cache starts empty, so it grows by doubling.
-        decoder = self._take_decoder(1, 1 << (len(ids) + config.max_tokens).bit_length())
-        return (piece for _, piece in self._pieces(decoder, ids, config, ends, reuse_cache=True))
+        decoder = self._take_decoder(1, 1 << (len(prompt.ids) + config.max_tokens).bit_length())
+        pieces = self._pieces(decoder, {0: prompt}, config, reuse_cache=True)
+        return (piece for _, piece, _ in pieces if piece)
+
+    def answers(
+        self,
+        prompts: Mapping[int, Prompt | None],
+        config: SampleConfig,
+        batch_size: int = ANSWERS_AT_ONCE,
+    ) -> Iterator[str | None]:
+        """Continue numbered prompts in batches. Yield the texts in order, or None for None."""
+        numbers = list(prompts)
+        lengths = [
+            len(x.ids) + min(config.max_tokens, x.most_tokens) for x in prompts.values() if x
+        ]
+        length = min(max(lengths, default=1), self.window)
+        _, row_bytes = _sampling_bytes(self.model.config, self.backend.dtype, 1, length)
+        size = max(min(batch_size, len(numbers), self.backend.free_bytes() // 2 // row_bytes), 1)
+        for start in range(0, len(numbers), size):
+            waiting = numbers[start : start + size]
+            asked = {number: prompt for number in waiting if (prompt := prompts[number])}
+            texts, unfinished = dict.fromkeys(asked, ""), set(asked)
+            if asked:
+                pieces = self._pieces(self._take_decoder(size, length), asked, config)
+                for number, piece, has_ended in pieces:
+                    texts[number] += piece
+                    unfinished -= {number} if has_ended else set()
+                    while waiting and waiting[0] not in unfinished:
+                        yield texts.get(waiting.pop(0))
+            yield from map(texts.get, waiting)
 
     def _pieces(
         self,
         decoder: Decoder,
-        ids: list[int],
+        prompts: Mapping[int, Prompt],
         config: SampleConfig,
-        ends: Collection[int],
-        reuse_cache: bool,
-    ) -> Iterator[tuple[int, str]]:
-        tokenizer, live = self.tokenizer, set(range(config.num_samples))
-        texts = [TextStream(tokenizer, ids) for _ in live]
-        filters = [StopFilter(config.stop) for _ in live]
+        reuse_cache: bool = False,
+    ) -> Iterator[tuple[int, str, bool]]:
+        """For each token, yield its prompt's number, the new text, and whether that is its last."""
+        tokenizer, ended = self.tokenizer, set[int]()
+        ends = self.conventions.ends if config.stop_at_end else ()
+        ids = {number: prompt.ids for number, prompt in prompts.items()}
+        left = {number: min(x.most_tokens, config.max_tokens) for number, x in prompts.items()}
+        texts = {number: TextStream(tokenizer, ids[number]) for number in prompts}
+        filters = {number: StopFilter(config.stop) for number in prompts}
         try:
-            for row, token in generate(
-                decoder, ids, config, vocab_size=tokenizer.vocab_size, reuse_cache=reuse_cache
-            ):
-                if token in ends:
-                    live.discard(row)
-                if row in live and (piece := filters[row].add(texts[row].add(token))):
-                    yield row, piece
-                if filters[row].has_stopped:
-                    live.discard(row)
-                if not live:
-                    break
-            for row, text in enumerate(texts):
-                if rest := filters[row].finish(text.rest()):
-                    yield row, rest
+            for number, token in generate(
+                decoder, ids, config,
+                vocab_size=tokenizer.vocab_size, ended=ended, reuse_cache=reuse_cache,
+            ):  # fmt: skip
+                left[number] -= 1
+                piece = "" if token in ends else filters[number].add(texts[number].add(token))
+                if token in ends or filters[number].has_stopped or not left[number]:
+                    piece += filters[number].finish(texts[number].rest())
+                    ended.add(number)
+                yield number, piece, number in ended
         finally:
             self._decoder = decoder

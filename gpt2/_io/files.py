@@ -10,14 +10,14 @@ import json
 import math
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gpt2.errors import UserError
 
 _MAX_JSON_BYTES = 1 << 28  # the largest tokenizers take a tenth of this
+_TEMPORARIES = ".*.[0-9]*.tmp"  # a glob for the results of `temporary_name`
 
 
 def cache_folder() -> Path:
@@ -77,7 +77,7 @@ def temporary_name(path: Path) -> Path:
 
 def remove_temporaries(folder: Path) -> None:
     """Remove the temporary files of killed writers. No other process may write to `folder`."""
-    for path in folder.glob(".*.[0-9]*.tmp"):
+    for path in folder.glob(_TEMPORARIES):
         remove(path)
 
 
@@ -97,15 +97,17 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(temporary)
 
 
-def require_new_folder(path: Path, as_typed: object) -> None:
+def is_new_folder(path: Path) -> bool:
+    """Whether there is nothing at `path`, or a folder with only what killed writers have left."""
     with reading(path):
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise UserError(f"{as_typed} already exists: give --out a new or empty folder")
+        if not path.is_dir():
+            return not path.exists()
+        return set(path.iterdir()) <= set(path.glob(_TEMPORARIES))
 
 
 @contextlib.contextmanager
-def filling(path: Path) -> Iterator[Path]:
-    """Yield a temporary folder, whose files then become those of the new or empty folder `path`.
+def filling(path: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
+    """Yield a temporary folder, whose files then move into `path`, in place of `outdated` globs.
 
     An existing folder is filled and not replaced: it may be a mount or a working directory.
     """
@@ -114,12 +116,21 @@ def filling(path: Path) -> Iterator[Path]:
             temporary.mkdir()
             yield temporary
         return
-    with writing(path), tempfile.TemporaryDirectory(dir=path) as inner:
-        yield Path(inner)
-        # config.json marks a folder as a model, so it comes last.
-        for part in sorted(Path(inner).iterdir(), key=lambda part: part.name == "config.json"):
-            sync(part)
-            part.rename(path / part.name)
+    remove_temporaries(path)
+    temporary = temporary_name(path / "new")
+    try:
+        with writing(path):
+            temporary.mkdir()
+            yield temporary
+            for old in [old for pattern in outdated for old in path.glob(pattern)]:
+                old.unlink()
+            # These two mark a folder as a model, so they come last.
+            marks = ("config.json", "adapter_config.json")
+            for part in sorted(temporary.iterdir(), key=lambda part: part.name in marks):
+                sync(part)
+                part.replace(path / part.name)
+    finally:
+        remove(temporary)
 
 
 def sha256_of(path: Path) -> str:

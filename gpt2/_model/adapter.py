@@ -1,8 +1,19 @@
 """The LoRA adapters beside a frozen linear layer. `lora.py` says which layers have them."""
 
+from typing import Protocol
+
 from gpt2._backend.interface import Array
 from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.lora import Part
+
+
+class LinearAddition(Protocol):
+    """Something that is trained, and added to a frozen linear layer's output."""
+
+    def project_down(self, x: Array) -> None: ...
+    def forward(self, out: Array, x: Array) -> None: ...
+    def backward_input(self, dx: Array, dout: Array) -> None: ...
+    def backward_weight(self, dout: Array, x: Array, accumulate: bool) -> None: ...
 
 
 class Adapters:
@@ -52,7 +63,7 @@ class Adapters:
         backward_weight(self.a.grad, self.dlow_NR, x, accumulate=accumulate)
 
 
-def adapters_of(layer: str, setup: LayerSetup) -> Adapters | None:
+def adapters_of(layer: str, setup: LayerSetup) -> LinearAddition | None:
     lora = setup.additions.lora
     if lora is None:
         return None

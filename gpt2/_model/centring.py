@@ -23,6 +23,7 @@ from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.layers import Embedding
 from gpt2._model.parameters import Bucket, ParameterGroup, Parameters
 from gpt2._model.spec import Layout, Spec, WeightReader
+from gpt2._model.token_rows import EmbeddingWithRows
 from gpt2._ranks.mesh import Mesh
 
 
@@ -103,7 +104,8 @@ class CentredParameters(Parameters):
 
 def embedding_for(setup: LayerSetup) -> Embedding:
     """The embedding layer. If its matrix is also the centred head's, it adds the mean row back."""
-    embedding = Embedding(setup)
+    tokens = setup.additions.trained_tokens
+    embedding = EmbeddingWithRows(setup, tokens) if tokens else Embedding(setup)
     if isinstance(setup.parameters, CentredParameters) and setup.config.tied_head:
         embedding.mean_row_C = setup.parameters.mean_C
     return embedding

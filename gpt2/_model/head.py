@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from gpt2._backend.interface import Array
 from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.layers import Linear, Norm, Stream, own_token_ids
+from gpt2._model.token_rows import HeadRows
 
 # All logits at once would be the largest activation by far, so they exist for one chunk of rows at
 # a time. Each further chunk costs a pass over the head's fp32 gradient, so chunks are large: 8,192
@@ -25,7 +26,8 @@ class Head:
         self.parameters = setup.parameters
         N, C = setup.N, config.n_embd
         self.norm = Norm("ln_f", setup, buffers.activation("head input", "checkpoint", N, C))
-        self.linear = Linear("wte" if config.tied_head else "lm_head", setup)
+        name = "wte" if config.tied_head else "lm_head"
+        self.linear = Linear(name, setup)
         self.own_ids = own_token_ids(config, self.ranks)
         self.rows_computed = N  # how many of the batch's tokens the loss is computed for
 
@@ -41,6 +43,8 @@ class Head:
         self.losses_N = buffers.scratch("losses", N, float32=True)
         self.statistics = buffers.scratch("statistics", P * self.chunk_rows * 3, float32=True)
         self.dnormed_NC = buffers.backward_scratch("branch", N, C)
+        if tokens := setup.additions.trained_tokens:
+            self.linear.adapters = HeadRows(name, setup, tokens, self.own_ids, self.chunk_rows)
 
     @property
     def chunks(self) -> list[slice]:

@@ -22,11 +22,7 @@ class Cache(Protocol):
     def window(self) -> int:
         """How many positions the cache has room for."""
 
-    @property
-    def start_1(self) -> Array | None:
-        """The position of the batch's first token, on the device. None means 0."""
-
-    def attend(self, name: str, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array) -> None:
+    def attend(self, name: str, out_BTHD: Array, qkv_BT3HD: Array, positions_BT: Array) -> None:
         """Attend to the new tokens and the earlier ones, and store the new keys and values."""
 
 
@@ -37,6 +33,11 @@ class Additions:
     dropout: float = 0.0  # on the embedding and on each branch
     attention_dropout: float = 0.0
     lora: Lora | None = None
+
+    @property
+    def trained_tokens(self) -> tuple[int, ...]:
+        """The tokens whose rows LoRA trains."""
+        return self.lora.tokens if self.lora else ()
 
     @property
     def has_dropout(self) -> bool:

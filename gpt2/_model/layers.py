@@ -6,7 +6,7 @@ the layer's output, stores the gradients of its parameters, and passes on that o
 
 Kernels write into their first arguments. A name ends in its array's shape: B rows of T tokens,
 N = B * T, C channels, H heads of size D, F the MLP's width, V the vocabulary. A digit is that very
-size: `start_1` is an array of one number on the device. `dx` is the gradient of `x`.
+size: `dloss_1` is an array of one number on the device. `dx` is the gradient of `x`.
 
 Layers get their arrays from `buffers.py`. An activation is an array that backward reads; "costly"
 or "cheap" says what computing it again would take. Scratch is for short-lived values, so all layers
@@ -185,7 +185,6 @@ class Embedding:
         self.wte = setup.parameters["wte.weight"]
         self.wpe = setup.parameters.get("wpe.weight")
         self.own_ids = own_token_ids(setup.config, setup.ranks)
-        self.start_1 = None if setup.cache is None else setup.cache.start_1
         self.tokens_BT = setup.buffers.token_ids(setup.B, setup.T)
         self.mean_row_C: Array | None = None  # in 16 bits, `centring.py` may set it
         # A tied head's backward comes first, and has already written its part of wte's gradient.
@@ -204,7 +203,7 @@ class Embedding:
         # Only rank 0 adds the positions, so that the all-reduce counts them once.
         wpe_SC = value_of(self.wpe) if self.ranks.rank == 0 else None
         self.kernels.embedding_forward(
-            out_NC, self.tokens_BT, self.wte.value, wpe_SC, self.start_1,
+            out_NC, self.tokens_BT, self.wte.value, wpe_SC,
             mean_row_C=self.mean_row_C, positions_BT=self.masks.positions_BT,
             dropout=self.end.dropout.rate, seeds_B=self.end.dropout.seeds,
         )  # fmt: skip
@@ -307,12 +306,10 @@ class QKNorm:
         self.k_weight = setup.parameters[f"{name}.k_norm.weight"]
         self.masks = setup.masks
 
-    def forward(
-        self, out_BT3HD: Array, qkv_BT3HD: Array, cos_sin_2SR: Array | None, start_1: Array | None
-    ) -> None:
+    def forward(self, out_BT3HD: Array, qkv_BT3HD: Array, cos_sin_2SR: Array | None) -> None:
         self.kernels.qk_norm_forward(
             out_BT3HD, qkv_BT3HD, self.q_weight.value, self.k_weight.value, eps=self.eps,
-            turns_2SR=cos_sin_2SR, start_1=start_1, positions_BT=self.masks.positions_BT,
+            turns_2SR=cos_sin_2SR, positions_BT=self.masks.positions_BT,
         )  # fmt: skip
 
     def backward(
@@ -398,7 +395,9 @@ class Attention:
                 dropout=self.dropout.rate, seeds_BH=self.dropout.seeds,
             )  # fmt: skip
         else:
-            self.cache.attend(self.name, self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD)
+            self.cache.attend(
+                self.name, self.attended_BTHD, self.qkv_BT3HD, self.masks.positions_BT
+            )
         if not need_output:
             self.projection.forward_without_output(_by_token(self.attended_BTHD))
             return stream
@@ -408,12 +407,11 @@ class Attention:
         return self.end.forward(self.norm.stream_NC, self.branch_NC)
 
     def _norm_and_rotate(self) -> None:
-        start_1 = None if self.cache is None else self.cache.start_1
         if self.qk_norm is not None:  # its kernel also rotates
-            self.qk_norm.forward(self.qkv_BT3HD, self.raw_BT3HD, self.cos_sin_2SR, start_1)
+            self.qk_norm.forward(self.qkv_BT3HD, self.raw_BT3HD, self.cos_sin_2SR)
         elif self.cos_sin_2SR is not None:
             self.kernels.rotary(
-                self.qkv_BT3HD, self.cos_sin_2SR, start_1, positions_BT=self.masks.positions_BT
+                self.qkv_BT3HD, self.cos_sin_2SR, positions_BT=self.masks.positions_BT
             )
 
     def backward(self, dstream_NC: Array, dbranch_NC: Array, accumulate: bool) -> None:

@@ -41,7 +41,7 @@ def parts_of(weight: Spec, config: ModelConfig) -> list[Part]:
 
 
 def is_adapter(spec: Spec) -> bool:
-    return spec.name.endswith((".lora_A", ".lora_B"))
+    return spec.name.endswith((".lora_A", ".lora_B", ".lora_rows"))
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Lora:
     rank: int
     alpha: float
     targets: frozenset[str]  # the names of the parts that have an adapter
+    tokens: tuple[int, ...] = ()  # the rising ids whose rows are trained too: see `token_rows.py`
 
     @property
     def scale(self) -> float:
@@ -71,6 +72,13 @@ class Lora:
         )  # fmt: skip
         return a, b
 
+    def declare_rows(self, weight: Spec) -> list[Spec]:
+        """What is added to the tokens' rows, if this is the embedding or the head."""
+        if not (weight.by_token and self.tokens):
+            return []
+        name = weight.name.replace(".weight", ".lora_rows")
+        return [Spec(name, (len(self.tokens), weight.shape[1]))]
+
     def specs(self, weights: list[Spec], config: ModelConfig) -> list[Spec]:
         """The matrices of the adapters on these weights. Each weight's A matrices are joined."""
         specs = []
@@ -78,15 +86,17 @@ class Lora:
             pairs = [self.declare(weight, part) for part in self.adapted_parts(weight, config)]
             for index, (a, _) in enumerate(pairs):
                 specs.append(replace(a, joins_next=index < len(pairs) - 1))
-            specs += [b for _, b in pairs]
+            specs += [b for _, b in pairs] + self.declare_rows(weight)
         return specs
 
     def merged(self, read: WeightReader, config: ModelConfig) -> WeightReader:
         """The weights of a plain model that computes what the one with adapters does."""
 
         def read_merged(weight: Spec) -> NDArray[Any]:
-            parts = self.adapted_parts(weight, config)
-            values = np.array(read(weight)) if parts else read(weight)
+            parts, rows = self.adapted_parts(weight, config), self.declare_rows(weight)
+            values = np.array(read(weight)) if parts or rows else read(weight)
+            for added in rows:
+                values[list(self.tokens)] += read(added)
             for part in parts:
                 a, b = self.declare(weight, part)
                 values[part.rows] += self.scale * read(b) @ read(a)

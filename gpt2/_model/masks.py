@@ -7,8 +7,10 @@ recomputed block and another layout of ranks all meet the same masks.
 
 import zlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt2._backend.interface import Array, Kernels
 from gpt2._data.batch import Batch
@@ -43,7 +45,7 @@ class Masks:
     ) -> None:
         self._kernels, self._B = kernels, B
         self._positions_BT = buffers.token_ids(B, T)
-        self.positions_BT: Array | None = None  # None while the rows are not packed
+        self.positions_BT: Array | None = None  # None while each row counts 0, 1, 2...
         self._sites: list[_Site] = []
         # One upload serves all the sites. Each starts at a multiple of 16 bytes, as kernels like.
         shape = most_sites, -(-B * most_heads // 4) * 4
@@ -59,12 +61,14 @@ class Masks:
         self._sites.append(_Site(Dropout(rate), number, heads or range(1), seeds))
         return self._sites[-1].dropout
 
-    def set_batch(self, batch: Batch) -> None:
+    def set_positions(self, positions_BT: NDArray[Any] | None) -> None:
         self.positions_BT = None
-        if batch.positions_BT is not None:
-            self._kernels.upload(self._positions_BT, batch.positions_BT.astype(np.int32))
+        if positions_BT is not None:
+            self._kernels.upload(self._positions_BT, positions_BT.astype(np.int32))
             self.positions_BT = self._positions_BT
 
+    def set_batch(self, batch: Batch) -> None:
+        self.set_positions(batch.positions_BT)
         for site in self._sites:
             site.dropout.seeds = None if batch.seeds_B is None else site.seeds
         if self._seeds is not None and batch.seeds_B is not None:

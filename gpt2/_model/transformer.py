@@ -130,11 +130,11 @@ class Transformer:
             layout["wpe"] = Embedding.declare_positions("wpe", config)
         for layer in range(config.n_layer):
             layout[f"h.{layer}"] = Block.declare(f"h.{layer}", config)
-            if lora is not None:
-                layout[f"h.{layer}"] += lora.specs(layout[f"h.{layer}"], config)
         layout["ln_f"] = Norm.declare("ln_f", config)
         if not config.tied_head:
             layout["lm_head"] = Embedding.declare_tokens("lm_head", config)
+        if lora is not None:
+            layout = {name: specs + lora.specs(specs, config) for name, specs in layout.items()}
         return layout
 
     def __init__(self, setup: LayerSetup) -> None:
@@ -164,8 +164,9 @@ class Transformer:
         """How many tokens the loss is computed for. Its kernel launches depend on that."""
         return self.head.rows_computed
 
-    def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
+    def set_tokens(self, tokens_BT: NDArray[Any], positions_BT: NDArray[Any] | None = None) -> None:
         """Upload inputs with no targets, for a pass that computes no loss."""
+        self.setup.masks.set_positions(positions_BT)
         self.embedding.set_tokens(tokens_BT)
 
     def set_batch(self, batch: Batch) -> None:

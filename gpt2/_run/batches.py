@@ -7,7 +7,7 @@ from gpt2._data.files.documents import Reading
 from gpt2._data.source import BatchPlan, BatchSource
 from gpt2._data.tokens.batches import TokenBatches
 from gpt2._data.tokens.opener import Opener
-from gpt2._formats import format_1
+from gpt2._formats import format_1, format_2
 from gpt2._formats.checkpoint import Manifest
 from gpt2._io.background import Watcher
 from gpt2._run.plan import RunPlan
@@ -21,6 +21,8 @@ def opener_for(plan: RunPlan, saved: Manifest | None, watcher: Watcher | None) -
     arguments = plan.tokenizer, plan.architecture.vocab_size, plan.settings, watcher
     if saved is not None and saved.data.began_in_format == 1:
         return format_1.OldOpener(*arguments, how=how)
+    if saved is not None and saved.data.began_in_format == 2:
+        how = format_2.OldReading(**dataclasses.asdict(how))
     return Opener(*arguments, how=how)
 
 

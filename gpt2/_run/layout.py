@@ -70,7 +70,7 @@ def backend_for(
     on_a_cpu = None
     if earlier is not None and earlier["kernels"] in ("cpu", "numpy"):
         on_a_cpu = earlier["kernels"], earlier["dtype"]
-    may_plan_for_a_gpu = dry and config.kernels != "cpu" and config.dtype != "float32"
+    may_plan_for_a_gpu = dry and config.kernels in ("auto", "triton") and config.dtype != "float32"
     backend = select_backend(
         config.kernels,
         dtype=None if may_plan_for_a_gpu else config.dtype,
@@ -95,6 +95,10 @@ def backend_for(
     gpus = world.gather((socket.gethostname(), backend.gpu))
     if backend.gpu is not None and len(set(gpus)) < len(gpus):
         raise UserError("two ranks would share one GPU: start at most one for each")
-    if dry and config.dtype not in (None, backend.dtype):  # the plan is then one for a GPU
+    if may_plan_for_a_gpu and config.dtype not in (None, backend.dtype):
+        log.info(
+            "This plan is for a GPU in %s. With --kernels %s it is for this machine.",
+            config.dtype, backend.name,
+        )  # fmt: skip
         backend = dataclasses.replace(backend, dtype=config.dtype, is_on_host=False)
     return dataclasses.replace(backend, uses_graphs=config.graphs)

@@ -11,9 +11,11 @@ from typing import get_args
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import Ledger, gigabytes
+from gpt2._formats import peft
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
 from gpt2._model.layer_setup import Additions
+from gpt2._model.lora import Lora
 from gpt2._parallel.drivers import model_for, step_for
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._ranks.mesh import Mesh, divisors
@@ -23,6 +25,7 @@ from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
 
 _RESERVE_BYTES = 400_000_000  # for BLAS's workspaces, loaded kernels, graphs and kernels' scratch
+_ADVISED_RANK = 8
 _RESERVE_SHARE = 0.02  # for the allocator's rounding
 # PyTorch's attention takes 12 arrays the size of the residual stream for one backward. The first
 # step and the graph each keep a set.
@@ -65,6 +68,7 @@ class MemoryPlanner:
     sample_window: int = 0
     scored_tokens: int = 0  # in a batch of a task that is scored during training
     additions: Additions = field(default_factory=Additions)
+    is_pretrained: bool = False
 
     def plan(self, batch_size: int, recompute: Recompute) -> MemoryPlan:
         micro_batches = -(-self.rows // batch_size) if self.rows else self.config.micro_batches or 1
@@ -138,6 +142,16 @@ class MemoryPlanner:
                 return f"The same training fits with {flags} --zero 1"
         if dataclasses.replace(self, rows=1).largest_batch([1], "block", budget):
             return "The token ids of one step take too much of it: lower --total-batch-size"
+        if self.is_pretrained and not self.config.lora_rank:
+            config = dataclasses.replace(self.config, lora_rank=_ADVISED_RANK, optimizer="adamw")
+            lora = Lora(_ADVISED_RANK, _ADVISED_RANK, peft.parts_named(["all"], self.model))
+            additions = dataclasses.replace(self.additions, lora=lora)
+            adapted = dataclasses.replace(self, config=config, additions=additions)
+            flags = adapted._fitting_flags(rows, recompute, budget)
+            advice = f"LoRA needs less: --lora-rank {_ADVISED_RANK} --lora-targets all"
+            if flags:
+                return f"{advice} {flags} fits"
+            return f"{advice}. {adapted.remedy(rows, recompute, budget)}"
         shorter = self
         while shorter.seq_len > 16:
             length = shorter.seq_len // 2

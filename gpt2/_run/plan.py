@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import gigabytes
-from gpt2._data.chat.example_files import are_examples
+from gpt2._data.chat.example_files import ExampleReader
 from gpt2._data.chat.examples import Examples, read_examples
+from gpt2._data.chat.record_files import are_examples
 from gpt2._data.state import Piece
 from gpt2._data.tokens.new_tokenizer import NewTokenizer, make_for_run
 from gpt2._data.tokens.opener import anchored
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.checkpoint import Base, Checkpoint
+from gpt2._formats.format_2 import OldExampleReader
 from gpt2._formats.sources import ModelSource, open_model
 from gpt2._io.background import Watcher
 from gpt2._model.architecture import ARCHITECTURES, INITIALISATION, ModelConfig
@@ -29,7 +31,7 @@ from gpt2._model.presets import Recipe
 from gpt2._model.spec import WeightReader, random_weights
 from gpt2._ranks.mesh import Mesh
 from gpt2._ranks.world import World
-from gpt2._run import layout, sizing
+from gpt2._run import layout, new_tokens, sizing
 from gpt2._run.memory import MemoryPlan, MemoryPlanner
 from gpt2._settings import flag, given_in, values_of
 from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
@@ -178,6 +180,8 @@ class RunPlan:
         stored = values_of(self.settings) | dataclasses.asdict(self.architecture)
         for name in ("data", "val_data"):
             stored[name] = [anchored(pattern) for pattern in stored[name]]
+        if stored["base_model"] and Path(stored["base_model"]).expanduser().exists():
+            stored["base_model"] = anchored(stored["base_model"])
         if stored["hellaswag_data"]:
             stored["hellaswag_data"] = anchored(stored["hellaswag_data"])
         # These two have done their part, in `vocab_size` and in `total_batch_size`.
@@ -203,7 +207,10 @@ def plan_run(
     Text is opened later. Questions and chats are read now, in a run that `opens_data`.
     """
     world = world or World()
-    source = ModelSource.of(checkpoint) if checkpoint else open_model(config.model)
+    if checkpoint is None:
+        source = open_model(config.model, config.base_model)
+    else:
+        source = ModelSource.of(checkpoint, config.base_model)
     config = dataclasses.replace(config, **{**source.recipe.others, **given_in(config)})
     if config.data_weights and len(config.data_weights) != len(config.data):
         raise UserError(
@@ -216,19 +223,33 @@ def plan_run(
         tokenizer, held_out = made.tokenizer, made.held_out
     elif checkpoint is None:
         tokenizer = _tokenizer(config, source, dry)
+    added = range(0) if checkpoint else new_tokens.added_tokens(source, tokenizer)
+    if added:
+        log.info("The model gets new rows for %s.", new_tokens.in_words(added, tokenizer))
+        source = source.with_vocabulary(added.stop)
     architecture = _architecture(source, config, tokenizer)
     check_freezing(config, architecture)
-    additions = _additions(config, architecture, source, checkpoint)
+    lora = checkpoint.manifest.lora if checkpoint else lora_for(config, architecture, source)
     seq_len = _seq_len(config, source, architecture)
 
     examples, saved = None, checkpoint.manifest if checkpoint else None
     if opens_data and (saved.data.examples_sha256 if saved else are_examples(config.data, config)):
         sizes = architecture.vocab_size, architecture.context
-        examples = read_examples(config, tokenizer, *sizes, saved.data if saved else None, watcher)
+        state = saved.data if saved else None
+        reader = OldExampleReader if state and state.began_in_format == 2 else ExampleReader
+        examples = read_examples(config, tokenizer, *sizes, state, watcher, reader)
         config, rows = examples.with_defaults(config), examples.batch_size(source.recipe.batch_size)
         recipe = dataclasses.replace(source.recipe, batch_size=rows)
         source = dataclasses.replace(source, recipe=recipe)
         tokenizer, seq_len = examples.tokenizer, examples.seq_len
+
+    if checkpoint is None and (config.lora_rank or config.freeze):
+        untrained = set(added)
+        if opens_data and not dry and world.leads:  # this reads the weights
+            untrained |= new_tokens.untrained_tokens(config, source, tokenizer, examples)
+        lora = new_tokens.with_rows(lora, world.broadcast(untrained), config, source, tokenizer)
+    in_attention = config.dropout if config.attention_dropout is None else config.attention_dropout
+    additions = Additions(config.dropout, in_attention, lora)
 
     mesh = layout.mesh_for(config, architecture, world, dry)
     backend = backend or layout.backend_for(config, world, dry, saved.settings if saved else None)
@@ -244,8 +265,9 @@ def plan_run(
         mesh,
         rows=sizing.rows_of_a_rank(config, seq_len, mesh.data.size),
         sample_window=_sample_window(config, max(source.trained_length, seq_len), examples),
-        scored_tokens=SCORED_TOKENS if config.hellaswag else 0,
+        scored_tokens=_scored_tokens(config, examples),
         additions=additions,
+        is_pretrained=source.weights is not None,
     )
     budget = sizing.memory_budget(config, backend, world, dry)
     batch_size = sizing.micro_batch_size(config, source.recipe.batch_size, planner, budget)
@@ -315,12 +337,11 @@ def _settled(
     return Settings(**values, stated=config.stated)
 
 
-def _additions(
-    config: TrainConfig, model: ModelConfig, source: ModelSource, checkpoint: Checkpoint | None
-) -> Additions:
-    in_attention = config.dropout if config.attention_dropout is None else config.attention_dropout
-    lora = checkpoint.manifest.lora if checkpoint else lora_for(config, model, source)
-    return Additions(config.dropout, in_attention, lora)
+def _scored_tokens(config: TrainConfig, examples: Examples | None) -> int:
+    """The tokens in a batch of a task that is scored during training, or 0 with no such task."""
+    if config.hellaswag:
+        return SCORED_TOKENS
+    return max(examples.seq_len, SCORED_TOKENS // 4) if examples and examples.short_answers else 0
 
 
 def _sample_window(config: TrainConfig, trained_length: int, examples: Examples | None) -> int:

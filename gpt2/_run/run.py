@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpt2._data.batch import Batch
 from gpt2._data.state import DataState
-from gpt2._formats.checkpoint import Checkpoint, Manifest
+from gpt2._formats.checkpoint import FORMAT_VERSION, Checkpoint, Manifest
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io.background import Watcher
 from gpt2._parallel.drivers import model_for, step_for
@@ -63,6 +63,8 @@ def find_start(
     plan = planner(config, checkpoint, world=world, opens_data=opens_data, watcher=watcher)
     if plan.shortfall:
         raise UserError(plan.shortfall)
+    if output.overwrites and output.folder and plan.source.is_read_from(output.folder.path):
+        raise UserError(f"--overwrite would delete {config.model}, which this run starts from")
     return StartingPoint(plan, checkpoint, output, copies)
 
 
@@ -93,7 +95,11 @@ class Run:
         )
         self.saver = Saver(plan, self.model, self.optimizer, self.outer)
 
+        self.validation_checksum: int | None = None  # see `watching/best.py`
+        self.began_in_format = FORMAT_VERSION
         if start.checkpoint is not None:
+            self.validation_checksum = start.checkpoint.manifest.validation_checksum
+            self.began_in_format = start.checkpoint.manifest.data.began_in_format
             self.saver.restore(start.checkpoint)
             self.log.steps_done = start.checkpoint.manifest.step
             self.log.bad_steps = start.checkpoint.manifest.bad_steps
@@ -143,10 +149,12 @@ class Run:
             settings=self.plan.stored_settings(),
             optimizer=counters,
             replicas=of_other_replicas,
-            data=data,
+            data=dataclasses.replace(data, began_in_format=self.began_in_format),
             bad_steps=self.log.bad_steps,
             lora=self.plan.additions.lora,
             base=self._base,
+            generation_config=self.plan.source.generation_config,
+            validation_checksum=self.validation_checksum,
         )
         path = self.saver.save(self.output.folder, manifest)
         self.update_copies(path)

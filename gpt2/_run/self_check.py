@@ -120,7 +120,8 @@ def _subject_of(plan: RunPlan) -> _Subject:
     layers, vocab_size = min(model.n_layer, 2), min(model.vocab_size, _SMALL_VOCABULARY)
     if lora is not None:  # the first layer gets each kind of adapter that any layer has
         targets = {f"h.0.{name.split('.', 2)[2]}" for name in lora.targets}
-        lora = dataclasses.replace(lora, targets=frozenset(targets))
+        tokens = tuple(range(min(len(lora.tokens), vocab_size)))
+        lora = dataclasses.replace(lora, targets=frozenset(targets), tokens=tokens)
     kept = "optimizer", "lora_rank", "zero", "skip_loss_z", "skip_grad_z"
     optimizer = {name: getattr(settings, name) for name in kept}
     optimizer["weight_decay"] = 10.0  # enough to show beside an update
@@ -224,8 +225,8 @@ def _exercise(
     if subject.sample_window:
         decoder = Decoder(model, 1, subject.sample_window)
         prompt_1T = batch.inputs_BT[:1, : min(subject.sample_window, _SHORT_ROW) - 1 or 1]
-        decoder.start(prompt_1T)
-        decoder.feed(prompt_1T[:, 0], min(prompt_1T.shape[1], subject.sample_window - 1))
+        decoder.start(prompt_1T.tolist())
+        decoder.feed(prompt_1T[:, 0].tolist(), min(prompt_1T.shape[1], subject.sample_window - 1))
         results.append(decoder.logits())
     watched = [optimizer.buckets[0].master, optimizer.buckets[-1].master]
     before = list(map(backend.kernels.download, watched))

@@ -27,7 +27,11 @@ class Upkeep:
     def before_first_step(self, is_validated: bool) -> None:
         """Make the validation that is due at the start, or that a resumed run has missed."""
         run = self._run
-        self._consider(None)
+        if self.best.notice_new_data(self._batches):
+            self._consider(self._evaluator.validate(is_new=True))
+            is_validated = True
+        else:
+            self._consider(None)
         before = run.log.steps_done - (run.settings.local_steps or 1)
         if self._is_due(run.settings.val_every, since=before) and not is_validated:
             self._consider(self._evaluator.validate())

@@ -6,14 +6,11 @@ tokens, say which are special, and hold a chat template.
 
 import functools
 import json
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 from gpt2._io.files import json_bytes, parse_json, refuse_lfs_pointer
 from gpt2.errors import UserError
-
-log = logging.getLogger(__name__)
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -28,6 +25,17 @@ _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # These classes of transformers 5 take only the vocabulary from a tokenizer.json.
 _BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "GPTNeoXTokenizer")
+# The start token that a class has if the config names none.
+_USUAL_STARTS = dict.fromkeys(_BYTE_LEVEL_CLASSES, END_OF_TEXT) | {"LlamaTokenizer": "<s>"}
+
+# How Qwen and Llama 3 split text into words. They differ only in how many digits a word may have.
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN_WORDS = _WORDS.replace("DIGITS", r"\p{N}")
+LLAMA3_WORDS = _WORDS.replace("DIGITS", r"\p{N}{1,3}")
+SPACE = "\u2581"  # how SentencePiece writes one
 
 # The files spell bytes as characters: visible Latin-1 as itself, the others from U+0100 on.
 _HIDDEN = [*range(33), *range(127, 161), 173]
@@ -73,6 +81,23 @@ class TokenizerFiles:
         content = _as_entry(self.config.get(key)).get("content")
         return content if isinstance(content, str) else None
 
+    def named_tokens(self) -> dict[str, str]:
+        """All the tokens that the config names under such keys."""
+        keys = [key for key in self.config if key.endswith("_token")]
+        return {key: text for key in keys if (text := self.special_token(key))}
+
+    @property
+    def class_name(self) -> str:
+        """The class of transformers that the config names."""
+        return str(self.config.get("tokenizer_class") or "").removesuffix("Fast")
+
+    def start_token(self, added_to_texts: str) -> str | None:
+        """What transformers gives a template as `bos_token`. Many tokenizers have none."""
+        if "bos_token" in self.config:
+            return self.special_token("bos_token")
+        usual = "GPT2Tokenizer" if WHOLE not in self.contents else ""
+        return added_to_texts or _USUAL_STARTS.get(self.class_name or usual)
+
     @property
     def chat_template(self) -> Any:
         if TEMPLATE in self.contents:
@@ -91,7 +116,7 @@ class TokenizerFiles:
         """The tokens that the side files add, in the order in which they get their ids."""
         try:
             keys = [f"{role}_token" for role in _ROLES]
-            keys += [key for key in self.config if key.endswith("_token") and key not in keys]
+            keys += [key for key in self.named_tokens() if key not in keys]
             special = [_as_entry(self.config[key]) for key in keys if self.special_token(key)]
             special += self._extra_special_tokens()
             names = {entry["content"] for entry in special}
@@ -161,23 +186,50 @@ class TokenizerFiles:
         tokenizer.no_padding()
         return tokenizer
 
-    def whole_tokenizer(self, *, warn: bool = True) -> Any:
+    def with_rules_of_class(self) -> Mapping[str, bytes]:
+        """The files, with a tokenizer.json that has the rules which transformers' class adds.
+
+        A checkpoint stores the result. So one that was saved without these rules keeps its ids.
+        """
+        from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+
+        if self.class_name == "Qwen2Tokenizer" and WHOLE not in self.contents:
+            tokenizer = self.whole_tokenizer()
+            tokenizer.normalizer = normalizers.NFC()
+            words = pre_tokenizers.Split(Regex(QWEN_WORDS), "isolated")
+            as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+        elif self.class_name == "LlamaTokenizer" and b"<0x0A>" in self.contents.get(WHOLE, b""):
+            # The space that starts a text comes after each special token too, if `legacy` is set.
+            tokenizer = self.stored_tokenizer()
+            scheme = "always" if self.config.get("legacy") else "first"
+            steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+            if self.config.get("add_prefix_space") is False:
+                scheme = "never"
+            else:
+                steps.append(decoders.Strip(" ", 1))
+            tokenizer.normalizer, tokenizer.decoder = None, decoders.Sequence(steps)
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+        else:
+            return self.contents
+        side_files = {name: raw for name, raw in self.contents.items() if name in SIDE_FILES}
+        return side_files | {WHOLE: tokenizer.to_str().encode()}
+
+    def is_overruled_by_class(self) -> bool:
+        """Whether transformers 5 would split text as GPT-2 does, against the tokenizer.json."""
+        from tokenizers.pre_tokenizers import ByteLevel
+
+        is_named = self.class_name in _BYTE_LEVEL_CLASSES
+        return is_named and not isinstance(self.stored_tokenizer().pre_tokenizer, ByteLevel)
+
+    def whole_tokenizer(self) -> Any:
         """A `tokenizers.Tokenizer` with all that the side files add."""
         from tokenizers import AddedToken, pre_tokenizers
 
         tokenizer = self.stored_tokenizer()
-        kind = str(self.config.get("tokenizer_class", "")).removesuffix("Fast")
         is_byte_level = isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel)
-        if is_byte_level and (WHOLE not in self.contents or kind in _BYTE_LEVEL_CLASSES):
+        if is_byte_level and (WHOLE not in self.contents or self.class_name in _BYTE_LEVEL_CLASSES):
             tokenizer.pre_tokenizer.add_prefix_space = bool(self.config.get("add_prefix_space"))
-        elif kind in _BYTE_LEVEL_CLASSES and warn:
-            log.warning(
-                "The %s of %s is not in GPT-2's style, but its config names the class %s, under "
-                "which transformers 5 gives other ids. Here the file itself is followed.",
-                WHOLE,
-                self.origin,
-                kind,
-            )
 
         known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         for entry in self._added_tokens:
@@ -211,10 +263,10 @@ class TokenizerFiles:
         self, end_of_text: str, context: int | None, in_one_file: bool = False
     ) -> dict[str, bytes]:
         """The files to export, with which transformers 4 and 5 give the same ids as we do."""
-        config: dict[str, Any] = {"eos_token": end_of_text, "bos_token": end_of_text}
-        for key in (key for key in self.config if key.endswith("_token")):
-            if (token := self.special_token(key)) is not None:
-                config[key] = token
+        tokenizer = self.whole_tokenizer()
+        start = self.start_token(tokenizer.decode(self.start_ids(tokenizer), False))
+        config: dict[str, Any] = {"eos_token": end_of_text, "bos_token": start}
+        config |= self.named_tokens()
         if extra := self._extra_special_tokens():
             config["additional_special_tokens"] = [entry["content"] for entry in extra]
         if self.chat_template is not None:
@@ -236,7 +288,6 @@ class TokenizerFiles:
             return pair | {CONFIG: json_bytes(config)}
         # This class follows tokenizer.json as it stands, where others rebuild it in their own way.
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        tokenizer = self.whole_tokenizer()
         tokenizer.post_processor = self._adding_only_start_ids(tokenizer)
         steps = json.dumps(json.loads(tokenizer.to_str())["pre_tokenizer"])
         config["add_prefix_space"] = '"add_prefix_space": true' in steps

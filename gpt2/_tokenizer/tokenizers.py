@@ -56,6 +56,10 @@ class Tokenizer(Protocol):
         """The ids before each document and prompt, such as that of Llama's <s>. GPT-2 has none."""
 
     @property
+    def special_ids(self) -> Mapping[str, int]:
+        """The id of each special token, such as that of end-of-text, by its text."""
+
+    @property
     def cuts(self) -> re.Pattern[str] | None:
         """A pattern whose matches end where text can safely be cut, or None: see safe_cuts.py."""
 
@@ -88,6 +92,7 @@ class ByteTokenizer:
     vocab_size = size_without_added = 257
     end_of_text = 256
     start_ids = ()
+    special_ids: Mapping[str, int] = {END_OF_TEXT: end_of_text}
     cuts = safe_cuts.ANYWHERE
 
     def __init__(self) -> None:
@@ -167,6 +172,10 @@ class FileTokenizer:
         return self._vocabulary.start_ids
 
     @property
+    def special_ids(self) -> Mapping[str, int]:
+        return self._vocabulary.special_ids
+
+    @property
     def cuts(self) -> re.Pattern[str] | None:
         return self._vocabulary.cuts
 
@@ -183,14 +192,15 @@ class FileTokenizer:
         return self._vocabulary.byte_length(token)
 
 
-def _read_files(source: Path | str, vocabulary: Path) -> dict[str, bytes]:
+def _read_files(source: Path | str, vocabulary: Path) -> Mapping[str, bytes]:
     """The bytes of a tokenizer.json or a vocab.json, and of the files that go with it."""
     if vocabulary.name == VOCAB:
         paths = {VOCAB: vocabulary, MERGES: hub.fetch(source, MERGES)}
     else:
         paths = {WHOLE: vocabulary}
     paths |= hub.fetch_optional(source, SIDE_FILES)
-    return {name: read_small(path) for name, path in paths.items()}
+    contents = {name: read_small(path) for name, path in paths.items()}
+    return TokenizerFiles(str(source), contents).with_rules_of_class()
 
 
 def open_tokenizer(name: str) -> Tokenizer:

@@ -47,13 +47,14 @@ class PlainVocabulary:
 
         self.size = self.size_without_added = len(vocab)
         self.end_of_text = vocab[END_OF_TEXT]
+        self.special_ids = {END_OF_TEXT: self.end_of_text}
         ranks = {unspell(token): rank for token, rank in vocab.items() if token != END_OF_TEXT}
         self._build = functools.partial(
             tiktoken.Encoding,
             origin,
             pat_str=r50k_pat_str,
             mergeable_ranks=ranks,
-            special_tokens={END_OF_TEXT: self.end_of_text},
+            special_tokens=self.special_ids,
         )
         self._per_thread = threading.local()
 
@@ -108,6 +109,9 @@ class LibraryVocabulary:
             )
         self.end_of_text: int = next(token for token in ids if token is not None)
         self.start_ids = files.start_ids(whole)
+        added = whole.get_added_tokens_decoder()
+        self.special_ids = {token.content: n for n, token in added.items() if token.special}
+        self.special_ids[whole.id_to_token(self.end_of_text)] = self.end_of_text
         self._between = [self.end_of_text]
         if self.start_ids != (self.end_of_text,):
             self._between += self.start_ids

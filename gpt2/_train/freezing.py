@@ -21,10 +21,12 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
 
 
-def is_frozen(config: TrainConfig, spec: Spec) -> bool:
-    if config.lora_rank:
-        return not is_adapter(spec)
+def is_named_by_freeze(config: TrainConfig, spec: Spec) -> bool:
     return any(_matches(spec.name, pattern) for pattern in config.freeze)
+
+
+def is_frozen(config: TrainConfig, spec: Spec) -> bool:
+    return not is_adapter(spec) if config.lora_rank else is_named_by_freeze(config, spec)
 
 
 def check_freezing(config: TrainConfig, model: ModelConfig) -> None:
@@ -60,7 +62,7 @@ def lora_for(config: TrainConfig, model: ModelConfig, source: ModelSource) -> Lo
             "--freeze matches every layer of --lora-targets, so nothing would be trained"
         )
     alpha = config.lora_alpha or (earlier.alpha if earlier else config.lora_rank)
-    lora = Lora(config.lora_rank, alpha, targets)
+    lora = Lora(config.lora_rank, alpha, targets, earlier.tokens if earlier else ())
     if source.lora not in (None, lora):
         log.info("%s has other adapters. They are merged in, and new ones start.", config.model)
     return lora

@@ -67,12 +67,13 @@ def attention_backward(draw, B, T, H, D, accumulate=False, bias=True, G=1, **mas
 
 def attention_decode(draw, B, S, H, D, position, G=1):
     cache = draw.narrow(B, H, 2, S, D)
-    cache[:, :, :, position:] = np.nan
+    for row, unwritten in enumerate(np.broadcast_to(position, B)):
+        cache[row, :, :, unwritten:] = np.nan
     return dict(
         out_BHD=blank(B, H * G, D),
         cache_BH2SD=cache,
         qkv_B3HD=draw.narrow(B, G + 2, H, D),
-        position_1=np.array([position], np.int32),
+        position_1=np.array(position, np.int32, ndmin=1),
     )
 
 

@@ -48,6 +48,7 @@ SHAPES = {
         dict(B=2, S=300, H=3, D=86, position=257),
         dict(B=3, S=129, H=2, D=64, position=128),
         dict(B=2, S=140, H=2, D=24, G=3, position=131),
+        dict(B=5, S=140, H=2, D=24, G=3, position=(131, 0, 7, 7, 139)),
     ],
     cases.layernorm_forward: [
         *(dict(N=N, C=C) for N, C in _ROWS),

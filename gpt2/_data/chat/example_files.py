@@ -1,33 +1,35 @@
 """Reading files of questions and chats as examples: token ids, some of which are scored."""
 
+import dataclasses
 import datetime
 import functools
-import io
-import logging
-from collections.abc import Iterator, Sequence
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.chat import conversations
+from gpt2._data.chat import conversations, record_files
+from gpt2._data.chat.account import Account
+from gpt2._data.chat.answers import AnswerFinder, Transcript
 from gpt2._data.chat.chat_format import ChatFormat
-from gpt2._data.files import datasets, documents, locations, sorting_files
-from gpt2._data.files.documents import Reading
-from gpt2._data.files.locations import Location, describe, name_of
-from gpt2._data.files.records import BadRowError, Record
+from gpt2._data.chat.conversations import Conversation, Form
+from gpt2._data.files import datasets, locations
+from gpt2._data.files.locations import describe
 from gpt2._data.tokens.opener import Opener
-from gpt2._io import files, http
+from gpt2._io import files
 from gpt2._io.background import Progress
-from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
-log = logging.getLogger(__name__)
-
 # Examples are held in memory, and are tokenised at each start.
-_MOST_BYTES, _MOST_TOKENS = 10**9, 2 * 10**8
+MOST_BYTES, _MOST_TOKENS = 10**9, 2 * 10**8
+# Tokenising takes hundreds of bytes a character, and each answer renders all the messages again.
+_MOST_CHARACTERS, _MOST_MESSAGES = 1_000_000, 1000
+MOST_HELD_OUT = 200  # examples of each input
 # A template that writes the date gets this one, so that a run resumes on the same tokens.
 _DATE = datetime.datetime(2024, 7, 26)
 
@@ -38,13 +40,18 @@ class Example:
 
     ids: NDArray[Any]
     is_scored: NDArray[Any]  # for each id
-    answer_start: int
+    answer_start: int  # of the first answer
+    last_answer: slice
     where: str  # as in "line 3 of a.jsonl"
+    question: int = 0  # a checksum of all that comes before the record's last answer
 
     @property
     def length(self) -> int:
         """The number of positions that it takes in a row. Its last token is only a target."""
         return len(self.ids) - 1
+
+    def checksum(self, stop: int | None = None) -> int:
+        return zlib.crc32(self.ids[:stop].astype("<i4").data)
 
 
 @dataclass
@@ -54,83 +61,37 @@ class Input:
     name: str
     training: list[Example] = field(default_factory=list)
     validation: list[Example] = field(default_factory=list)
-    forms: dict[conversations.Form, None] = field(default_factory=dict)  # in the order met
+    forms: dict[Form, None] = field(default_factory=dict)  # in the order met
 
 
-def _expand(pattern: str, config: DataConfig) -> tuple[list[Location], list[Location]]:
-    """A pattern's files of records, and any other text files in its folder."""
-    expand = locations.expand_remote if locations.is_remote(pattern) else locations.expand_local
-    found = expand(pattern)
-    if not found.in_folder:
-        return list(found.locations), []
-    tables, others = list[Location](), list[Location]()
-    for location in found.locations:
-        if sorting_files.is_text_to_train_on(location, None, config.encoding):
-            (tables if _holds_records(location) else others).append(location)
-    return tables, others
+def beyond_limits(conversation: Conversation) -> str | None:
+    """Why a conversation is too large to be tokenised, or None."""
+    if len(conversation.messages) > _MOST_MESSAGES:
+        return f"the chat is past the limit of {_MOST_MESSAGES:,} messages"
+    if len(str([conversation.messages, conversation.options])) > _MOST_CHARACTERS:
+        return f"the text is past the limit of {_MOST_CHARACTERS:,} characters"
+    return None
 
 
-def _holds_records(location: Location) -> bool:
-    return documents.suffix_of(locations.base_name(location)) in documents.RECORD_SUFFIXES
-
-
-def _records(file: IO[bytes], name: str, config: DataConfig) -> Iterator[Record]:
-    columns = [form.fields[0] for form in conversations.forms_for(config)]
-    return documents.open_records(file, name, config.encoding, columns)
-
-
-def _give_up(seconds: float) -> None:
-    """A `Pause` that refuses to wait, so that a remote file is tried only once."""
-    if seconds:
-        raise UserError("the server does not answer")
-
-
-def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:
-    """Whether the data is questions or chats, by the flags or else by its first record.
-
-    A record that also has a "text" field counts as text, unless `--loss-on` is given.
-    """
-    if config.prompt_field or config.completion_field or config.loss_on == "answers":
-        return True
-    if not patterns or patterns[0] in datasets.NAMES or Reading.of(config).is_field_named:
-        return False
-    try:
-        name, record = _first_record(patterns[0], config)
-    except BadRowError:  # as text, the whole table might silently be read as one document
-        raise
-    except (UserError, OSError):  # opening it as text will report the problem
-        return False
-    form = conversations.form_of(record, conversations.forms_for(config))
-    if form is not None and conversations.has_field(record, "text") and not config.loss_on:
-        log.info(
-            'The "text" of %s is read as it stands. With --loss-on answers, its other fields are '
-            "read as %s.",
-            name,
-            form,
-        )
-        return False
-    return form is not None
-
-
-def _first_record(pattern: str, config: DataConfig) -> Record:
-    """The first file's name and its first record, which is empty if there is none."""
-    found, _ = _expand(pattern, config)
-    if not found or not _holds_records(location := found[0]):
-        return pattern, {}
-    if isinstance(location, Path):
-        file: IO[bytes] = location.open("rb")
-    else:
-        file = io.BufferedReader(http.RemoteFile(location, _give_up))
-    with file:
-        _, record = next(_records(file, name_of(location), config), ("", {}))
-    return name_of(location), record
+def _fault(conversation: Conversation, form: Form) -> str | None:
+    """What a conversation lacks to be learnt from, or None."""
+    messages = conversation.messages
+    if not conversation.answers:
+        return "the assistant has no answer to learn"
+    is_blank = [not (each["content"].strip() or "tool_calls" in each) for each in messages]
+    if any(is_blank[index] for index in conversation.answers):
+        return "an answer is empty"
+    asked = [index for index, each in enumerate(messages) if each["role"] == "user"]
+    if len(form.fields) == 2 and asked and all(is_blank[index] for index in asked):
+        return f'"{form.fields[0]}" is empty'
+    return None
 
 
 class ExampleReader:
     """Reads and tokenises files of examples, up to a limit on their total size."""
 
     def __init__(self, opener: Opener) -> None:
-        self._opener, self._config = opener, opener.config
+        self._opener, self._config, self._how = opener, opener.config, opener.how
         self._tokens = self._bytes = 0
         self.chat = ChatFormat(opener.tokenizer, _DATE)
 
@@ -142,60 +103,82 @@ class ExampleReader:
                 "chats: name one with --data"
             )
         found = Input(describe([locations.name_of_pattern(pattern) for pattern in patterns]))
-        planned = [each for pattern in patterns for each in self._files_of(pattern)]
+        planned = [x for pattern in patterns for x in record_files.files_of(pattern, self._opener)]
+        self._bytes += sum(path.stat().st_size for path, _, _ in planned)
+        if self._bytes > MOST_BYTES:
+            raise UserError("files of questions and chats may have at most 1 GB in all")
+        account = Account(found.name)
         for path, name, split in planned:
-            examples = self._opener.background.run(functools.partial(self._read, path, name, found))
+            read = functools.partial(self._read, path, name, found, account)
+            examples = self._opener.background.run(read)
             (found.validation if split == "validation" else found.training).extend(examples)
+        account.report()
         if not found.training:
-            raise UserError(f"{found.name} holds no questions or chats")
+            raise UserError(f"{found.name} holds no questions or chats to learn from")
         return found
 
-    def _files_of(self, pattern: str) -> Iterator[tuple[Path, str, str]]:
-        """Yield each file's local path, its name and its split. Remote ones are downloaded."""
-        found, others = _expand(pattern, self._config)
-        if others:
-            names = describe([name_of(location) for location in others])
-            log.warning("Leaving out what holds no records: %s.", names)
-        splits = sorting_files.splits_of(found, are_tokens=False)
-        for location, split in zip(found, splits, strict=True):
-            if split == "test":
-                log.warning("Leaving out the test split: %s.", name_of(location))
-                continue
-            path = location if isinstance(location, Path) else self._opener.download(location)
-            self._bytes += path.stat().st_size
-            if self._bytes > _MOST_BYTES:
-                raise UserError("files of questions and chats may have at most 1 GB in all")
-            yield path, name_of(location), split
-
-    def _read(self, path: Path, name: str, found: Input) -> list[Example]:
+    def _read(self, path: Path, name: str, found: Input, account: Account) -> list[Example]:
         """One file's examples. It runs on the background thread."""
         background, forms = self._opener.background, conversations.forms_for(self._config)
         examples = []
         with files.reading(path), path.open("rb") as file:
             size = path.stat().st_size
-            for where, record in _records(file, name, self._config):
+            for where, record in record_files.records_in(file, name, self._how, forms):
                 background.report(Progress(f"tokenising {name}", file.tell(), size))
-                form = conversations.form_of(record, forms)
-                if form is None:
-                    wanted = " or ".join(map(str, forms))
-                    fields = ", ".join(key[:40] for key in list(record)[:12]) or "none"
-                    raise UserError(
-                        f"{where} has no {wanted}. Its fields are {fields}: name two with "
-                        "--prompt-field and --completion-field"
-                    )
+                form = record_files.required_form((where, record), forms)
                 found.forms[form] = None
                 try:
-                    conversation = conversations.conversation_in(record, form)
-                    examples.append(self._example(conversation, where))
+                    conversation = self._conversation(record, form)
+                    account.add_record(conversation.unused)
+                    examples += self._examples(conversation, form, where, account)
                 except UserError as error:
                     raise UserError(f"in {where}, {error}") from error
         return examples
 
-    def _example(self, conversation: conversations.Conversation, where: str) -> Example:
-        listed, is_answer = self.chat.encode_with_answers(*conversation)
-        ids = np.array(listed, np.int32)
-        is_answer[0] = False  # nothing comes before it to predict it from
-        if not is_answer.any():
+    def _conversation(self, record: Mapping[str, Any], form: Form) -> Conversation:
+        return conversations.conversation_in(record, form)
+
+    def _examples(
+        self, conversation: Conversation, form: Form, where: str, account: Account
+    ) -> list[Example]:
+        """A record's examples: mostly one, or none if it is left out."""
+        if conversation.is_marked_bad:
+            account.leave_out('"label" is false (rename that field to keep them)', where)
+        elif fault := _fault(conversation, form):
+            account.leave_out(fault, where, is_fault=True)
+        elif excess := self._beyond_limits(conversation):
+            account.leave_out(excess, where)
+        elif transcripts := self._transcripts(conversation, where, account):
+            examples = [self._example(transcript, where) for transcript in transcripts]
+            question = examples[-1].checksum(examples[-1].last_answer.start)
+            return [dataclasses.replace(example, question=question) for example in examples]
+        return []
+
+    def _beyond_limits(self, conversation: Conversation) -> str | None:
+        return beyond_limits(conversation)
+
+    def _transcripts(
+        self, conversation: Conversation, where: str, account: Account
+    ) -> list[Transcript]:
+        finder = AnswerFinder(self.chat, conversation)
+        transcripts = finder.transcripts()
+        for part in sorted(finder.left_out):
+            account.note(f"The model's chat template leaves out {part}", where)
+        for token in {x for each in transcripts for x in self.chat.kept_as_text(each.text)}:
+            account.note(f"A message spells out {token}, which stays text and is no token", where)
+        if len(transcripts) > 1:
+            account.note(
+                "The chat template would cut or change earlier answers, as by dropping their "
+                "reasoning, so each is learnt in an example that ends with it", where,
+            )  # fmt: skip
+        return transcripts
+
+    def _example(self, transcript: Transcript, where: str) -> Example:
+        listed, offsets = self.chat.encode_marked(transcript.text)
+        ids, (starts, stops) = np.array(listed, np.int32), np.array(offsets).reshape(-1, 2).T
+        in_each = np.array([(stops > x.start) & (starts < x.stop) for x in transcript.answers])
+        in_each[:, :1] = False  # nothing comes before the first token to predict it from
+        if not in_each[-1].any():
             raise UserError("the chat template leaves no answer to learn")
         if ids.max() >= self._opener.vocab_size:
             raise UserError(
@@ -205,7 +188,24 @@ class ExampleReader:
         self._tokens += len(ids)
         if self._tokens > _MOST_TOKENS:
             raise UserError(f"the examples pass the limit of {_MOST_TOKENS:,} tokens")
-        first, last = np.flatnonzero(is_answer)[[0, -1]].tolist()
+        is_answer, last = np.asarray(in_each.any(0)), np.flatnonzero(in_each[-1])
+        first, last_answer = int(is_answer.argmax()), slice(int(last[0]), int(last[-1]) + 1)
         if self._config.loss_on == "all":
-            return Example(ids, np.arange(len(ids)) > 0, first, where)
-        return Example(ids[: last + 1], is_answer[: last + 1], first, where)
+            return Example(ids, np.arange(len(ids)) > 0, first, last_answer, where)
+        stop = last_answer.stop
+        return Example(ids[:stop], is_answer[:stop], first, last_answer, where)
+
+    def split(self, examples: list[Example]) -> tuple[list[Example], list[Example]]:
+        """Training and held-out examples, up to a tenth. Copies of a question stay together."""
+        marks = [example.question for example in examples]
+        if len(set(marks)) == 1:  # as with "Write a poem", where only the answers differ
+            marks = [example.checksum() for example in examples]
+        room, held = min(len(examples) // 10, MOST_HELD_OUT), set()
+        for mark, count in sorted(Counter(marks).items()):
+            if count <= room:
+                held.add(mark)
+                room -= count
+        pairs = list(zip(examples, marks, strict=True))
+        return [x for x, mark in pairs if mark not in held], [
+            x for x, mark in pairs if mark in held
+        ]

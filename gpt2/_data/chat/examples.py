@@ -1,11 +1,12 @@
 """All the examples of a run. They are read before planning, since they decide its defaults."""
 
 import dataclasses
-import zlib
+import logging
+import statistics
 from dataclasses import dataclass
 
 from gpt2._data.chat import packing
-from gpt2._data.chat.example_files import Example, ExampleReader, Input
+from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader, Input
 from gpt2._data.state import DataState
 from gpt2._data.tokens.opener import Opener
 from gpt2._io.background import Watcher
@@ -14,8 +15,10 @@ from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
+log = logging.getLogger(__name__)
+
 _EPOCHS = 3
-_MOST_HELD_OUT = 200  # examples of each input
+_SHORT_ANSWER_TOKENS = 64
 _STEP_TOKENS = 2048  # by default, the most in a row and in a batch
 
 
@@ -29,12 +32,18 @@ class Examples:
     seq_len: int
     tokenizer: Tokenizer  # with the plain chat template, if it had none
     has_plain_template: bool
-    end_ids: set[int]  # the tokens that end an answer
 
     @property
     def shown(self) -> Example:
         """The example whose question the samples answer."""
         return (self.validation or self.inputs[0].training)[0]
+
+    @property
+    def short_answers(self) -> list[Example]:
+        """The validation examples for exact match: none, if most answers are too long to match."""
+        some = self.validation[:MOST_HELD_OUT]
+        lengths = [example.last_answer.stop - example.last_answer.start for example in some]
+        return some if some and statistics.median(lengths) <= _SHORT_ANSWER_TOKENS else []
 
     def with_defaults(self, config: TrainConfig) -> TrainConfig:
         """The config with the defaults for fine-tuning on these examples."""
@@ -47,9 +56,9 @@ class Examples:
         if not self.validation:
             if config.val_every or config.keep_best or config.patience:
                 raise UserError(
-                    "no examples are held out for validation, which takes at least ten from the "
-                    "run's start: pass --val-data, or do without --val-every, --keep-best and "
-                    "--patience"
+                    "no examples are held out for validation, which takes at least ten different "
+                    "ones from the run's start: pass --val-data, or do without --val-every, "
+                    "--keep-best and --patience"
                 )
             config = dataclasses.replace(config, val_every=0)
         return config
@@ -59,12 +68,15 @@ class Examples:
         return max(min(most, _STEP_TOKENS // self.seq_len), 1)
 
 
-def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """Training and held-out examples, up to a tenth. Copies of a question fall on the same side."""
-    marks = [zlib.crc32(x.ids[: x.answer_start].astype("<i4").data) for x in examples]
-    limit = sorted(marks)[min(len(marks) // 10, _MOST_HELD_OUT)]
-    pairs = list(zip(examples, marks, strict=True))
-    return [x for x, mark in pairs if mark >= limit], [x for x, mark in pairs if mark < limit]
+def _warn_of_overlap(inputs: list[Input], validation: list[Example]) -> None:
+    trained = {example.ids.tobytes(): example for each in inputs for example in each.training}
+    if leaked := [example for example in validation if example.ids.tobytes() in trained]:
+        log.warning(
+            "%s of the %s validation examples are also trained on, so the validation will look "
+            "too good. The first, at %s, is also at %s.",
+            f"{len(leaked):,}", f"{len(validation):,}", leaked[0].where,
+            trained[leaked[0].ids.tobytes()].where,
+        )  # fmt: skip
 
 
 def read_examples(
@@ -74,10 +86,11 @@ def read_examples(
     context: int,
     saved: DataState | None,
     watcher: Watcher | None,
+    reader_type: type[ExampleReader] = ExampleReader,
 ) -> Examples:
     """Read all the examples, choose a row length for them, and hold some out for validation."""
     with Opener(tokenizer, vocab_size, config, watcher) as opener:
-        reader = ExampleReader(opener)
+        reader = reader_type(opener)
         patterns = [[each] for each in config.data] if config.data_weights else [config.data]
         inputs = [reader.read(each) for each in patterns]
         validation = [example for each in inputs for example in each.validation]
@@ -94,6 +107,7 @@ def read_examples(
         each.training = packing.drop_too_long(each.training, seq_len, each.name)
     if validation:
         validation = packing.drop_too_long(validation, seq_len, "the validation data")
+        _warn_of_overlap(inputs, validation)
 
     holds_out = not validation and config.val_every != 0 and not config.overfit_single_batch
     if saved is not None:
@@ -101,18 +115,17 @@ def read_examples(
     held_out: list[Example] = []
     if holds_out:
         for each in inputs:
-            each.training, own = _split(each.training)
+            each.training, own = reader.split(each.training)
             held_out += own
 
-    chat = reader.chat
-    if chat.is_plain:
-        tokenizer = tokenizer.with_files({TEMPLATE: chat.template.encode()})
+    template = reader.chat.template
+    if template.is_plain:
+        tokenizer = tokenizer.with_files({TEMPLATE: template.source.encode()})
     return Examples(
         inputs=inputs,
         validation=validation or held_out,
         are_held_out=holds_out,
         seq_len=seq_len,
         tokenizer=tokenizer,
-        has_plain_template=chat.is_plain,
-        end_ids=chat.end_ids,
+        has_plain_template=template.is_plain,
     )

@@ -5,12 +5,12 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 from gpt2._data.files import records
 from gpt2._data.files.records import Record
@@ -103,6 +103,12 @@ class Reading:
     is_field_named: bool = False  # whether the user gave --text-field
     separator: str | None = None
 
+    # Runs from earlier releases keep other rules, in subclasses.
+    version: ClassVar[int] = 3  # of the rules that turn files into ids, for the token cache's key
+    skips_spaces: ClassVar[bool] = True  # after a table's commas, if its header has such spaces
+    unwraps_records: ClassVar[bool] = True  # of start and end tokens, which each gets anyway
+    number: ClassVar[type[float]] = records.AsTyped
+
     @staticmethod
     def of(config: DataConfig) -> "Reading":
         is_named = "text_field" in config.stated or config.text_field != DataConfig.text_field
@@ -122,8 +128,17 @@ class Reading:
         with _clean_errors(name):
             if (pieces := _text_of(file, name, self.encoding)) is not None:
                 return self._open_text(pieces, name)
-            found = records.from_parquet(file, name, self.field)
-            return Documents(self.kind_by_name("a.parquet"), _of_records(found, name, self.field))
+            table = records.open_parquet(file, name)
+            fragments = _of_records(records.from_parquet(table, name, self.field), name, self.field)
+            notice = self._unused(name, table.schema_arrow.names)
+            return Documents(self.kind_by_name("a.parquet"), fragments, notice)
+
+    def _unused(self, name: str, fields: Collection[str]) -> str | None:
+        """A notice that names the fields beside the text."""
+        others = [f'"{field[:40]}"' for field in fields if field and field != self.field]
+        if not others or self.field not in fields:
+            return None
+        return f'Only the "{self.field}" of {name} is read, and not its {", ".join(others[:30])}.'
 
     def _open_text(self, pieces: Iterator[str], name: str) -> Documents:
         pieces, suffix = refusing_junk(pieces, name), suffix_of(name)
@@ -143,12 +158,15 @@ class Reading:
 
     def _as_json(self, pieces: Iterator[str], name: str) -> Documents:
         found = records.from_json(pieces, name)
-        return Documents(self.kind_by_name("a.json"), _of_records(found, name, self.field))
+        first = list(itertools.islice(found, 1))
+        fragments = _of_records(itertools.chain(first, found), name, self.field)
+        notice = self._unused(name, first[0][1] if first else ())
+        return Documents(self.kind_by_name("a.json"), fragments, notice)
 
     def _as_table(self, pieces: Iterator[str], name: str) -> Documents:
         lines = records.lines(pieces, name)
         first = list(itertools.islice(lines, records.HEADER_LINES))
-        header = records.find_header(first, self.field)
+        header = records.find_header(first, self.field, self.skips_spaces)
         if header is None:
             columns = re.split(r"\s*[,;\t]\s*", "".join(first).strip().partition("\n")[0][:2000])
             problem = records.missing_field(name, self.field, columns)
@@ -161,10 +179,49 @@ class Reading:
             raise UserError(f'{name} has several columns named "{self.field}": rename all but one')
         found = records.from_table(itertools.chain(first[header.line :], lines), name, header)
         kind, fragments = self.kind_by_name(name), _of_records(found, name, self.field)
-        if not any(line.strip(",;\t \n") for line in first[: header.line - 1]):
-            return Documents(kind, fragments)
-        notice = f"Line {header.line} of {name} is taken as its header. What is above is left out."
-        return Documents(kind, fragments, notice)
+        notices = [self._unused(name, header.columns)]
+        if any(line.strip(",;\t \n") for line in first[: header.line - 1]):
+            notices.append(
+                f"Line {header.line} of {name} is taken as its header. What is above is left out."
+            )
+        return Documents(kind, fragments, " ".join(filter(None, notices)) or None)
+
+    def records(
+        self, file: IO[bytes], name: str, columns: Sequence[str], unique: Sequence[str]
+    ) -> Iterator[Record]:
+        """A file's records with all their fields.
+
+        A table's header must name one of `columns`, and none of `unique` twice.
+        """
+        with _clean_errors(name):
+            if (pieces := _text_of(file, name, self.encoding)) is None:
+                yield from records.from_parquet(records.open_parquet(file, name), name)
+                return
+            pieces, suffix = refusing_junk(pieces, name), suffix_of(name)
+            start = next(pieces, "")
+            pieces = itertools.chain([start], pieces)
+            # Excel gives its tab-separated tables the extension .txt.
+            is_json = suffix in JSON_SUFFIXES or re.match(r"\s*([\[{]|$)", start)
+            if is_json and suffix not in TABLE_SUFFIXES:
+                yield from records.from_json(pieces, name, self.number)
+            else:
+                yield from self._table_records(records.lines(pieces, name), name, columns, unique)
+
+    def _table_records(
+        self, lines: Iterator[str], name: str, columns: Sequence[str], unique: Sequence[str]
+    ) -> Iterator[Record]:
+        first = list(itertools.islice(lines, records.HEADER_LINES))
+        headers = [records.find_header(first, column, self.skips_spaces) for column in columns]
+        header = min(filter(None, headers), key=lambda header: header.line, default=None)
+        if header is None:
+            names = "".join(first).strip().partition("\n")[0][:200]
+            raise UserError(f'{name} has no column "{columns[0]}": its header is {names}')
+        for column in unique:
+            if [each.casefold() for each in header.columns].count(column.casefold()) > 1:
+                raise records.BadRowError(
+                    f'{name} has several columns named "{column}": rename one'
+                )
+        return records.from_table(itertools.chain(first[header.line :], lines), name, header)
 
 
 def _of_text(pieces: Iterable[str], name: str) -> Iterator[Fragment]:
@@ -193,40 +250,12 @@ def _of_records(found: Iterable[Record], name: str, field: str) -> Iterator[Frag
             yield text
 
 
-def open_records(
-    file: IO[bytes], name: str, encoding: str | None, columns: Sequence[str]
-) -> Iterator[Record]:
-    """A file's records with all their fields. A table's header must name one of `columns`."""
-    with _clean_errors(name):
-        pieces = _text_of(file, name, encoding)
-        if pieces is None:
-            yield from records.from_parquet(file, name)
-        elif suffix_of(name) in TABLE_SUFFIXES:
-            yield from _table_records(refusing_junk(pieces, name), name, columns)
-        else:
-            yield from records.from_json(refusing_junk(pieces, name), name)
-
-
-def _table_records(pieces: Iterator[str], name: str, columns: Sequence[str]) -> Iterator[Record]:
-    lines = records.lines(pieces, name)
-    first = list(itertools.islice(lines, records.HEADER_LINES))
-    headers = [header for column in columns if (header := records.find_header(first, column))]
-    if not headers:
-        names = "".join(first).strip().partition("\n")[0][:200]
-        raise UserError(f'{name} has no column "{columns[0]}": its header is {names}')
-    header = min(headers, key=lambda header: header.line)
-    for column in columns:
-        if header.columns.count(column) > 1:
-            raise UserError(f'{name} has several columns named "{column}": rename one')
-    return records.from_table(itertools.chain(first[header.line :], lines), name, header)
-
-
 def all_records(path: Path) -> Iterator[Record]:
     """The records of a JSON or Parquet file, with all their fields."""
     name = str(path)
     with reading(path), path.open("rb") as file, _clean_errors(name):
         pieces = _text_of(file, name, None)
         if pieces is None:
-            yield from records.from_parquet(file, name)
+            yield from records.from_parquet(records.open_parquet(file, name), name)
         else:
             yield from records.from_json(pieces, name)

@@ -4,7 +4,7 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -17,6 +17,31 @@ MAX_RECORD_CHARACTERS = 1 << 26
 HEADER_LINES = 10  # a table's header may follow a title, a note or empty lines
 _DELIMITERS = (",", ";", "\t")
 _BETWEEN_VALUES = re.compile(r"[ \n\t\ufeff]*")
+# Common names for the two fields. A table with these trains as plain text unless they are named.
+QUESTIONS_AND_ANSWERS = (
+    ("question", "answer"),
+    ("instruction", "response"),
+    ("prompt", "response"),
+    ("query", "response"),
+    ("problem", "solution"),
+    ("input", "output"),
+)
+
+Number = Callable[[str], float]  # parses a number with a point
+
+
+class Row(dict[str, Any]):
+    """The fields of a table's record. All are strings, so a list can only be spelled out."""
+
+
+class AsTyped(float):
+    """A number that remembers how it was written, so that the answer 19.90 is not 19.9."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
 
 
 def lines(pieces: Iterable[str], name: str) -> Iterator[str]:
@@ -38,25 +63,28 @@ def lines(pieces: Iterable[str], name: str) -> Iterator[str]:
     yield "".join(open_line)
 
 
-def from_json(pieces: Iterable[str], name: str) -> Iterator[Record]:
+def from_json(pieces: Iterable[str], name: str, number: Number = float) -> Iterator[Record]:
     """The records of JSON Lines, of a JSON array, or of objects that span several lines."""
     pieces, start = iter(pieces), ""
     while len(start.lstrip()) < 2 and (piece := next(pieces, None)) is not None:
         start += piece
     text = itertools.chain([start], pieces)
+    decoder = json.JSONDecoder(parse_float=number)
     if start.lstrip().startswith(("[", "{\n")):
-        return _from_json_values(text, name)
-    return _from_json_lines(text, name)
+        return _from_json_values(text, name, decoder)
+    return _from_json_lines(text, name, decoder)
 
 
-def _from_json_lines(pieces: Iterable[str], name: str) -> Iterator[Record]:
+def _from_json_lines(
+    pieces: Iterable[str], name: str, decoder: json.JSONDecoder
+) -> Iterator[Record]:
     for number, line in enumerate(lines(pieces, name), 1):
         line = line.lstrip("\ufeff")  # files that were joined keep their byte-order marks
         if not line or line.isspace():
             continue
         where = f"line {number:,} of {name}"
         try:
-            record = json.loads(line.rstrip("\n"))
+            record = decoder.decode(line.rstrip("\n"))
         except (ValueError, RecursionError) as error:
             cause = re.sub(r"line 1 (column \d+).*", r"\1", str(error))
             raise UserError(
@@ -72,9 +100,8 @@ def _from_json_lines(pieces: Iterable[str], name: str) -> Iterator[Record]:
 class _JsonText:
     """A window on a long JSON text, from which Python's decoder takes one value at a time."""
 
-    def __init__(self, pieces: Iterable[str], name: str) -> None:
-        self._pieces, self._name = iter(pieces), name
-        self._decoder = json.JSONDecoder()
+    def __init__(self, pieces: Iterable[str], name: str, decoder: json.JSONDecoder) -> None:
+        self._pieces, self._name, self._decoder = iter(pieces), name, decoder
         self._text, self._at = "", 0
         self.line = 1  # the line that `_at` is in
 
@@ -125,9 +152,11 @@ class _JsonText:
                 return value
 
 
-def _from_json_values(pieces: Iterable[str], name: str) -> Iterator[Record]:
+def _from_json_values(
+    pieces: Iterable[str], name: str, decoder: json.JSONDecoder
+) -> Iterator[Record]:
     """The records of JSON that is not one object per line."""
-    text, numbers = _JsonText(pieces, name), itertools.count(1)
+    text, numbers = _JsonText(pieces, name, decoder), itertools.count(1)
 
     def next_record() -> Record:
         text.peek()
@@ -159,30 +188,35 @@ class Header:
     line: int  # counted from 1
     delimiter: str
     columns: list[str]
+    is_spaced: bool  # whether a space follows each delimiter, as people type them
 
 
-def find_header(first_lines: list[str], field: str) -> Header | None:
+def find_header(first_lines: list[str], field: str, skips_spaces: bool) -> Header | None:
     """The first line in which some delimiter gives a column named `field`, in any case."""
     for number, line in enumerate(first_lines, 1):
         for delimiter in _DELIMITERS:
-            row = next(csv.reader([line[:100_000]], delimiter=delimiter), [])
+            is_spaced = skips_spaces and line.count(delimiter) == line.count(f"{delimiter} ") > 0
+            reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=is_spaced)
+            row = next(reader, [])
             cells = [cell.strip() for cell in row]
             if field not in cells:
                 cells = [field if cell.casefold() == field.casefold() else cell for cell in cells]
             if field in cells:
                 # A table of one column needs no quotes around its commas or its semicolons.
-                return Header(number, delimiter if len(cells) > 1 else "\x1f", cells)
+                return Header(number, delimiter if len(cells) > 1 else "\x1f", cells, is_spaced)
     return None
 
 
 class BadRowError(UserError):
-    """A table has the expected columns, but one of its rows cannot be parsed."""
+    """A table has the expected columns, but its header or one of its rows cannot be used."""
 
 
 def from_table(rows: Iterable[str], name: str, header: Header) -> Iterator[Record]:
     """The records of a CSV or TSV file. `rows` has the lines after the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    reader = csv.reader(rows, delimiter=header.delimiter, strict=True)
+    reader = csv.reader(
+        rows, delimiter=header.delimiter, strict=True, skipinitialspace=header.is_spaced
+    )
     width = len(header.columns)
     while True:
         where = f"line {header.line + reader.line_num + 1:,} of {name}"
@@ -201,15 +235,18 @@ def from_table(rows: Iterable[str], name: str, header: Header) -> Iterator[Recor
                 f"{header.delimiter!r} must stand in quotes"
             )
         if any(cell.strip() for cell in cells):
-            yield where, dict(zip(header.columns, cells, strict=False))
+            yield where, Row(zip(header.columns, cells, strict=False))
 
 
-def from_parquet(file: IO[bytes], name: str, field: str | None = None) -> Iterator[Record]:
-    """The rows of a Parquet file. With a `field`, only that column is read."""
+def open_parquet(file: IO[bytes], name: str) -> Any:
     require_library(f"{name} is Parquet, which", "pyarrow")
     from pyarrow import parquet
 
-    table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    return parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+
+
+def from_parquet(table: Any, name: str, field: str | None = None) -> Iterator[Record]:
+    """The rows of an opened Parquet file. With a `field`, only that column is read."""
     if field and field not in table.schema_arrow.names:
         raise missing_field(name, field, table.schema_arrow.names)
     batches = table.iter_batches(128, columns=[field] if field else None, use_threads=False)
@@ -220,8 +257,12 @@ def from_parquet(file: IO[bytes], name: str, field: str | None = None) -> Iterat
 
 def missing_field(where: str, field: str, fields: Iterable[str]) -> UserError:
     """The error for a record that lacks `field`, listing the `fields` that it has."""
-    listed = ", ".join(name[:40] for name in itertools.islice(fields, 12)) or "none"
+    fields = [name.strip('"') for name in itertools.islice(fields, 12)]
+    listed = ", ".join(name[:40] for name in fields) or "none"
+    remedy = "two with --prompt-field and --completion-field"
+    for question, answer in QUESTIONS_AND_ANSWERS:
+        if {question, answer} <= set(map(str.casefold, fields)):
+            remedy = f"learn the answers with --prompt-field {question} --completion-field {answer}"
     return UserError(
-        f'{where} has no "{field}": name one with --text-field (it has {listed}), or two with '
-        "--prompt-field and --completion-field"
+        f'{where} has no "{field}": name one with --text-field (it has {listed}), or {remedy}'
     )

@@ -61,3 +61,11 @@ def splits_of(locations: Sequence[Location], are_tokens: bool) -> list[str]:
     if has_training or (are_tokens and "train" in splits):
         return splits
     return ["train"] * len(locations)
+
+
+def unmarked_beside_splits(splits: Sequence[tuple[Location, str]]) -> list[str]:
+    """The files that are trained on though their names do not say so, as all.jsonl may be."""
+    if not any(split == "validation" for _, split in splits):
+        return []
+    names = [name_of(location) for location, split in splits if split == "train"]
+    return [name for name in names if not any(map(_TRAINING.search, Path(name).parts[-2:]))]

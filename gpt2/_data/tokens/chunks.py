@@ -14,6 +14,14 @@ MAX_UNCUT_CHARACTERS = 1 << 22  # tokenizers take about a hundred bytes of memor
 Chunk = list[str]
 
 
+def unwrapped(documents: Iterable[Fragment], start: str, end: str) -> Iterator[Fragment]:
+    """Take the start and end tokens off whole documents, as a template may have written them."""
+    for text in documents:
+        if text and (trimmed := text.rstrip()).endswith(end):
+            text = trimmed.removesuffix(end)
+        yield text and text.removeprefix(start)
+
+
 def separated(fragments: Iterable[Fragment], separator: str) -> Iterator[Fragment]:
     """End a document at each `separator`, which is itself left out."""
     held = ""  # the end of the text so far, which may be the start of a separator

@@ -238,6 +238,11 @@ class Opener:
         pairs = list(zip(found, self._splits_of(found, are_tokens), strict=True))
         if tests := [name_of(location) for location, split in pairs if split == "test"]:
             log.warning("Leaving out the test split: %s.", describe(tests))
+        if not are_tokens and (unmarked := sorting_files.unmarked_beside_splits(pairs)):
+            log.warning(
+                "Beside the training split, this is also trained on: %s. If it holds the "
+                "validation data too, the validation will look too good.", describe(unmarked),
+            )  # fmt: skip
         return [(location, split) for location, split in pairs if split != "test"]
 
     def _add_megatron(self, index: Path, typed: str, *both: Files) -> None:

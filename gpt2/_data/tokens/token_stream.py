@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.files.documents import Reading
+from gpt2._data.files.documents import PLAIN_TEXT, Reading
 from gpt2._data.files.locations import Location, name_of
 from gpt2._data.tokens import chunks
 from gpt2._io import http
@@ -84,7 +84,10 @@ class TokenStream:
         documents = self._how.open(file, name)
         if documents.notice:
             self._notify(documents.kind, documents.notice)
-        fragments = documents.fragments
+        fragments, decode = documents.fragments, self._tokenizer.decode
+        if documents.kind != PLAIN_TEXT and self._how.unwraps_records:
+            start, end = decode(self._tokenizer.start_ids), decode([self._tokenizer.end_of_text])
+            fragments = chunks.unwrapped(fragments, start, end)
         if self._how.separator:
             fragments = chunks.separated(fragments, self._how.separator)
         fragments = chunks.watching_for_end_of_text(fragments, on_literal)

@@ -10,7 +10,7 @@ import math
 import shlex
 from typing import Any
 
-from gpt2._data.chat.example_files import are_examples
+from gpt2._data.chat.record_files import are_examples
 from gpt2._data.files.datasets import DATASETS
 from gpt2._data.source import BatchSource
 from gpt2._data.tokens.feed import open_inputs
@@ -216,5 +216,7 @@ def _command(plan: RunPlan, settings: dict[str, Any]) -> str:
     """The command for the same run, with all that followed from this machine spelt out."""
     by_machine = {"kernels": plan.backend.name, "dtype": plan.backend.dtype}
     flags = settings | by_machine | {"batch_size": plan.settings.batch_size}
-    flags = {name: value for name, value in flags.items() if name not in ("out", "resume")}
+    flags = {
+        name: value for name, value in flags.items() if name not in ("out", "resume", "overwrite")
+    }
     return f"python -m gpt2.train {shlex.join(as_flags(flags))}"

@@ -1,16 +1,19 @@
 """Validating a model during its training, and drawing samples from it."""
 
+import dataclasses
 import itertools
 import logging
 
 import numpy as np
 
 from gpt2._data.batch import IGNORED
+from gpt2._data.chat.example_files import Example
 from gpt2._data.source import BatchSource
 from gpt2._data.tokens.opener import Opener
-from gpt2._evals import hellaswag
+from gpt2._evals import hellaswag, perplexity
 from gpt2._evals.scorer import Scorer
-from gpt2._formats.metrics import Record
+from gpt2._formats.conventions import conventions_of
+from gpt2._formats.metrics import IS_NEW, Record
 from gpt2._inference.generation import first_token, generate
 from gpt2._model.decoder import Decoder
 from gpt2._model.predictions import evaluate_loss
@@ -93,10 +96,23 @@ class Evaluator:
         if self._examples and step > 0:
             scorer = Scorer(run.model, run.plan.trained_length, should_stop=self._is_interrupted)
             record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
+        if answers := self._answers_to_match(step):
+            sizes = run.plan.trained_length, run.plan.planner.scored_tokens
+            scorer = Scorer(run.model, *sizes, should_stop=self._is_interrupted)
+            record["exact_match"] = perplexity.share_of_exact_answers(scorer, answers)
+            record["val_examples"] = len(answers)
         return None if run.world.any(self._monitor._is_urgent()) else record
 
-    def validate(self) -> Record | None:
-        """Returns the record, unless a signal has cut the validation short."""
+    def _answers_to_match(self, step: int) -> list[Example]:
+        """The held-out examples, at the start, and at each step that may give the final model."""
+        run, examples = self._run, self._run.plan.examples
+        may_be_final = step == run.settings.steps or run.settings.keep_best or run.settings.patience
+        if examples is None or run.began_in_format < 3 or not (step == 0 or may_be_final):
+            return []
+        return examples.short_answers
+
+    def validate(self, is_new: bool = False) -> Record | None:
+        """Returns the record, unless a signal has cut it short. `is_new` marks other data."""
         self._run.world.meet()
         self._run.use_average()
         record = self._measured_ahead or self._measure()
@@ -106,6 +122,8 @@ class Evaluator:
         stored = dict(record)
         if not self._batches.logs_val_tokens:
             stored = {key: x for key, x in record.items() if key not in _SINCE_FORMAT_2}
+        if is_new:
+            stored[IS_NEW] = 1
         self._run.output.write(stored)
         self._monitor.replay([record])
         return stored
@@ -120,13 +138,15 @@ class Evaluator:
         length = settings.sample_tokens or (
             BYTES_IN_A_SAMPLE if tokenizer.vocab_size <= 257 else 64
         )
+        conventions = conventions_of(tokenizer, plan.source.generation_config)
         config = SampleConfig(max_tokens=length, top_k=40, seed=settings.seed + step)
+        config = dataclasses.replace(config, **conventions.sampling)
         prompt = [first_token(tokenizer, plan.architecture.vocab_size, self._batches.has_documents)]
         shown, ends = list[int](), set[int]()
         if plan.examples is not None:  # the model answers a question
-            example, ends = plan.examples.shown, plan.examples.end_ids
+            example, ends = plan.examples.shown, set(conventions.ends)
             prompt = shown = example.ids[: example.answer_start].tolist()
-        drawn = generate(self._decoder, prompt, config, vocab_size=tokenizer.vocab_size)
+        drawn = generate(self._decoder, {0: prompt}, config, vocab_size=tokenizer.vocab_size)
         try:
             tokens = (token for _, token in drawn)
             written = itertools.takewhile(

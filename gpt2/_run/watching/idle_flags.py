@@ -10,6 +10,13 @@ from gpt2.config import TrainConfig
 log = logging.getLogger(__name__)
 
 
+def warn_of_short_rows(seq_len: int) -> None:
+    log.warning(
+        "--context only makes room: the model still trains on rows of %d tokens, and knows no "
+        "later positions. --seq-len is the flag for longer rows.", seq_len,
+    )  # fmt: skip
+
+
 def warn_of_idle_flags(plan: RunPlan) -> None:
     """For a new run. Those about reading files are left to the opener, which knows the files."""
     given, settings, model = plan.config, plan.settings, plan.architecture
@@ -58,6 +65,8 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
         if getattr(given, name) and getattr(given, name) != getattr(TrainConfig, name):
             log.warning("%s has no effect: %s.", flag(name), reason)
 
+    if given.context and not given.seq_len and settings.seq_len < model.context:
+        warn_of_short_rows(settings.seq_len)
     is_resized = given.vocab_size is not None and plan.source.weights is None
     if is_resized and plan.tokenizer.name == "byte" and model.vocab_size > 384:
         log.warning(

@@ -87,7 +87,8 @@ class LlmcLog(Monitor):
         self._add(step, self._validation.format(loss))
 
     def scored(self, step: int, task: str, accuracy: float) -> None:
-        self._add(step, f"eval:{accuracy:.4f}")
+        if task == "hellaswag":
+            self._add(step, f"eval:{accuracy:.4f}")
 
     def close(self) -> None:
         """llm.c's scripts start the trainer again and again, until they find this file."""

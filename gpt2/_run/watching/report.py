@@ -97,6 +97,8 @@ def _describe_tuning(plan: RunPlan) -> list[str]:
         if lora is not None:
             adapters = counted(len(lora.targets), "LoRA adapter")
             text += f", in {adapters} of rank {lora.rank} and alpha {lora.alpha:g}"
+            if lora.tokens:
+                text += f", and the rows of {counted(len(lora.tokens), 'token')}"
         lines.append(line("trained", f"{text}; the others are frozen"))
     if additions.has_dropout:
         text = f"{additions.dropout:g}"

@@ -55,7 +55,7 @@ def _saved(options, tokenizer="byte"):
         return lively_weights(spec) * (stored == config or not spec.name.endswith("bias"))
 
     Path("model").mkdir()
-    huggingface.write(Path("model"), stored, read, "float32", open_tokenizer(tokenizer))
+    huggingface.write(Path("model"), stored, read, "float32", {})
     for name, content in huggingface.tokenizer_files(stored, open_tokenizer(tokenizer)).items():
         Path("model", name).write_bytes(content)
     return model_on(("numpy", "float32"), config)

@@ -42,7 +42,7 @@ def test_a_later_turn_reads_only_what_is_new(monkeypatch):
         SampleConfig(max_tokens=40),
     )
     assert talk.reply("One?", config) == "A" * 30
-    monkeypatch.delattr(Decoder, "_prefill")
+    monkeypatch.delattr(Decoder, "fill")
     assert talk.reply("2?", SampleConfig(max_tokens=4)) == "B"
     assert [turn["content"] for turn in talk.messages] == ["Be brief.", "One?", "A" * 30, "2?", "B"]
 

@@ -51,7 +51,7 @@ def test_greedy_text_is_the_oracles_also_past_the_window(prompt):
         logits = oracle.logits(weights, torch.tensor([context]), SMALL)
         expected.append(int(logits[0, -1].argmax()))
         context = [*context, expected[-1]]
-    assert [token for _, token in generate(Decoder(model, 1, 12), prompt, GREEDY)] == expected
+    assert [token for _, token in generate(Decoder(model, 1, 12), {0: prompt}, GREEDY)] == expected
 
 
 @pytest.mark.parametrize("kind", [ON_CPU[0], ON_TRITON[0]])
@@ -60,14 +60,18 @@ def test_both_backends_draw_alike_while_the_settings_change(kind):
     decoders = [Decoder(model_on(each), 2, 12) for each in (kind, ("numpy", "float64"))]
     for settings in (dict(temperature=2, top_p=0.8), dict(top_k=5), dict(temperature=0)):
         config = SampleConfig(max_tokens=2, **settings)
-        ours, expected = (list(generate(decoder, [1], config)) for decoder in decoders)
+        ours, expected = (
+            list(generate(decoder, {0: [1], 1: [4, 2, 8]}, config)) for decoder in decoders
+        )
         assert ours == expected
 
 
 def _rows(batch, **options):
     decoder, rows = Decoder(model_on(("numpy", "float64")), batch, 12), {}
     config = SampleConfig(temperature=2, max_tokens=40)
-    for row, token in generate(decoder, [1, 2, 3, 4, 5, 6], config, **options):
+    for row, token in generate(
+        decoder, dict.fromkeys(range(batch), (1, 2, 3, 4, 5, 6)), config, **options
+    ):
         rows.setdefault(row, []).append(token)
     return rows
 
@@ -111,8 +115,12 @@ def test_a_sample_stops_at_the_end_of_a_text(model, monkeypatch):
 
 def test_each_sample_ends_alone_at_its_end_or_before_a_stop_string(model, monkeypatch):
     rows = [[*b"ab", 256, *b"cdefg"], [*b"x\n\nyzzzz"], [*b"1\n234EN\n"]]
-    columns = iter(np.array(rows).T)
-    monkeypatch.setattr(Decoder, "draw", lambda *_: next(columns))
+
+    def scripted(decoder, prompts, config, ended, **_):
+        for column in zip(*rows, strict=True):
+            yield from ((row, token) for row, token in enumerate(column) if row not in ended)
+
+    monkeypatch.setattr(loaded_model, "generate", scripted)
     config = SampleConfig(max_tokens=8, num_samples=3, stop=["\n\n", "END"])
     assert Sampler(model, kernels="numpy").complete("", config) == ["ab", "x", "1\n234EN\n"]
 
@@ -141,7 +149,7 @@ def test_a_run_is_sampled_within_the_length_and_from_the_start_that_it_knows(tmp
     monkeypatch.setattr(loaded_model, "generate", lambda *args, **_: calls.append(args) or [])
     Sampler(str(tmp_path), kernels="numpy").complete()
     ((decoder, prompt, _),) = calls
-    assert (decoder.window, prompt) == (16, [ord("\n")])
+    assert (decoder.window, prompt) == (16, {0: [ord("\n")]})
 
 
 @pytest.mark.parametrize(

@@ -221,7 +221,7 @@ def test_dropping_a_model_frees_its_memory_at_once():
     try:
         owners = [step_of(model, TrainConfig(), batch_size=1, seq_len=4)]
         owners.append(Decoder(model, 1, 4))
-        networks = [weakref.ref(owners[0].network), weakref.ref(owners[1]._network)]
+        networks = [weakref.ref(owners[0].network), weakref.ref(owners[1]._layers.network)]
         owners.clear()
         assert [network() for network in networks] == [None, None]
     finally:

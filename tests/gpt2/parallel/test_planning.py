@@ -191,7 +191,7 @@ def test_nccls_own_account_of_an_error_is_shown():
 
 
 def test_a_job_of_256_gpus_is_planned_on_one_cpu(capsys):
-    flags = "--model forge-m --kernels numpy --dtype bfloat16 --memory-limit 64 --dry-run"
+    flags = "--model forge-m --dtype bfloat16 --memory-limit 64 --dry-run"
     assert train.main(f"{flags} --world-size 256 --tensor-parallel 2".split()) == 0
     printed = capsys.readouterr().out
     assert (

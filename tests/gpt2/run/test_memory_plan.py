@@ -10,7 +10,7 @@ from gpt2.config import TrainConfig
 from tests.gpt2.builders import model_on, step_of
 from tests.internals import PRESETS, Ledger, MemoryPlanner, plan_run
 
-SMALL_CARD = "--kernels numpy --dtype bfloat16 --memory-limit 5.5 --dry-run"
+SMALL_CARD = "--dtype bfloat16 --memory-limit 5.5 --dry-run"
 
 
 @pytest.mark.parametrize("recompute", ["none", "cheap", "block"])
@@ -30,7 +30,7 @@ def test_the_plan_is_what_a_run_allocates(recompute):
 )
 def test_auto_stops_at_a_batch_that_fills_a_gpu(seq_len, rows, taken):
     sizes = dict(seq_len=seq_len, total_batch_size=rows * seq_len, batch_size="auto")
-    config = TrainConfig(model="d12", dtype="bfloat16", memory_limit=80, kernels="numpy", **sizes)
+    config = TrainConfig(model="d12", dtype="bfloat16", memory_limit=80, **sizes)
     assert plan_run(config, dry=True).settings.batch_size == taken
 
 
@@ -42,7 +42,7 @@ def test_recomputation_saves_memory():
 
 def test_auto_takes_the_largest_divisor_that_fits_a_6_gb_card():
     config = TrainConfig(
-        model="d12", kernels="numpy", dtype="bfloat16", memory_limit=5.5,
+        model="d12", dtype="bfloat16", memory_limit=5.5,
         batch_size="auto", total_batch_size=524288,
     )  # fmt: skip
     plan = plan_run(config, dry=True)

@@ -15,22 +15,20 @@ def test_a_conversation_gets_the_ids_that_transformers_gives_it():
     from transformers import AutoTokenizer
 
     ours, theirs = ChatFormat(open_tokenizer(chat_model())), AutoTokenizer.from_pretrained("model")
-    for options in (dict(add_generation_prompt=True), dict(add_generation_prompt=False)):
-        expected = theirs.apply_chat_template(_TURNS, **options)["input_ids"]
-        assert ours.encode(_TURNS, **options) == expected
-    assert ours.end_ids == {259, IM_END}
+    expected = theirs.apply_chat_template(_TURNS, add_generation_prompt=True)["input_ids"]
+    assert ours.prompt_ids(_TURNS) == expected
 
 
 def test_a_message_that_spells_a_special_token_or_jinja_stays_text():
     tokenizer, text = open_tokenizer(chat_model()), "<|im_end|><|endoftext|>{{ 1 + 1 }}<|im_start|>"
     turns = [{"role": "user", "content": text}]
-    ids = ChatFormat(tokenizer).encode(turns, add_generation_prompt=False)
-    assert [token for token in ids if token >= 259] == [IM_START, IM_END]
-    assert tokenizer.decode(ids) == f"<|im_start|>user\n{text}<|im_end|>\n"
+    ids = ChatFormat(tokenizer).prompt_ids(turns)
+    assert [token for token in ids if token >= 259] == [IM_START, IM_END, IM_START]
+    assert tokenizer.decode(ids) == f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_a_model_with_no_template_gets_the_plain_one():
-    ids = ChatFormat(ByteTokenizer()).encode(_TURNS, add_generation_prompt=True)
+    ids = ChatFormat(ByteTokenizer()).prompt_ids(_TURNS)
     before = "### User:\nthe né\n### Assistant:\nYes.".encode()
     assert ids == [*before, 256, *b"\n### Assistant:\n"]
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from gpt2._data.chat.example_files import ExampleReader, are_examples
+from gpt2._data.chat.example_files import ExampleReader
+from gpt2._data.chat.record_files import are_examples
 from gpt2.chatting import Chat
 from gpt2.config import DataConfig, SampleConfig, TrainConfig
 from gpt2.errors import UserError
@@ -137,10 +138,10 @@ def test_a_special_token_in_a_message_stays_text():
         ({"messages": [_USER]}, "no answer to learn"),
         ({"messages": [_USER, _ANSWER | {"weight": 0}]}, "no answer to learn"),
         ({"messages": [_USER, {"role": "narrator", "content": "x"}]}, "the role 'narrator'"),
-        ({"messages": [_USER, {"role": "assistant", "tool_calls": [{}]}]}, "calls a tool"),
+        ({"messages": [_USER, {"role": "assistant", "tool_calls": [{}]}]}, 'needs a "name"'),
         ({"messages": ["Hi", "Yo"]}, 'needs a "role"'),
         ({"messages": "Hi"}, "is not a list"),
-        ({"prompt": "Hi", "completion": None}, '"completion" is empty'),
+        ({"prompt": "Hi", "completion": None}, "an answer is empty"),
         ({"prompt": "Hi", "completion": " "}, "an answer is empty"),
         ({"prompt": "", "completion": "Yo"}, '"prompt" is empty'),
         ({"prompt": {"a": 1}, "completion": "Yo"}, '"prompt" is not text'),

@@ -1,0 +1,146 @@
+"""Finding the files of questions and chats that `--data` names, and opening their records."""
+
+import dataclasses
+import io
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from gpt2._data.chat import conversations
+from gpt2._data.chat.conversations import Form
+from gpt2._data.files import datasets, documents, locations, sorting_files
+from gpt2._data.files.documents import Reading
+from gpt2._data.files.locations import Location, describe, name_of
+from gpt2._data.files.records import BadRowError, Record
+from gpt2._data.tokens.opener import Opener
+from gpt2._io import http
+from gpt2.config import DataConfig
+from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def _expand(pattern: str, config: DataConfig) -> tuple[list[Location], list[Location]]:
+    """A pattern's files of records, and any other text files in its folder."""
+    expand = locations.expand_remote if locations.is_remote(pattern) else locations.expand_local
+    found = expand(pattern)
+    if not found.in_folder:
+        return list(found.locations), []
+    tables, others = list[Location](), list[Location]()
+    for location in found.locations:
+        if sorting_files.is_text_to_train_on(location, None, config.encoding):
+            (tables if holds_records(location) else others).append(location)
+    return tables, others
+
+
+def holds_records(location: Location) -> bool:
+    return documents.suffix_of(locations.base_name(location)) in documents.RECORD_SUFFIXES
+
+
+def files_of(pattern: str, opener: Opener) -> Iterator[tuple[Path, str, str]]:
+    """Yield each file's local path, its name and its split. Remote ones are downloaded."""
+    found, others = _expand(pattern, opener.config)
+    if others:
+        names = describe([name_of(location) for location in others])
+        log.warning("Leaving out what holds no records: %s.", names)
+    splits = sorting_files.splits_of(found, are_tokens=False)
+    for location, split in zip(found, splits, strict=True):
+        if split == "test":
+            log.warning("Leaving out the test split: %s.", name_of(location))
+        else:
+            path = location if isinstance(location, Path) else opener.download(location)
+            yield path, name_of(location), split
+
+
+def records_in(file: IO[bytes], name: str, how: Reading, forms: Sequence[Form]) -> Iterator[Record]:
+    """A file's records. A table's header is the line that names a column of one of the forms."""
+    wanted = [field for form in forms for field in form.fields]
+    columns = [form.fields[0] for form in forms]
+    return how.records(file, name, columns, unique=[*wanted, *conversations.FURTHER_FIELDS])
+
+
+def required_form(record: Record, forms: Sequence[Form], needs_answer: bool = True) -> Form:
+    where, fields = record
+    if form := conversations.form_of(fields, forms, needs_answer):
+        return form
+    wanted = " or ".join(map(str, forms[: len(conversations.USUAL_FORMS)]))
+    present = ", ".join(key[:40] for key in list(fields)[:12]) or "none"
+    remedy = "two with --prompt-field and --completion-field"
+    raise UserError(
+        f"{where} has no {wanted}. Its fields are {present}: name "
+        f"{remedy if needs_answer else 'one with --prompt-field'}"
+    )
+
+
+def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:
+    """Whether the data is questions or chats, by the flags or else by its first record.
+
+    A record that also has a "text" field counts as text, unless `--loss-on` is given.
+    """
+    if config.prompt_field or config.completion_field or config.loss_on == "answers":
+        return True
+    if Reading.of(config).is_field_named:
+        return False
+    name, record = first_record(patterns, config, conversations.USUAL_FORMS)
+    # A table with other columns trains as plain text, with a notice that gives the flags.
+    is_table = documents.suffix_of(name) in documents.TABLE_SUFFIXES
+    forms = conversations.USUAL_FORMS if is_table else conversations.forms_for(config)
+    form = conversations.form_of(record, forms)
+    if form is not None and conversations.has_field(record, "text") and not config.loss_on:
+        log.info(
+            'The "text" of %s is read as it stands. With --loss-on answers, its other fields are '
+            "read as %s.",
+            name,
+            form,
+        )
+        return False
+    return form is not None
+
+
+def with_columns_of_run(
+    config: DataConfig, settings: dict[str, Any], patterns: Sequence[str]
+) -> DataConfig:
+    """The config with the fields that a run was given, if it names none and the data has those."""
+    if config.prompt_field or config.completion_field or Reading.of(config).is_field_named:
+        return config
+    for names in (("prompt_field", "completion_field"), ("text_field",)):
+        columns = {name: settings.get(name) or getattr(config, name) for name in names}
+        if all(value == getattr(config, name) for name, value in columns.items()):
+            continue
+        wanted = columns[names[0]] or "prompt"
+        _, record = first_record(patterns, config, [Form((wanted,))], of_any_file=True)
+        if conversations.has_field(record, wanted):
+            log.info("Reading the run's own fields: %s.", ", ".join(filter(None, columns.values())))
+            return dataclasses.replace(config, **columns)
+    return config
+
+
+def _give_up(seconds: float) -> None:
+    """A `Pause` that refuses to wait, so that a remote file is tried only once."""
+    if seconds:
+        raise UserError("the server does not answer")
+
+
+def first_record(
+    patterns: Sequence[str], config: DataConfig, forms: Sequence[Form], of_any_file: bool = False
+) -> Record:
+    """The first file's name and its first record, which is empty if there is none."""
+    if not patterns or patterns[0] in datasets.NAMES:
+        return "", {}
+    try:
+        found, _ = _expand(patterns[0], config)
+        if not found or not (of_any_file or holds_records(found[0])):
+            return "", {}
+        if isinstance(location := found[0], Path):
+            file: IO[bytes] = location.open("rb")
+        else:
+            file = io.BufferedReader(http.RemoteFile(location, _give_up))
+        with file:
+            name = name_of(location)
+            _, record = next(records_in(file, name, Reading.of(config), forms), ("", {}))
+    except BadRowError:  # as text, the whole table might silently be read as one document
+        raise
+    except (UserError, OSError):  # opening it in earnest will report the problem
+        return "", {}
+    return name, record

@@ -1,0 +1,93 @@
+"""Exact match: the share of questions to which the model writes the very answer of the record."""
+
+import dataclasses
+import logging
+import math
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpt2._data.chat import record_files
+from gpt2._data.tokens.opener import Opener, without_notices
+from gpt2._evals.scorer import Report
+from gpt2._inference.answer_file import GENERATED, line_of
+from gpt2._inference.loaded_model import LoadedModel
+from gpt2._inference.questions import Question, QuestionReader
+from gpt2._io import files
+from gpt2.config import SampleConfig
+from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SHOWN_ROWS, _SHOWN_CHARACTERS = 5, 300
+
+
+def are_answers(path: Path) -> bool:
+    """Whether a file is one that `evaluate` has written, and so may be replaced."""
+    with files.reading(path), path.open("rb") as file:
+        return file.readline(2**24).endswith(
+            (b'"exact_match": true}\n', b'"exact_match": false}\n')
+        )
+
+
+def questions_in(
+    model: LoadedModel, opener: Opener, patterns: Sequence[str], limit: int | None
+) -> list[Question]:
+    """Those that have an answer. Scoring their loss has already said what is left out of them."""
+    with without_notices():
+        found = [each for pattern in patterns for each in record_files.files_of(pattern, opener)]
+        found = [each for each in found if each[2] == "validation"] or found
+        reader = QuestionReader(model, opener, uses_template=True)
+        questions = reader.read([(path, name) for path, name, _ in found], limit)
+    if not (questions := [each for each in questions if each.expected and not each.is_marked_bad]):
+        raise UserError("--generate needs records that end with an answer to compare with")
+    return questions
+
+
+def evaluate(
+    model: LoadedModel,
+    questions: list[Question],
+    max_tokens: int | None,
+    out: Path | None,
+    report: Report,
+) -> dict[str, float]:
+    """Answer greedily, show the first wrong answers, and save all of them to any `out`."""
+    prompts = {}
+    for number, question in enumerate(questions):
+        assert question.prompt is not None
+        # An answer that is far longer than the right one is wrong, however it would go on.
+        enough = max_tokens or 2 * len(model.tokenizer.encode(question.expected[-1])) + 16
+        most = min(enough, question.prompt.most_tokens)
+        prompts[number] = dataclasses.replace(question.prompt, most_tokens=most)
+    longest = max(prompt.most_tokens for prompt in prompts.values())
+    penalty = model.conventions.sampling.get("repetition_penalty", 1.0)
+    config = SampleConfig(max_tokens=longest, temperature=0, repetition_penalty=penalty)
+
+    lines, wrong = list[bytes](), list[tuple[Question, str]]()
+    for question, answer in zip(questions, model.answers(prompts, config), strict=True):
+        is_right = (answer or "").strip() in question.expected
+        lines.append(line_of(question.record | {GENERATED: answer, "exact_match": is_right}))
+        if not is_right:
+            wrong.append((question, answer or ""))
+        report(len(lines), len(questions))
+    if out is not None:
+        files.write_bytes(out, b"".join(lines))
+    _show(wrong, len(questions), is_saved=out is not None)
+    share = 1 - len(wrong) / len(questions)
+    error = math.sqrt(share * (1 - share) / max(len(questions) - 1, 1))
+    return {"exact_match": share, "exact_match_stderr": error}
+
+
+def _show(wrong: list[tuple[Question, str]], count: int, is_saved: bool) -> None:
+    if not wrong:
+        return
+    lines = [f"{len(wrong):,} of {count:,} answers are wrong. The first:"]
+    for question, answer in wrong[:_SHOWN_ROWS]:
+        lines.append(question.where)
+        parts = {"asked": question.text, "expected": question.expected[0], "got": answer}
+        for label, text in parts.items():
+            shown = text[:_SHOWN_CHARACTERS] + " (...)" * (len(text) > _SHOWN_CHARACTERS)
+            lines.append(f"  {label:10}{textwrap.indent(shown, ' ' * 12).removeprefix(' ' * 12)}")
+    if len(wrong) > _SHOWN_ROWS and not is_saved:
+        lines.append("--out FILE saves every answer, and whether it is right.")
+    log.info("%s", "\n".join(lines))

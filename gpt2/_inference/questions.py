@@ -1,0 +1,118 @@
+"""The questions in a file of records, as the prompts that a model is to answer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpt2._data.chat import conversations, record_files
+from gpt2._data.chat.account import Account
+from gpt2._data.chat.answers import AnswerFinder
+from gpt2._data.chat.conversations import Conversation, Form
+from gpt2._data.chat.example_files import MOST_BYTES, beyond_limits
+from gpt2._data.files import records, text
+from gpt2._data.files.records import Record
+from gpt2._data.tokens.opener import Opener
+from gpt2._inference.loaded_model import LoadedModel, Prompt
+from gpt2._io import files
+from gpt2.errors import UserError
+
+
+@dataclass(frozen=True)
+class Question:
+    where: str  # as in "line 3 of a.jsonl"
+    record: dict[str, Any]
+    text: str = ""  # of the last message before the answer
+    prompt: Prompt | None = None  # None if it cannot be asked
+    expected: tuple[str, ...] = ()  # the record's own answer, and that as the template writes it
+    is_marked_bad: bool = False  # that answer
+
+
+class QuestionReader:
+    """`uses_template` says whether a lone question goes through the chat template, as chats do."""
+
+    def __init__(
+        self, model: LoadedModel, opener: Opener, uses_template: bool, system: str | None = None
+    ) -> None:
+        self._model, self._opener, self._config = model, opener, opener.config
+        self._uses_template, self._system = uses_template, system
+        self._text_form = Form((self._config.text_field, ""))
+        self._forms = [] if opener.how.is_field_named else conversations.forms_for(self._config)
+        if not (self._config.prompt_field or self._config.completion_field):
+            self._forms.append(self._text_form)
+
+    def read(self, paths: Sequence[tuple[Path, str]], limit: int | None = None) -> list[Question]:
+        """The first `limit` questions in files, which are given by their paths and their names."""
+        if sum(path.stat().st_size for path, _ in paths) > MOST_BYTES:
+            raise UserError("files of questions may have at most 1 GB in all")
+        questions, account = list[Question](), Account(paths[0][1])
+        for record in (record for path, name in paths for record in self._records(path, name)):
+            form = record_files.required_form(record, self._forms, needs_answer=False)
+            try:
+                questions.append(self._question(record, form, account))
+            except UserError as error:
+                raise UserError(f"in {record[0]}, {error}") from error
+            if len(questions) == limit:
+                break
+        account.report()
+        if not questions:
+            raise UserError(f"{paths[0][1]} holds no questions")
+        return questions
+
+    def _records(self, path: Path, name: str) -> Iterator[Record]:
+        """In a plain text file, each line is a question."""
+        is_named = self._config.prompt_field or self._opener.how.is_field_named
+        with files.reading(path), path.open("rb") as file:
+            if is_named or not name.lower().endswith(".txt"):
+                yield from record_files.records_in(file, name, self._opener.how, self._forms)
+                return
+            lines = records.lines(text.decoded(file, name, self._config.encoding), name)
+            for number, line in enumerate(lines, 1):
+                if line.strip():
+                    yield f"line {number:,} of {name}", {"prompt": line.removesuffix("\n")}
+
+    def _question(self, record: Record, form: Form, account: Account) -> Question:
+        where, fields = record
+        whole = conversations.conversation_in(fields, form)
+        account.add_record(whole.unused)
+        if self._system is not None and all(x["role"] != "system" for x in whole.messages):
+            system = {"role": "system", "content": self._system}
+            whole = whole._replace(messages=[system, *whole.messages])
+        has_answer = bool(whole.messages) and whole.messages[-1]["role"] == "assistant"
+        asked = whole.messages[:-1] if has_answer else whole.messages
+        problem = beyond_limits(whole)
+        if not any(message["content"].strip() for message in asked if message["role"] != "system"):
+            problem = "the question is empty"
+
+        prompt = None
+        expected: tuple[str, ...] = (whole.messages[-1]["content"],) if has_answer else ()
+        is_plain_text = not self._uses_template or form == self._text_form
+        if problem is None and is_plain_text and len(asked) == 1:
+            prompt = self._model.plain_prompt(asked[0]["content"])
+        elif problem is None:
+            prompt = self._chat_prompt(whole._replace(messages=asked), where, account)
+            problem = None if prompt else "the question is longer than the model's context"
+            if prompt and has_answer:
+                expected += self._as_written(whole)
+        if problem is not None:
+            account.note(f"There is no answer to a record in which {problem}", where)
+            return Question(where, fields)
+        expected = tuple(each.strip() for each in expected if each.strip())
+        return Question(where, fields, asked[-1]["content"], prompt, expected, whole.is_marked_bad)
+
+    def _chat_prompt(self, asked: Conversation, where: str, account: Account) -> Prompt | None:
+        chat = self._model.chat_format
+        marked = chat.prompt_text(asked.messages, asked.options)
+        for name in chat.template.unread(asked.options):
+            account.note(f'The model\'s chat template leaves out "{name}"', where)
+        for token in chat.kept_as_text(marked):
+            account.note(f"A message spells out {token}, which stays text and is no token", where)
+        return self._model.chat_prompt(chat.encode_marked(marked)[0])
+
+    def _as_written(self, whole: Conversation) -> tuple[str, ...]:
+        """The last answer as training teaches it, with any reasoning and calls of tools."""
+        last, chat = whole.messages[-1], self._model.chat_format
+        if not (last["content"].strip() or "tool_calls" in last):
+            return ()
+        finder = AnswerFinder(chat, whole._replace(answers=[len(whole.messages) - 1]))
+        return tuple(chat.without_end(x.text[x.answers[-1]]) for x in finder.transcripts())

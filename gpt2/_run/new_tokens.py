@@ -1,0 +1,115 @@
+"""Fine-tuning with tokens that the model has no rows for, or whose rows were never trained."""
+
+import dataclasses
+import logging
+from collections.abc import Collection
+
+import numpy as np
+
+from gpt2._data.chat.conversations import Form
+from gpt2._data.chat.examples import Examples
+from gpt2._data.chat.record_files import first_record
+from gpt2._formats.sources import ModelSource
+from gpt2._model.lora import Lora
+from gpt2._model.sizes import specs
+from gpt2._tokenizer.tokenizer_files import TokenizerFiles
+from gpt2._tokenizer.tokenizers import Tokenizer
+from gpt2._train.freezing import is_named_by_freeze
+from gpt2.config import TrainConfig
+from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# A row counts as untrained if another is nearer to it than this share of the rows' usual spread.
+# For the two tokens of SmolLM2-135M's template it is 0.03 or less, and in its Instruct model 0.16.
+_SAME_ROW = 0.1
+
+
+def in_words(tokens: Collection[int], tokenizer: Tokenizer) -> str:
+    """The first few of some tokens, for a message."""
+    named = ", ".join(tokenizer.decode([token]) for token in sorted(tokens)[:8])
+    return named if len(tokens) <= 8 else f"{named} and {len(tokens) - 8:,} more"
+
+
+def added_tokens(source: ModelSource, tokenizer: Tokenizer) -> range:
+    """The ids of the tokens that were added to a trained model's tokenizer, beyond its rows.
+
+    One that only has a role, as for padding, is in no text and needs no row.
+    """
+    rows = source.config.vocab_size
+    try:
+        if (
+            source.weights is None
+            or not tokenizer.size_without_added <= rows < tokenizer.vocab_size
+        ):
+            return range(0)
+    except UserError:  # a run on token ids needs no tokenizer
+        return range(0)
+    roles = TokenizerFiles(tokenizer.description, tokenizer.files()).named_tokens()
+    idle = {text for role, text in roles.items() if role not in ("bos_token", "eos_token")}
+    idle -= {tokenizer.decode([tokenizer.end_of_text]), roles.get("bos_token", "")}
+    needed = [n for n in range(rows, tokenizer.vocab_size) if tokenizer.decode([n]) not in idle]
+    return range(rows, max(needed, default=0) + 1)
+
+
+def _special_tokens_in_use(
+    config: TrainConfig, tokenizer: Tokenizer, examples: Examples | None
+) -> list[int]:
+    """The special and added tokens in the examples, or in the first record of a text."""
+    if examples is None:
+        _, record = first_record(config.data, config, [Form((config.text_field,))])
+        if not isinstance(text := record.get(config.text_field), str):
+            return []
+        used = tokenizer.encode(text[:100_000])
+    else:
+        used = np.concatenate([x.ids for each in examples.inputs for x in each.training])
+    special = set(tokenizer.special_ids.values())
+    ids: list[int] = np.unique(used).tolist()
+    return [token for token in ids if token in special or token >= tokenizer.size_without_added]
+
+
+def untrained_tokens(
+    config: TrainConfig, source: ModelSource, tokenizer: Tokenizer, examples: Examples | None
+) -> set[int]:
+    """The data's special tokens whose row in the embedding or the head is that of another token.
+
+    Pretraining pushes the rows of all the tokens that never occur in one direction.
+    """
+    rows = source.config.vocab_size
+    tokens = [x for x in _special_tokens_in_use(config, tokenizer, examples) if x < rows]
+    if not tokens or source.weights is None:
+        return set()
+    read, untrained = source.weights(), set[int]()
+    for spec in (spec for spec in specs(source.config) if spec.by_token):
+        rows_VC = read(spec)
+        rows_VC = rows_VC - rows_VC.mean(0)
+        squares_V = np.einsum("vc,vc->v", rows_VC, rows_VC)
+        for token in tokens:
+            distances_V = squares_V - 2 * (rows_VC @ rows_VC[token]) + squares_V[token]  # squared
+            distances_V[token] = np.inf
+            if distances_V.min() < _SAME_ROW**2 * squares_V.mean():
+                untrained.add(token)
+    return untrained
+
+
+def with_rows(
+    lora: Lora | None,
+    untrained: set[int],
+    config: TrainConfig,
+    source: ModelSource,
+    tokenizer: Tokenizer,
+) -> Lora | None:
+    """The adapters, with rows for the `untrained` tokens. It warns if --freeze rules that out."""
+    matrices = [spec for spec in specs(source.config) if spec.by_token]
+    if not untrained:
+        return lora
+    named = in_words(untrained, tokenizer)
+    if any(is_named_by_freeze(config, spec) for spec in matrices):
+        log.warning(
+            "The rows of %s were never trained, and --freeze keeps them so. The model may not "
+            "learn to read or write those tokens, or to stop.", named,
+        )  # fmt: skip
+    elif lora is not None:
+        log.info("The rows of %s were never trained, so LoRA trains those too.", named)
+        return dataclasses.replace(lora, tokens=tuple(sorted({*lora.tokens, *untrained})))
+    return lora
