@@ -92,8 +92,10 @@ def _named(model: Any, *endings: str) -> list[nn.Module]:
     return [module for module in model.modules() if is_theirs(type(module))]
 
 
-def _mask(*, batch_size: int, q_length: int, kv_length: int, **options: Any) -> Tensor | None:
+def _mask(**options: Any) -> Tensor | None:
     """PyTorch's mask; or for packed rows with no padding, each token's document as (B, T)."""
+    batch_size, kv_length = options["batch_size"], options["kv_length"]
+    q_length = options.get("q_length") or len(options["cache_position"])  # before transformers 5.4
     sees = options.get("mask_function", causal_mask_function)
     is_packed = (
         sees is not causal_mask_function
@@ -103,8 +105,9 @@ def _mask(*, batch_size: int, q_length: int, kv_length: int, **options: Any) -> 
         and getattr(options.get("config"), "is_causal", True)
     )
     if not is_packed:
-        return sdpa_mask(batch_size=batch_size, q_length=q_length, kv_length=kv_length, **options)
-    rows, times = (torch.arange(n, device=options["device"]) for n in (batch_size, q_length))
+        return sdpa_mask(**options)
+    device = options["device"] if "q_length" in options else options["cache_position"].device
+    rows, times = (torch.arange(n, device=device) for n in (batch_size, q_length))
     goes_on = sees(rows[:, None], rows[:1], times[None], (times - 1).clamp(min=0)[None])
     return torch.cumsum(~goes_on.expand(batch_size, -1), 1)
 

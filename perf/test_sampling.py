@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 from gpt2._backend.choice import select_backend
 from gpt2._formats.sources import open_model
 from gpt2._inference.generation import generate
+from gpt2._inference.loaded_model import LoadedModel
 from gpt2._model.decoder import Decoder
 from gpt2._model.model import Model
 from gpt2.config import SampleConfig
@@ -97,3 +99,53 @@ def test_beside_llama_cpp(dtype, race, rehearsal, tmp_path):
 
     result = Result(f"sample SmolLM2-135M in {dtype}, 64 tokens", tokens=64)
     race(result, {OURS: _timed(ours), "llama.cpp": theirs}, 5)
+
+
+def _questions(count):
+    """Of different lengths. Some get a short answer, and some one that reaches the limit."""
+    forms = [
+        "What is the capital of {}?",
+        "Name one river in {}. Answer with its name alone.",
+        "I am going to {} for a week in spring, with two children and a small budget. What should "
+        "we see first, and why?",
+        "Is {} in Europe? Say yes or no.",
+    ]
+    places = ["France", "Peru", "Japan", "Kenya", "Norway", "India", "Canada", "Egypt"]
+    places += ["Brazil", "Spain", "China", "Chile", "Poland", "Ghana", "Nepal", "Italy"]
+    return [form.format(place) for place in places for form in forms][:count]
+
+
+@pytest.mark.parametrize("peer", ["one by one", "transformers"])
+def test_answering_a_file(peer, race, rehearsal):
+    """In fp32, greedily. All contenders must give the same answers."""
+    transformers = pytest.importorskip("transformers")
+    if rehearsal or on_gpu():
+        pytest.skip("needs SmolLM2's weights, and a machine with no GPU")
+    name, config = "HuggingFaceTB/SmolLM2-135M-Instruct", SampleConfig(max_tokens=64, temperature=0)
+    ours = LoadedModel(name, None, select_backend("auto", dtype="float32"))
+    chats = [[{"role": "user", "content": question}] for question in _questions(64)]
+    prompts = dict(enumerate(ours.chat_prompt(ours.chat_format.prompt_ids(x)) for x in chats))
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    expected = list(ours.answers(prompts, config))
+
+    def in_batches_of(size):
+        assert list(ours.answers(prompts, config, size)) == expected
+
+    def theirs(size):
+        answers = []
+        for start in range(0, len(prompts), size):
+            rows = [prompts[number].ids for number in range(start, start + size)]
+            longest = max(map(len, rows))
+            ids = torch.tensor([[-1] * (longest - len(row)) + row for row in rows])
+            written = model.generate(
+                ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=64, do_sample=False
+            )
+            answers += [ours.tokenizer.decode(row) for row in written[:, longest:].tolist()]
+        assert [answer.partition("<|im_end|>")[0] for answer in answers] == expected
+
+    contenders = {OURS: partial(in_batches_of, 64), "one by one": partial(in_batches_of, 1)}
+    if peer == "transformers":
+        del contenders["one by one"]
+        contenders |= {f"transformers, {size} at once": partial(theirs, size) for size in (32, 64)}
+    result = Result(f"answer 64 questions, beside {peer}")
+    race(result, {label: _timed(work) for label, work in contenders.items()}, 3)

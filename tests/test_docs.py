@@ -129,6 +129,8 @@ _CHECKS = {
     _TRAINS + r"|TrainConfig\(": _trained,
     r"gpt2\.export": _exported,
     r"-m gpt2\.sample": _sampled,
+    r"-m gpt2\.generate": _prints(r"answers.jsonl has all 2 answers"),
+    r"orders\.py": _prints(r"300 orders to orders.csv"),
     r"-m gpt2\.tokenizer": _made_a_tokenizer,
     r"-m gpt2\.plot": _plotted,
     r"-m gpt2\.evaluate": _prints(r"loss +\d\.\d+ .*\n.*perplexity +\d"),
@@ -153,6 +155,7 @@ def a_users_folder(in_an_empty_folder, empty_cache):
     for name in ("book.txt", "other-book.txt", "books/a.txt", "books/b.txt"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(f"{name}\n{text}")
+    Path("questions.txt").write_text("Once upon\nThere were\n")
     Path("crawl").mkdir()
     Path("crawl/a.jsonl.gz").write_bytes(gzip.compress(json.dumps({"content": text}).encode()))
     shutil.copytree(machine.ROOT / "examples", "examples")

@@ -35,8 +35,8 @@ def conventions_of(tokenizer: Tokenizer, stored: dict[str, Any]) -> Conventions:
     ends = [tokenizer.end_of_text]
     if not template.is_plain:
         with contextlib.suppress(UserError):  # only those who use a broken template need to hear
-            _, turn_end = template.special_tokens_around_an_answer()
-            ends += [special[turn_end]] if turn_end else []
+            _, turn_ends = template.special_tokens_around_answers()
+            ends += [special[token] for token in turn_ends]
 
     # A list with no special token is a leftover, such as the 2 that LlamaConfig has by default.
     listed = stored.get("eos_token_id")

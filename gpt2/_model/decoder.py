@@ -109,13 +109,22 @@ class Decoder:
             cache_BH2SD[target, :, :, :length] = cache_BH2SD[source, :, :, :length]
         self._seen_BS[target] = self._seen_BS[source]
 
+    def _layers_for(self, rows: int) -> _Layers:
+        """A CPU pays for each row. A GPU pays for each size's graph, so it keeps a few sizes."""
+        size = rows
+        if not self._model.backend.is_on_host:
+            size = min(1 << (rows - 1).bit_length(), self.batch)
+        elif size not in self._layers_by_size:
+            self._layers_by_size.clear()
+        if size not in self._layers_by_size:
+            self._layers_by_size[size] = _Layers(self._model, self._cache, size)
+        return self._layers_by_size[size]
+
     def feed(self, tokens_B: Sequence[int], positions_B: Sequence[int] | int) -> None:
         """Put one token into each of the first rows, after those at earlier positions."""
         self._rows = rows = len(tokens_B)
-        size = min(1 << (rows - 1).bit_length(), self.batch)  # a GPU records a graph for each size
-        if size not in self._layers_by_size:
-            self._layers_by_size[size] = _Layers(self._model, self._cache, size)
-        self._layers = self._layers_by_size[size]
+        self._layers = self._layers_for(rows)
+        size = self._layers.size
 
         tokens_B1, positions_B1 = np.zeros((2, size, 1), np.int32)  # any other rows are padding
         tokens_B1[:rows, 0], positions_B1[:rows, 0] = tokens_B, positions_B

@@ -44,12 +44,6 @@ def prefill(
         del prompts[:count]
 
 
-def _padded(values: Sequence[int], filler: int) -> NDArray[Any]:
-    """A GPU compiles kernels for each length, so only a few lengths are used."""
-    missing = padded_length(len(values)) - len(values)
-    return np.array([*values, *[filler] * missing], np.int32)
-
-
 class _Pass:
     """One forward pass over some prompts. To the layers, it is the `Cache`."""
 
@@ -71,15 +65,20 @@ class _Pass:
         places = np.unique(sources, return_index=True)[1].tolist()  # the reverse of `sources`
         self._positions = [positions[place] for place in places]
 
-        self._sources_1M = self._on_device(_padded(sources, -1))
-        self._positions_1M = self._on_device(_padded(positions, 0))
-        self._places_1N = self._on_device(_padded(places, -1))
+        self._sources_1M = self._on_device(self._padded(sources, -1))
+        self._positions_1M = self._on_device(self._padded(positions, 0))
+        self._places_1N = self._on_device(self._padded(places, -1))
         config, zeros, dtype = model.config, model.kernels.zeros, model.backend.dtype
-        M, G, D = padded_length(len(sources)), config.queries_per_key, config.head_dim
+        M, G, D = self._sources_1M.shape[1], config.queries_per_key, config.head_dim
         H = config.kv_heads // model.mesh.tensor.size
         self._qkv_1M3HD = zeros((1, M, G + 2, H, D), dtype)
         self._out_1MHD = zeros((1, M, H * G, D), dtype)
         self._lse_1HM = zeros((1, H * G, M), model.backend.full_dtype)
+
+    def _padded(self, values: Sequence[int], filler: int) -> NDArray[Any]:
+        """A GPU compiles kernels for each length, so it gets only a few lengths."""
+        missing = 0 if self._model.backend.is_on_host else padded_length(len(values)) - len(values)
+        return np.array([*values, *[filler] * missing], np.int32)
 
     def _on_device(self, values: NDArray[Any]) -> Array:
         array = self._model.kernels.zeros((1, len(values)), "int32")
@@ -88,7 +87,7 @@ class _Pass:
 
     def run(self) -> None:
         """Each token is a row of the batch, since together they may be longer than the context."""
-        tokens_N, positions_N = _padded(self._tokens, 0), _padded(self._positions, 0)
+        tokens_N, positions_N = self._padded(self._tokens, 0), self._padded(self._positions, 0)
         network = self._model.for_inference(len(tokens_N), 1, self)
         network.set_tokens(tokens_N[:, None], positions_N[:, None])
         network.forward()

@@ -41,6 +41,8 @@ RUNS = {
     "frozen": dict(model="./chats", data="text.txt", context=128, freeze=["wte", "h.0.mlp"]),
     # It validates on unlike text, so its best checkpoint is older than its newest.
     "best": dict(data="text.txt", val_data="unlike.txt", val_every=4, keep_best=True),
+    # Its tokenizer has an added token, which gets a row that LoRA trains.
+    "grown": dict(model="./gpt2", data="pairs.jsonl", lora_rank=2, tokenizer="./longer"),
     # Its second half is a second epoch, whose rows are cut anew.
     "averaged": dict(data="text.txt", new_tokenizer=260, recut=True, ema=0.8),
 }  # fmt: skip
@@ -112,6 +114,7 @@ def _write_data():
     template = {"chat_template.jinja": b"{% for m in messages %}{{ m.content }}:{% endfor %}"}
     for name, content in (ByteTokenizer().files() | template).items():
         Path("terse", name).write_bytes(content)
+    (shutil.copytree("terse", Path("longer")) / "added_tokens.json").write_text('{"25": 257}')
 
 
 def _write():
@@ -122,6 +125,7 @@ def _write():
     _write_local_steps()
     shutil.rmtree("words")  # a checkpoint has its own copy
     shutil.rmtree("terse")
+    shutil.rmtree("longer")
 
 
 if __name__ == "__main__":

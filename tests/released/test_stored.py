@@ -3,7 +3,8 @@
 format_1_tables/ has a run of format 1 on files that are now read in another way: a CSV that was
 plain text then, a special token that was spelled out, and a small file that was all held out.
 format_2_chats/ has more runs of format 2, written by commit 744d07f: on packed chats of several
-turns, with --freeze, and with --keep-best.
+turns, with --freeze, and with --keep-best. format_2_edges/ has runs by that commit on records that
+are now read in another way: with tools, reasoning, labels, their own end tokens, and so on.
 """
 
 import json

@@ -93,16 +93,20 @@ class AnswerFinder:
     def located(self, text: str, messages: Sequence[Message], index: int) -> tuple[str, slice]:
         """The text of some messages, and where in it one answer is.
 
-        It renders them with a placeholder for that answer, and compares the two texts. If the
-        template ends the last message with no special token, the text gets end-of-text there.
+        If the template ends the last message with no special token, it gets end-of-text there.
         """
+        prompt = self.render(messages[:index], as_prompt=True) if index else None
+        as_it_is = f"{prompt}{self._chat.marked(messages[index]['content'])}"
+        if prompt and text.startswith(as_it_is + self._chat.marked_turn_end):
+            return text, slice(len(prompt), len(as_it_is + self._chat.marked_turn_end))
+
+        # The template changes something. Rendering a placeholder for the answer shows what.
         stand_in = uuid.uuid4().hex
         changed = list(messages)
         changed[index] = {**messages[index], "content": stand_in}
         before, found, after = self.render(changed).partition(stand_in)
         if not found:
             raise UserError("the model's chat template leaves out an answer of this conversation")
-        prompt = self.render(messages[:index], as_prompt=True) if index else None
         start = len(prompt) if prompt and text.startswith(prompt) else _common_length(before, text)
         stop = len(text) - _common_length(after[::-1], text[::-1])
         if end := re.match(rf"\s*{self._chat.any_marked.pattern}", text[stop:]):

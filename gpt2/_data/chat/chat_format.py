@@ -58,11 +58,11 @@ class ChatFormat:
         names = sorted((token.content for token in special.values()), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, names)))
 
-        written, turn_end = self.template.special_tokens_around_an_answer()
+        written, turn_ends = self.template.special_tokens_around_answers()
         self.reserved = {END_OF_TEXT, *written, *self.template.tokens.values()}
         self.reserved -= {"<think>", "</think>"}  # which the model writes too
         self.marked_end_of_text = self._mark + end_of_text
-        self.marked_turn_end = self._mark + (turn_end or end_of_text)
+        self.marked_turn_end = self._mark + (*turn_ends, end_of_text)[0]
         self.any_marked = re.compile(f"{self._mark}(?:{self._special.pattern})")
 
     def guarded(self, value: Any, is_answer: bool = False) -> Any:

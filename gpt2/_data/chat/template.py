@@ -1,5 +1,6 @@
 """A model's chat template, which turns a list of messages into the text that the model sees."""
 
+import contextlib
 import datetime
 import re
 import uuid
@@ -59,11 +60,17 @@ class ChatTemplate:
         source = self._source_for(options)
         return [name for name in options if not re.search(rf"\b{re.escape(name)}\b", source)]
 
-    def special_tokens_around_an_answer(self) -> tuple[set[str], str | None]:
-        """The special tokens that the template writes in an exchange, and any that ends it."""
-        answer = uuid.uuid4().hex
+    def special_tokens_around_answers(self) -> tuple[set[str], list[str]]:
+        """The special tokens that the template writes in a chat, and those that end an answer.
+
+        A few templates end the last answer with another token than earlier ones. That comes first.
+        """
+        answer, special = uuid.uuid4().hex, self._tokenizer.special_ids
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]
-        text = self.render(turns, {"add_generation_prompt": False})
-        written = {token for token in self._tokenizer.special_ids if token in text}
-        after = text.rpartition(answer)[2].lstrip() if answer in text else ""
-        return written, max(filter(after.startswith, written), key=len, default=None)
+        texts = [self.render(turns, {"add_generation_prompt": False})]
+        with contextlib.suppress(UserError):  # it may take only one exchange
+            texts.append(self.render([*turns, turns[0]], {"add_generation_prompt": False}))
+        written = {token for token in special for text in texts if token in text}
+        rests = [text.rpartition(answer)[2].lstrip() for text in texts if answer in text]
+        ends = [max(filter(rest.startswith, written), key=len, default="") for rest in rests]
+        return written, list(filter(None, ends))

@@ -15,13 +15,17 @@ import requests
 import torch
 
 from gpt2 import export
+from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._formats import gguf_tokenizer
+from gpt2.chatting import Chat
+from gpt2.config import SampleConfig
 from gpt2.tokenizing import make_tokenizer
 from tests.compare import assert_close
-from tests.gpt2.builders import lively_weights, model_on, random_rows
-from tests.gpt2.formats.builders import logits_of, logits_of_source, open_model
+from tests.gpt2.builders import lively_weights, model_on, random_rows, run
+from tests.gpt2.formats.builders import logits_of, logits_of_source, open_model, update_json
+from tests.gpt2.inference.builders import CHATML, kite_answers, saved_llama
 from tests.gpt2.parallel.jobs import free_port
-from tests.gpt2.tokenizer.builders import open_tokenizer
+from tests.gpt2.tokenizer.builders import like_llama_2, open_tokenizer
 from tests.internals import ARCHITECTURES, ModelConfig, huggingface
 
 pytestmark = [
@@ -107,7 +111,12 @@ def test_transformers_reads_the_same_model_back(name):
 
 @pytest.mark.parametrize(
     ("dtype", "kind", "step"),
-    [("float16", "F16", 2**-11), ("bfloat16", "BF16", 2**-8), ("q8_0", "Q8_0", 2**-7)],
+    [
+        ("float16", "F16", 2**-11),
+        ("bfloat16", "BF16", 2**-8),
+        ("q8_0", "Q8_0", 2**-7),
+        ("q4_0", "Q4_0", 2**-7),
+    ],
 )
 def test_matrices_are_rounded_and_vectors_are_not(dtype, kind, step):
     import gguf
@@ -118,7 +127,7 @@ def test_matrices_are_rounded_and_vectors_are_not(dtype, kind, step):
     kinds = [
         tensors[f"blk.1.{n}.weight"].tensor_type.name for n in ("ffn_norm", "ffn_up", "ffn_down")
     ]
-    assert kinds == ["F32", kind, "F16" if dtype == "q8_0" else kind]  # the last has rows of 48
+    assert kinds == ["F32", kind, "F16" if dtype[0] == "q" else kind]  # the last has rows of 48
     stored, expected = tensors["token_embd.weight"], weights["wte.weight"]
     error = gguf.dequantize(stored.data, stored.tensor_type) - expected
     assert np.abs(error).max() <= step * np.abs(expected).max()
@@ -194,6 +203,46 @@ def test_llama_cpp_gives_our_ids(steps, name):
     with _llama_cpp() as post:
         theirs = post("tokenize", content=f"{_TEXT}<|im_end|>", add_special=True)["tokens"]
     assert theirs == open_tokenizer("tokenizer.json").encode(f"{_TEXT}<|im_end|>").tolist()
+
+
+@pytest.mark.slow
+@_needs_llama_cpp
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("start", [None, "", "{{ bos_token }}"], ids=["text", "chat", "<s> chat"])
+def test_llama_cpp_gives_the_ids_of_a_tokenizer_like_llama_2s(legacy, start):
+    _saved(MODELS["llama"] | dict(vocab_size=400))
+    like_llama_2().save("model/tokenizer.json")
+    template = "{% for m in messages %}the {{ m.content }}</s>mill {% endfor %}"
+    config = dict(
+        tokenizer_class="LlamaTokenizer", bos_token="<s>", eos_token="</s>", legacy=legacy
+    )
+    config["chat_template"] = None if start is None else start + template
+    update_json("tokenizer_config.json", **config)
+    assert _export() == 0
+    ours, messages = open_tokenizer("./model"), [{"role": "user", "content": f"otter {_TEXT}"}]
+    with _llama_cpp() as post:
+        text, expected = _TEXT, [1, *ours.encode(_TEXT)]
+        if start is not None:
+            text = post("apply-template", messages=messages)["prompt"]
+            expected = [1] * (not start) + ChatFormat(ours).prompt_ids(messages)
+        assert post("tokenize", content=text, add_special=True)["tokens"] == expected
+
+
+@pytest.mark.slow
+@_needs_llama_cpp
+def test_a_base_model_tuned_by_lora_stops_in_llama_cpp_where_it_does_in_chat():
+    """llama.cpp knows <|im_end|> by its name, so this template ends a turn with another token."""
+    saved_llama("{{ bos_token }}" + CHATML.replace("<|im_end|>", "<|spare_3|>"), spare_tokens=20)
+    flags = f"--data {kite_answers()} --lora-rank 8 --lora-targets all --lr 0.01 --steps 60"
+    assert run(flags, base="--kernels numpy --model ./model --out run") == 0
+    assert Chat("./run").reply("the otter", SampleConfig(temperature=0)) == "blue kite"
+    assert export.main(["--model", "./run", "--out", "model.gguf"]) == 0
+    messages = [{"role": "user", "content": "the otter"}]
+    with _llama_cpp() as post:
+        assert post("apply-template", messages=messages)["prompt"].startswith("<|im_start|>user")
+        reply = post("v1/chat/completions", messages=messages, temperature=0, max_tokens=12)
+    (choice,) = reply["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("blue kite", "stop")
 
 
 @pytest.mark.slow

@@ -26,7 +26,13 @@ def _examples(lengths):
     """About the second half of each is scored."""
     rng = np.random.default_rng(0)
     return [
-        Example(rng.integers(0, 67, n + 1, np.int32), np.arange(n + 1) > n // 2, n // 2 + 1, slice(0), "")
+        Example(
+            rng.integers(0, 67, n + 1, np.int32),
+            np.arange(n + 1) > n // 2,
+            n // 2 + 1,
+            slice(0),
+            "",
+        )
         for n in lengths
     ]
 

@@ -14,14 +14,22 @@ from safetensors.numpy import load_file
 
 from gpt2 import export, sample
 from tests import machine
-from tests.gpt2.builders import assert_same_history, history, run, write_tokenizer
+from tests.gpt2.builders import (
+    assert_same_history,
+    history,
+    run,
+    write_huggingface,
+    write_tokenizer,
+)
 from tests.gpt2.parallel.jobs import run_all
+from tests.internals import ModelConfig
 from tests.machine import slow_but
 
 # Five layers divide unevenly, and so do 257 tokens. The clip is active from the first step.
 _RUN = "--kernels numpy --n-layer 5 --n-head 6 --n-embd 24 --context 16 --seq-len 12 --steps 6"
 _RUN += " --batch-size 2 --total-batch-size 288 --val-tokens 156 --val-every 3 --sample-every 6"
 _RUN += " --sample-tokens 30 --lr 0.01 --grad-clip 0.5 --eps 1e-5 --checkpoint-every 3"
+_TUNING = _RUN.replace("--n-layer 5 --n-head 6 --n-embd 24 --context 16 ", "")
 MODELS = {
     "gpt2": _RUN,
     "neox": f"{_RUN} --rotary-fraction 0.5 --no-tied-head --parallel-residual --gelu erf"
@@ -34,6 +42,9 @@ MODELS = {
     "last": f"{_RUN} --no-tied-head --freeze wte wpe h.[0-3]",  # the first stages learn nothing
     "lora": f"{_RUN} --architecture llama --n-kv-head 6 --mlp-width 30 --lora-rank 2"
     " --lora-targets all --dropout 0.1 --lr 0.03 --grad-clip 1e-3 --eps 1e-7",
+    # Two new tokens, whose rows LoRA trains in the tied embedding and head.
+    "rows": f"{_TUNING} --model ./base --tokenizer ./longer --data chats.jsonl --lora-rank 2"
+    " --dropout 0.1 --grad-clip 1e-3 --eps 1e-7",
 }
 LAYOUTS = {
     "data": (2, ""),
@@ -54,6 +65,10 @@ def folder(tmp_path_factory):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("layouts")):
         template = "{% for m in messages %}{{ m.content }}:{% endfor %}"
         (write_tokenizer(Path("terse")) / "chat_template.jinja").write_text(template)
+        added = json.dumps({"10": 260, "25": 261})
+        (shutil.copytree("terse", Path("longer")) / "added_tokens.json").write_text(added)
+        sizes = dict(n_layer=5, n_head=6, n_embd=24, vocab_size=260, context=16)
+        write_huggingface(Path("base"), model=ModelConfig(**sizes))
         pairs = [{"prompt": str(n), "completion": str(n**2 % 997)} for n in range(300)]
         Path("chats.jsonl").write_text("\n".join(map(json.dumps, pairs)))
         yield folder

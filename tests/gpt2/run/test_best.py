@@ -67,3 +67,16 @@ def test_all_ranks_stop_and_save_together():
     printed = run_all(2, f"{flags} --keep-best --patience 2")
     assert all("status 0" in output for output in printed), printed
     assert history("run")[-1]["step"] == 3 and _saved_steps() == [1, 3]
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_other_validation_data_starts_the_comparison_again(is_moved, capsys):
+    Path("easy.txt").write_text("the otter mends " * 50)
+    flags = "--data easy.txt --val-every 2 --keep-best --patience 2 --lr 0.003 --out run"
+    assert run(f"{flags} --val-data easy.txt --steps 6 --lr-schedule constant") == 0
+    Path("other.txt").write_text("the otter mends " * 50 if is_moved else "the mill mends " * 50)
+    for steps in (10, 12):
+        assert run(f"--resume --out run --val-data other.txt --steps {steps}", base="") == 0
+    assert capsys.readouterr().err.count("comparison of losses starts again") == (not is_moved)
+    assert [x["step"] for x in history("run") if "new_validation" in x] == [6] * (not is_moved)
+    np.testing.assert_equal(weights_of("./run"), weights_of("run/checkpoints/step_00000012"))

@@ -24,3 +24,24 @@ def trained_bpe(special=("<|endoftext|>",), like_llama=False):
     options = dict(vocab_size=300, special_tokens=list(special), show_progress=False)
     made.train_from_iterator(LINES, trainers.BpeTrainer(initial_alphabet=alphabet, **options))
     return made
+
+
+def like_llama_2():
+    """SentencePiece's BPE, as transformers converts it: every way to spell a token is a merge."""
+    from tokenizers import Tokenizer, decoders, models, normalizers, processors
+
+    learnt = sorted(trained_bpe((), like_llama=True).get_vocab().items(), key=lambda x: x[1])
+    pieces = [text for text, _ in learnt if text != "\n"]
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), *pieces]
+    cuts = [(text[:cut], text[cut:]) for text in pieces for cut in range(1, len(text))]
+    merges = [pair for pair in cuts if set(pair) <= set(pieces)]
+    vocab = {text: number for number, text in enumerate(names)}
+    made = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    made.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    made.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    made.add_special_tokens(names[:3])
+    made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return made

@@ -1,5 +1,7 @@
 """Chat templates."""
 
+import sys
+
 import pytest
 
 from gpt2._data.chat.chat_format import ChatFormat
@@ -39,8 +41,17 @@ def test_a_model_with_no_template_gets_the_plain_one():
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.clear() }}", "unsafe"),
         ("{% for", "chat template fails"),
+        ("{{ 'a' * 10**7 }}", "limit of 2,000,000 characters"),
+        pytest.param(
+            "{% set x = namespace(s='a') %}{% for _ in range(40) %}{% set x.s = x.s ~ x.s %}"
+            "{% endfor %}",
+            "limit of 500 MB",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits"),
+        ),
+        pytest.param("{{ 9 ** (9 ** 9) > 0 }}", "limit of 5 seconds", marks=pytest.mark.slow),
     ],
 )
 def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(template, message):
     with pytest.raises(UserError, match=message):
         ChatFormat(open_tokenizer(chat_model(template)))
+    assert ChatFormat(ByteTokenizer()).prompt_ids(_TURNS)  # the next template runs as ever

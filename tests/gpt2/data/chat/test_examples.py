@@ -17,7 +17,8 @@ from gpt2.evaluation import evaluate
 from gpt2.exporting import export
 from tests.gpt2.builders import history, read_metrics, run, write_tokenizer
 from tests.gpt2.data.builders import opener_of
-from tests.gpt2.tokenizer.builders import open_tokenizer
+from tests.gpt2.data.chat.builders import marked_examples
+from tests.gpt2.inference.builders import write_records
 from tests.internals import plan_run
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -26,27 +27,10 @@ _USER, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "conte
 _PLAIN = "### User:\nHi\n### Assistant:\n[Yo<|endoftext|>]"
 
 
-def _write(records, name="data.jsonl"):
-    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
-    return name
-
-
 def _sums(count, name="data.jsonl"):
-    return _write([{"prompt": f"{n}+1", "completion": str(n + 1)} for n in range(count)], name)
-
-
-def _marked(name, tokenizer="byte", **reading):
-    """Each example as text, with its scored parts in brackets."""
-    opened, config = open_tokenizer(tokenizer), DataConfig(**reading)
-    assert are_examples([name], config)
-    with opener_of(opened, 999, **reading) as opener:
-        examples = ExampleReader(opener).read([name]).training
-    texts = []
-    for example in examples:
-        pieces = [opened.decode([token]) for token in example.ids.tolist()]
-        marked = [f"[{x}]" if on else x for x, on in zip(pieces, example.is_scored, strict=True)]
-        texts.append("".join(marked).replace("][", ""))
-    return texts
+    return write_records(
+        [{"prompt": f"{n}+1", "completion": str(n + 1)} for n in range(count)], name
+    )
 
 
 @pytest.mark.parametrize(
@@ -63,30 +47,30 @@ def _marked(name, tokenizer="byte", **reading):
 def test_each_form_is_known_by_its_fields_in_each_kind_of_file(record):
     import pyarrow.parquet
 
-    _write([record])
+    write_records([record])
     Path("data.json").write_text(json.dumps([record], indent=2))
     Path("data.jsonl.gz").write_bytes(gzip.compress(Path("data.jsonl").read_bytes()))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), "data.parquet")
     names = ["data.jsonl", "data.json", "data.jsonl.gz", "data.parquet", "data.csv"]
     with Path("data.csv").open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=";").writerows([record, record.values()])
-    assert [_marked(name) for name in names] == [[_PLAIN]] * len(names)
+    assert [marked_examples(name) for name in names] == [[_PLAIN]] * len(names)
 
 
 def test_other_fields_are_named_and_every_token_may_be_scored():
-    name = _write([{"q": "Hi", "a": 42}])
+    name = write_records([{"q": "Hi", "a": 42}])
     assert not are_examples([name], DataConfig())
     fields = dict(prompt_field="q", completion_field="a")
-    assert _marked(name, **fields) == [_PLAIN.replace("Yo", "42")]
-    assert _marked(name, **fields, loss_on="all") == [
+    assert marked_examples(name, **fields) == [_PLAIN.replace("Yo", "42")]
+    assert marked_examples(name, **fields, loss_on="all") == [
         "#[## User:\nHi\n### Assistant:\n42<|endoftext|>\n]"
     ]
 
 
 def test_a_record_with_a_text_field_stays_text_unless_asked():
-    name = _write([{"instruction": "H", "input": "i", "output": "Yo", "text": "Hi Yo"}])
+    name = write_records([{"instruction": "H", "input": "i", "output": "Yo", "text": "Hi Yo"}])
     assert not are_examples([name], DataConfig())
-    assert _marked(name, loss_on="answers") == [_PLAIN.replace("Hi", "H\n\ni")]
+    assert marked_examples(name, loss_on="answers") == [_PLAIN.replace("Hi", "H\n\ni")]
 
 
 _TURN = "<s>{{ m.role }}:{{ %s }}</s>\n"
@@ -121,12 +105,12 @@ def test_each_answer_is_scored_through_the_end_of_its_turn(turn, expected):
     (write_tokenizer(Path("own")) / "tokenizer_config.json").write_text(json.dumps(config))
     roles = ["user", "assistant"] * 2
     messages = [dict(role=r, content=x) for r, x in zip(roles, ["a", "b ", "c", "d"], strict=True)]
-    assert _marked(_write([{"messages": messages}]), "./own") == [expected]
+    assert marked_examples(write_records([{"messages": messages}]), "./own") == [expected]
 
 
 def test_a_special_token_in_a_message_stays_text():
     with opener_of() as opener:
-        name = _write([{"prompt": "<|endoftext|>", "completion": "a<|endoftext|>b"}])
+        name = write_records([{"prompt": "<|endoftext|>", "completion": "a<|endoftext|>b"}])
         (example,) = ExampleReader(opener).read([name]).training
     assert example.ids[example.is_scored].tolist() == [*b"a<|endoftext|>b", 256]
     assert example.ids.tolist().count(256) == 1
@@ -151,7 +135,7 @@ def test_a_special_token_in_a_message_stays_text():
 )
 def test_a_bad_record_is_an_error_with_its_line(record, cause):
     with pytest.raises(UserError, match=f"line 2 of data.jsonl.*{cause}"):
-        _marked(_write([{"messages": [_USER, _ANSWER]}, record]))
+        marked_examples(write_records([{"messages": [_USER, _ANSWER]}, record]))
 
 
 def test_a_table_whose_first_row_is_bad_is_not_taken_for_plain_text(capsys):
@@ -214,7 +198,7 @@ def test_a_model_learns_its_answers_and_keeps_the_plain_template(caplog):
 
 
 def test_a_question_is_never_both_trained_on_and_held_out():
-    _write([{"prompt": f"q{n % 25}", "completion": str(n)} for n in range(100)])
+    write_records([{"prompt": f"q{n % 25}", "completion": str(n)} for n in range(100)])
     examples = plan_run(TrainConfig(data="data.jsonl", kernels="numpy")).examples
     trained, held = (
         {x.ids[: x.answer_start].tobytes() for x in part}
