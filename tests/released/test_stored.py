@@ -61,7 +61,8 @@ def test_a_run_can_stop_again_on_its_way(name, expected):
 @every_run
 def test_a_run_and_its_export_write_what_they_did(name, expected):
     export(Path(name), "exported")
-    assert sample_of(Path(name)) == sample_of(Path("exported")) == expected["sample"]
+    written = expected["sample"].partition("<e>")[0]  # format 2 wrote on past the end of a turn
+    assert sample_of(Path(name)) == sample_of(Path("exported")) == written
 
 
 @pytest.mark.parametrize(("stored", "name"), [(Path(__file__).with_name("format_2_chats"), "best")])
