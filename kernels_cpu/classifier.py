@@ -11,7 +11,7 @@ import kernels_ref
 from kernels_cpu._support.activations import LOG2_E
 from kernels_cpu._support.compiler import inlined
 from kernels_cpu._support.rows import block_count, rows_of
-from kernels_cpu._support.threads import Array, kernel, tasks, thread_of, workspace
+from kernels_cpu._support.threads import Array, kernel, or_nothing, tasks, thread_of, workspace
 from kernels_cpu._support.vectors import (
     LANES,
     Vector,
@@ -34,8 +34,8 @@ def _load_logits(logits_V: Array, v: int, vocab_size: int) -> Vector:
 
 @kernel
 def _cross_entropy(
-    worker: int, losses_N: Array, logits_NV: Array, targets_N: Array, vocab_size: int,
-    wants_gradient: bool, scale: float, all_exps: Array,
+    worker: int, losses_N: Array, logits_NV: Array, targets_N: Array, weights_N: Array,
+    vocab_size: int, wants_gradient: bool, scale: float, all_exps: Array,
 ) -> None:  # fmt: skip
     (N, V), exps_V = logits_NV.shape, all_exps[thread_of(worker)]
     for block in tasks(worker, block_count(N, V)):
@@ -54,13 +54,16 @@ def _cross_entropy(
                     sums += exps
                 normaliser = lane_sum(sums)
                 of_target = lane_sum(if_less(lane_numbers(), 1, load(logits_V, target), 0.0))
-                losses_N[n] = math.log(normaliser) - (of_target - peak)
+                losses_N[n], factor = math.log(normaliser) - (of_target - peak), scale
+                if len(weights_N):
+                    losses_N[n] *= weights_N[n]
+                    factor *= weights_N[n]
 
-                # dlogits = (exps - normaliser * onehot) * scale / normaliser
+                # dlogits = (exps - normaliser * onehot) * factor / normaliser
                 exps_V[target] -= normaliser
                 written = vocab_size if wants_gradient else 0
                 for v in range(0, written, LANES):
-                    store(logits_V, v, load(exps_V, v) * (scale / normaliser))
+                    store(logits_V, v, load(exps_V, v) * (factor / normaliser))
             for v in range(written, V if wants_gradient else 0, LANES):
                 store(logits_V, v, full(0.0))
 
@@ -68,14 +71,15 @@ def _cross_entropy(
 def cross_entropy(
     losses_N: Array, logits_NV: Array, targets_N: Array,
     *, vocab_size: int, loss_scale_1: Array | None = None, scale: float = 1.0,
+    weights_N: Array | None = None,
 ) -> None:  # fmt: skip
     if not 0 < vocab_size <= (V := logits_NV.shape[1]):
         raise ValueError(f"vocab_size {vocab_size} does not fit logits of width {V}")
     if loss_scale_1 is not None:
         scale *= loss_scale_1.item()
     _cross_entropy(
-        losses_N, logits_NV, targets_N, vocab_size, loss_scale_1 is not None, scale,
-        workspace("exps", np.float32, V + -V % LANES),
+        losses_N, logits_NV, targets_N, or_nothing(weights_N, np.float32), vocab_size,
+        loss_scale_1 is not None, scale, workspace("exps", np.float32, V + -V % LANES),
     )  # fmt: skip
 
 
@@ -92,10 +96,11 @@ def logit_statistics(
 def split_cross_entropy(
     losses_N: Array, logits_NV: Array, targets_N: Array, statistics_PN3: Array,
     *, vocab_size: int, loss_scale_1: Array | None = None, scale: float = 1.0,
+    weights_N: Array | None = None,
 ) -> None:  # fmt: skip
     wide_NV = logits_NV.astype(np.float32, copy=False)
     kernels_ref.split_cross_entropy(
         losses_N, wide_NV, targets_N, statistics_PN3,
-        vocab_size=vocab_size, loss_scale_1=loss_scale_1, scale=scale,
+        vocab_size=vocab_size, loss_scale_1=loss_scale_1, scale=scale, weights_N=weights_N,
     )  # fmt: skip
     logits_NV[...] = wide_NV

@@ -21,17 +21,23 @@ def _targets_among(logits_NV: Array, targets_N: Array, vocab_size: int) -> tuple
     return here_N, np.where(here_N, targets_N, 0)
 
 
+def _how_much_each_counts(scored_N: Array, weights_N: Array | None) -> Array:
+    return scored_N if weights_N is None else np.where(scored_N, weights_N, 0)
+
+
 def cross_entropy(
     losses_N: Array, logits_NV: Array, targets_N: Array,
     *, vocab_size: int, loss_scale_1: Array | None = None, scale: float = 1.0,
+    weights_N: Array | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `losses_N`. Columns from `vocab_size` on are padding, and stay out of the softmax.
 
     With `loss_scale_1`, also overwrite the logits with the gradient of
     `loss_scale * scale * sum(losses)`. A target outside the vocabulary, such as -1, is ignored:
-    its loss and gradient are 0.
+    its loss and gradient are 0. Any `weights_N` multiply each row's loss, and so its gradient.
     """
     scored_N, columns_N = _targets_among(logits_NV, targets_N, vocab_size)
+    counts_N = _how_much_each_counts(scored_N, weights_N)
 
     def block(rows: slice) -> None:
         logits = logits_NV[rows, :vocab_size]
@@ -40,8 +46,9 @@ def cross_entropy(
         p = np.exp(logits - peak[:, None])
         normaliser = p.sum(1)
         losses_N[rows] = np.where(scored_N[rows], peak - logits[at_target] + np.log(normaliser), 0)
+        losses_N[rows] *= counts_N[rows]
         if loss_scale_1 is not None:
-            factor = scored_N[rows] * (loss_scale_1 * scale)
+            factor = counts_N[rows] * (loss_scale_1 * scale)
             logits[...] = p * (factor / normaliser)[:, None]
             logits[at_target] -= factor
             logits_NV[rows, vocab_size:] = 0
@@ -83,6 +90,7 @@ def logit_statistics(
 def split_cross_entropy(
     losses_N: Array, logits_NV: Array, targets_N: Array, statistics_PN3: Array,
     *, vocab_size: int, loss_scale_1: Array | None = None, scale: float = 1.0,
+    weights_N: Array | None = None,
 ) -> None:  # fmt: skip
     """As `cross_entropy`, for one of P parts of a vocabulary, given each part's statistics.
 
@@ -94,9 +102,11 @@ def split_cross_entropy(
     normaliser_N = (sums_PN * np.exp(peaks_PN - peak_N)).sum(0)
     scored_N = target_logit_N != -np.inf
     losses_N[:] = np.where(scored_N, peak_N - target_logit_N + np.log(normaliser_N), 0)
+    counts_N = _how_much_each_counts(scored_N, weights_N)
+    losses_N *= counts_N
     if loss_scale_1 is None:
         return
-    factor_N = scored_N * (loss_scale_1 * scale)
+    factor_N = counts_N * (loss_scale_1 * scale)
 
     def block(rows: slice) -> None:
         p = logits_NV[rows, :vocab_size]

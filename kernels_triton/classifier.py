@@ -76,6 +76,14 @@ def _load_target(
 
 
 @triton.jit
+def weighted(x: tl.tensor, weights: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """`x` times the row's weight. Without weights, this compiles to nothing."""
+    if weights is not None:
+        x *= tl.load(weights + row)
+    return x
+
+
+@triton.jit
 def _write_gradient(
     dlogits: tl.tensor, logits: tl.tensor, target: tl.tensor, here: tl.tensor,
     target_logit: tl.tensor, peak: tl.tensor, normaliser: tl.tensor, factor: tl.tensor,
@@ -108,17 +116,18 @@ def _write_gradient(
 
 @kernel
 def _cross_entropy(
-    losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, loss_scale: tl.tensor,
-    scale: tl.tensor, VOCAB: tl.constexpr, PADDED: tl.constexpr,
+    losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, weights: tl.tensor,
+    loss_scale: tl.tensor, scale: tl.tensor, VOCAB: tl.constexpr, PADDED: tl.constexpr,
     BLOCK: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     logits += row.to(tl.int64) * PADDED  # rows times vocabulary passes 2^31 at batch 42
     target, scored, target_logit = _load_target(logits, targets + row, VOCAB)
     peak, normaliser = _walk(logits, VOCAB, PADDED, BLOCK, UNROLL)
-    tl.store(losses + row, tl.where(scored, peak - target_logit + tl.log(normaliser), 0.0))
+    loss = weighted(peak - target_logit + tl.log(normaliser), weights, row)
+    tl.store(losses + row, tl.where(scored, loss, 0.0))
     if loss_scale is not None:
-        factor = tl.where(scored, tl.load(loss_scale) * scale, 0.0)
+        factor = tl.where(scored, weighted(tl.load(loss_scale) * scale, weights, row), 0.0)
         _write_gradient(
             logits, logits, target, scored, target_logit, peak, normaliser, factor,
             VOCAB, PADDED, BLOCK, UNROLL,
@@ -127,8 +136,9 @@ def _cross_entropy(
 
 @kernel
 def _resident_cross_entropy(
-    losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, loss_scale: tl.tensor,
-    scale: tl.tensor, VOCAB: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+    losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, weights: tl.tensor,
+    loss_scale: tl.tensor, scale: tl.tensor, VOCAB: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     LOG2_E: tl.constexpr = 1.4426950408889634
     BLOCKS: tl.constexpr = (PADDED + BLOCK - 1) // BLOCK
@@ -151,9 +161,10 @@ def _resident_cross_entropy(
         e = tl.exp2((blocks[i] - peak) * LOG2_E)
         exps, sums = exps + (e,), sums + tl.sum(e, 1)  # noqa: RUF005
     normaliser = tl.sum(sums)
-    tl.store(losses + row, tl.where(scored, peak - target_logit + tl.log(normaliser), 0.0))
+    loss = weighted(peak - target_logit + tl.log(normaliser), weights, row)
+    tl.store(losses + row, tl.where(scored, loss, 0.0))
 
-    factor = tl.where(scored, tl.load(loss_scale) * scale, 0.0)
+    factor = tl.where(scored, weighted(tl.load(loss_scale) * scale, weights, row), 0.0)
     share = factor / normaliser
     tl.debug_barrier()  # every warp has read the row before one overwrites it
     for i in tl.static_range(BLOCKS):
@@ -195,7 +206,7 @@ def _logit_statistics(
 @kernel
 def _split_cross_entropy(
     losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, statistics: tl.tensor,
-    loss_scale: tl.tensor, scale: tl.tensor, P: tl.constexpr,
+    weights: tl.tensor, loss_scale: tl.tensor, scale: tl.tensor, P: tl.constexpr,
     VOCAB: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -210,10 +221,11 @@ def _split_cross_entropy(
         normaliser += tl.load(statistics + 1) * tl.exp(other - higher)
         peak, target_logit = higher, tl.where(found == -float("inf"), target_logit, found)
     scored = target_logit != -float("inf")
-    tl.store(losses + row, tl.where(scored, peak - target_logit + tl.log(normaliser), 0.0))
+    loss = weighted(peak - target_logit + tl.log(normaliser), weights, row)
+    tl.store(losses + row, tl.where(scored, loss, 0.0))
     if loss_scale is not None:
         target = tl.load(targets + row)
-        factor = tl.where(scored, tl.load(loss_scale) * scale, 0.0)
+        factor = tl.where(scored, weighted(tl.load(loss_scale) * scale, weights, row), 0.0)
         logits += row * PADDED
         _write_gradient(
             logits, logits, target, (target >= 0) & (target < VOCAB), target_logit,
@@ -235,22 +247,26 @@ def _checked(
 def cross_entropy(
     losses_N: Tensor, logits_NV: Tensor, targets_N: Tensor,
     *, vocab_size: int, loss_scale_1: Tensor | None = None, scale: float = 1.0,
+    weights_N: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `losses_N`. Columns from `vocab_size` on are padding, and stay out of the softmax.
 
     With `loss_scale_1`, also overwrite the logits with the gradient of
     `loss_scale * scale * sum(losses)`. A target outside the vocabulary, such as -1, is ignored:
-    its loss and gradient are 0.
+    its loss and gradient are 0. Any `weights_N` multiply each row's loss, and so its gradient.
     """
     sizes, tile = _checked(
-        logits_NV, targets_N, vocab_size, losses_N=losses_N, loss_scale_1=loss_scale_1
-    )
+        logits_NV, targets_N, vocab_size,
+        losses_N=losses_N, loss_scale_1=loss_scale_1, weights_N=weights_N,
+    )  # fmt: skip
     chosen, facts = _cross_entropy, (f"{8 * logits_NV.itemsize}bit", f"v{sizes['V']}")
     resident = tiles.choose("resident_cross_entropy", *facts)
     if loss_scale_1 is not None and resident != tiles.UNUSED:
         chosen = _resident_cross_entropy
         tile = resident | {"VOCAB": vocab_size, "PADDED": sizes["V"]}
-    chosen[(sizes["N"],)](losses_N, logits_NV, targets_N, loss_scale_1, float(scale), **tile)
+    chosen[(sizes["N"],)](
+        losses_N, logits_NV, targets_N, weights_N, loss_scale_1, float(scale), **tile
+    )
 
 
 def cross_entropy_backward(
@@ -276,6 +292,7 @@ def logit_statistics(
 def split_cross_entropy(
     losses_N: Tensor, logits_NV: Tensor, targets_N: Tensor, statistics_PN3: Tensor,
     *, vocab_size: int, loss_scale_1: Tensor | None = None, scale: float = 1.0,
+    weights_N: Tensor | None = None,
 ) -> None:  # fmt: skip
     """As `cross_entropy`, for one of P parts of a vocabulary, given each part's statistics.
 
@@ -284,8 +301,9 @@ def split_cross_entropy(
     sizes, tile = _checked(
         logits_NV, targets_N, vocab_size,
         losses_N=losses_N, statistics_PN3=statistics_PN3, loss_scale_1=loss_scale_1,
+        weights_N=weights_N,
     )  # fmt: skip
     _split_cross_entropy[(sizes["N"],)](
-        losses_N, logits_NV, targets_N, statistics_PN3, loss_scale_1, float(scale), sizes["P"],
-        **tile,
+        losses_N, logits_NV, targets_N, statistics_PN3, weights_N, loss_scale_1, float(scale),
+        sizes["P"], **tile,
     )  # fmt: skip

@@ -87,10 +87,12 @@ def _embedding_backward(
             tl.store(carries + segment.to(tl.int64) * C + columns, sums, ~opens & (columns < C))
 
 
-def _check(tokens_BT: Tensor, wte_VC: Tensor, wpe_SC: Tensor | None) -> Sizes:
+def _check(
+    tokens_BT: Tensor, wte_VC: Tensor, wpe_SC: Tensor | None, is_packed: bool = False
+) -> Sizes:
     sizes = Sizes().check(torch.int32, tokens_BT=tokens_BT)
     sizes.check(wte_VC.dtype, wte_VC=wte_VC, wpe_SC=wpe_SC)
-    if sizes["T"] > sizes.setdefault("S", sizes["T"]):
+    if sizes["T"] > sizes.setdefault("S", sizes["T"]) and not is_packed:
         raise ValueError(f"{sizes['T']} positions do not fit a table of {sizes['S']}")
     sizes["N"] = sizes["B"] * sizes["T"]
     return sizes
@@ -106,7 +108,8 @@ def embedding_forward(
     Any fp32 `mean_row_C` has been taken out of each row of `wte_VC`, and is added back. Any
     `positions_BT` take the place of 0, 1, 2... With `seeds_B`, the result has dropout.
     """
-    sizes = _check(tokens_BT, wte_VC, wpe_SC).check(wte_VC.dtype, out_NC=out_NC)
+    sizes = _check(tokens_BT, wte_VC, wpe_SC, is_packed=positions_BT is not None)
+    sizes.check(wte_VC.dtype, out_NC=out_NC)
     sizes.check(torch.int32, start_1=start_1, positions_BT=positions_BT, seeds_B=seeds_B)
     sizes.check(torch.float32, mean_row_C=mean_row_C)
     tile = tiles.choose("embedding_forward")

@@ -26,7 +26,7 @@ from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.product import product_halves, take_grid
 from kernels_triton._support.window import describable, store_window, windows
-from kernels_triton.classifier import cross_entropy
+from kernels_triton.classifier import cross_entropy, weighted
 from kernels_triton.linear import linear_backward_input, linear_backward_weight, linear_forward
 
 __all__ = ["linear_cross_entropy"]
@@ -146,8 +146,8 @@ def _redo_from_the_peak(
 def _finish_losses(
     losses: tl.tensor, shares: tl.tensor, shared_x: tl.tensor, exps: tl.tensor,
     partials: tl.tensor, x: tl.tensor, w: tl.tensor, shifts: tl.tensor, targets: tl.tensor,
-    loss_scale: tl.tensor, PARTS: tl.constexpr, VOCAB: tl.constexpr, V: tl.constexpr,
-    C: tl.constexpr, BLOCK: tl.constexpr,
+    weights: tl.tensor, loss_scale: tl.tensor, PARTS: tl.constexpr, VOCAB: tl.constexpr,
+    V: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     x, shared_x, exps = x + row * C, shared_x + row * C, exps + row * V
@@ -167,8 +167,10 @@ def _finish_losses(
         behind = peak - tl.load(shifts + row)
 
     normaliser = tl.exp(-behind) + rest
-    share = tl.where(scored, tl.load(loss_scale) / normaliser, 0.0)
-    tl.store(losses + row, tl.where(scored, behind + tl.log(normaliser), 0.0))
+    share = tl.where(scored, weighted(tl.load(loss_scale), weights, row) / normaliser, 0.0)
+    tl.store(
+        losses + row, tl.where(scored, weighted(behind + tl.log(normaliser), weights, row), 0.0)
+    )
     tl.store(shares + row, share)
     tl.store(exps + target, -rest, scored)
     for start in range(0, C, BLOCK):
@@ -211,7 +213,7 @@ def _store_exps_and_sums(
 def linear_cross_entropy(
     losses_N: Tensor, dx_NC: Tensor, dweight_VC: Tensor, work_NV: Tensor,
     x_NC: Tensor, weight_VC: Tensor, targets_N: Tensor, loss_scale_1: Tensor,
-    *, vocab_size: int, accumulate: bool,
+    *, vocab_size: int, accumulate: bool, weights_N: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Overwrite the fp32 `losses_N`, as `cross_entropy` would for the logits x @ weight.T.
 
@@ -220,7 +222,7 @@ def linear_cross_entropy(
     """
     sizes = Sizes().check(x_NC.dtype, dx_NC=dx_NC, work_NV=work_NV, x_NC=x_NC, weight_VC=weight_VC)
     sizes.check(torch.float32, losses_N=losses_N, dweight_VC=dweight_VC, loss_scale_1=loss_scale_1)
-    sizes.check(torch.int32, targets_N=targets_N)
+    sizes.check(torch.int32, targets_N=targets_N).check(torch.float32, weights_N=weights_N)
     N, V, C = (sizes[axis] for axis in "NVC")
     if not 0 < vocab_size <= V:
         raise ValueError(f"vocab_size {vocab_size} does not fit logits of width {V}")
@@ -228,8 +230,9 @@ def linear_cross_entropy(
     if tile == tiles.LIBRARY or x_NC.dtype != torch.bfloat16:
         linear_forward(work_NV, x_NC, weight_VC)
         cross_entropy(
-            losses_N, work_NV, targets_N, vocab_size=vocab_size, loss_scale_1=loss_scale_1
-        )
+            losses_N, work_NV, targets_N,
+            vocab_size=vocab_size, loss_scale_1=loss_scale_1, weights_N=weights_N,
+        )  # fmt: skip
         linear_backward_input(dx_NC, work_NV, weight_VC)
         linear_backward_weight(dweight_VC, work_NV, x_NC, accumulate=accumulate)
         return
@@ -243,7 +246,7 @@ def linear_cross_entropy(
     )
     _finish_losses[(N,)](
         losses_N, shares_N, small_NC, work_NV, partials_PN, x_NC, weight_VC, shifts_N, targets_N,
-        loss_scale_1, len(partials_PN), vocab_size, V, C, **by_row,
+        weights_N, loss_scale_1, len(partials_PN), vocab_size, V, C, **by_row,
     )  # fmt: skip
     linear_backward_weight(dweight_VC, work_NV, small_NC, accumulate=accumulate)
     linear_backward_input(small_NC, work_NV, weight_VC)

@@ -264,41 +264,73 @@ def _reduced(losses: Tensor, targets_N: Tensor, shape: torch.Size, reduction: st
     return torch.where(count > 0, losses.sum() / count.clamp(min=1), math.nan)
 
 
-def _wide_loss(logits: Tensor, targets: Tensor, ignore_index: int, reduction: str) -> Tensor:
+def _weighted(losses_N: Tensor, weights: Tensor | None, targets: Tensor) -> Tensor:
+    """The backward kernel takes a gradient for each loss, so autograd hands it the weights."""
+    if weights is None:
+        return losses_N
+    if weights.shape != targets.shape:
+        found = _shapes(weights=weights, targets=targets)
+        raise ValueError(f"weights must have one number for each target, but {found}")
+    return losses_N * weights.reshape(-1).to(losses_N.dtype)
+
+
+def _wide_loss(
+    logits: Tensor, targets: Tensor, ignore_index: int, reduction: str, weights: Tensor | None
+) -> Tensor:
     require_served(logits=logits)
     V = logits.shape[-1] if logits.ndim else 0
     targets_N = _flat_targets(targets, "logits", logits, V, ignore_index)
-    losses_N = classifier.losses(logits.reshape(-1, V), targets_N)
+    losses_N = _weighted(classifier.losses(logits.reshape(-1, V), targets_N), weights, targets)
     return _reduced(losses_N, targets_N, targets.shape, reduction)
 
 
 @operator(lambda function, dtype, *arguments: _wide_loss(*arguments))
 def cross_entropy(
-    logits: Tensor, targets: Tensor, ignore_index: int = -100, reduction: str = "mean"
+    logits: Tensor,
+    targets: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    weights: Tensor | None = None,
 ) -> Tensor:
     """The softmax cross-entropy of logits (..., classes) against integer targets (...).
 
-    The loss is fp32 under autocast, and otherwise of the logits' type.
+    Any `weights` (...) multiply each target's loss, and a mean still divides by the count of
+    targets. The loss is fp32 under autocast, and otherwise of the logits' type.
     """
-    return _wide_loss(logits, targets, ignore_index, reduction).to(logits.dtype)
+    return _wide_loss(logits, targets, ignore_index, reduction, weights).to(logits.dtype)
 
 
 def _wide_linear_loss(
-    x: Tensor, weight: Tensor, targets: Tensor, ignore_index: int, reduction: str
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    ignore_index: int,
+    reduction: str,
+    weights: Tensor | None,
 ) -> Tensor:
     _require_one_type(x=x, weight=weight)
     if weight.ndim != 2 or weight.shape[1:] != x.shape[-1:] or not weight.shape[0]:
         raise ValueError(f"weight must be (classes, x's width), but {_shapes(x=x, weight=weight)}")
     V, C = weight.shape
-    targets_N, summed = _flat_targets(targets, "x", x, V, ignore_index), reduction != "none"
+    targets_N = _flat_targets(targets, "x", x, V, ignore_index)
+    summed = reduction != "none" and weights is None
     wanted = [summed and torch.is_grad_enabled() and each.requires_grad for each in (x, weight)]
     loss = linear_classifier.linear_losses(x.reshape(-1, C), weight, targets_N, summed, *wanted)[0]
-    return _reduced(loss, targets_N, targets.shape, reduction)
+    return _reduced(_weighted(loss, weights, targets), targets_N, targets.shape, reduction)
 
 
-@operator(lambda function, dtype, *arguments: _narrowed(_wide_linear_loss, dtype, *arguments))
+@operator(
+    lambda function, dtype, x, weight, *others: _wide_linear_loss(
+        *autocast_to(dtype, x, weight), *others
+    )
+)
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, targets: Tensor, ignore_index: int = -100, reduction: str = "mean"
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    weights: Tensor | None = None,
 ) -> Tensor:
     """`cross_entropy(x @ weight.T, targets)`, with no more than a chunk of the logits in memory."""
-    return _wide_linear_loss(x, weight, targets, ignore_index, reduction).to(x.dtype)
+    return _wide_linear_loss(x, weight, targets, ignore_index, reduction, weights).to(x.dtype)

@@ -164,7 +164,7 @@ class Kernels(Protocol):
 
     def cross_entropy(
         self, losses_N: Array, logits_NV: Array, targets_N: Array, *, vocab_size: int,
-        loss_scale_1: Array | None = None, scale: float = 1.0,
+        loss_scale_1: Array | None = None, scale: float = 1.0, weights_N: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def logit_statistics(
@@ -174,12 +174,13 @@ class Kernels(Protocol):
     def split_cross_entropy(
         self, losses_N: Array, logits_NV: Array, targets_N: Array, statistics_PN3: Array, *,
         vocab_size: int, loss_scale_1: Array | None = None, scale: float = 1.0,
+        weights_N: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def linear_cross_entropy(
         self, losses_N: Array, dx_NC: Array, dweight_VC: Array, work_NV: Array, x_NC: Array,
         weight_VC: Array, targets_N: Array, loss_scale_1: Array, *, vocab_size: int,
-        accumulate: bool,
+        accumulate: bool, weights_N: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def likeliest_tokens(self, tokens_N: Array, logits_NV: Array, *, vocab_size: int) -> None: ...

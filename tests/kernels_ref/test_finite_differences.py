@@ -216,6 +216,20 @@ def test_cross_entropy(normal):
     )
 
 
+def test_weights_multiply_losses_and_their_gradients(normal):
+    logits, targets, weights = 3 * normal((6, 16)), np.array([0, 12, -1, 4, 4, 13]), normal(6)
+    dlogits, weighted, losses = logits.copy(), blank(6), blank(6)
+    k.cross_entropy(
+        weighted, dlogits, targets, vocab_size=13, loss_scale_1=np.ones(1), weights_N=weights
+    )
+    k.cross_entropy(losses, logits, targets, vocab_size=13)
+    np.testing.assert_allclose(weighted, weights * losses)
+    assert_derivatives(
+        lambda: k.cross_entropy(losses, logits, targets, vocab_size=13) or losses @ weights,
+        [(logits, dlogits)],
+    )
+
+
 def test_cross_entropy_backward(normal):
     logits, targets, losses = 3 * normal((6, 16)), np.array([0, 12, -1, 4, 4, 13]), blank(6)
     dlosses, dlogits = normal(6), blank(6, 16)
@@ -248,7 +262,8 @@ def test_a_split_vocabulary_gives_the_losses_and_gradients_of_the_whole(normal):
     )
     shares = [dict(logits_NV=parts[0], targets_N=targets, vocab_size=7)]
     shares += [dict(logits_NV=parts[1], targets_N=targets - 7, vocab_size=6)]
-    scaling, expected = dict(loss_scale_1=np.array([4.0]), scale=0.1), blank(6)
+    scaling = dict(loss_scale_1=np.array([4.0]), scale=0.1, weights_N=normal(6))
+    expected = blank(6)
     k.cross_entropy(expected, logits, targets, vocab_size=13, **scaling)
     for share, found in zip(shares, statistics, strict=True):
         k.logit_statistics(found, **share)

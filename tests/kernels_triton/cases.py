@@ -32,6 +32,10 @@ class Draw:
         name = "seeds_B" if len(shape) == 1 else "seeds_BH"
         return {"dropout": rate, name: self.ids(-(2**31), 2**31, *shape)} if rate else {}
 
+    def weights(self, is_wanted, N):
+        """Of both signs, and 0 for the last row."""
+        return {"weights_N": self.wide(N) * (np.arange(N) < N - 1)} if is_wanted else {}
+
     def sums(self, accumulate, *shape):
         return self.wide(*shape) if accumulate else blank(*shape, dtype=np.float32)
 
@@ -323,12 +327,12 @@ def linear_gelu_backward(draw, N, C, F, accumulate=False, erf=False):
     )
 
 
-def cross_entropy(draw, N, V, padding=0, gradient=True, mean=0.0):
+def cross_entropy(draw, N, V, padding=0, gradient=True, mean=0.0, weighted=False):
     logits = draw.narrow(N, V + padding, scale=4.0, mean=mean)
     logits[:, V:] = np.nan
     targets = draw.ids(0, V, N)
     targets[1:4] = [-1, V - 1, V][: N - 1]  # ignored, the last column, and ignored again
-    return dict(
+    return draw.weights(weighted, N) | dict(
         losses_N=blank(N, dtype=np.float32),
         logits_NV=logits,
         targets_N=targets,
@@ -350,9 +354,9 @@ def logit_statistics(draw, N, V, padding=0, mean=0.0):
     return inputs | dict(statistics_N3=blank(N, 3, dtype=np.float32))
 
 
-def split_cross_entropy(draw, N, V, P=2, padding=0, gradient=True, mean=0.0):
+def split_cross_entropy(draw, N, V, P=2, padding=0, gradient=True, mean=0.0, weighted=False):
     """These logits are the last part. Of the targets outside it, -1 lies in the part before."""
-    last = cross_entropy(draw, N, V, padding, gradient, mean)
+    last = cross_entropy(draw, N, V, padding, gradient, mean, weighted)
     statistics_PN3 = blank(P, N, 3, dtype=np.float32)
     for part, statistics_N3 in enumerate(statistics_PN3[::-1]):
         logits_NV = draw.narrow(N, V, scale=4.0, mean=mean) if part else last["logits_NV"]
@@ -361,14 +365,14 @@ def split_cross_entropy(draw, N, V, P=2, padding=0, gradient=True, mean=0.0):
     return last | dict(statistics_PN3=statistics_PN3)
 
 
-def linear_cross_entropy(draw, N, C, V, padding=0, accumulate=False, lost=None):
+def linear_cross_entropy(draw, N, C, V, padding=0, accumulate=False, lost=None, weighted=False):
     """`lost` makes the first row so large that its target's logit lies about that far behind."""
     x, weight = draw.narrow(N, C), draw.narrow(V + padding, C, scale=C**-0.5)
     targets = cross_entropy(draw, N, V)["targets_N"]
     if lost:
         logits = weight[:V] @ x[0]
         targets[0], x[0] = logits.argmin(), draw.round(x[0] * lost / np.ptp(logits))
-    return dict(
+    return draw.weights(weighted, N) | dict(
         losses_N=blank(N, dtype=np.float32),
         dx_NC=blank(N, C),
         dweight_VC=draw.sums(accumulate, V + padding, C),
@@ -399,7 +403,7 @@ def draw_tokens(draw, N, V, padding=0, mean=0.0, temperature=3.0, top_k=0, top_p
 
 
 def embedding_forward(
-    draw, B, T, C, V, start=None, positions=True, centred=False, longest=None, dropout=0
+    draw, B, T, C, V, start=None, positions=True, centred=False, longest=None, dropout=0, context=0
 ):
     return draw.dropout(dropout, B) | dict(
         positions_BT=draw.positions(B, T, longest) if longest else None,
@@ -407,7 +411,7 @@ def embedding_forward(
         out_NC=blank(B * T, C),
         tokens_BT=draw.ids(-1, V + 1, B, T),
         wte_VC=draw.narrow(V, C),
-        wpe_SC=draw.narrow(T + 5, C) if positions else None,
+        wpe_SC=draw.narrow(context or T + 5, C) if positions else None,
         start_1=None if start is None else np.array([start], np.int32),
     )
 

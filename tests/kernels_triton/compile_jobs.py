@@ -22,7 +22,7 @@ from gpt2._train.optimizer import Optimizer, parameter_groups
 from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
 from kernels_triton import optim
-from kernels_triton._support import device, tiles
+from kernels_triton._support import device, tile_table, tiles
 from kernels_triton._torch import attention, classifier, layernorm, linear_classifier
 from kernels_triton._tuning import candidates, resources, stand_in, survey, workloads
 from perf import machine_code
@@ -117,6 +117,23 @@ def parity_cases(target, function, dtype):
     with stand_in.compiling_for(stand_in.TARGETS[target]) as launches:
         for shape in SHAPES[builder]:
             parity.launch(builder, dtype, parity.arguments_for(builder, dtype, shape))
+    return _kernels_of(launches)
+
+
+def weighted_losses(target, dtype):
+    """At GPT-2's vocabulary, and with the tuner's alternatives too."""
+    shape = dict(N=128, V=50257, padding=47, weighted=True)
+    resident = {"resident_cross_entropy": tile_table.strip(4096, 16)}
+    fused = {"linear_cross_entropy": tile_table.product(128, 128, 32, 8, 2)}
+    with stand_in.compiling_for(stand_in.TARGETS[target]) as launches:
+        for builder, sizes, tuned in [
+            (cases.cross_entropy, dict(N=5), {}),
+            (cases.cross_entropy, dict(N=5), resident),
+            (cases.split_cross_entropy, dict(N=5), {}),
+            (cases.linear_cross_entropy, dict(C=64), fused),
+        ]:
+            with tiles.forced(tuned):
+                parity.launch(builder, dtype, parity.arguments_for(builder, dtype, shape | sizes))
     return _kernels_of(launches)
 
 

@@ -142,6 +142,8 @@ SHAPES = {
         dict(N=6, V=1025, gradient=False, padding=2),
         dict(N=5, V=50257, padding=47, mean=-100.0),
         dict(N=5, V=100, padding=9000),
+        dict(N=7, V=257, padding=127, weighted=True),
+        dict(N=6, V=1025, gradient=False, weighted=True),
     ],
     cases.cross_entropy_backward: [
         dict(N=1, V=3),
@@ -157,11 +159,13 @@ SHAPES = {
         dict(N=1, V=3, P=1),
         dict(N=7, V=129, P=3, padding=127),
         dict(N=6, V=1025, gradient=False),
+        dict(N=7, V=129, weighted=True),
         dict(N=5, V=25129, padding=87, mean=-100.0),
     ],
     cases.linear_cross_entropy: [
         dict(N=1, C=5, V=3),
         dict(N=37, C=40, V=257, padding=127, accumulate=True),
+        dict(N=9, C=40, V=257, weighted=True),
     ],
     cases.likeliest_tokens: [dict(N=1, V=1), dict(N=6, V=257, padding=127), dict(N=6, V=9001)],
     cases.draw_tokens: [
@@ -180,6 +184,7 @@ SHAPES = {
         dict(B=1, T=1, C=5, V=300, start=3),
         dict(B=3, T=13, C=257, V=11),
         dict(B=3, T=13, C=257, V=11, longest=5, dropout=0.3),
+        dict(B=2, T=13, C=40, V=11, longest=5, context=5),  # a row of DPO's pairs
     ],
     cases.embedding_backward: [
         dict(B=2, T=5, C=40, V=11, positions=False),

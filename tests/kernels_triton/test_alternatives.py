@@ -38,6 +38,7 @@ _PRODUCT_OPTIONS = pytest.mark.parametrize(
         dict(N=128, C=64, V=256),
         dict(N=70, C=40, V=257, padding=127, accumulate=True),
         dict(N=5, C=1100, V=70, padding=2),
+        dict(N=9, C=72, V=99, lost=90, weighted=True),
         *(dict(N=6, C=72, V=99, lost=lost) for lost in (40, 43, 90, 3000)),
     ],
     ids=str,
@@ -92,7 +93,12 @@ def test_heads_in_two_tiles(builder, shape):
 @pytest.mark.parametrize("dtype", machine.DTYPES)
 @pytest.mark.parametrize(
     "shape",
-    [dict(N=1, V=3), dict(N=5, V=100, padding=9000), dict(N=5, V=50257, padding=47, mean=-100.0)],
+    [
+        dict(N=1, V=3),
+        dict(N=5, V=100, padding=9000),
+        dict(N=5, V=50257, padding=47, mean=-100.0),
+        dict(N=7, V=257, weighted=True),
+    ],
     ids=str,
 )
 def test_the_classifier_that_keeps_its_row_in_registers(shape, dtype):

@@ -138,6 +138,16 @@ def test_a_packed_step_with_dropout_and_lora_compiles(apart, target, head_size):
         assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
 
 
+@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
+def test_the_losses_with_weights_compile(apart, target):
+    dtype = "float16" if target == "sm_75" else "bfloat16"
+    kernels = apart(compile_jobs.weighted_losses, target, dtype)
+    expected = {"cross_entropy", "resident_cross_entropy", "split_cross_entropy"}
+    assert dict(kernels).keys() >= expected | (set() if target == "sm_75" else _FUSED_HEAD)
+    if target in _TUNED:
+        assert [name for name, used in kernels if used.spilled_bytes] == []
+
+
 @pytest.mark.parametrize("target", _MATRIX)
 @pytest.mark.parametrize(
     ("kernel", "mark", "compiled"),

@@ -42,7 +42,11 @@ def layer_norm(x, weight=None, bias=None, eps=1e-5):
     return functional.layer_norm(x, shape, weight, bias, eps)
 
 
-def cross_entropy(logits, targets, ignore_index=-100, reduction="mean"):
+def cross_entropy(logits, targets, ignore_index=-100, reduction="mean", weights=None):
+    if weights is not None:
+        losses = weights * cross_entropy(logits, targets, ignore_index, "none")
+        counts = {"sum": 1, "mean": (targets != ignore_index).sum()}
+        return losses if reduction == "none" else losses.sum() / counts[reduction]
     losses = functional.cross_entropy(
         logits.reshape(-1, logits.shape[-1]), targets.reshape(-1).long(),
         ignore_index=ignore_index, reduction=reduction,

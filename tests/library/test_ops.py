@@ -258,6 +258,14 @@ def test_ignored_targets_and_reductions(name, reduction, ignored, device):
 
 
 @both_losses
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_weight_for_each_target(name, reduction, device):
+    *floats, targets = arguments_for(name, device)
+    weights = torch.tensor([[2.0, -1, 0], [0.5, 3, 1]], device=device)
+    assert_matches_pytorch(name, *floats, targets, reduction=reduction, weights=weights)
+
+
+@both_losses
 def test_with_every_target_ignored_the_mean_is_nan_and_the_gradient_zero(name, device):
     *floats, targets = arguments_for(name, device)
     loss, *gradients = results(getattr(ops, name), [*floats, torch.full_like(targets, -100)])
@@ -324,6 +332,7 @@ _X, _IDS = torch.zeros(2, 3, 4), torch.zeros(2, 3, dtype=torch.long)
         ("cross_entropy", (_X.mT, _IDS), "one more axis, last"),
         ("cross_entropy", (_X, _X), "numbers of classes"),
         ("cross_entropy", (_X, _IDS, -100, "batchmean"), "reduction must be"),
+        ("cross_entropy", (_X, _IDS, -100, "mean", _X[0, 0]), "one number for each target"),
         ("linear_cross_entropy", (_X, _X[0].T, _IDS), r"weight is \(4, 3\)"),
     ],
 )
