@@ -32,12 +32,9 @@ with Trainer(config) as trainer:
         if step % 50 == 0:
             print(f"step {step}: loss {record['loss']:.4f}")
 
-    # Ask new questions, and let the model write each answer one token at a time.
-    rows = make_rows(200)
-    tokens = rows[:, : DIGITS + 1]
-    for _ in range(DIGITS):
-        likeliest = trainer.logits(tokens)[:, -1].argmax(axis=1)
-        tokens = np.hstack([tokens, likeliest[:, None]])
-    print(f"{tokens[0, :DIGITS]} sorted is {tokens[0, -DIGITS:]}")
-    print(f"{(tokens == rows).all(axis=1).mean():.0%} of 200 answers are right")
+    # Ask new questions, and let the model write the likeliest answer to each.
+    questions, expected = np.split(make_rows(200), [DIGITS + 1], axis=1)
+    answers = np.array(trainer.generate(questions, temperature=0, max_tokens=DIGITS))
+    print(f"{questions[0, :DIGITS]} sorted is {answers[0]}")
+    print(f"{(answers == expected).all(axis=1).mean():.0%} of 200 answers are right")
     print(f"The model is saved in {trainer.save()}")

@@ -364,6 +364,14 @@ class TrainConfig(DataConfig):
     recut: bool = _tuning(
         False, "cut the text into rows at new places in each epoch, so that no row is seen twice"
     )
+    dpo_beta: float | None = _tuning(
+        None,
+        "for records of prompt, chosen and rejected: DPO's beta, with which a larger value keeps "
+        "the model nearer to where it started (default: 0.1)",
+        POSITIVE,
+        on_resume=_ANNOUNCE,
+        metavar="BETA",
+    )
     lora_rank: int = _tuning(
         0,
         "freeze the model, and train LoRA adapters of this rank, such as 8; 0 trains the model",

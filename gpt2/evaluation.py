@@ -8,6 +8,7 @@ from typing import Any
 
 from gpt2._backend.choice import select_backend
 from gpt2._data.chat.example_files import ExampleReader
+from gpt2._data.chat.pairs import PAIR, PairReader, are_pairs
 from gpt2._data.chat.record_files import are_examples, with_columns_of_run
 from gpt2._data.tokens.opener import Opener
 from gpt2._data.tokens.summary import describe_inputs
@@ -132,6 +133,10 @@ def _loss_on_data(
     """Loss and perplexity on `--data`, or on the validation split that comes with it."""
     notice = "Scoring only the validation data that comes with it."
     counter = ByteCounter(opener.tokenizer)
+    if are_pairs(data, opener.config):
+        found = PairReader(opener).read(data)
+        _log.info("Read %s: %s. The loss is that of the chosen ones.", found.name, PAIR)
+        return perplexity.of_pairs(scorer, counter, found, limit, report)
     if are_examples(data, opener.config):
         found = ExampleReader(opener).read(data)
         if found.validation:

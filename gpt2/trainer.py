@@ -5,21 +5,30 @@ Under torchrun or srun, every rank makes the same calls. Only rank 0 needs to se
 
 import contextlib
 import dataclasses
+import itertools
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from gpt2._data.batch import Batch
+from gpt2._data.chat.batches import ExampleBatches
 from gpt2._data.source import BatchSource
 from gpt2._data.state import DataState
+from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.metrics import Record
-from gpt2._model.predictions import evaluate_loss, logits_of
+from gpt2._model.predictions import evaluate_loss, logits_of, target_scores
+from gpt2._model.spec import reader_of
 from gpt2._run import own_rows
 from gpt2._run.batches import open_batches, opener_for
 from gpt2._run.dial.planning import plan_with_dial
+from gpt2._run.live_sampling import LiveSampler
+from gpt2._run.references import score_references
 from gpt2._run.rounds import train_in_rounds
 from gpt2._run.run import Run, StartingPoint, find_start
 from gpt2._run.upkeep import Upkeep
@@ -29,13 +38,17 @@ from gpt2._run.watching.monitors import Monitors, StartOfLongRun
 from gpt2._run.watching.network_watch import NetworkWatch
 from gpt2._run.watching.other_logs import TensorBoardLog
 from gpt2._settings import checked, settings_of
-from gpt2.config import TrainConfig
+from gpt2._train.freezing import is_frozen
+from gpt2._train.own_loss import LossFunction, OwnLoss
+from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 from gpt2.monitor import Monitor, Start
 
 __all__ = ["TrainResult", "Trainer", "train"]
 
 _log = logging.getLogger(__name__)
+
+_AS_THE_MODEL_IS = SampleConfig(temperature=1.0)
 
 
 @dataclass
@@ -113,6 +126,9 @@ def _load(
         if settings.val_every and not run.log.steps_done and batches.can_validate_while_waiting():
             evaluator.measure_ahead()
         batches.check()
+    if run.preferences is not None:
+        assert isinstance(batches, ExampleBatches)
+        score_references(run, batches, start.checkpoint, monitor.waiting)
     if saved is None:
         warn_of_idle_flags(plan)
     if saved is None and plan.examples is None:
@@ -169,9 +185,10 @@ class Trainer:
     def __init__(self, config: TrainConfig) -> None:
         if config.epochs is not None:
             raise UserError("a Trainer opens no data, so it cannot count epochs: give steps")
-        if config.minutes is not None or config.new_tokenizer is not None:
+        if config.minutes or config.new_tokenizer or config.dpo_beta:
             raise UserError(
-                "a Trainer opens no data, which minutes and new_tokenizer need: use train()"
+                "a Trainer opens no data, which minutes, new_tokenizer and dpo_beta need: use "
+                "train()"
             )
         self._stack = contextlib.ExitStack()
         with contextlib.ExitStack() as on_failure:
@@ -196,6 +213,8 @@ class Trainer:
         # Whether the model has met end-of-text tokens, after which a sample can then start.
         self._has_documents = run.plan.source.weights is not None and run.plan.source.documents
         self._gradient_scale: float | None = None  # None while the buckets hold no gradients
+        self._sampler: LiveSampler | None = None
+        self._weights_were_set = False  # since the last step
 
     def __enter__(self) -> Self:
         return self
@@ -207,7 +226,7 @@ class Trainer:
         traceback: TracebackType | None,
     ) -> None:
         self._steps_when_closed: int = self.steps_done
-        self._run = None  # this frees the model's memory
+        self._run = self._sampler = None  # this frees the model's memory
         self._stack.__exit__(kind, error, traceback)
 
     def close(self) -> None:
@@ -225,20 +244,37 @@ class Trainer:
         return dict(self._settings)
 
     def step(
-        self, rows: ArrayLike, *, scored: ArrayLike | None = None, lr: float | None = None
+        self,
+        rows: ArrayLike,
+        *,
+        scored: ArrayLike | None = None,
+        lr: float | None = None,
+        weights: ArrayLike | None = None,
+        loss: LossFunction | None = None,
     ) -> Record:
         """Update the weights once, and return the step's record as in metrics.jsonl.
 
         `rows` holds token ids in the shape (any number of rows, seq_len + 1). Each token but the
         first is the target of the one before it. `scored`, of the shape (rows, seq_len), may say
         which targets count towards the loss. `lr` takes the place of the schedule's rate.
+
+        The loss is the mean over the scored targets. Any `weights`, one for each target or for each
+        row, multiply their cross-entropies first. A `loss` takes the place of cross-entropy. It is
+        given the logits (N, vocab_size) and the ids (N) of some scored targets, and if it takes a
+        third argument, their places in `rows[:, 1:].ravel()`. It returns their losses (N), and the
+        gradient of the sum of those by the logits.
         """
         run = self._open_run()
-        batch = own_rows.checked_batch(rows, scored, run.plan)
+        batch = own_rows.checked_batch(rows, scored, weights, run.plan)
+        if weights is not None and loss is not None:
+            raise UserError("weights are for cross-entropy: apply them inside your loss function")
+        first_row = run.plan.mesh.data.own(len(batch)).start
+        own_loss = None if loss is None else OwnLoss(loss, first_row)
         lr = checked(settings_of(TrainConfig)["lr"], lr)
         if not self._has_documents:
             self._has_documents = run.plan.holds_end_of_text(batch.inputs_BT)
-        self._gradient_scale = run.model.kernels.download(run.optimizer.status.loss_scale_1).item()
+        loss_scale = run.model.kernels.download(run.optimizer.status.loss_scale_1).item()
+        self._gradient_scale = None  # a loss function may fail half way
 
         records: list[Record] = []
         run.log.on_step = records.append
@@ -246,14 +282,19 @@ class Trainer:
         run.log.restart_clock()
         with run.plan.explaining_lack_of_memory():
             own = own_rows.own_share(batch, run.plan)
-            run.take_step(own, len(batch), None if lr is None else float(lr))
+            run.take_step(own, len(batch), None if lr is None else float(lr), own_loss)
+        self._gradient_scale, self._weights_were_set = loss_scale, False
         run.log.read()
         return records[0]
 
-    def loss(self, rows: ArrayLike, *, scored: ArrayLike | None = None) -> float:
+    def loss(
+        self, rows: ArrayLike, *, scored: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> float:
         """The mean loss on rows such as `step` takes. Nothing is learnt from them."""
         run = self._open_run()
-        batch = own_rows.own_share(own_rows.checked_batch(rows, scored, run.plan), run.plan)
+        batch = own_rows.own_share(
+            own_rows.checked_batch(rows, scored, weights, run.plan), run.plan
+        )
         run.world.meet()
         run.use_average()
         loss, _ = evaluate_loss(run.model, run.step.network, batch.split(run.settings.batch_size))
@@ -271,6 +312,57 @@ class Trainer:
         run.world.meet()
         run.use_average()
         return logits_of(run.model, tokens_BT)
+
+    def logprobs(self, rows: ArrayLike) -> NDArray[Any]:
+        """Each target's log-probability, as (rows, T), for ids as (rows, T + 1)."""
+        run = self._open_run()
+        ids, context = own_rows.checked_ids(rows, "rows", run.plan), run.model.config.context
+        if not 2 <= ids.shape[1] <= context + 1:
+            raise UserError(f"a row must have from 2 to {context + 1} tokens")
+        run.world.meet()
+        run.use_average()
+        T = ids.shape[1] - 1
+        size = min(max(SCORED_TOKENS // T, 1), len(ids))
+        network, batches = run.model.for_inference(size, T), Batch.of_rows(ids).split(size)
+        scores = [target_scores(run.model, network, batch)[0] for batch in batches]
+        return np.concatenate(scores)[: len(ids)]
+
+    def generate(
+        self, prompts: Sequence[Any], config: SampleConfig = _AS_THE_MODEL_IS, **settings: Any
+    ) -> list[Any]:
+        """Continue each prompt with the present weights. `settings` change fields of `config`.
+
+        A list of ids gets a list of ids, which includes any end token, and a text gets a text. With
+        `num_samples`, each prompt's continuations come in turn. They depend on the seed and on
+        `steps_done`.
+        """
+        run = self._open_run()
+        config = dataclasses.replace(config, **settings)
+        run.world.meet()
+        run.use_average()
+        self._sampler = self._sampler or LiveSampler(run)
+        return self._sampler.continuations(prompts, config)
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Overwrite some or all weights, by name. The optimizer's state stays as it is.
+
+        A frozen weight may only be given the value that it has.
+        """
+        run, present = self._open_run(), self.weights()
+        parameters, specs = run.model.parameters, itertools.chain(*run.model.layout.values())
+        trained = [spec for spec in specs if not is_frozen(run.settings, spec)]
+        frozen = present.keys() - {spec.name for spec in trained}
+        changes = {
+            name: values
+            for name, values in weights.items()
+            if name not in frozen or not np.array_equal(values, present[name])
+        }
+        new = own_rows.checked_weights(changes, trained)
+        for is_average in (False, True) if run.optimizer.average else (True,):
+            run.use_average(is_average)
+            values = run.world.merged(parameters.weights()) | new
+            parameters.load_into(parameters.trained, reader_of(values))
+        self._weights_were_set = True
 
     def weights(self) -> dict[str, NDArray[Any]]:
         """A copy of each weight in fp32, by name, as docs/formats.md describes them."""
@@ -294,6 +386,11 @@ class Trainer:
         run = self._open_run()
         if not self.steps_done:
             raise UserError("there is nothing to save before the first step")
+        if self._weights_were_set and self.steps_done == run.saver.saved_step:
+            raise UserError(
+                f"step {self.steps_done} is saved already, with other weights: take a step first, "
+                "which changes nothing with lr=0"
+            )
         with run.world.sharing_errors():  # the caller may catch an error, and go on
             if not run.output.has_begun:
                 run.begin(at_step=0)

@@ -100,7 +100,7 @@ class ConsoleMonitor(Monitor):
         plan, step = self._plan, int(record["step"])
         self._recent_seconds.append(record["seconds"])
         seconds = statistics.median_low(self._recent_seconds)  # the first step also compiles
-        rate = plan.settings.total_batch_size / seconds
+        rate = plan.tokens_per_step / seconds
         parts = [
             f"step {step}/{plan.settings.steps}",
             f"loss {record['loss']:.4f}",
@@ -125,6 +125,11 @@ class ConsoleMonitor(Monitor):
                 text = f"step {step}: validation loss {loss:.4f} on {tokens:,} tokens"
                 if "val_bits_per_byte" in record:
                     text += f" ({record['val_bits_per_byte']:.3f} bits per byte)"
+                if "val_accuracy" in record:
+                    text = (
+                        f"step {step}: validation loss {loss:.4f} on {record['val_pairs']:,} pairs"
+                    )
+                    text += f", of which {record['val_accuracy']:.1%} are ranked rightly"
                 self._result(text)
             super().replay([record])
 

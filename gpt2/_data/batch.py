@@ -24,6 +24,10 @@ class Batch:
     positions_BT: NDArray[Any] | None = None
     # Under dropout: the seed of each row's dropout masks.
     seeds_B: NDArray[Any] | None = None
+    # What each target's loss is multiplied by, which may be negative or 0.
+    weights_BT: NDArray[Any] | None = None
+    # In DPO: the number of each token's pair, from 1, with a minus in the rejected answer's chat.
+    pairs_BT: NDArray[Any] | None = None
 
     @staticmethod
     def of_rows(rows: NDArray[Any]) -> "Batch":
@@ -34,12 +38,7 @@ class Batch:
         return len(self.inputs_BT)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(
-            self.inputs_BT[rows],
-            self.targets_BT[rows],
-            None if self.positions_BT is None else self.positions_BT[rows],
-            None if self.seeds_B is None else self.seeds_B[rows],
-        )
+        return Batch(**{name: x[rows] for name, x in vars(self).items() if x is not None})
 
     def with_dropout(self, seed: int, step: int, first_row: int) -> "Batch":
         """This batch with a dropout seed for each row.
@@ -62,16 +61,16 @@ class Batch:
 
     def with_blank_rows(self, missing: int) -> "Batch":
         """This batch with `missing` more rows, whose targets are all IGNORED."""
-        more_rows, T = ((0, missing), (0, 0)), self.inputs_BT.shape[1]
-        positions_BT, seeds_B = self.positions_BT, self.seeds_B
-        if positions_BT is not None:
-            positions_BT = np.concatenate([positions_BT, np.tile(np.arange(T), (missing, 1))])
-        return Batch(
-            np.pad(self.inputs_BT, more_rows),
-            np.pad(self.targets_BT.astype(np.int32), more_rows, constant_values=IGNORED),
-            positions_BT,
-            None if seeds_B is None else np.pad(seeds_B, (0, missing)),
-        )
+        arrays = {
+            name: np.concatenate([x, np.zeros((missing, *x.shape[1:]), x.dtype)])
+            for name, x in vars(self).items()
+            if x is not None
+        }
+        arrays["targets_BT"] = arrays["targets_BT"].astype(np.int32)
+        arrays["targets_BT"][len(self) :] = IGNORED
+        if self.positions_BT is not None:
+            arrays["positions_BT"][len(self) :] = np.arange(self.inputs_BT.shape[1])
+        return Batch(**arrays)
 
     def count(self, size: int) -> int:
         """How many micro-batches of `size` rows it takes to hold this batch."""

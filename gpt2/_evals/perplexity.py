@@ -68,6 +68,26 @@ def of_examples(
     return _metrics(losses, counts, text_bytes) | {"examples": len(examples)}
 
 
+def of_pairs(
+    scorer: Scorer, counter: ByteCounter, found: Input, limit: int | None, report: Report
+) -> dict[str, float]:
+    """The metrics on the chosen answers, and the share of them that are likelier than the other."""
+    pairs = packing.drop_too_long(
+        (found.validation or found.training)[:limit], scorer.window, found.name
+    )
+    sides = [side for pair in pairs for side in pair.sides]
+    scores = scorer.score(
+        [(x.ids[: x.last_answer.start], x.ids[x.last_answer]) for x in sides], report
+    )
+    chosen_P, rejected_P = np.array([x.log_probability for x in scores]).reshape(-1, 2).T
+    answers = [pair.ids[pair.last_answer] for pair in pairs]
+    metrics = _metrics((-chosen_P).tolist(), list(map(len, answers)), counter.count(answers))
+    return metrics | {
+        "pairs": len(pairs),
+        "chosen_is_likelier": (chosen_P > rejected_P).mean().item(),
+    }
+
+
 def share_of_exact_answers(scorer: Scorer, examples: Sequence[Example]) -> float:
     """The share of the examples whose last answer a greedy model would write, token for token.
 

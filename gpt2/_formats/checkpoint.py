@@ -27,7 +27,7 @@ from gpt2.errors import DivergedError, UserError
 
 FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
-WEIGHTS = "weights"
+WEIGHTS, REFERENCES = "weights", "references"
 _WRITERS = 3  # how many files are written at once; each is in host memory twice
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -65,6 +65,7 @@ class Manifest:
     replicas: list[dict[str, Any]] = field(default_factory=list)
     generation_config: dict[str, Any] = field(default_factory=dict)  # of the model that it began as
     validation_checksum: int | None = None  # of the rows that its validations score
+    began_as: Base | None = None  # under DPO, the starting model, unless that is a preset
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,12 @@ class Checkpoint:
 
     def _files_of(self, kind: str) -> TensorFiles:
         return TensorFiles(self.folder / name for name in self.files if name.startswith(f"{kind}-"))
+
+    def arrays(self, kind: str) -> dict[str, NDArray[Any]]:
+        """The arrays of a kind that is no tensor of the model's, as they are stored."""
+        from safetensors.numpy import load_file
+
+        return load_file(self.folder / f"{kind}-00000.safetensors")
 
     def tensors(self, kind: str, wanted: Iterable[Spec]) -> WeightReader:
         """A reader of one kind of tensor, weights or optimizer state, for these parameters."""
@@ -193,15 +200,15 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
         if fields["format_version"] == 1:
             fields = format_1.upgraded_manifest(fields)
         fields = {"lora": None, "base": None, "replicas": []} | fields
-        fields = {"generation_config": {}, "validation_checksum": None} | fields
+        fields = {"generation_config": {}, "validation_checksum": None, "began_as": None} | fields
         stored = {each.name: fields[each.name] for each in dataclasses.fields(Manifest)}
         stored["data"] = DataState.of(fields["data"])
         stored["model"] = ModelConfig(**fields["model"])
         if lora := fields["lora"]:
             targets, tokens = frozenset(lora["targets"]), tuple(lora.get("tokens", ()))
             stored["lora"] = Lora(lora["rank"], lora["alpha"], targets, tokens)
-        if fields["base"]:
-            stored["base"] = Base(**fields["base"])
+        for key in ("base", "began_as"):
+            stored[key] = Base(**fields[key]) if fields[key] else None
     except (KeyError, TypeError) as error:
         raise DamagedError(f"{folder / MANIFEST} is incomplete: {error!r}") from error
     tokenizer_files = [file for file in files if file in FILE_NAMES]

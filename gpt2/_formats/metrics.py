@@ -14,7 +14,7 @@ from gpt2._io.files import nulled, reading, replacing, sync, writing
 Record = dict[str, float]
 
 IS_NEW = "new_validation"  # 1 in the first validation on other data than the earlier ones had
-_COUNTS = ("step", "val_tokens", "val_examples", IS_NEW)  # these stay integers
+_COUNTS = ("step", "val_tokens", "val_examples", "val_pairs", IS_NEW)  # these stay integers
 _OWN_LINE = re.compile(rb'\{"step": ([0-9]{1,30}),[^{}]*\}\n')
 
 

@@ -62,7 +62,7 @@ class ModelSource:
         """`base_model` is one more place in which to look for the checkpoint's base."""
         saved, folder = checkpoint.manifest, checkpoint.folder
         base_model = base_model or saved.settings.get("base_model")
-        base = None if saved.base is None else _once(_find_base, saved.base, folder, base_model)
+        base = None if saved.base is None else _once(find_base, saved.base, folder, base_model)
 
         def unmerged() -> WeightReader:
             frozen = base().with_vocabulary(saved.model.vocab_size).reader(0) if base else None
@@ -306,7 +306,7 @@ def _places_of(base: Base, folder: Path) -> Iterator[Path]:
                     yield path
 
 
-def _find_base(base: Base, folder: Path, base_model: str | None) -> ModelSource:
+def find_base(base: Base, folder: Path, base_model: str | None) -> ModelSource:
     """Open the base model of the checkpoint in `folder`, and check that it is unchanged."""
     if base.revision is not None:
         openers = [_once(_from_huggingface, x) for x in (f"{base.name}@{base.revision}", base.name)]
@@ -330,7 +330,6 @@ def _find_base(base: Base, folder: Path, base_model: str | None) -> ModelSource:
             problems.append(str(error))
     problem = problems[0] if problems else "it is not there"
     raise UserError(
-        f"{folder} holds only the weights that were trained, and needs the others from "
-        f"{base.name}, but {problem}. Put that model back as it was, or name its new place "
-        "with --base-model"
+        f"{folder} needs the weights of {base.name}, but {problem}. Put that model back as it was, "
+        "or name its new place with --base-model"
     )

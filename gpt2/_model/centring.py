@@ -116,3 +116,13 @@ def restore_logits(logits_NV: NDArray[Any], normed_NC: Array, parameters: Parame
     if isinstance(parameters, CentredParameters):
         download = parameters.backend.kernels.download
         logits_NV += (download(normed_NC) @ download(parameters.mean_C))[:, None]
+
+
+def restore_input_gradient(
+    dnormed_NC: Array, dlogits_NV: NDArray[Any], parameters: Parameters
+) -> None:
+    """Add what goes back through the mean row. It is 0 for cross-entropy, which ignores that."""
+    if isinstance(parameters, CentredParameters):
+        kernels = parameters.backend.kernels
+        through_mean_NC = np.outer(dlogits_NV.sum(1), kernels.download(parameters.mean_C))
+        kernels.upload(dnormed_NC, kernels.download(dnormed_NC) + through_mean_NC)

@@ -10,9 +10,10 @@ same bits.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
@@ -47,15 +48,20 @@ class Halves:
         other = model.with_own_gradients()
         self._first = model.build(Transformer, self._cut, T, recompute)
         self._second = other.build(Transformer, B - self._cut, T, recompute)
+        self.halves = [self._first, self._second]
         self._buckets = list(zip(model.parameters.buckets, other.parameters.buckets, strict=True))
 
     def _on_both(self, work: Callable[[Transformer], _Result]) -> list[_Result]:
         assert self._backend.side_by_side is not None
-        return self._backend.side_by_side(work, [self._first, self._second])
+        return self._backend.side_by_side(work, self.halves)
 
     @property
-    def head_rows(self) -> int:
-        return self._first.head_rows + self._second.head_rows
+    def head_launches(self) -> tuple[int, bool]:
+        return self._first.head_launches
+
+    def set_weights(self, weights_BT: NDArray[Any]) -> None:
+        self._first.set_weights(weights_BT[: self._cut])
+        self._second.set_weights(weights_BT[self._cut :])
 
     def set_batch(self, batch: Batch) -> None:
         self._first.set_batch(batch[: self._cut])

@@ -23,7 +23,7 @@ class Head:
     def __init__(self, setup: LayerSetup) -> None:
         config, buffers = setup.config, setup.buffers
         self.kernels, self.ranks = setup.backend.kernels, setup.ranks
-        self.parameters = setup.parameters
+        self.parameters, self._full_dtype = setup.parameters, setup.backend.full_dtype
         N, C = setup.N, config.n_embd
         self.norm = Norm("ln_f", setup, buffers.activation("head input", "checkpoint", N, C))
         name = "wte" if config.tied_head else "lm_head"
@@ -39,6 +39,8 @@ class Head:
         self.chunk_rows = _even_chunk_rows(N, most_rows=_CHUNK_BYTES // max(row_bytes, 1))
         V, P = len(self.linear.weight.value), self.ranks.size
         self.targets_N = buffers.token_ids(N)
+        self._weights_N = buffers.scratch("weights", N, float32=True)
+        self.is_weighted = False
         self.logits_NV = buffers.scratch("logits", self.chunk_rows, V, float32=in_fp32)
         self.losses_N = buffers.scratch("losses", N, float32=True)
         self.statistics = buffers.scratch("statistics", P * self.chunk_rows * 3, float32=True)
@@ -55,6 +57,15 @@ class Head:
         """Upload the target ids, counted from this rank's first. A negative one is not scored."""
         targets_N = targets_BT.astype(np.int32).ravel()
         self.kernels.upload(self.targets_N, targets_N - self.own_ids.start)
+
+    def set_weights(self, weights_BT: NDArray[Any] | None) -> None:
+        """Upload what each target's loss is multiplied by. Call it after `set_targets`."""
+        self.is_weighted = weights_BT is not None
+        if weights_BT is not None:
+            self.kernels.upload(self._weights_N, weights_BT.astype(self._full_dtype).ravel())
+
+    def _weights_of(self, rows: slice) -> Array | None:
+        return self._weights_N[rows] if self.is_weighted else None
 
     def forward(self, stream: Stream) -> None:
         """Apply the final norm. `logits` and the losses read its output, `norm.out_NC`."""
@@ -80,11 +91,14 @@ class Head:
         self.classify_and_backward(
             self.losses_N, self.dnormed_NC, self.norm.out_NC, dloss_1, accumulate
         )
+        self.norm_backward(dstream_NC, accumulate)
+        return self.losses_N
+
+    def norm_backward(self, dstream_NC: Array, accumulate: bool) -> None:
         self.ranks.sum(self.dnormed_NC)
         self.norm.backward(
             dstream_NC, self.dnormed_NC, accumulate, need_output=False, add_to_stream=False
         )
-        return self.losses_N
 
     def classify(self, losses_N: Array, normed_NC: Array) -> None:
         """From the norm's output to the losses, one chunk at a time."""
@@ -104,6 +118,7 @@ class Head:
                     losses_N[rows], dnormed_NC[rows], weight.grad,
                     self.logits_NV[: rows.stop - rows.start], normed_NC[rows], weight.value,
                     self.targets_N[rows], dloss_1, vocab_size=len(self.own_ids), accumulate=adds,
+                    weights_N=self._weights_of(rows),
                 )  # fmt: skip
             else:
                 logits_NV = self.logits(normed_NC[rows])
@@ -115,16 +130,18 @@ class Head:
     def _cross_entropy(
         self, losses_N: Array, logits_NV: Array, rows: slice, dloss_1: Array | None
     ) -> None:
-        targets_N, V = self.targets_N[rows], len(self.own_ids)
+        targets_N, V, weights_N = self.targets_N[rows], len(self.own_ids), self._weights_of(rows)
         if self.ranks.size == 1:
             self.kernels.cross_entropy(
-                losses_N, logits_NV, targets_N, vocab_size=V, loss_scale_1=dloss_1
-            )
+                losses_N, logits_NV, targets_N,
+                vocab_size=V, loss_scale_1=dloss_1, weights_N=weights_N,
+            )  # fmt: skip
         else:  # each tensor-parallel rank has the logits of a part of the vocabulary
             statistics_PN3 = self.softmax_statistics(logits_NV, rows)
             self.kernels.split_cross_entropy(
-                losses_N, logits_NV, targets_N, statistics_PN3, vocab_size=V, loss_scale_1=dloss_1
-            )
+                losses_N, logits_NV, targets_N, statistics_PN3,
+                vocab_size=V, loss_scale_1=dloss_1, weights_N=weights_N,
+            )  # fmt: skip
 
     def softmax_statistics(self, logits_NV: Array, rows: slice) -> Array:
         """From each of the P ranks: a row's largest logit, sum of exps, and target's logit."""

@@ -33,6 +33,7 @@ class Additions:
     dropout: float = 0.0  # on the embedding and on each branch
     attention_dropout: float = 0.0
     lora: Lora | None = None
+    shares_prompts: bool = False  # between the two answers of DPO's pairs
 
     @property
     def trained_tokens(self) -> tuple[int, ...]:

@@ -386,23 +386,19 @@ class Attention:
     def forward(self, stream: Stream, *, need_output: bool = True) -> Stream:
         """With `need_output=False`, for recomputation, skip the output projection."""
         normed_NC = self.norm.forward(stream)
-        self.qkv.forward(_by_token(self.raw_BT3HD), normed_NC)
+        self.qkv.forward(by_token(self.raw_BT3HD), normed_NC)
         self._norm_and_rotate()
         if self.cache is None:
-            self.kernels.attention_forward(
-                self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD,
-                positions_BT=self.masks.positions_BT,
-                dropout=self.dropout.rate, seeds_BH=self.dropout.seeds,
-            )  # fmt: skip
+            self._attend()
         else:
             self.cache.attend(
                 self.name, self.attended_BTHD, self.qkv_BT3HD, self.masks.positions_BT
             )
         if not need_output:
-            self.projection.forward_without_output(_by_token(self.attended_BTHD))
+            self.projection.forward_without_output(by_token(self.attended_BTHD))
             return stream
         # The projection's bias is added later, with the branch: see `Stream`.
-        self.projection.forward(self.branch_NC, _by_token(self.attended_BTHD), add_bias=False)
+        self.projection.forward(self.branch_NC, by_token(self.attended_BTHD), add_bias=False)
         self.ranks.sum(self.branch_NC)
         return self.end.forward(self.norm.stream_NC, self.branch_NC)
 
@@ -414,21 +410,28 @@ class Attention:
                 self.qkv_BT3HD, self.cos_sin_2SR, positions_BT=self.masks.positions_BT
             )
 
+    def _attend(self) -> None:
+        self.kernels.attention_forward(
+            self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD, **self._mask(self.masks.positions_BT)
+        )
+
+    def _mask(self, positions_BT: Array | None) -> dict[str, Any]:
+        """What attention hides besides the future: a row's other documents, and dropout's share."""
+        return dict(
+            positions_BT=positions_BT, dropout=self.dropout.rate, seeds_BH=self.dropout.seeds
+        )
+
     def backward(self, dstream_NC: Array, dbranch_NC: Array, accumulate: bool) -> None:
         """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
-        dqkv_N3C, positions_BT = _by_token(self.dqkv_BT3HD), self.masks.positions_BT
+        dqkv_N3C, positions_BT = by_token(self.dqkv_BT3HD), self.masks.positions_BT
         dbranch_NC = self.end.backward(dbranch_NC, accumulate)
-        self.projection.backward_input(_by_token(self.dattended_BTHD), dbranch_NC)
+        self.projection.backward_input(by_token(self.dattended_BTHD), dbranch_NC)
 
         # The attention kernel also sums up the QKV bias's gradient, if nothing lies between them.
         dbias_3C, dbias_3HD = grad_of(self.qkv.bias), None
         if dbias_3C is not None and self.cos_sin_2SR is None and self.qk_norm is None:
             dbias_3HD = dbias_3C.reshape(self.qkv_BT3HD.shape[2:])
-        self.kernels.attention_backward(
-            self.dqkv_BT3HD, dbias_3HD, self.dattended_BTHD,
-            self.attended_BTHD, self.lse_BHT, self.qkv_BT3HD, accumulate=accumulate,
-            positions_BT=positions_BT, dropout=self.dropout.rate, seeds_BH=self.dropout.seeds,
-        )  # fmt: skip
+        self._attend_backward(dbias_3HD, accumulate)
         if self.qk_norm is not None:
             self.qk_norm.backward(self.dqkv_BT3HD, self.raw_BT3HD, self.cos_sin_2SR, accumulate)
         elif self.cos_sin_2SR is not None:
@@ -440,12 +443,18 @@ class Attention:
 
         self.qkv.backward_input(self.dnormed_NC, dqkv_N3C)
         with self.ranks.summing(self.dnormed_NC):
-            self.projection.backward_weight(dbranch_NC, _by_token(self.attended_BTHD), accumulate)
+            self.projection.backward_weight(dbranch_NC, by_token(self.attended_BTHD), accumulate)
         self.norm.backward(
             dstream_NC, self.dnormed_NC, accumulate, need_output=self.qkv.needs_input
         )
         # This comes last, because it reads the norm's output, which has only now been rewritten.
         self.qkv.backward_weight(dqkv_N3C, self.norm.out_NC, accumulate)
+
+    def _attend_backward(self, dbias_3HD: Array | None, accumulate: bool) -> None:
+        self.kernels.attention_backward(
+            self.dqkv_BT3HD, dbias_3HD, self.dattended_BTHD, self.attended_BTHD, self.lse_BHT,
+            self.qkv_BT3HD, accumulate=accumulate, **self._mask(self.masks.positions_BT),
+        )  # fmt: skip
 
     def recompute_cheap(self) -> None:
         """Fill `qkv_BT3HD` again, for `--recompute cheap`, if it is not the array that is kept."""
@@ -588,6 +597,6 @@ def rotary_table(setup: LayerSetup) -> Array:
     return setup.buffers.constant("cos_sin", compute)
 
 
-def _by_token(x: Array) -> Array:
+def by_token(x: Array) -> Array:
     """A view of a (B, T, ...) array as a matrix with one row for each token."""
     return x.reshape(x.shape[0] * x.shape[1], -1)

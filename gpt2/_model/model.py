@@ -1,7 +1,7 @@
 """A model's weights on their device, from which the layers for any shape of batch are built."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -77,7 +77,7 @@ class Model:
         return self.build(Transformer, B, T, None, cache)
 
     def captured(
-        self, work: Callable[..., None], varies_with: Callable[[], int] = lambda: 0
+        self, work: Callable[..., None], varies_with: Callable[[], Hashable] = lambda: 0
     ) -> Callable[..., None]:
         """A function that does `work`. A GPU records its launches as a graph, and replays that.
 

@@ -201,8 +201,12 @@ class Parameters:
 
     def load(self, read: WeightReader) -> None:
         """Overwrite every weight. Where there are several ranks, all of them call it."""
+        self.load_into(self.buckets, read)
+
+    def load_into(self, buckets: Sequence[Bucket], read: WeightReader) -> None:
+        self._wait_now(self.buckets)
         arrays = {}
-        for bucket in self.buckets:
+        for bucket in buckets:
             has_master_copy = bucket.rounded is not None
             arrays[bucket] = [bucket.values, bucket.master] if has_master_copy else [bucket.values]
         self.fill(arrays, read)

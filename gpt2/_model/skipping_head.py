@@ -33,14 +33,18 @@ class SkippingHead(Head):
         unit = math.ceil(N / _STEPS)
         self.rows_computed = max(math.ceil(len(scored) / unit), 1) * unit
         if self.rows_computed > N * 7 // 8:  # moving the tokens would cost more than it saves
-            self.rows_computed = N
+            self.rows_computed, self._sources_N = N, np.arange(N, dtype=np.int32)
         else:
             sources_N, places_N = np.full((2, N), -1, np.int32)
             sources_N[: len(scored)], places_N[scored] = scored, np.arange(len(scored))
             self.kernels.upload(self._sources_1N, sources_N[None])
             self.kernels.upload(self._places_1N, places_N[None])
             targets_N = np.where(sources_N < 0, IGNORED, targets_N[sources_N])
+            self._sources_N = sources_N
         super().set_targets(targets_N)
+
+    def set_weights(self, weights_BT: NDArray[Any] | None) -> None:
+        super().set_weights(None if weights_BT is None else weights_BT.ravel()[self._sources_N])
 
     def classify(self, losses_N: Array, normed_NC: Array) -> None:
         if self.rows_computed == len(normed_NC):

@@ -100,6 +100,10 @@ Layout = dict[str, list[Spec]]
 WeightReader = Callable[[Spec], NDArray[Any]]
 
 
+def reader_of(weights: dict[str, NDArray[Any]]) -> WeightReader:
+    return lambda spec: weights[spec.name]
+
+
 def initial_std(config: ModelConfig, method: Init) -> float:
     """The standard deviation of a matrix's starting values."""
     return {

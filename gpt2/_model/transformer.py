@@ -1,6 +1,7 @@
 """The whole model: an embedding, a stack of blocks, and a head. The layers are in `layers.py`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,8 +14,11 @@ from gpt2._model.head import Head
 from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.layers import MLPS, Attention, Embedding, Norm, Stream
 from gpt2._model.lora import Lora
+from gpt2._model.shared_prompts import PromptCopies, SharedPromptAttention
 from gpt2._model.skipping_head import SkippingHead
 from gpt2._model.spec import Layout, Spec
+
+MakeAttention = Callable[[str, LayerSetup, Norm], Attention]
 
 
 class Block:
@@ -29,14 +33,14 @@ class Block:
             *Norm.declare(f"{name}.ln_2", config),
         ]
 
-    def __init__(self, name: str, setup: LayerSetup) -> None:
+    def __init__(self, name: str, setup: LayerSetup, attention: MakeAttention) -> None:
         self.name = name
         N, C = setup.N, setup.config.n_embd
         # Every other activation of the block can be computed again from its input.
         self.input_NC = setup.buffers.activation("block input", "checkpoint", N, C)
         ln_1 = Norm(f"{name}.ln_1", setup, self.input_NC)
         ln_2 = Norm(f"{name}.ln_2", setup, self._mlp_input(setup))
-        self.attention = Attention(f"{name}.attn", setup, ln_1)
+        self.attention = attention(f"{name}.attn", setup, ln_1)
         self.mlp = MLPS[setup.config.mlp](f"{name}.mlp", setup, ln_2)
 
     def _mlp_input(self, setup: LayerSetup) -> Array:
@@ -63,8 +67,8 @@ class Block:
 class ParallelBlock(Block):
     """GPT-NeoX's block, in which both branches read one input: x = x + attention(x) + mlp(x)."""
 
-    def __init__(self, name: str, setup: LayerSetup) -> None:
-        super().__init__(name, setup)
+    def __init__(self, name: str, setup: LayerSetup, attention: MakeAttention) -> None:
+        super().__init__(name, setup, attention)
         self.kernels = setup.backend.kernels
         self.with_attention_NC = setup.buffers.scratch("parallel", *self.input_NC.shape)
         self.doutput_NC = setup.buffers.backward_scratch("parallel", *self.input_NC.shape)
@@ -141,7 +145,12 @@ class Transformer:
         self.setup, config = setup, setup.config
         self.embedding = self._make_embedding()
         kind = ParallelBlock if config.parallel_residual else Block
-        self.blocks = [kind(f"h.{layer}", setup) for layer in self._layers()]
+        attention: MakeAttention = Attention
+        self._prompt_copies = None
+        if setup.additions.shares_prompts and setup.trains:
+            self._prompt_copies = PromptCopies(setup)
+            attention = partial(SharedPromptAttention, copies=self._prompt_copies)
+        self.blocks = [kind(f"h.{layer}", setup, attention) for layer in self._layers()]
         self.head = self._make_head()
         self.dstream_NC = setup.buffers.backward_scratch("dstream", setup.N, config.n_embd)
         # Under `--recompute` the blocks share buffers. These still hold the activations of the
@@ -160,9 +169,9 @@ class Transformer:
         return SkippingHead(self.setup) if self.setup.trains else Head(self.setup)
 
     @property
-    def head_rows(self) -> int:
-        """How many tokens the loss is computed for. Its kernel launches depend on that."""
-        return self.head.rows_computed
+    def head_launches(self) -> tuple[int, bool]:
+        """What the loss's kernel launches depend on: how many tokens it takes, and any weights."""
+        return self.head.rows_computed, self.head.is_weighted
 
     def set_tokens(self, tokens_BT: NDArray[Any], positions_BT: NDArray[Any] | None = None) -> None:
         """Upload inputs with no targets, for a pass that computes no loss."""
@@ -171,8 +180,15 @@ class Transformer:
 
     def set_batch(self, batch: Batch) -> None:
         self.setup.masks.set_batch(batch)
+        if self._prompt_copies is not None:
+            assert batch.positions_BT is not None
+            self._prompt_copies.set_positions(batch.positions_BT)
         self.embedding.set_tokens(batch.inputs_BT)
         self.head.set_targets(batch.targets_BT)
+        self.set_weights(batch.weights_BT)
+
+    def set_weights(self, weights_BT: NDArray[Any] | None) -> None:
+        self.head.set_weights(weights_BT)
 
     def forward(self) -> None:
         """Go from the tokens to the output of the final norm."""

@@ -22,7 +22,7 @@ from gpt2._model.spec import Layout
 from gpt2._model.transformer import NO_REDUCER, Reducer, Transformer
 from gpt2._ranks.mesh import Mesh
 from gpt2._train.optimizer import Optimizer
-from gpt2._train.step import Step, StepShape
+from gpt2._train.step import Loss, Step, StepShape
 from gpt2.errors import UserError
 
 # An array, and the stage that it is sent to or received from.
@@ -69,12 +69,13 @@ class _FromEarlierStage:
 class _ToLaterStage:
     """Takes the head's place. It completes the stream in `output_NC`, which is then sent on."""
 
-    rows_computed = 0
-
     def __init__(self, setup: LayerSetup, output_NC: Array) -> None:
         self._kernels, self._output_NC = setup.backend.kernels, output_NC
 
     def set_targets(self, targets_BT: NDArray[Any]) -> None:
+        pass
+
+    def set_weights(self, weights_BT: NDArray[Any] | None) -> None:
         pass
 
     def forward(self, stream: Stream) -> None:
@@ -159,7 +160,7 @@ class PipelineStep(Step):
         self._forward = model.captured(Transformer.forward)  # of a slot, with no messages
         self._backward = model.captured(Transformer.backward)
 
-    def _compute_gradients(self, batch: Batch) -> None:
+    def _compute_gradients(self, batch: Batch, loss: Loss | None) -> None:
         """Between two moves, the result of the first leaves as the input of the second arrives."""
         mesh, size = self.model.mesh, self.shape.batch_size
         if (count := batch.count(size)) > self.shape.micro_batches:
@@ -175,9 +176,7 @@ class PipelineStep(Step):
             else:
                 mesh.pipeline.exchange(outgoing, stage.with_later(stage.dstream_NC))
                 if mesh.is_last:
-                    if index == 0:
-                        self._count_scored_tokens(batch)
-                    self._loss(accumulate)
+                    self._loss_and_head_backward(batch, index, loss)
                 self._backward(
                     stage, accumulate, self.reducer if index == count - 1 else NO_REDUCER
                 )

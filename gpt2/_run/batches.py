@@ -53,7 +53,7 @@ def _batch_plan(plan: RunPlan, steps_done: int) -> BatchPlan:
         vocab_size=plan.architecture.vocab_size,
         steps=settings.steps,
         steps_done=steps_done,
-        seq_len=settings.seq_len,
+        seq_len=plan.row_length,
         batch_size=settings.batch_size,
         micro_batches=plan.shape.micro_batches,
         rows_per_step=plan.rows_per_step,

@@ -46,7 +46,7 @@ def work_of_a_step(model: ModelConfig, config: TrainConfig, seq_len: int, tokens
 
 def seconds_of_a_step(plan: RunPlan) -> float:
     settings, model = plan.settings, plan.architecture
-    work = work_of_a_step(model, settings, settings.seq_len, settings.total_batch_size)
+    work = work_of_a_step(model, settings, settings.seq_len, plan.tokens_per_step)
     return work / work_per_second(plan.backend, model.n_embd) / plan.mesh.everyone.size
 
 

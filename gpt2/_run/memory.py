@@ -69,6 +69,7 @@ class MemoryPlanner:
     scored_tokens: int = 0  # in a batch of a task that is scored during training
     additions: Additions = field(default_factory=Additions)
     is_pretrained: bool = False
+    sides: int = 1  # how many times --seq-len a row is
 
     def plan(self, batch_size: int, recompute: Recompute) -> MemoryPlan:
         micro_batches = -(-self.rows // batch_size) if self.rows else self.config.micro_batches or 1
@@ -125,7 +126,7 @@ class MemoryPlanner:
         """Flags that fit a data-parallel rank's `rows` in `budget`, recomputing the least."""
         modes = get_args(Recompute)
         planner = dataclasses.replace(self, rows=rows)
-        tokens = rows * self.mesh.data.size * self.seq_len
+        tokens = rows * self.mesh.data.size * self.seq_len // self.sides
         for mode in modes[modes.index(recompute) :]:
             if batch_size := planner.largest_batch(divisors(rows), mode, budget):
                 flags = f"--batch-size {batch_size} --total-batch-size {tokens}"
@@ -158,7 +159,8 @@ class MemoryPlanner:
             window = min(self.sample_window, length)
             shorter = dataclasses.replace(self, seq_len=length, sample_window=window)
             if shorter.largest_batch([1], "block", budget):
-                return f"It fits with --seq-len {length} --batch-size 1 --recompute block"
+                seq_len = length // self.sides
+                return f"It fits with --seq-len {seq_len} --batch-size 1 --recompute block"
         plan = self.plan(1, "block")
         state = gigabytes(plan.parameters + plan.optimizer + plan.reserve)
         return (

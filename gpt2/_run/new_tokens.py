@@ -62,7 +62,9 @@ def _special_tokens_in_use(
             return []
         used = tokenizer.encode(text[:100_000])
     else:
-        used = np.concatenate([x.ids for each in examples.inputs for x in each.training])
+        used = np.concatenate(
+            [x.ids for each in examples.inputs for y in each.training for x in y.sides]
+        )
     special = set(tokenizer.special_ids.values())
     ids: list[int] = np.unique(used).tolist()
     return [token for token in ids if token in special or token >= tokenizer.size_without_added]

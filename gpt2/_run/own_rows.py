@@ -1,11 +1,14 @@
-"""Checking the token ids that a program hands to `Trainer`."""
+"""Checking the arrays that a program hands to `Trainer`."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import IGNORED, Batch
+from gpt2._model.spec import Spec
 from gpt2._run.plan import RunPlan
 from gpt2._run.sizing import MAX_STEP_TOKENS
 from gpt2.errors import UserError
@@ -35,7 +38,9 @@ def checked_ids(ids: ArrayLike, name: str, plan: RunPlan) -> NDArray[Any]:
     return array.astype(np.int32)
 
 
-def checked_batch(rows: ArrayLike, scored: ArrayLike | None, plan: RunPlan) -> Batch:
+def checked_batch(
+    rows: ArrayLike, scored: ArrayLike | None, weights: ArrayLike | None, plan: RunPlan
+) -> Batch:
     """The batch that the arguments of `Trainer.step` describe."""
     ids, seq_len = checked_ids(rows, "rows", plan), plan.settings.seq_len
     if ids.shape[1] != seq_len + 1:
@@ -43,17 +48,39 @@ def checked_batch(rows: ArrayLike, scored: ArrayLike | None, plan: RunPlan) -> B
             f"each row must have seq_len + 1 = {seq_len + 1} tokens, since every input needs the "
             f"token after it as its target; these have {ids.shape[1]}"
         )
-    batch = Batch.of_rows(ids)
-    if scored is None:
-        return batch
-    mask = _as_array(scored, "scored")
-    if mask.shape != batch.targets_BT.shape or not np.isin(mask, (0, 1)).all():
-        raise UserError(
-            f"scored must hold True or False for each target, in the shape {batch.targets_BT.shape}"
-        )
-    if not mask.any():
-        raise UserError("scored is False for every target, so there is no loss")
-    return Batch(batch.inputs_BT, np.where(mask, batch.targets_BT, IGNORED))
+    batch, shape = Batch.of_rows(ids), (len(ids), seq_len)
+    if scored is not None:
+        mask = _as_array(scored, "scored")
+        if mask.shape != shape or not np.isin(mask, (0, 1)).all():
+            raise UserError(f"scored must hold True or False for each target, in the shape {shape}")
+        if not mask.any():
+            raise UserError("scored is False for every target, so there is no loss")
+        batch = Batch(batch.inputs_BT, np.where(mask, batch.targets_BT, IGNORED))
+    if weights is not None:
+        numbers = _as_array(weights, "weights")
+        fits = numbers.shape in (shape, shape[:1], (len(ids), 1))
+        if not (fits and numbers.dtype.kind in "biuf" and np.isfinite(numbers).all()):
+            raise UserError(
+                f"weights must hold a finite number for each target, in the shape {shape}, or for "
+                f"each row, in the shape {shape[:1]}"
+            )
+        weights_BT = np.broadcast_to(numbers.reshape(len(ids), -1), shape)
+        batch = dataclasses.replace(batch, weights_BT=weights_BT)
+    return batch
+
+
+def checked_weights(weights: Mapping[str, ArrayLike], trained: list[Spec]) -> dict[str, Any]:
+    """New values for some of the `trained` parameters."""
+    shapes, arrays = {spec.name: spec.shape for spec in trained}, {}
+    for name, values in weights.items():
+        if name not in shapes:
+            raise UserError(f"{name} is no weight that is trained, such as {trained[0].name}")
+        arrays[name] = array = _as_array(values, name)
+        if array.shape != shapes[name] or array.dtype.kind not in "iuf":
+            raise UserError(f"{name} must hold numbers in the shape {shapes[name]}")
+        if not (np.abs(array) <= np.finfo(np.float32).max).all():
+            raise UserError(f"{name} holds NaN or infinity")
+    return {name: array.astype(np.float32) for name, array in arrays.items()}
 
 
 def own_share(batch: Batch, plan: RunPlan) -> Batch:

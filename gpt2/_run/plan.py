@@ -15,8 +15,9 @@ from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import gigabytes
 from gpt2._data.chat.example_files import ExampleReader
 from gpt2._data.chat.examples import Examples, read_examples
+from gpt2._data.chat.pairs import PairReader, are_pairs
 from gpt2._data.chat.record_files import are_examples
-from gpt2._data.state import Piece
+from gpt2._data.state import DataState, Piece
 from gpt2._data.tokens.new_tokenizer import NewTokenizer, make_for_run
 from gpt2._data.tokens.opener import anchored
 from gpt2._evals.scorer import SCORED_TOKENS
@@ -44,6 +45,7 @@ log = logging.getLogger(__name__)
 
 BYTES_IN_A_SAMPLE = 256  # by default; a sample of larger tokens has fewer
 _WHOLE_VAL_TOKENS = 131_072  # enough for a tenth of Tiny Shakespeare in bytes
+_DPO_LR = 1e-6  # TRL's
 _LORA_LR_FACTOR = 10  # adapters learn best at about this many times the whole model's rate
 
 
@@ -90,6 +92,15 @@ class RunPlan:
         return self.settings.total_batch_size // self.settings.seq_len
 
     @property
+    def row_length(self) -> int:
+        """`seq_len`, or twice that in DPO, whose rows hold both answers of their pairs."""
+        return self.planner.seq_len
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.rows_per_step * self.row_length
+
+    @property
     def model_mesh(self) -> Mesh:
         """The ranks as a step sees them. Under local steps, it does not see the other replicas."""
         return self.mesh.of_one_replica() if self.settings.local_steps else self.mesh
@@ -99,7 +110,7 @@ class RunPlan:
         settings = self.settings
         return StepShape(
             batch_size=settings.batch_size,
-            seq_len=settings.seq_len,
+            seq_len=self.row_length,
             micro_batches=math.ceil(
                 self.rows_per_step / (settings.batch_size * self.mesh.data.size)
             ),
@@ -233,13 +244,14 @@ def plan_run(
     seq_len = _seq_len(config, source, architecture)
 
     examples, saved = None, checkpoint.manifest if checkpoint else None
-    if opens_data and (saved.data.examples_sha256 if saved else are_examples(config.data, config)):
+    state = saved.data if saved else None
+    if opens_data and (reader := reader_of_examples(config, state)):
         sizes = architecture.vocab_size, architecture.context
-        state = saved.data if saved else None
-        reader = OldExampleReader if state and state.began_in_format == 2 else ExampleReader
         examples = read_examples(config, tokenizer, *sizes, state, watcher, reader)
         config, rows = examples.with_defaults(config), examples.batch_size(source.recipe.batch_size)
         recipe = dataclasses.replace(source.recipe, batch_size=rows)
+        if examples.pairs and source.weights is not None:
+            recipe = dataclasses.replace(recipe, lr=_DPO_LR, lr_with_muon=None)
         source = dataclasses.replace(source, recipe=recipe)
         tokenizer, seq_len = examples.tokenizer, examples.seq_len
 
@@ -249,7 +261,7 @@ def plan_run(
             untrained |= new_tokens.untrained_tokens(config, source, tokenizer, examples)
         lora = new_tokens.with_rows(lora, world.broadcast(untrained), config, source, tokenizer)
     in_attention = config.dropout if config.attention_dropout is None else config.attention_dropout
-    additions = Additions(config.dropout, in_attention, lora)
+    additions = Additions(config.dropout, in_attention, lora, bool(examples and examples.pairs))
 
     mesh = layout.mesh_for(config, architecture, world, dry)
     backend = backend or layout.backend_for(config, world, dry, saved.settings if saved else None)
@@ -260,13 +272,14 @@ def plan_run(
     planner = MemoryPlanner(
         architecture,
         backend,
-        seq_len,
+        examples.row_length if examples else seq_len,
         config,
         mesh,
         rows=sizing.rows_of_a_rank(config, seq_len, mesh.data.size),
         sample_window=_sample_window(config, max(source.trained_length, seq_len), examples),
         scored_tokens=_scored_tokens(config, examples),
         additions=additions,
+        sides=2 if examples and examples.pairs else 1,
         is_pretrained=source.weights is not None,
     )
     budget = sizing.memory_budget(config, backend, world, dry)
@@ -337,6 +350,17 @@ def _settled(
     return Settings(**values, stated=config.stated)
 
 
+def reader_of_examples(config: TrainConfig, saved: DataState | None) -> type[ExampleReader] | None:
+    """What reads the run's data, or None if that is text or token ids."""
+    if config.dpo_beta is not None or (saved is None and are_pairs(config.data, config)):
+        return PairReader
+    if saved is None:
+        return ExampleReader if are_examples(config.data, config) else None
+    if not saved.examples_sha256:
+        return None
+    return OldExampleReader if saved.began_in_format == 2 else ExampleReader
+
+
 def _scored_tokens(config: TrainConfig, examples: Examples | None) -> int:
     """The tokens in a batch of a task that is scored during training, or 0 with no such task."""
     if config.hellaswag:
@@ -378,7 +402,7 @@ def _new_tokenizer(
             f"{config.model} is trained, and knows only its own tokens: drop --new-tokenizer, or "
             "start from a preset such as tiny"
         )
-    if are_examples(config.data, config):
+    if reader_of_examples(config, None):
         raise UserError(
             "--new-tokenizer takes plain text, and the data is questions and answers: drop it"
         )

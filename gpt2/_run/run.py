@@ -24,7 +24,9 @@ from gpt2._run.plan import RunPlan, plan_run
 from gpt2._run.self_check import checked_backend
 from gpt2._run.step_log import StepLog
 from gpt2._train.optimizer import Optimizer, parameter_groups
+from gpt2._train.preferences import PreferenceLoss
 from gpt2._train.schedules import scheduled_rate
+from gpt2._train.step import Loss
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
@@ -95,16 +97,23 @@ class Run:
         )
         self.saver = Saver(plan, self.model, self.optimizer, self.outer)
 
+        self.preferences, self._began_as = None, None
+        if settings.dpo_beta is not None and plan.examples is not None:
+            self.preferences = PreferenceLoss(settings.dpo_beta, len(plan.examples.pairs))
+            self._began_as = plan.source.identity() if plan.source.identity else None
         self.validation_checksum: int | None = None  # see `watching/best.py`
         self.began_in_format = FORMAT_VERSION
         if start.checkpoint is not None:
             self.validation_checksum = start.checkpoint.manifest.validation_checksum
+            self._began_as = start.checkpoint.manifest.began_as
             self.began_in_format = start.checkpoint.manifest.data.began_in_format
             self.saver.restore(start.checkpoint)
             self.log.steps_done = start.checkpoint.manifest.step
             self.log.bad_steps = start.checkpoint.manifest.bad_steps
 
-    def take_step(self, own: Batch, rows_of_all: int, lr: float | None = None) -> None:
+    def take_step(
+        self, own: Batch, rows_of_all: int, lr: float | None = None, loss: Loss | None = None
+    ) -> None:
         """Queue the next step on this rank's rows. `lr` takes the place of the schedule's rate."""
         step, settings = self.log.steps_done + 1, self.settings
         if lr is None:
@@ -115,10 +124,11 @@ class Run:
             own = own.with_blank_rows(1)
         with self.world.failing_alone():
             self.use_average(False)
-            self.step.run(own, lr)  # forward, backward, reduce, update: see _train/step.py
+            # Forward, backward, reduce, update: see _train/step.py.
+            self.step.run(own, lr, loss or self.preferences)
             if self.optimizer.average:
                 self.optimizer.average.update(step, self.optimizer.status.plan_3)
-        self.log.add(lr, rows_of_all * settings.seq_len)
+        self.log.add(lr, rows_of_all * self.plan.row_length)
 
     def use_average(self, is_wanted: bool = True) -> None:
         """Under `--ema`, give the model the averaged weights, or else the latest ones."""
@@ -153,6 +163,7 @@ class Run:
             bad_steps=self.log.bad_steps,
             lora=self.plan.additions.lora,
             base=self._base,
+            began_as=self._began_as,
             generation_config=self.plan.source.generation_config,
             validation_checksum=self.validation_checksum,
         )

@@ -129,7 +129,7 @@ def _subject_of(plan: RunPlan) -> _Subject:
         optimizer["freeze"] = ("h.1",)  # one layer of each kind
     shape = dataclasses.replace(
         plan.shape,
-        batch_size=min(settings.batch_size, math.ceil(_TOKENS_THAT_FILL_A_GPU / settings.seq_len)),
+        batch_size=min(settings.batch_size, math.ceil(_TOKENS_THAT_FILL_A_GPU / plan.row_length)),
         micro_batches=min(plan.shape.micro_batches, 2),
     )
     return _Subject(
@@ -232,6 +232,9 @@ def _exercise(
     before = list(map(backend.kernels.download, watched))
     for number in (1, 2):
         batch = _batch(subject, shape, seed=number)
+        if additions.shares_prompts:  # DPO's targets have weights
+            weights_BT = np.random.default_rng(number).uniform(-0.5, 1, batch.targets_BT.shape)
+            batch = dataclasses.replace(batch, weights_BT=weights_BT)
         step.run(batch.with_dropout(0, number, 0) if additions.has_dropout else batch, lr=1e-3)
         results += list(backend.kernels.download(optimizer.status.loss_and_grad_norm_2))
     # The first weights and the last show whether both updates were made.
@@ -253,6 +256,9 @@ def _batch(subject: _Subject, shape: StepShape, seed: int) -> Batch:
     lengths_B1 = (T // (2 + np.arange(B) % 3) + 2)[:, None]
     positions_BT = np.arange(T) % lengths_B1
     is_scored_BT = (positions_BT >= lengths_B1 // 2) | (np.arange(T) == T - 1)
+    if subject.additions.shares_prompts:  # the last quarter is a second answer
+        is_second_BT = (positions_BT >= lengths_B1 * 3 // 4) & (lengths_B1 >= 4)
+        positions_BT = positions_BT - is_second_BT * (lengths_B1 // 4)
     return Batch(batch.inputs_BT, np.where(is_scored_BT, batch.targets_BT, IGNORED), positions_BT)
 
 
@@ -267,17 +273,17 @@ def _score_at_full_vocabulary(subject: _Subject, backend: Backend) -> None:
 
     logits_NV = rng.normal(0, 4, (N, V + vocabulary_padding(V)))
     targets_N, losses_N = array(np.array([0, IGNORED, V // 2, V - 1]), "int32"), array(np.zeros(N))
-    for dtype, dloss_1 in (("float32", None), (backend.dtype, array(np.ones(1)))):
+    weights_N = array(np.array([0.5, 1, -2, 0])) if subject.additions.shares_prompts else None
+    for_training = dict(loss_scale_1=array(np.ones(1)), weights_N=weights_N)
+    for dtype, options in (("float32", {}), (backend.dtype, for_training)):
         arguments = losses_N, array(logits_NV, dtype), targets_N
         if subject.ranks[1] == 1:
-            kernels.cross_entropy(*arguments, vocab_size=V, loss_scale_1=dloss_1)
+            kernels.cross_entropy(*arguments, vocab_size=V, **options)
         else:
             statistics_PN3 = array(np.zeros((subject.ranks[1], N, 3)))
             kernels.logit_statistics(statistics_PN3[0], *arguments[1:], vocab_size=V)
             _OnlyRankWithTargets().gather(statistics_PN3)
-            kernels.split_cross_entropy(
-                *arguments, statistics_PN3, vocab_size=V, loss_scale_1=dloss_1
-            )
+            kernels.split_cross_entropy(*arguments, statistics_PN3, vocab_size=V, **options)
     if subject.sample_window:
         uniforms_N, settings_3 = array(rng.random(N)), array(np.array([0.8, min(40, V), 1.0]))
         kernels.draw_tokens(targets_N, array(logits_NV), uniforms_N, settings_3, vocab_size=V)

@@ -4,6 +4,9 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
 
 from gpt2._data import mixing
 from gpt2._data.batch import Batch
@@ -32,14 +35,30 @@ class ExampleBatches(BatchSource):
     def training_batch(self, step: int) -> Batch:
         return batch_of(self.plan.rows_of_step(self._training, step))
 
-    def validation_batches(self, is_last: bool = False) -> Iterator[Batch]:
-        plan, ranks = self.plan, self.plan.mesh.data
-        packed = PackedRows(self._examples.validation, plan.seq_len, seed=0)
-        count = min(max(plan.val_tokens // plan.seq_len, 1), len(packed))
+    def _validation_rows(self, is_last: bool) -> NDArray[Any]:
+        plan, packed = self.plan, PackedRows(self._examples.validation, self.plan.seq_len, seed=0)
+        count = min(max(plan.val_tokens // self._examples.seq_len, 1), len(packed))
         if is_last and len(packed) * plan.seq_len <= plan.whole_val_tokens:
             count = len(packed)
-        batches = batch_of(packed.rows(0, count)).split(plan.batch_size)
+        return packed.rows(0, count)
+
+    def validation_batches(self, is_last: bool = False) -> Iterator[Batch]:
+        ranks = self.plan.mesh.data
+        batches = batch_of(self._validation_rows(is_last)).split(self.plan.batch_size)
         return itertools.islice(batches, ranks.rank, None, ranks.size)
+
+    def rows_to_come(self) -> Iterator[NDArray[Any]]:
+        """Each different row that the rest of the run trains or validates on."""
+        plan = self.plan
+        first, stop = (
+            mixing.rows_of_each(steps * plan.rows_per_step, self._shares)
+            for steps in (0 if plan.settings.overfit_single_batch else plan.steps_done, plan.steps)
+        )
+        for packed, start, end in zip(self._inputs, first, stop, strict=True):
+            rows = packed.rows(start, min(end - start, 2 * len(packed)))  # these hold a whole epoch
+            yield from {row_4T.tobytes(): row_4T for row_4T in rows}.values()
+        if plan.settings.val_every:
+            yield from self._validation_rows(is_last=True)
 
     def rows_per_epoch(self) -> int:
         return sum(map(len, self._inputs))
@@ -49,7 +68,7 @@ class ExampleBatches(BatchSource):
         digest = hashlib.sha256()
         for rows in self._inputs:
             for example in rows.examples:
-                digest.update(example.ids.astype("<i4").tobytes() + example.is_scored.tobytes())
+                digest.update(example.as_bytes())
         return digest.hexdigest()
 
     def state(self, step: int) -> DataState:
@@ -69,24 +88,29 @@ class ExampleBatches(BatchSource):
     def describe(self) -> str:
         """A few lines for each input, and one example as the model sees it."""
         plan, examples, lines = self.plan, self._examples, []
+        kind = "pair" if examples.pairs else "example"
         taken = mixing.rows_of_each(plan.steps * plan.rows_per_step, self._shares)
         for each, packed, rows in zip(examples.inputs, self._inputs, taken, strict=True):
             tokens = sum(example.length for example in each.training)
-            scored = sum(int(example.is_scored.sum()) for example in each.training)
+            scored = sum(int(x.is_scored.sum()) for example in each.training for x in example.sides)
             lines += [
                 f"{each.name}: {', '.join(map(str, each.forms))}",
-                f"  {counted(len(each.training), 'example')} of {tokens:,} tokens, of which "
+                f"  {counted(len(each.training), kind)} of {tokens:,} tokens, of which "
                 f"{scored:,} are scored, packed into {counted(len(packed), 'row')}",
                 f"  training takes {rows / len(packed):,.3g} epochs (passes)",
             ]
         if examples.validation:
             is_held_out = examples.are_held_out and not plan.settings.val_data
             origin = " that are held out" if is_held_out else ""
-            lines.append(f"validation on {counted(len(examples.validation), 'example')}{origin}")
+            lines.append(f"validation on {counted(len(examples.validation), kind)}{origin}")
         whose = "a plain chat template" if examples.has_plain_template else "its chat template"
-        lines.append(f"the model sees an example through {whose}; [[this part]] is scored:")
-        marked = self._marked(examples.inputs[0].training[0])
-        return "\n".join([*lines, *(f"  | {line}" for line in marked.split("\n"))])
+        one = "a pair" if examples.pairs else "an example"
+        lines.append(f"the model sees {one} through {whose}; [[this part]] is scored:")
+        sides = examples.inputs[0].training[0].sides
+        for title, side in zip(("chosen:", "rejected:"), sides, strict=False):
+            lines += [title] if examples.pairs else []
+            lines += [f"  | {line}" for line in self._marked(side).split("\n")]
+        return "\n".join(lines)
 
     def _marked(self, example: Example) -> str:
         """An example's text, with its scored parts in [[brackets]]."""

@@ -37,6 +37,8 @@ class Form:
     def __str__(self) -> str:
         if len(self.fields) == 1:
             return f'chats in "{self.fields[0]}"'
+        if self.fields == ("chosen", "rejected"):
+            return 'pairs of answers in "chosen" and "rejected"'
         return 'questions in "{}" and answers in "{}"'.format(*self.fields)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import functools
+import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._data.chat.conversations import Conversation, Form
 from gpt2._data.files import datasets, locations
 from gpt2._data.files.locations import describe
+from gpt2._data.files.records import Record
 from gpt2._data.tokens.opener import Opener
 from gpt2._io import files
 from gpt2._io.background import Progress
@@ -44,11 +46,37 @@ class Example:
     last_answer: slice
     where: str  # as in "line 3 of a.jsonl"
     question: int = 0  # a checksum of all that comes before the record's last answer
+    # In a pair for DPO, all the above is of the chosen answer.
+    rejected: "Example | None" = None
+    number: int = 0  # among the run's pairs, from 1
+
+    @property
+    def sides(self) -> list["Example"]:
+        return [self] if self.rejected is None else [self, self.rejected]
+
+    @property
+    def shared(self) -> int:
+        """How many tokens of a pair's prompt a row holds only once. None has a scored target."""
+        if self.rejected is None:
+            return 0
+        count = min(int(side.is_scored[1:].argmax()) for side in self.sides)
+        return int(np.append(self.ids[:count] != self.rejected.ids[:count], True).argmax())
 
     @property
     def length(self) -> int:
-        """The number of positions that it takes in a row. Its last token is only a target."""
-        return len(self.ids) - 1
+        """The number of positions that it takes in a row. A last token is only a target."""
+        return sum(len(side.ids) - 1 for side in self.sides) - self.shared
+
+    @property
+    def seq_len(self) -> int:
+        """The least `--seq-len` that holds it. A row of pairs is twice that long."""
+        return max(len(side.ids) - 1 for side in self.sides)
+
+    def as_bytes(self) -> bytes:
+        return b"".join(x.ids.astype("<i4").tobytes() + x.is_scored.tobytes() for x in self.sides)
+
+    def fingerprint(self) -> int:
+        return int.from_bytes(hashlib.sha256(self.as_bytes()).digest()[:8], signed=True)
 
     def checksum(self, stop: int | None = None) -> int:
         return zlib.crc32(self.ids[:stop].astype("<i4").data)
@@ -119,7 +147,7 @@ class ExampleReader:
 
     def _read(self, path: Path, name: str, found: Input, account: Account) -> list[Example]:
         """One file's examples. It runs on the background thread."""
-        background, forms = self._opener.background, conversations.forms_for(self._config)
+        background, forms = self._opener.background, self._forms()
         examples = []
         with files.reading(path), path.open("rb") as file:
             size = path.stat().st_size
@@ -128,12 +156,19 @@ class ExampleReader:
                 form = record_files.required_form((where, record), forms)
                 found.forms[form] = None
                 try:
-                    conversation = self._conversation(record, form)
-                    account.add_record(conversation.unused)
-                    examples += self._examples(conversation, form, where, account)
+                    examples += self._examples_in((where, record), form, account)
                 except UserError as error:
                     raise UserError(f"in {where}, {error}") from error
         return examples
+
+    def _forms(self) -> list[Form]:
+        return conversations.forms_for(self._config)
+
+    def _examples_in(self, record: Record, form: Form, account: Account) -> list[Example]:
+        where, fields = record
+        conversation = self._conversation(fields, form)
+        account.add_record(conversation.unused)
+        return self._examples(conversation, form, where, account)
 
     def _conversation(self, record: Mapping[str, Any], form: Form) -> Conversation:
         return conversations.conversation_in(record, form)

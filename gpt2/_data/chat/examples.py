@@ -18,6 +18,7 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 _EPOCHS = 3
+_DPO_BETA = 0.1
 _SHORT_ANSWER_TOKENS = 64
 _STEP_TOKENS = 2048  # by default, the most in a row and in a batch
 
@@ -32,6 +33,7 @@ class Examples:
     seq_len: int
     tokenizer: Tokenizer  # with the plain chat template, if it had none
     has_plain_template: bool
+    pairs: list[Example]  # if they are pairs for DPO: all of them, in the order of their numbers
 
     @property
     def shown(self) -> Example:
@@ -41,7 +43,7 @@ class Examples:
     @property
     def short_answers(self) -> list[Example]:
         """The validation examples for exact match: none, if most answers are too long to match."""
-        some = self.validation[:MOST_HELD_OUT]
+        some = [] if self.pairs else self.validation[:MOST_HELD_OUT]
         lengths = [example.last_answer.stop - example.last_answer.start for example in some]
         return some if some and statistics.median(lengths) <= _SHORT_ANSWER_TOKENS else []
 
@@ -53,6 +55,8 @@ class Examples:
             seq_len=self.seq_len,
             epochs=config.epochs or (None if config.steps else _EPOCHS),
         )
+        if self.pairs:
+            config = dataclasses.replace(config, dpo_beta=config.dpo_beta or _DPO_BETA)
         if not self.validation:
             if config.val_every or config.keep_best or config.patience:
                 raise UserError(
@@ -63,19 +67,24 @@ class Examples:
             config = dataclasses.replace(config, val_every=0)
         return config
 
+    @property
+    def row_length(self) -> int:
+        """Both answers of a pair lie in one row, and each may be as long as `seq_len`."""
+        return 2 * self.seq_len if self.pairs else self.seq_len
+
     def batch_size(self, most: int) -> int:
         """The default number of rows in a micro-batch."""
-        return max(min(most, _STEP_TOKENS // self.seq_len), 1)
+        return max(min(most, _STEP_TOKENS // self.row_length), 1)
 
 
 def _warn_of_overlap(inputs: list[Input], validation: list[Example]) -> None:
-    trained = {example.ids.tobytes(): example for each in inputs for example in each.training}
-    if leaked := [example for example in validation if example.ids.tobytes() in trained]:
+    trained = {example.as_bytes(): example for each in inputs for example in each.training}
+    if leaked := [example for example in validation if example.as_bytes() in trained]:
         log.warning(
             "%s of the %s validation examples are also trained on, so the validation will look "
             "too good. The first, at %s, is also at %s.",
             f"{len(leaked):,}", f"{len(validation):,}", leaked[0].where,
-            trained[leaked[0].ids.tobytes()].where,
+            trained[leaked[0].as_bytes()].where,
         )  # fmt: skip
 
 
@@ -118,12 +127,20 @@ def read_examples(
             each.training, own = reader.split(each.training)
             held_out += own
 
+    validation, pairs = validation or held_out, list[Example]()
+    for listed in (validation, *(each.training for each in inputs)):
+        for index, example in enumerate(listed):
+            if example.rejected is not None:
+                listed[index] = dataclasses.replace(example, number=len(pairs) + 1)
+                pairs.append(listed[index])
+
     template = reader.chat.template
     if template.is_plain:
         tokenizer = tokenizer.with_files({TEMPLATE: template.source.encode()})
     return Examples(
         inputs=inputs,
-        validation=validation or held_out,
+        validation=validation,
+        pairs=pairs,
         are_held_out=holds_out,
         seq_len=seq_len,
         tokenizer=tokenizer,

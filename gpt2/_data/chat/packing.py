@@ -20,20 +20,20 @@ _SHORTEST_ROW = 64
 
 def row_length_for(examples: Sequence[Example], most: int) -> int:
     """The row length that fits the longest example, rounded up to 64 and at most `most`."""
-    longest = max(example.length for example in examples)
+    longest = max(example.seq_len for example in examples)
     return min(longest + -longest % _SHORTEST_ROW, most)
 
 
 def drop_too_long(examples: Sequence[Example], seq_len: int, name: str) -> list[Example]:
     """The examples that fit a row. Cutting one would teach the model to stop mid-answer."""
-    fitting = [example for example in examples if example.length <= seq_len]
+    fitting = [example for example in examples if example.seq_len <= seq_len]
     if len(fitting) < len(examples):
-        longest = max(examples, key=lambda example: example.length)
+        longest = max(examples, key=lambda example: example.seq_len)
         problem = (
             f"{len(examples) - len(fitting):,} of the {len(examples):,} examples of {name} are "
             f"longer than a row of {seq_len:,} tokens"
         )
-        remedy = f"The longest, at {longest.where}, needs --seq-len {longest.length}"
+        remedy = f"The longest, at {longest.where}, needs --seq-len {longest.seq_len}"
         remedy += ", if the model's context is that long"
         if not fitting:
             raise UserError(f"{problem}. {remedy}")
@@ -68,20 +68,27 @@ class PackedRows:
         return len(self._packed)
 
     def rows(self, start: int, count: int) -> NDArray[Any]:
-        """Rows `start` to `start + count`, each as its inputs, its targets and its positions."""
-        rows_B3T = np.zeros((count, 3, self._seq_len), np.int32)
-        for number, (inputs_T, targets_T, positions_T) in enumerate(rows_B3T, start):
-            epoch, turn = divmod(number, len(self))
-            (row,), at = shuffled(turn, turn + 1, len(self), self._seed, epoch), 0
-            for example in self._packed[row]:
-                place, at = slice(at, at + example.length), at + example.length
-                inputs_T[place], positions_T[place] = example.ids[:-1], np.arange(example.length)
-                targets_T[place] = np.where(example.is_scored, example.ids, IGNORED)[1:]
+        """Rows `start` to `start + count`: each one's inputs, targets, positions and pairs."""
+        rows_B4T = np.zeros((count, 4, self._seq_len), np.int32)
+        for number, (inputs_T, targets_T, positions_T, pairs_T) in enumerate(rows_B4T, start):
+            at = 0
+            for example in self.examples_in(number):
+                for side, sign in zip(example.sides, (1, -1), strict=False):
+                    own = np.arange(0 if side is example else example.shared, len(side.ids) - 1)
+                    place, at = slice(at, at + len(own)), at + len(own)
+                    inputs_T[place], positions_T[place] = side.ids[own], own
+                    targets_T[place] = np.where(side.is_scored, side.ids, IGNORED)[own + 1]
+                    pairs_T[place] = sign * example.number
             # The padding is one more document, which is not scored.
             targets_T[at:], positions_T[at:] = IGNORED, np.arange(self._seq_len - at)
-        return rows_B3T
+        return rows_B4T
+
+    def examples_in(self, number: int) -> list[Example]:
+        epoch, turn = divmod(number, len(self))
+        (row,) = shuffled(turn, turn + 1, len(self), self._seed, epoch)
+        return self._packed[row]
 
 
-def batch_of(rows_B3T: NDArray[Any]) -> Batch:
+def batch_of(rows_B4T: NDArray[Any]) -> Batch:
     """The batch that holds rows from `PackedRows.rows`."""
-    return Batch(rows_B3T[:, 0], rows_B3T[:, 1], rows_B3T[:, 2])
+    return Batch(rows_B4T[:, 0], rows_B4T[:, 1], rows_B4T[:, 2], pairs_BT=rows_B4T[:, 3])

@@ -67,10 +67,11 @@ def required_form(record: Record, forms: Sequence[Form], needs_answer: bool = Tr
     wanted = " or ".join(map(str, forms[: len(conversations.USUAL_FORMS)]))
     present = ", ".join(key[:40] for key in list(fields)[:12]) or "none"
     remedy = "two with --prompt-field and --completion-field"
-    raise UserError(
-        f"{where} has no {wanted}. Its fields are {present}: name "
-        f"{remedy if needs_answer else 'one with --prompt-field'}"
-    )
+    if not needs_answer:
+        remedy = "one with --prompt-field"
+    is_pair = "rejected" in forms[0].fields
+    advice = "" if is_pair else f": name {remedy}"
+    raise UserError(f"{where} has no {wanted}. Its fields are {present}{advice}")
 
 
 def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:

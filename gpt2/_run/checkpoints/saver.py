@@ -60,6 +60,7 @@ class Saver:
         self._world = model.mesh.world
         self.saved_step, self._saved_at = 0, time.monotonic()
         self.best_step = 0  # the checkpoint that --keep-best keeps
+        self.others: dict[str, Tensors] = {}  # further arrays to store, by their kind
         self.has_failed = False  # whether the last attempt to save ended in an error
 
     def is_due(self, step: int) -> bool:
@@ -103,6 +104,8 @@ class Saver:
         A file holds one module's weights, or one kind of the optimizer's state for them. Only a few
         are in host memory at a time.
         """
+        if self._world.leads:
+            yield from ((kind, 0, arrays) for kind, arrays in self.others.items())
         parameters = self._model.parameters
         stored = parameters.trained if self._plan.has_base else parameters.buckets
         weights = {bucket: bucket.master for bucket in stored}

@@ -10,7 +10,6 @@ import math
 import shlex
 from typing import Any
 
-from gpt2._data.chat.record_files import are_examples
 from gpt2._data.files.datasets import DATASETS
 from gpt2._data.source import BatchSource
 from gpt2._data.tokens.feed import open_inputs
@@ -23,7 +22,7 @@ from gpt2._ranks.world import World
 from gpt2._run import duration, layout
 from gpt2._run.batches import open_batches, opener_for
 from gpt2._run.dial import rule, timing
-from gpt2._run.plan import RunPlan, plan_run
+from gpt2._run.plan import RunPlan, plan_run, reader_of_examples
 from gpt2._settings import as_flags, given_in
 from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
 from gpt2.config import TrainConfig
@@ -60,7 +59,7 @@ def plan_with_dial(
     speed *= config.world_size or world.size
 
     budget, chosen = None, given
-    if config.model in PRESETS and not are_examples(config.data, config):
+    if config.model in PRESETS and not reader_of_examples(config, None):
         chosen = _settings_that_are_implied(config, given) | given
         text_bytes, characters = _measure_text(config, chosen.get("tokenizer"), watcher)
         work = speed * world.broadcast(clock.seconds_for_steps())
@@ -77,6 +76,8 @@ def plan_with_dial(
         else:
             batches.check()
             step_seconds = timing.time_a_step(plan, batches, clock)
+        if plan.settings.dpo_beta:  # the starting model scores each pair first
+            step_seconds *= 1.5
         length = world.broadcast(_length(plan, batches, clock, step_seconds))
         most_epochs = rule.MOST_EPOCHS if budget else _FINE_TUNING_EPOCHS
         steps_per_epoch = _steps_per_epoch(plan, batches, length["steps"])

@@ -6,7 +6,7 @@ import logging
 
 import numpy as np
 
-from gpt2._data.batch import IGNORED
+from gpt2._data.batch import IGNORED, Batch
 from gpt2._data.chat.example_files import Example
 from gpt2._data.source import BatchSource
 from gpt2._data.tokens.opener import Opener
@@ -20,6 +20,7 @@ from gpt2._model.predictions import evaluate_loss
 from gpt2._run.plan import BYTES_IN_A_SAMPLE, RunPlan
 from gpt2._run.run import Run
 from gpt2._tokenizer.byte_counts import ByteCounter, bits_per_byte
+from gpt2._train.preferences import score_pairs
 from gpt2.config import SampleConfig
 from gpt2.errors import DivergedError, UserError
 from gpt2.monitor import Monitor
@@ -87,12 +88,7 @@ class Evaluator:
         batches = list(itertools.takewhile(lambda _: not self._monitor._is_urgent(), unread))
         if run.world.any(self._monitor._is_urgent()):
             return None
-        loss, tokens = evaluate_loss(run.model, run.step.network, batches, self._is_interrupted)
-        record = {"step": step, "val_loss": loss, "val_tokens": tokens}
-        own_bytes = self._bytes.count(x.targets_BT[x.targets_BT != IGNORED] for x in batches)
-        text_bytes = sum(run.world.gather(own_bytes if run.plan.mesh.replica.rank == 0 else 0))
-        if text_bytes > 0:
-            record["val_bits_per_byte"] = bits_per_byte(loss, tokens, text_bytes)
+        record = {"step": step} | (self._pairs(batches) if run.preferences else self._loss(batches))
         if self._examples and step > 0:
             scorer = Scorer(run.model, run.plan.trained_length, should_stop=self._is_interrupted)
             record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
@@ -102,6 +98,31 @@ class Evaluator:
             record["exact_match"] = perplexity.share_of_exact_answers(scorer, answers)
             record["val_examples"] = len(answers)
         return None if run.world.any(self._monitor._is_urgent()) else record
+
+    def _loss(self, batches: list[Batch]) -> Record:
+        run = self._run
+        loss, tokens = evaluate_loss(run.model, run.step.network, batches, self._is_interrupted)
+        record = {"val_loss": loss, "val_tokens": tokens}
+        own_bytes = self._bytes.count(x.targets_BT[x.targets_BT != IGNORED] for x in batches)
+        text_bytes = sum(run.world.gather(own_bytes if run.plan.mesh.replica.rank == 0 else 0))
+        if text_bytes > 0:
+            record["val_bits_per_byte"] = bits_per_byte(loss, tokens, text_bytes)
+        return record
+
+    def _pairs(self, batches: list[Batch]) -> Record:
+        """DPO's loss, and the share of the pairs whose margin is above 0."""
+        run, preferences = self._run, self._run.preferences
+        assert preferences is not None
+        wanted = itertools.takewhile(lambda _: not self._is_interrupted(), batches)
+        numbers_P, preferences_P = score_pairs(run.model, run.step.network, wanted)
+        margins_P, count = preferences_P - preferences.references[numbers_P], len(numbers_P)
+        tokens = sum(x.scored_tokens for x in batches) if run.plan.mesh.replica.rank == 0 else 0
+        return {
+            "val_loss": float(preferences.losses(margins_P).sum() / max(count, 1)),
+            "val_tokens": sum(run.world.gather(tokens)),
+            "val_accuracy": float((margins_P > 0).sum() / max(count, 1)),
+            "val_pairs": count,
+        }
 
     def _answers_to_match(self, step: int) -> list[Example]:
         """The held-out examples, at the start, and at each step that may give the final model."""

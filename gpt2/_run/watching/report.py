@@ -36,7 +36,7 @@ def _rounded(count: int) -> str:
 
 
 def describe_plan(plan: RunPlan) -> list[str]:
-    backend, mesh, vocab_size = plan.backend, plan.mesh, plan.architecture.vocab_size
+    backend, mesh = plan.backend, plan.mesh
     lines = [
         *(line("" if index else "minutes", note) for index, note in enumerate(plan.notes)),
         *_describe_model(plan),
@@ -56,6 +56,20 @@ def describe_plan(plan: RunPlan) -> list[str]:
         *_describe_tuning(plan),
         *_describe_steps(plan),
         *_describe_optimizer(plan),
+        *_describe_loss(plan),
+    ]
+
+
+def _describe_loss(plan: RunPlan) -> list[str]:
+    beta, vocab_size = plan.settings.dpo_beta, plan.architecture.vocab_size
+    if beta is not None:
+        return [
+            line("loss", f"DPO's, with beta {beta:g}; it starts at 0.69, and lower is better"),
+            line(
+                "", "a pair is ranked rightly if its chosen answer has gained on the rejected one"
+            ),
+        ]
+    return [
         line("loss", "the model's surprise at each next token, in nats; lower is better"),
         line("", f"guessing among {vocab_size:,} tokens would give {math.log(vocab_size):.2f}"),
     ]
@@ -114,8 +128,8 @@ def _describe_tuning(plan: RunPlan) -> list[str]:
 def _describe_steps(plan: RunPlan) -> list[str]:
     settings, shape, data_ranks = plan.settings, plan.shape, plan.mesh.data.size
     text = (
-        f"{counted(settings.steps, 'step')} of {settings.total_batch_size:,} tokens each "
-        f"({counted(plan.rows_per_step, 'row')} of {settings.seq_len})"
+        f"{counted(settings.steps, 'step')} of {plan.tokens_per_step:,} tokens each "
+        f"({counted(plan.rows_per_step, 'row')} of {plan.row_length})"
     )
     lines = [line("steps", text)]
     if shape.micro_batches > 1 or data_ranks > 1:
@@ -156,7 +170,7 @@ def describe_costs(plan: RunPlan) -> list[str]:
     """What `--dry-run` adds: the exact size, the arithmetic and its time, memory and messages."""
     memory, settings = plan.memory, plan.settings
     per_token = flops_per_token(plan.architecture, settings.seq_len)
-    per_step = per_token * settings.total_batch_size
+    per_step = per_token * plan.tokens_per_step
     flops = (
         f"{per_token:.3g} a token, {per_step:.3g} a step, {per_step * settings.steps:.3g} in all"
     )

@@ -72,10 +72,10 @@ def test_the_head_skips_the_tokens_that_are_not_scored():
     network = model_on(("numpy", "float32")).build(Transformer, 2, 16, "none")
     batch = batch_of(PackedRows(_examples([16, 16]), 16, seed=0).rows(0, 2))
     network.set_batch(batch)
-    assert network.head_rows == batch.scored_tokens == 16
+    assert network.head.rows_computed == batch.scored_tokens == 16
     batch.targets_BT[:, 1:] = SMALL.vocab_size - 1
     network.set_batch(batch)
-    assert network.head_rows == 32
+    assert network.head.rows_computed == 32
 
 
 @given(st.lists(st.integers(1, 24), min_size=1, max_size=60), st.integers(0, 9))

@@ -45,6 +45,7 @@ MODELS = {
     # Two new tokens, whose rows LoRA trains in the tied embedding and head.
     "rows": f"{_TUNING} --model ./base --tokenizer ./longer --data chats.jsonl --lora-rank 2"
     " --dropout 0.1 --grad-clip 1e-3 --eps 1e-7",
+    "dpo1": f"{_TUNING} --model ./base --tokenizer ./terse --data pairs.jsonl --grad-clip 0.01",
 }
 LAYOUTS = {
     "data": (2, ""),
@@ -71,6 +72,8 @@ def folder(tmp_path_factory):
         write_huggingface(Path("base"), model=ModelConfig(**sizes))
         pairs = [{"prompt": str(n), "completion": str(n**2 % 997)} for n in range(300)]
         Path("chats.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+        ranked = [{"prompt": str(n), "chosen": str(n % 7), "rejected": "no"} for n in range(300)]
+        Path("pairs.jsonl").write_text("\n".join(map(json.dumps, ranked)))
         yield folder
 
 

@@ -35,6 +35,7 @@ _RUNS = {
     "fp16": f"{_SIZES} --dtype float16 --skip-grad-z 9 --recompute block",
     "neox": f"{_SIZES} --optimizer lamb --rotary-fraction 0.5 --parallel-residual --no-tied-head",
     "lora": f"{_LORA} --seq-len 48 --steps 4 --sample-every 4 --sample-tokens 3",
+    "dpo": "--model ./base --data preferences.jsonl --lr 0.01 --seq-len 32 --total-batch-size 64",
 }
 
 
@@ -43,6 +44,8 @@ def _inputs(in_an_empty_folder):
     Path("text.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(99)))
     pairs = ({"prompt": str(n), "completion": "ab" * (n % 7 + 1)} for n in range(40))
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    ranked = ({"prompt": str(n), "chosen": "ab" * (n % 3 + 1), "rejected": "c"} for n in range(12))
+    Path("preferences.jsonl").write_text("\n".join(map(json.dumps, ranked)))
     base = "--architecture llama --n-layer 1 --n-head 2 --n-kv-head 1 --n-embd 16 --context 48"
     assert run(f"{base} --steps 2 --sample-every 0 --out base") == 0
 

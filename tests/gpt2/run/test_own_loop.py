@@ -134,13 +134,23 @@ for layout in sys.argv[1:]:
 """
 
 
+def _by_place(logits, targets, places):
+    factors = np.cos(places[:, None] + targets[:, None] * np.arange(logits.shape[1]))
+    return (factors * logits**2).sum(1), 2 * factors * logits
+
+
 def _results(layout):
     name, _, degree = layout.partition("=")
     rows, scored = random_rows(5, 7), some_targets(5)
     with trainer_with(total_batch_size=56, eps=1e-4, **{name: int(degree)}) as trainer:
         losses = [trainer.step(rows, scored=scored)["loss"] for _ in range(2)]
+        losses.append(trainer.step(rows, scored=scored, weights=np.arange(5) - 1)["loss"])
+        losses.append(trainer.step(rows, scored=scored, loss=_by_place)["loss"])
         arrays = {f"d{name}": values for name, values in trainer.gradients().items()}
         losses.append(trainer.loss(rows, scored=scored))
+        trainer.set_weights({"wte.weight": 9 * trainer.weights()["wte.weight"]})
+        arrays["logprobs"] = trainer.logprobs(rows)
+        arrays["generated"] = trainer.generate(rows[:, :3], max_tokens=4)
         return arrays | trainer.weights() | {"losses": losses, "logits": trainer.logits(rows)}
 
 

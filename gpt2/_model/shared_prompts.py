@@ -1,0 +1,96 @@
+"""Attention for DPO's rows, in which two answers follow one copy of their prompt.
+
+The second answer's positions go on from the prompt's: 0 1 2, 3 4 5, 3 4. So the linear layers,
+which take nearly all of the time, see the prompt once. Attention needs each chat whole. A lookup
+copies the prompt in front of the second answer, and another moves the results back.
+
+T counts the tokens of a row, and M = 2 T those of the same row with the copies.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._backend.interface import Array
+from gpt2._model.layer_setup import LayerSetup
+from gpt2._model.layers import Attention, Norm, by_token
+
+_PADDING = 32  # the rest of a longer row is documents of this length, which cost next to nothing
+
+
+class PromptCopies:
+    """The lookups of one micro-batch, which all blocks share. A negative index gives zeros."""
+
+    def __init__(self, setup: LayerSetup) -> None:
+        self._kernels, B, T = setup.backend.kernels, setup.B, setup.T
+        self.positions_BM = setup.buffers.token_ids(B, 2 * T)
+        self.sources_BM = setup.buffers.token_ids(B, 2 * T)  # the token that each place holds
+        self.originals_BM = setup.buffers.token_ids(B, 2 * T)  # the same, but -1 in a copy
+        self.places_BT = setup.buffers.token_ids(B, T)  # where each token goes
+        self.copies_BT = setup.buffers.token_ids(B, T)  # where its copy goes, if it has one
+
+    def set_positions(self, positions_BT: NDArray[Any]) -> None:
+        B, T = positions_BT.shape
+        positions_N, tokens_N = positions_BT.ravel(), np.arange(B * T)
+        # The first token of a second answer has as many tokens copied before it as its position.
+        copied_N = np.where(positions_N == np.roll(positions_N, 1) + 1, 0, positions_N)
+        places_N = tokens_N + tokens_N // T * T + copied_N.reshape(B, T).cumsum(1).ravel()
+        copies_N = np.full(B * T, -1)
+        for token in np.flatnonzero(copied_N):
+            start = token - positions_N[token - 1] - 1
+            count = copied_N[token]
+            copies_N[start : start + count] = np.arange(places_N[token] - count, places_N[token])
+
+        originals = np.full(2 * B * T, -1)
+        originals[places_N] = tokens_N
+        sources = originals.copy()
+        sources[copies_N[copies_N >= 0]] = tokens_N[copies_N >= 0]
+        padding = (sources < 0).reshape(B, -1).cumsum(1).ravel() - 1
+        positions = np.where(sources < 0, padding % _PADDING, positions_N[sources])
+        for array, values in (
+            (self.positions_BM, positions),
+            (self.sources_BM, sources),
+            (self.originals_BM, originals),
+            (self.places_BT, places_N),
+            (self.copies_BT, copies_N),
+        ):
+            self._kernels.upload(array, values.astype(np.int32).reshape(B, -1))
+
+
+class SharedPromptAttention(Attention):
+    def __init__(self, name: str, setup: LayerSetup, norm: Norm, copies: PromptCopies) -> None:
+        super().__init__(name, setup, norm)
+        self._copies, buffers, B, M = copies, setup.buffers, setup.B, 2 * setup.T
+        qkv_3HD, out_HD = self.qkv_BT3HD.shape[2:], self.attended_BTHD.shape[2:]
+        self._lse_BHM = buffers.activation("whole lse", "costly", B, out_HD[0], M, float32=True)
+        self._qkv_BM3HD = buffers.scratch("whole qkv", B, M, *qkv_3HD)
+        self._dqkv_BM3HD = buffers.scratch("whole dqkv", B, M, *qkv_3HD)
+        self._out_BMHD = buffers.scratch("whole attended", B, M, *out_HD)
+        self._dout_BMHD = buffers.scratch("whole dattended", B, M, *out_HD)
+
+    def _look_up(self, out: Array, indices: Array, x: Array) -> None:
+        self.kernels.embedding_forward(by_token(out), indices, by_token(x), None)
+
+    def _attend(self) -> None:
+        self._look_up(self._qkv_BM3HD, self._copies.sources_BM, self.qkv_BT3HD)
+        self.kernels.attention_forward(
+            self._out_BMHD, self._lse_BHM, self._qkv_BM3HD, **self._mask(self._copies.positions_BM)
+        )
+        self._look_up(self.attended_BTHD, self._copies.places_BT, self._out_BMHD)
+
+    def _attend_backward(self, dbias_3HD: Array | None, accumulate: bool) -> None:
+        copies = self._copies
+        self._look_up(self._qkv_BM3HD, copies.sources_BM, self.qkv_BT3HD)
+        self._look_up(self._out_BMHD, copies.sources_BM, self.attended_BTHD)
+        self._look_up(self._dout_BMHD, copies.originals_BM, self.dattended_BTHD)
+        self.kernels.attention_backward(
+            self._dqkv_BM3HD, dbias_3HD, self._dout_BMHD, self._out_BMHD, self._lse_BHM,
+            self._qkv_BM3HD, accumulate=accumulate, **self._mask(copies.positions_BM),
+        )  # fmt: skip
+
+        # A prompt's gradient is the sum of what reaches it and its copy. The whole QKV is free now.
+        own, copied = self._qkv_BM3HD.reshape(2, *self.dqkv_BT3HD.shape)
+        self._look_up(own, copies.places_BT, self._dqkv_BM3HD)
+        self._look_up(copied, copies.copies_BT, self._dqkv_BM3HD)
+        self.kernels.add_branch(by_token(self.dqkv_BT3HD), by_token(own), by_token(copied), None)

@@ -1,0 +1,83 @@
+"""One contender's epoch of DPO with LoRA, in a process of its own so that its peak memory is too.
+
+    python -m perf.dpo_worker ours|TRL MODEL PAIRS.jsonl
+
+It prints a line of JSON. The seconds are those of scoring the pairs with the starting model and of
+the steps, and leave out loading and tokenising.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from perf.peak_memory import peak_host_bytes
+
+_PAIRS_IN_A_STEP = 8
+_seconds: list[float] = []
+
+
+@contextmanager
+def _timing(owner: Any, name: str) -> Iterator[None]:
+    function = getattr(owner, name)
+
+    def timed(*arguments: Any, **options: Any) -> Any:
+        start = time.perf_counter()
+        result = function(*arguments, **options)
+        _seconds.append(time.perf_counter() - start)
+        return result
+
+    with mock.patch.object(owner, name, timed):
+        yield
+
+
+def _ours(model: str, data: str, out: str) -> None:
+    from gpt2 import trainer
+    from gpt2.config import TrainConfig
+
+    config = TrainConfig(
+        model=model, data=data, lora_rank=8, epochs=1, val_every=0, sample_every=0, out=out
+    )
+    with _timing(trainer, "score_references"), _timing(trainer, "_training_loop"):
+        trainer.train(config)
+
+
+def _trl(model: str, data: str, out: str, batch_size: str = "2") -> None:
+    """At its fastest: nothing is recomputed, and a batch's pairs are neighbours in length."""
+    import datasets
+    import peft
+    import trl
+
+    from perf.measure import is_narrow, on_gpu
+
+    records = list(map(json.loads, Path(data).read_text().splitlines()))
+    records.sort(key=lambda x: len(str(x["prompt"])) + max(len(str(x[k])) for k in list(x)[1:]))
+    size = _PAIRS_IN_A_STEP if on_gpu() else int(batch_size)
+    settings = trl.DPOConfig(
+        out, num_train_epochs=1, per_device_train_batch_size=size,
+        gradient_accumulation_steps=_PAIRS_IN_A_STEP // size, train_sampling_strategy="sequential",
+        precompute_ref_log_probs=True, gradient_checkpointing=False, bf16=is_narrow(),
+        use_cpu=not on_gpu(), save_strategy="no", report_to=[],
+        model_init_kwargs={"dtype": "bfloat16" if is_narrow() else "float32"},
+    )  # fmt: skip
+    pairs, lora = datasets.Dataset.from_list(records), peft.LoraConfig(r=8)
+    with _timing(trl.DPOTrainer, "_precompute_ref_logps"), _timing(trl.DPOTrainer, "train"):
+        trl.DPOTrainer(model, args=settings, train_dataset=pairs, peft_config=lora).train()
+
+
+def main(contender: str, model: str, data: str, *options: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        (_trl if contender == "TRL" else _ours)(model, data, f"{folder}/run", *options)
+    torch = sys.modules.get("torch")
+    on_gpu = torch is not None and torch.cuda.is_initialized()
+    peak = torch.cuda.max_memory_allocated() if on_gpu else peak_host_bytes()
+    print(json.dumps({"seconds": sum(_seconds), "parts": _seconds, "peak_bytes": peak}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

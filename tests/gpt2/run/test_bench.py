@@ -1,0 +1,200 @@
+"""`Trainer` for research: weights, losses of one's own, scoring, sampling, and the examples."""
+
+import functools
+import re
+import runpy
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from gpt2._model.architecture import ModelConfig
+from gpt2._model.sizes import specs
+from gpt2.errors import UserError
+from gpt2.sampling import Sampler
+from tests import machine, oracle
+from tests.compare import assert_close
+from tests.gpt2.builders import ON_CPU, ON_TRITON, SMALL, lively_weights, random_rows, weights_of
+from tests.gpt2.run.test_own_loop import some_targets, trainer_with
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+
+_DEEP = 4  # a gradient has passed through tens of kernels, each of which rounds
+_every_backend = pytest.mark.parametrize("kind", [("numpy", "float32"), *ON_CPU, *ON_TRITON])
+
+
+@functools.cache
+def example(name):
+    return SimpleNamespace(**runpy.run_path(machine.ROOT / f"examples/{name}.py"))
+
+
+def _lively(kind=("numpy", "float32"), config=SMALL, **settings):
+    sizes = dict(vocab_size=config.vocab_size, kernels=kind[0], dtype=kind[1])
+    trainer = trainer_with(**sizes | settings)
+    trainer.set_weights({spec.name: lively_weights(spec) for spec in specs(config)})
+    return trainer
+
+
+def _logits_and_losses(weights, rows, config=SMALL):
+    rows = torch.tensor(rows).long()
+    logits = oracle.logits(weights, rows[:, :-1], config)
+    return logits, functional.cross_entropy(logits.mT, rows[:, 1:], reduction="none")
+
+
+def _assert_gradients(trainer, loss, weights, dtype="float32"):
+    loss.backward()
+    for name, gradient in trainer.gradients().items():
+        assert_close(gradient, weights[name].grad, dtype, name, slack=_DEEP)
+
+
+@_every_backend
+@pytest.mark.parametrize("scored", [np.ones((5, 7), bool), some_targets(5)], ids=["all", "masked"])
+def test_weights_multiply_each_targets_loss(kind, scored):
+    rows, factors = random_rows(5, 7), np.random.default_rng(0).integers(-1, 4, (5, 7)) / 4
+    with _lively(kind) as trainer:
+        weights = oracle.leaves(trainer.weights())
+        losses = _logits_and_losses(weights, rows)[1]
+        expected = (losses * torch.tensor(factors))[scored].mean()
+        assert_close(trainer.logprobs(rows), -losses.detach(), kind[1], slack=_DEEP)
+        assert_close(trainer.loss(rows, scored=scored, weights=factors), expected.item(), kind[1])
+        found = trainer.step(rows, scored=scored, weights=factors, lr=0)["loss"]
+        assert_close(found, expected.item(), kind[1])
+        _assert_gradients(trainer, expected, weights, kind[1])
+        assert_close(trainer.step(rows)["loss"], losses.mean().item(), kind[1])  # they do not stay
+
+
+@_every_backend
+def test_the_z_loss_has_autograds_gradients(kind):
+    rows, scored, z_loss = random_rows(5, 7), some_targets(5), example("z_loss")
+    with _lively(kind) as trainer:
+        weights = oracle.leaves(trainer.weights())
+        logits, losses = _logits_and_losses(weights, rows)
+        expected = (losses + z_loss.STRENGTH * logits.logsumexp(-1) ** 2)[scored].mean()
+        found = trainer.step(rows, scored=scored, loss=z_loss.with_z_loss)["loss"]
+        assert_close(found, expected.item(), kind[1])
+        _assert_gradients(trainer, expected, weights, kind[1])
+
+
+@pytest.mark.parametrize("halves", [False, True])
+def test_distillation_has_autograds_gradients(halves, monkeypatch):
+    monkeypatch.setattr("gpt2._train.own_loss._CHUNK_LOGITS", 5 * SMALL.vocab_size)
+    monkeypatch.setattr("gpt2._parallel.drivers.is_worth_halving", lambda *_: halves)
+    rows = random_rows(5, 7)
+    with _lively() as teacher, trainer_with() as student:
+        weights = oracle.leaves(student.weights())
+        log_q = _logits_and_losses(weights, rows)[0].log_softmax(-1)
+        p = torch.tensor(teacher.logits(rows[:, :-1])).double().softmax(-1)
+        example("distillation").distillation_step(student, teacher, rows)
+        _assert_gradients(student, functional.kl_div(log_q, p, reduction="sum") / 35, weights)
+
+
+def test_grpo_has_autograds_gradients():
+    grpo, rng = example("grpo"), np.random.default_rng(0)
+    config = ModelConfig(n_layer=3, n_head=2, n_embd=24, vocab_size=257, context=19)
+    questions, rewards = ["12+34="] * 8 + ["56+78="] * 8, rng.integers(0, 3, 16).astype(float)
+    with _lively(config=config, seq_len=8) as trainer:
+        weights = oracle.leaves(trainer.weights())
+        answers = grpo.answer(trainer, questions, temperature=1)
+        grpo.grpo_step(trainer, questions, answers, rewards)
+
+        rows = [[*x.encode(), *ids] for x, ids in zip(questions, answers, strict=True)]
+        log_p = -_logits_and_losses(weights, rows, config)[1][:, -3:]
+        groups = torch.tensor(rewards).view(2, 8)
+        advantages = (groups - groups.mean(1, True)) / (groups.std(1, keepdim=True) + 1e-4)
+        ratios = torch.exp(log_p - log_p.detach())
+        _assert_gradients(trainer, -(ratios * advantages.view(16, 1)).mean(), weights)
+
+
+@pytest.mark.parametrize("settings", [{}, dict(ema=0.5), dict(lora_rank=2)], ids=str)
+def test_it_generates_from_the_weights_of_the_moment(settings):
+    prompts = ["a", "a longer one"]
+    with trainer_with(vocab_size=257, lr=0.03, warmup_steps=0, **settings) as trainer:
+        before = trainer.generate(prompts, temperature=0, max_tokens=5)
+        for seed in range(9):
+            trainer.step(random_rows(2, 7, vocab_size=3, seed=seed) + ord("x"))
+        after = trainer.generate(prompts, temperature=0, max_tokens=5)
+        drawn = trainer.generate([[1, 2]], num_samples=3, max_tokens=5)
+        assert drawn == trainer.generate([[1, 2]] * 3, max_tokens=5) and drawn[0] != drawn[1]
+        trainer.step(random_rows(2, 7), lr=0)
+        assert drawn != trainer.generate([[1, 2]] * 3, max_tokens=5)
+        last = trainer.generate(prompts, temperature=0, max_tokens=5)
+        sampler = Sampler(trainer.save(), kernels="numpy")
+    assert before != after
+    assert last == [
+        sampler.complete(x, sampler.config(temperature=0, max_tokens=5))[0] for x in prompts
+    ]
+
+
+@pytest.mark.parametrize("kind", [("numpy", "float32"), ON_CPU[1]])
+@pytest.mark.parametrize("ema", [0, 0.5])
+def test_weights_that_are_set_are_used_and_saved(kind, ema):
+    rows, new = random_rows(2, 7), {"wte.weight": np.ones((67, 24)) + np.eye(67, 24)}
+    with _lively(kind, ema=ema) as trainer:
+        trainer.step(rows)
+        expected = trainer.weights() | new
+        trainer.set_weights(new)
+        np.testing.assert_equal(trainer.weights(), expected)
+        loss = oracle.loss(oracle.leaves(expected), rows, SMALL).item()
+        assert_close(trainer.loss(rows), loss, kind[1])
+        np.testing.assert_equal(weights_of(trainer.save()), expected)
+        trainer.set_weights(new)
+        with pytest.raises(UserError, match="step 1 is saved already, with other weights"):
+            trainer.save()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, rows: x.step(rows, weights=np.ones((2, 8))), r"in the shape \(2, 7\)"),
+        (lambda x, rows: x.step(rows, weights=[1, np.nan]), "a finite number"),
+        (lambda x, rows: x.step(rows, weights=[1, 1], loss=max), "inside your loss function"),
+        (lambda x, rows: x.step(rows, loss="z"), "must be a function"),
+        (lambda x, rows: x.step(rows, loss=lambda a, b: a.sum()), r"logits, as \(\d+, 67\)"),
+        (lambda x, rows: x.logprobs(np.zeros((1, 21), int)), "from 2 to 20 tokens"),
+        (lambda x, rows: x.generate([[67]]), "token id 67"),
+        (lambda x, rows: x.set_weights({"wte": 0}), "wte is no weight that is trained"),
+        (lambda x, rows: x.set_weights({"wpe.weight": np.ones((19, 24))}), "no weight that is"),
+        (lambda x, rows: x.set_weights({"ln_f.bias": [1]}), r"in the shape \(24,\)"),
+        (lambda x, rows: x.set_weights({"ln_f.bias": np.full(24, 1e99)}), "NaN or infinity"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(call, message):
+    rows = random_rows(2, 7)
+    with trainer_with(freeze="wpe") as trainer, trainer_with(freeze="wpe") as untouched:
+        with pytest.raises(UserError, match=message):
+            call(trainer, rows)
+        trainer.set_weights(untouched.weights())
+        trainer.step(rows), untouched.step(rows)
+        np.testing.assert_equal(trainer.weights(), untouched.weights())
+
+
+def _numbers_printed_by(name, pattern, *arguments):
+    command = [sys.executable, machine.ROOT / f"examples/{name}.py", *arguments]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return list(map(float, re.findall(pattern, printed)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "seed", ["0", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in "12")]
+)
+def test_rewards_teach_the_carry(seed):
+    accuracies = _numbers_printed_by("grpo", r"(\d+)%", seed)
+    assert accuracies[0] < 70 and accuracies[-1] > 90
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_teacher_teaches_more_than_the_text():
+    teacher, alone, taught = _numbers_printed_by("distillation", r": (\S+)")
+    assert teacher < taught < alone - 0.02
+
+
+@pytest.mark.slow
+def test_a_z_loss_holds_the_logits_down():
+    without, with_it = _numbers_printed_by("z_loss", r"log Z (\S+)")
+    assert abs(with_it) < without / 2
