@@ -53,8 +53,8 @@ def generate(
     backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
     loaded = LoadedModel(model, tokenizer, backend, base_model)
     config = loaded.sample_config(_DEFAULTS, sampling)
-    if template is None:
-        template = system is not None or not loaded.chat_format.template.is_plain
+    if template is None and system is None and loaded.chat_format.template.is_plain:
+        template = False
 
     path, pattern = Path(out).expanduser(), as_text(data)
     reading = record_files.with_columns_of_run(reading, loaded.source.settings, [pattern])
@@ -72,6 +72,7 @@ def generate(
     origin = {
         "model": identity().sha256 if identity else as_text(model),
         "way of asking": [template, system, reading.prompt_field, reading.text_field],
+        "chat template": loaded.chat_format.template.source,
         "tokenizer": tokenizer and as_text(tokenizer),
         **{f"value of {name}": value for name, value in dataclasses.asdict(config).items()},
     }

@@ -76,7 +76,7 @@ def _load_target(
 
 
 @triton.jit
-def weighted(x: tl.tensor, weights: tl.tensor, row: tl.tensor) -> tl.tensor:
+def _weighted(x: tl.tensor, weights: tl.tensor, row: tl.tensor) -> tl.tensor:
     """`x` times the row's weight. Without weights, this compiles to nothing."""
     if weights is not None:
         x *= tl.load(weights + row)
@@ -124,10 +124,10 @@ def _cross_entropy(
     logits += row.to(tl.int64) * PADDED  # rows times vocabulary passes 2^31 at batch 42
     target, scored, target_logit = _load_target(logits, targets + row, VOCAB)
     peak, normaliser = _walk(logits, VOCAB, PADDED, BLOCK, UNROLL)
-    loss = weighted(peak - target_logit + tl.log(normaliser), weights, row)
+    loss = _weighted(peak - target_logit + tl.log(normaliser), weights, row)
     tl.store(losses + row, tl.where(scored, loss, 0.0))
     if loss_scale is not None:
-        factor = tl.where(scored, weighted(tl.load(loss_scale) * scale, weights, row), 0.0)
+        factor = tl.where(scored, _weighted(tl.load(loss_scale) * scale, weights, row), 0.0)
         _write_gradient(
             logits, logits, target, scored, target_logit, peak, normaliser, factor,
             VOCAB, PADDED, BLOCK, UNROLL,
@@ -161,10 +161,10 @@ def _resident_cross_entropy(
         e = tl.exp2((blocks[i] - peak) * LOG2_E)
         exps, sums = exps + (e,), sums + tl.sum(e, 1)  # noqa: RUF005
     normaliser = tl.sum(sums)
-    loss = weighted(peak - target_logit + tl.log(normaliser), weights, row)
+    loss = _weighted(peak - target_logit + tl.log(normaliser), weights, row)
     tl.store(losses + row, tl.where(scored, loss, 0.0))
 
-    factor = tl.where(scored, weighted(tl.load(loss_scale) * scale, weights, row), 0.0)
+    factor = tl.where(scored, _weighted(tl.load(loss_scale) * scale, weights, row), 0.0)
     share = factor / normaliser
     tl.debug_barrier()  # every warp has read the row before one overwrites it
     for i in tl.static_range(BLOCKS):
@@ -221,11 +221,11 @@ def _split_cross_entropy(
         normaliser += tl.load(statistics + 1) * tl.exp(other - higher)
         peak, target_logit = higher, tl.where(found == -float("inf"), target_logit, found)
     scored = target_logit != -float("inf")
-    loss = weighted(peak - target_logit + tl.log(normaliser), weights, row)
+    loss = _weighted(peak - target_logit + tl.log(normaliser), weights, row)
     tl.store(losses + row, tl.where(scored, loss, 0.0))
     if loss_scale is not None:
         target = tl.load(targets + row)
-        factor = tl.where(scored, weighted(tl.load(loss_scale) * scale, weights, row), 0.0)
+        factor = tl.where(scored, _weighted(tl.load(loss_scale) * scale, weights, row), 0.0)
         logits += row * PADDED
         _write_gradient(
             logits, logits, target, (target >= 0) & (target < VOCAB), target_logit,

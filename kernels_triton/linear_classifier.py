@@ -26,7 +26,7 @@ from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.product import product_halves, take_grid
 from kernels_triton._support.window import describable, store_window, windows
-from kernels_triton.classifier import cross_entropy, weighted
+from kernels_triton.classifier import _weighted, cross_entropy
 from kernels_triton.linear import linear_backward_input, linear_backward_weight, linear_forward
 
 __all__ = ["linear_cross_entropy"]
@@ -167,9 +167,9 @@ def _finish_losses(
         behind = peak - tl.load(shifts + row)
 
     normaliser = tl.exp(-behind) + rest
-    share = tl.where(scored, weighted(tl.load(loss_scale), weights, row) / normaliser, 0.0)
+    share = tl.where(scored, _weighted(tl.load(loss_scale), weights, row) / normaliser, 0.0)
     tl.store(
-        losses + row, tl.where(scored, weighted(behind + tl.log(normaliser), weights, row), 0.0)
+        losses + row, tl.where(scored, _weighted(behind + tl.log(normaliser), weights, row), 0.0)
     )
     tl.store(shares + row, share)
     tl.store(exps + target, -rest, scored)

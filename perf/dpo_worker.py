@@ -1,6 +1,6 @@
 """One contender's epoch of DPO with LoRA, in a process of its own so that its peak memory is too.
 
-    python -m perf.dpo_worker ours|TRL MODEL PAIRS.jsonl
+    python -m perf.dpo_worker ours|TRL MODEL PAIRS.jsonl BATCH_SIZE
 
 It prints a line of JSON. The seconds are those of scoring the pairs with the starting model and of
 the steps, and leave out loading and tokenising.
@@ -36,18 +36,19 @@ def _timing(owner: Any, name: str) -> Iterator[None]:
         yield
 
 
-def _ours(model: str, data: str, out: str) -> None:
+def _ours(model: str, data: str, out: str, batch_size: str) -> None:
     from gpt2 import trainer
     from gpt2.config import TrainConfig
 
     config = TrainConfig(
-        model=model, data=data, lora_rank=8, epochs=1, val_every=0, sample_every=0, out=out
+        model=model, data=data, lora_rank=8, epochs=1, val_every=0, sample_every=0, out=out,
+        batch_size=int(batch_size),
     )
     with _timing(trainer, "score_references"), _timing(trainer, "_training_loop"):
         trainer.train(config)
 
 
-def _trl(model: str, data: str, out: str, batch_size: str = "2") -> None:
+def _trl(model: str, data: str, out: str, batch_size: str) -> None:
     """At its fastest: nothing is recomputed, and a batch's pairs are neighbours in length."""
     import datasets
     import peft
@@ -56,8 +57,8 @@ def _trl(model: str, data: str, out: str, batch_size: str = "2") -> None:
     from perf.measure import is_narrow, on_gpu
 
     records = list(map(json.loads, Path(data).read_text().splitlines()))
-    records.sort(key=lambda x: len(str(x["prompt"])) + max(len(str(x[k])) for k in list(x)[1:]))
-    size = _PAIRS_IN_A_STEP if on_gpu() else int(batch_size)
+    records.sort(key=lambda x: max(len(str(x["prompt"] + x[k])) for k in ("chosen", "rejected")))
+    size = int(batch_size)
     settings = trl.DPOConfig(
         out, num_train_epochs=1, per_device_train_batch_size=size,
         gradient_accumulation_steps=_PAIRS_IN_A_STEP // size, train_sampling_strategy="sequential",
@@ -76,7 +77,7 @@ def main(contender: str, model: str, data: str, *options: str) -> None:
     torch = sys.modules.get("torch")
     on_gpu = torch is not None and torch.cuda.is_initialized()
     peak = torch.cuda.max_memory_allocated() if on_gpu else peak_host_bytes()
-    print(json.dumps({"seconds": sum(_seconds), "parts": _seconds, "peak_bytes": peak}))
+    print(json.dumps({"seconds": sum(_seconds), "peak_bytes": peak}))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,16 @@
-"""Fine-tuning SmolLM2-135M-Instruct on GSM8K, beside transformers and PEFT.
+"""Fine-tuning SmolLM2-135M-Instruct on GSM8K, beside transformers, PEFT and TRL.
 
 Both sides learn from the same examples in the same number of steps. The peer gets the best case of
 grouping by length: each of its batches is eight neighbours among all examples sorted by length.
 """
 
+import gzip
+import itertools
+import json
 import math
+import os
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -16,7 +22,16 @@ from gpt2._model.model import Model
 from gpt2._run.plan import plan_run
 from gpt2._train.optimizer import UpdateReport, parameter_groups
 from gpt2.config import TrainConfig
-from perf.measure import OURS, Result, backend, is_narrow, settle, torch_device
+from perf.measure import (
+    KEEP_FREED_MEMORY,
+    OURS,
+    Result,
+    backend,
+    is_narrow,
+    on_gpu,
+    settle,
+    torch_device,
+)
 from tests import machine
 from tests.gpt2.builders import step_of
 
@@ -104,3 +119,39 @@ def test_scored_tokens_a_second(lora_rank, race, rehearsal):
     }
     scored = sum(int(example.is_scored.sum()) for example in examples)
     race(Result(f"GSM8K, {'LoRA' if lora_rank else 'in full'}", tokens=scored), contenders, 5)
+
+
+def test_dpo_pairs_a_second(race, rehearsal, tmp_path):
+    """Each question's rejected answer is that of the next question."""
+    if rehearsal:
+        pytest.skip("has no toy size")
+    pytest.importorskip("trl")
+    with gzip.open(machine.real_file("gsm8k/train.jsonl.gz")) as file:
+        records = list(map(json.loads, itertools.islice(file, 1025 if on_gpu() else 25)))
+    pairs = [
+        {
+            "prompt": [{"role": "user", "content": own["question"]}],
+            "chosen": [{"role": "assistant", "content": own["answer"]}],
+            "rejected": [{"role": "assistant", "content": other["answer"]}],
+        }
+        for own, other in itertools.pairwise(records)
+    ]
+    (data := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    result = Result(f"DPO with LoRA, {len(pairs)} pairs")
+
+    def epoch_of(name, worker, *options):
+        def one_round():
+            command = [sys.executable, "-m", "perf.dpo_worker", worker, _MODEL, data, *options]
+            printed = subprocess.check_output(command, env=os.environ | KEEP_FREED_MEMORY)
+            reply = json.loads(printed.splitlines()[-1])
+            result.peak_bytes[name] = reply["peak_bytes"]
+            return reply["seconds"]
+
+        return one_round
+
+    # With larger steps, the last one would fill up with pairs of a second epoch.
+    contenders = {OURS: epoch_of(OURS, OURS, "4" if on_gpu() else "1")}
+    for size in ("8",) if on_gpu() else ("1", "4"):
+        name = f"TRL, batches of {size}"
+        contenders[name] = epoch_of(name, "TRL", size)
+    race(result, contenders, 2)

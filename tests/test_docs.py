@@ -126,7 +126,8 @@ def _prints(pattern):
 
 # What a command must leave or print, by a pattern in it. Every command must match at least one.
 _CHECKS = {
-    _TRAINS + r"|TrainConfig\(": _trained,
+    _TRAINS + r"|TrainConfig\(.*steps=": _trained,
+    r"weights=rewards": _prints(r"(9\d|100)% of the tokens are even"),
     r"gpt2\.export": _exported,
     r"-m gpt2\.sample": _sampled,
     r"-m gpt2\.generate": _prints(r"answers.jsonl has all 2 answers"),

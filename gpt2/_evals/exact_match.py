@@ -37,7 +37,7 @@ def questions_in(
     with without_notices():
         found = [each for pattern in patterns for each in record_files.files_of(pattern, opener)]
         found = [each for each in found if each[2] == "validation"] or found
-        reader = QuestionReader(model, opener, uses_template=True)
+        reader = QuestionReader(model, opener, uses_template=None)
         questions = reader.read([(path, name) for path, name, _ in found], limit)
     if not (questions := [each for each in questions if each.expected and not each.is_marked_bad]):
         raise UserError("--generate needs records that end with an answer to compare with")

@@ -19,6 +19,7 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 _SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")  # transformers' names, and ours
+NOT_FOLLOWED = ("min_p", "typical_p", "no_repeat_ngram_size", "stop_strings", "bad_words_ids")
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ def _sampling(stored: dict[str, Any]) -> dict[str, Any]:
                 sampling[name] = checked(settings_of(SampleConfig)[name], stored[name])
             except UserError as error:
                 log.warning("Ignoring the %s of the model's generation config: %s.", name, error)
-    if stored.get("do_sample") is False:
-        sampling["temperature"] = 0.0
-    elif stored.get("do_sample"):
-        sampling.setdefault("temperature", 1.0)  # transformers does not save its default
-    return sampling
+    if stored.get("do_sample"):
+        return {"temperature": 1.0} | sampling  # transformers does not save its default
+    # As in transformers, the other three count only with `do_sample`.
+    sampling = {name: value for name, value in sampling.items() if name == "repetition_penalty"}
+    return sampling | ({"temperature": 0.0} if stored.get("do_sample") is False else {})

@@ -19,12 +19,15 @@ _MARKS: dict[str, Content] = {
     peft.CONFIG: "adapters",
     "config.json": "model",
 }
+_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json")
 
 
 def content_of(folder: Path) -> Content | None:
     """What `--model` means by this folder, or None if it holds none of these."""
     with reading(folder):
         marked = next((kind for name, kind in _MARKS.items() if (folder / name).exists()), None)
+        if marked == "model" and not any(path for x in _WEIGHTS for path in folder.glob(x)):
+            marked = None  # many a project has a config.json of its own
     return marked or ("run" if RunFolder(folder).holds_run else None)
 
 

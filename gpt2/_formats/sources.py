@@ -113,9 +113,17 @@ class ModelSource:
 
     def is_read_from(self, path: Path) -> bool:
         """Whether the model, or a base of it, has its weights at or under `path`."""
-        if self.identity and Path(self.identity().name).resolve().is_relative_to(path.resolve()):
+        own, path = Path(self.identity().name) if self.identity else None, path.resolve()
+        if own and own.resolve().is_relative_to(path):
+            return True
+        if own and own.resolve() == path.parent and path.suffix in (".safetensors", ".json"):
             return True
         return self.base is not None and self.base().is_read_from(path)
+
+    def has_base(self, other: "ModelSource") -> bool:
+        if self.base is None or other.identity is None or (own := self.base().identity) is None:
+            return False
+        return own().sha256 == other.identity().sha256 or self.base().has_base(other)
 
     def reader(self, seed: int) -> WeightReader:
         """A reader of the model's weights, which for a preset are random."""
@@ -132,6 +140,11 @@ def open_model(name: str, base_model: str | None = None) -> ModelSource:
     source = _open(name, base_model)
     if base_model and source.base is None:
         log.warning("--base-model has no effect: %s is a whole model.", name)
+    elif base_model and source.settings and not source.has_base(_open(base_model)):
+        raise UserError(
+            f"{name} was not trained on the weights of --base-model {base_model}. To put its "
+            "adapters onto another model, export them with --format peft first"
+        )
     return source
 
 

@@ -13,8 +13,8 @@ GENERATED = "generated"
 
 
 def line_of(record: dict[str, Any]) -> bytes:
-    finite = {key: None if value != value else value for key, value in record.items()}  # NaN
-    text = json.dumps(finite, ensure_ascii=False, default=str)
+    finite = json.loads(json.dumps(record, default=str), parse_constant=lambda nan: None)
+    text = json.dumps(finite, ensure_ascii=False)
     return text.encode("utf-8", "backslashreplace") + b"\n"  # which JSON reads back as it was
 
 
@@ -31,7 +31,9 @@ class AnswerFile:
         origin_path, size = path.with_name(f".{path.name}.origin"), 0
         if path.exists() and not overwrite:
             size = self._count_answers()
-            if self.done and origin_path.exists():
+            if self.done and not origin_path.exists():
+                raise self._taken(f"answers, and no {origin_path.name} says which model's")
+            if self.done:
                 earlier, now = files.read_json(origin_path), json.loads(json.dumps(origin))
                 if changed := [name for name in now if earlier.get(name) != now[name]]:
                     raise self._taken(f"answers from another {changed[0]}")

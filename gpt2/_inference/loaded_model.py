@@ -11,7 +11,7 @@ from typing import Any
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.chat.chat_format import ChatFormat
-from gpt2._formats.conventions import Conventions, conventions_of
+from gpt2._formats.conventions import NOT_FOLLOWED, Conventions, conventions_of
 from gpt2._formats.sources import open_model
 from gpt2._inference.generation import StopFilter, first_token, generate
 from gpt2._model.architecture import ModelConfig
@@ -77,6 +77,8 @@ class LoadedModel:
         """The `given` settings, over the model's own, over `defaults`."""
         if own := {name: x for name, x in self.conventions.sampling.items() if name not in given}:
             log.info("The model's generation config sets %s.", " ".join(as_flags(own)))
+        if others := list(filter(self.source.generation_config.get, NOT_FOLLOWED)):
+            log.info("Ignoring the %s of the model's generation config.", " and ".join(others))
         return dataclasses.replace(defaults, **own, **given)
 
     def _require_room(self, size: int, subject: str, remedy: str) -> None:

@@ -1,5 +1,7 @@
 """The questions in a file of records, as the prompts that a model is to answer."""
 
+import itertools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,11 +30,28 @@ class Question:
     is_marked_bad: bool = False  # that answer
 
 
+def _with_answer_as_text(record: dict[str, Any], form: Form) -> dict[str, Any]:
+    """The record with an answer that is an object, or a list of values, spelled out in JSON."""
+    for name, value in record.items():
+        is_answer = [name.casefold()] == [field.casefold() for field in form.fields[1:]]
+        is_values = isinstance(value, list) and not any(isinstance(x, dict) for x in value)
+        if is_answer and value and (isinstance(value, dict) or is_values):
+            return record | {name: json.dumps(value, ensure_ascii=False, default=str)}
+    return record
+
+
 class QuestionReader:
-    """`uses_template` says whether a lone question goes through the chat template, as chats do."""
+    """`uses_template` says whether a lone question goes through the chat template, as chats do.
+
+    With None it does, unless it is a record's "text", which a model continues as in training.
+    """
 
     def __init__(
-        self, model: LoadedModel, opener: Opener, uses_template: bool, system: str | None = None
+        self,
+        model: LoadedModel,
+        opener: Opener,
+        uses_template: bool | None,
+        system: str | None = None,
     ) -> None:
         self._model, self._opener, self._config = model, opener, opener.config
         self._uses_template, self._system = uses_template, system
@@ -60,20 +79,24 @@ class QuestionReader:
         return questions
 
     def _records(self, path: Path, name: str) -> Iterator[Record]:
-        """In a plain text file, each line is a question."""
+        """In a plain text file, each line is a question. Excel's have a header, and tabs."""
         is_named = self._config.prompt_field or self._opener.how.is_field_named
         with files.reading(path), path.open("rb") as file:
-            if is_named or not name.lower().endswith(".txt"):
-                yield from record_files.records_in(file, name, self._opener.how, self._forms)
-                return
-            lines = records.lines(text.decoded(file, name, self._config.encoding), name)
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield f"line {number:,} of {name}", {"prompt": line.removesuffix("\n")}
+            if name.lower().endswith(".txt") and not is_named:
+                lines = records.lines(text.decoded(file, name, self._config.encoding), name)
+                first = next(lines)
+                cells = dict.fromkeys(cell.strip() for cell in first.split("\t"))
+                if len(cells) == 1 or not conversations.form_of(cells, self._forms, False):
+                    for number, line in enumerate(itertools.chain([first], lines), 1):
+                        if line.strip():
+                            yield f"line {number:,} of {name}", {"prompt": line.removesuffix("\n")}
+                    return
+        with files.reading(path), path.open("rb") as file:
+            yield from record_files.records_in(file, name, self._opener.how, self._forms)
 
     def _question(self, record: Record, form: Form, account: Account) -> Question:
         where, fields = record
-        whole = conversations.conversation_in(fields, form)
+        whole = conversations.conversation_in(_with_answer_as_text(fields, form), form)
         account.add_record(whole.unused)
         if self._system is not None and all(x["role"] != "system" for x in whole.messages):
             system = {"role": "system", "content": self._system}
@@ -86,7 +109,10 @@ class QuestionReader:
 
         prompt = None
         expected: tuple[str, ...] = (whole.messages[-1]["content"],) if has_answer else ()
-        is_plain_text = not self._uses_template or form == self._text_form
+        is_plain_text = self._uses_template is False
+        if self._uses_template is None and form == self._text_form and len(asked) == 1:
+            is_plain_text = True
+            account.note("A text is continued as it stands, unless --template is given", where)
         if problem is None and is_plain_text and len(asked) == 1:
             prompt = self._model.plain_prompt(asked[0]["content"])
         elif problem is None:
@@ -103,7 +129,7 @@ class QuestionReader:
     def _chat_prompt(self, asked: Conversation, where: str, account: Account) -> Prompt | None:
         chat = self._model.chat_format
         marked = chat.prompt_text(asked.messages, asked.options)
-        for name in chat.template.unread(asked.options):
+        for name in chat.template.unread(asked.messages, asked.options):
             account.note(f'The model\'s chat template leaves out "{name}"', where)
         for token in chat.kept_as_text(marked):
             account.note(f"A message spells out {token}, which stays text and is no token", where)

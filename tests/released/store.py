@@ -45,6 +45,7 @@ RUNS = {
     "grown": dict(model="./gpt2", data="pairs.jsonl", lora_rank=2, tokenizer="./longer"),
     # Its second half is a second epoch, whose rows are cut anew.
     "averaged": dict(data="text.txt", new_tokenizer=260, recut=True, ema=0.8),
+    "dpo": dict(model="./gpt2", data="ranked.jsonl", tokenizer="./terse", lr=0.003),
 }  # fmt: skip
 
 
@@ -108,6 +109,10 @@ def _write_data():
     prepare("text.txt", "shards", tokenizer=write_tokenizer(Path("words")))
     pairs = (json.dumps({"prompt": str(n), "completion": str(n * n)}) for n in range(60))
     Path("pairs.jsonl").write_bytes("\n".join(pairs).encode())
+    ranked = (
+        json.dumps({"prompt": str(n), "chosen": "the", "rejected": str(n)}) for n in range(60)
+    )
+    Path("ranked.jsonl").write_bytes("\n".join(ranked).encode())
     Path("chats.jsonl").write_bytes("\n".join(json.dumps(_chat(n)) for n in range(60)).encode())
     Path("unlike.txt").write_bytes(_TEXT[:600].title().encode())
     Path("terse").mkdir()

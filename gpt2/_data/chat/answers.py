@@ -8,6 +8,8 @@ What the template leaves out even then is listed in `left_out`.
 All texts here are marked, as `chat_format.py` explains.
 """
 
+import contextlib
+import functools
 import os
 import re
 import uuid
@@ -45,7 +47,7 @@ class AnswerFinder:
         self._chat, self._answers = chat, conversation.answers
         self.messages = chat.guarded_messages(conversation.messages)
         self._options = chat.guarded(conversation.options)
-        self.left_out = {f'"{name}"' for name in chat.template.unread(conversation.options)}
+        self.left_out = {f'"{name}"' for name in chat.template.unread(self.messages, self._options)}
 
     def render(self, messages: Sequence[Message], as_prompt: bool = False) -> str:
         options = self._options | {"add_generation_prompt": as_prompt}
@@ -70,12 +72,13 @@ class AnswerFinder:
         if whole.answers:
             by_last_answer[last_in_whole] = whole
 
-        squeezed = _squeezed(whole.text)
+        squeezed, is_read = _squeezed(whole.text), functools.cache(self._is_read)
         for index, message in enumerate(self.messages):
             keys = set(message) - {"role", "tool_call_id"}
             if index in self._answers:
                 keys -= set(_WRITTEN_BY_THE_MODEL)
-            self._note(index, [key for key in keys if not self._is_kept(message, key, squeezed)])
+            kept = {key for key in keys if self._is_kept(message, key, squeezed) and is_read(key)}
+            self._note(index, sorted(keys - kept))
         return [by_last_answer[index] for index in sorted(by_last_answer)]
 
     def _best_place(self, whole: str, index: int) -> tuple[str, slice]:
@@ -142,9 +145,21 @@ class AnswerFinder:
         text = prompt + content + self._chat.marked_turn_end
         return text, slice(len(prompt), len(text))
 
+    def _is_read(self, key: str) -> bool:
+        """Whether the messages' `key` changes the text. Its value may stand there by chance."""
+        if key != "content":
+            without = [{k: x for k, x in each.items() if k != key} for each in self.messages]
+            with contextlib.suppress(UserError):  # a template that fails without it needs it
+                return self.render(without) != self.render(self.messages)
+        return True
+
     def _is_kept(self, message: Message, key: str, squeezed_text: str) -> bool:
-        parts = [x["function"]["name"] for x in message[key]] if key == _CALLS else [message[key]]
-        return all(_squeezed(self._chat.marked(str(part))) in squeezed_text for part in parts)
+        if key != _CALLS:
+            return _squeezed(self._chat.marked(str(message[key]))) in squeezed_text
+        # The message's own words may name the tool too.
+        words = _squeezed(self._chat.marked(message["content"]))
+        names = (_squeezed(self._chat.marked(x["function"]["name"])) for x in message[key])
+        return all(name in squeezed_text.replace(words, "", 1) for name in names)
 
     def _missing_from_answer(self, index: int, text: str, answer: slice) -> list[str]:
         message = self.messages[index]

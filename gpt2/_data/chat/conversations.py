@@ -15,7 +15,7 @@ from gpt2._data.chat.messages import (
     turns_in,
 )
 from gpt2._data.chat.template import Message
-from gpt2._data.files.records import QUESTIONS_AND_ANSWERS, Row
+from gpt2._data.files.records import QUESTIONS_AND_ANSWERS, Padded, Row
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -60,11 +60,19 @@ def forms_for(config: DataConfig) -> list[Form]:
     return [*USUAL_FORMS, *map(Form, QUESTIONS_AND_ANSWERS)]
 
 
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 class Fields:
     """A record's fields, with an account of which have been taken."""
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         self._left = dict(record)
+        if isinstance(record, Padded):
+            self._left = {name: _without_nulls(value) for name, value in record.items()}
 
     def _key(self, name: str) -> str:
         """A spreadsheet's columns often start with a capital."""
@@ -136,8 +144,9 @@ def _options(fields: Fields) -> dict[str, Any]:
     options = parsed(fields.take("chat_template_kwargs") or {})
     if not isinstance(options, dict):
         raise UserError('"chat_template_kwargs" is not an object')
-    if tools := tools_in(fields.take("tools") or fields.take("functions") or [], "tools"):
-        options = options | {"tools": tools}
+    for name in ("tools", "functions"):  # a field of plain words is about other tools
+        if str(fields.peek(name)).lstrip().startswith(("[", "{")) and "tools" not in options:
+            options = options | {"tools": tools_in(fields.take(name), name) or None}
     if fields.peek("documents") and isinstance(fields.peek("documents"), list):
         options = options | {"documents": fields.take("documents")}
     return {str(name): value for name, value in options.items() if value is not None}

@@ -17,6 +17,7 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
 _ROLES |= {"human": "user", "developer": "system"}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")  # OpenAI, Llama, LangChain, Anthropic
 _LIST_OF_MESSAGES = re.compile(r"""(?s)\s*\[\s*\{\s*["'](?=.*\b(role|from)["']\s*:)""")
 
 
@@ -88,10 +89,12 @@ def _calls_in(value: Any) -> list[dict[str, Any]]:
         function = call["function"] if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise UserError('a call of a tool needs a "name" and "arguments", in JSON')
-        arguments = parsed(function.get("arguments") or {})
-        calls.append(
-            {"type": "function"} | call | {"function": function | {"arguments": arguments}}
-        )
+        arguments: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
+        others = {key: value for key, value in function.items() if key not in _ARGUMENTS}
+        if not arguments and (unknown := sorted(others.keys() - {"name", "id", "type"})):
+            raise UserError(f'a call of a tool has "{unknown[0][:40]}", and no "arguments"')
+        function = others | {"arguments": parsed(arguments)}
+        calls.append({"type": "function"} | call | {"function": function})
     return calls
 
 
@@ -115,7 +118,7 @@ def turns_in(value: Any, name: str) -> list[Turn]:
             calls, content = content, None
         if role == "tool" and isinstance(content, dict):
             content = json.dumps(content, ensure_ascii=False, default=str)
-        is_answer = others.pop("weight", 1) != 0 and role == "assistant"
+        is_answer = parsed(others.pop("weight", 1)) != 0 and role == "assistant"
         message = others | {"role": role, "content": as_text(content, text_key)}
         turns.append((message | ({"tool_calls": _calls_in(calls)} if calls else {}), is_answer))
     return turns

@@ -88,7 +88,7 @@ def pair_in(record: Mapping[str, Any], prompt_field: str | None) -> list[Convers
     if question is None or isinstance(answers[0], list):  # whole chats repeat the question
         shared, *answers = _split_off_question(*answers)
         question = shared or question
-    others = {key: record[key] for key in fields.unused()}
+    others = {key: fields.peek(key) for key in fields.unused()}
     return [
         conversations.conversation_in(others | {name: question, key: answer}, Form((name, key)))
         for key, answer in zip(PAIR.fields, answers, strict=True)

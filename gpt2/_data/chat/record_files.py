@@ -55,7 +55,7 @@ def files_of(pattern: str, opener: Opener) -> Iterator[tuple[Path, str, str]]:
 
 def records_in(file: IO[bytes], name: str, how: Reading, forms: Sequence[Form]) -> Iterator[Record]:
     """A file's records. A table's header is the line that names a column of one of the forms."""
-    wanted = [field for form in forms for field in form.fields]
+    wanted = [field for form in forms for field in form.fields if field]
     columns = [form.fields[0] for form in forms]
     return how.records(file, name, columns, unique=[*wanted, *conversations.FURTHER_FIELDS])
 

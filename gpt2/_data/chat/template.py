@@ -55,10 +55,15 @@ class ChatTemplate:
         except sandbox.TemplateError as error:
             raise UserError(f"the model's chat template fails: {error}") from error
 
-    def unread(self, options: Mapping[str, Any]) -> list[str]:
-        """Those of the variables in `options` that the template never names."""
+    def unread(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[str]:
+        """Those of the variables in `options` that make no difference to the text."""
         source = self._source_for(options)
-        return [name for name in options if not re.search(rf"\b{re.escape(name)}\b", source)]
+        unread = [name for name in options if not re.search(rf"\b{re.escape(name)}\b", source)]
+        for name in {"tools", "documents"} & options.keys() - set(unread):
+            with contextlib.suppress(UserError):  # a template that fails without it needs it
+                if self.render(messages, options) == self.render(messages, {**options, name: None}):
+                    unread.append(name)
+        return unread
 
     def special_tokens_around_answers(self) -> tuple[set[str], list[str]]:
         """The special tokens that the template writes in a chat, and those that end an answer.

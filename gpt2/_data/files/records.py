@@ -34,6 +34,10 @@ class Row(dict[str, Any]):
     """The fields of a table's record. All are strings, so a list can only be spelled out."""
 
 
+class Padded(dict[str, Any]):
+    """A row of Parquet, in which each object has null for the keys of all others in its column."""
+
+
 class AsTyped(float):
     """A number that remembers how it was written, so that the answer 19.90 is not 19.9."""
 
@@ -252,7 +256,7 @@ def from_parquet(table: Any, name: str, field: str | None = None) -> Iterator[Re
     batches = table.iter_batches(128, columns=[field] if field else None, use_threads=False)
     rows = (row for batch in batches for row in batch.to_pylist())
     for number, row in enumerate(rows, 1):
-        yield f"row {number:,} of {name}", row
+        yield f"row {number:,} of {name}", Padded(row)
 
 
 def missing_field(where: str, field: str, fields: Iterable[str]) -> UserError:

@@ -156,3 +156,12 @@ def test_a_class_that_transformers_gets_wrong_is_named_once_and_only_by_an_expor
     export("./model", "hf")
     assert caplog.text.count("Load the tokenizer from this export") == 1
     assert AutoTokenizer.from_pretrained("hf").encode("while 7 geese") == ids
+
+
+def test_a_temperature_counts_only_with_do_sample_and_what_is_ignored_is_named(caplog):
+    saved_llama()
+    update_json("generation_config.json", temperature=0.25, repetition_penalty=1.5, min_p=0.1)
+    with caplog.at_level("INFO"):
+        config = Sampler("./model", kernels="numpy").config()
+    assert config.temperature != 0.25 and config.repetition_penalty == 1.5
+    assert "Ignoring the min_p" in caplog.text

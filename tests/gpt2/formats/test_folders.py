@@ -163,3 +163,28 @@ def test_nothing_overwrites_the_weights_that_it_reads(capsys):
         with pytest.raises(UserError, match=r"needs: export to another|exists: give `out` a new"):
             export("./lora", out, overwrite=True)
     _assert_same_weights("./hf", "./run")
+
+
+def test_a_projects_own_config_json_makes_no_model():
+    Path("project").mkdir()
+    Path("project/config.json").write_text('{"note": "mine"}')
+    with pytest.raises(UserError, match=r"new or empty folder$"):
+        export("tiny", "project", overwrite=True)
+    assert run("--steps 1 --out project") == 0
+    assert open_model("./project").settings["steps"] == 1
+
+
+def test_no_export_replaces_a_file_of_its_own_model():
+    saved_llama()
+    with pytest.raises(UserError, match=r"holds weights that \./model needs"):
+        export("./model", "model/model.safetensors", format="gguf", overwrite=True)
+
+
+def test_a_base_model_that_a_run_was_not_trained_on_is_refused():
+    for name in ("base", "same"):
+        write_huggingface(Path(name), model=BYTES)
+    write_huggingface(Path("other"), model=BYTES, dtype=np.float16)
+    assert run(f"{_TUNE} --model ./base --lora-rank 2 --out run", base="") == 0
+    export("./run", "merged", base_model="./same")
+    with pytest.raises(UserError, match="not trained on the weights of --base-model"):
+        export("./run", "wrong", base_model="./other")

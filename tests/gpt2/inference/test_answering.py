@@ -186,3 +186,35 @@ def test_sample_and_a_piped_chat_point_to_the_right_command(monkeypatch, capsys)
     assert capsys.readouterr().err.count("`gpt2 generate` answers each alone") == 1
     with pytest.raises(UserError, match="must be text, and not a list"):
         Sampler("./model", kernels="numpy").stream(["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("a.csv", "id,text\n1,the otter", ["--template"]),
+        ("a.csv", "prompt,completion,,\nthe otter,a,,", []),
+        ("a.txt", "question\tid\r\nthe otter\t1", []),
+        ("a.jsonl", '{"question": "the otter", "answer": ["a", "b"], "x": [NaN, 1e999]}', []),
+        ("a.jsonl", '{"prompt": "the otter", "completion": {"a": 1}}', []),
+    ],
+)
+def test_ordinary_files_ask_the_same_question(name, content, flags):
+    saved_llama()
+    Path(name).write_text(content)
+    assert _generate(*flags, data=name) == 0
+    config = SampleConfig(max_tokens=8, temperature=0)
+    expected = Chat("./model", kernels="numpy").reply("the otter", config)
+    assert [line["generated"] for line in _lines()] == [expected]
+    assert "NaN" not in Path("out.jsonl").read_text()
+
+
+def test_answers_of_another_template_or_of_no_known_model_are_not_taken_as_done(capsys):
+    saved_llama()
+    write_records([{"prompt": "the otter"}])
+    assert _generate() == 0
+    Path("model/chat_template.jinja").write_text("{{ messages[-1].content }}")
+    assert _generate() == 2
+    assert "answers from another chat template" in capsys.readouterr().err
+    Path(".out.jsonl.origin").unlink()
+    assert _generate() == 2
+    assert "no .out.jsonl.origin says which model's" in capsys.readouterr().err

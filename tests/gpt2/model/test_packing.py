@@ -82,9 +82,9 @@ def test_the_head_skips_the_tokens_that_are_not_scored():
 def test_each_example_comes_once_an_epoch_and_rows_are_mostly_full(lengths, seed):
     examples = _examples(lengths)
     packed = PackedRows(examples, 24, seed)
-    rows_B3T = packed.rows(len(packed), len(packed))
+    rows_B4T = packed.rows(len(packed), len(packed))
     found = []
-    for inputs, targets, positions in rows_B3T:
+    for inputs, targets, positions, _ in rows_B4T:
         starts = np.flatnonzero(positions == 0)[1:]
         pairs = zip(np.split(inputs, starts), np.split(targets, starts), strict=True)
         found += [[*x.tolist(), y[-1]] for x, y in pairs if y[-1] != IGNORED]

@@ -159,7 +159,9 @@ def test_the_starting_model_is_needed_again_only_for_new_pairs(capsys):
     assert run("--resume --steps 9 --base-model ./elsewhere --out run", base="") == 0
 
 
-@pytest.mark.parametrize("flags", machine.slow_but(["--lora-rank 4 --lr 0.03"], ["--lora-rank 4 --lr 0.03", "--lr 3e-3"]))
+@pytest.mark.parametrize(
+    "flags", machine.slow_but(["--lora-rank 4 --lr 0.03"], ["--lora-rank 4 --lr 0.03", "--lr 3e-3"])
+)
 def test_the_export_prefers_the_chosen_answers_in_transformers(flags, capsys):
     import transformers
 

@@ -230,3 +230,38 @@ def test_a_tenth_is_held_out_of_chats_that_open_alike(texts):
 def test_a_record_past_a_limit_is_left_out_before_it_is_rendered(record, limit, caplog):
     assert marked_examples(write_records([record, _PAIRS[0]])) == [_plain("q0", "a0")]
     assert f"past the limit of {limit}: 1 of 2 records, first at line 1" in caplog.text
+
+
+def _calling(function, content=""):
+    answer = {"role": "assistant", "content": content, "tool_calls": [function]}
+    return {"messages": [_ASKED, answer]}
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])
+def test_a_calls_arguments_are_learnt_under_any_usual_name(key):
+    (text,) = _under(_CALLS, _calling({"name": "f", key: {"x": 1}}))
+    assert text.endswith('[{"name": "f", "arguments": {"x": 1}}</s>]')
+    with pytest.raises(UserError, match='has "kwargs", and no "arguments"'):
+        _under(_CALLS, _calling({"name": "f", "kwargs": {"x": 1}}))
+
+
+def test_the_nulls_with_which_parquet_pads_objects_are_not_learnt():
+    pyarrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
+    records = [_calling({"name": "f", "arguments": {key: 1}}) for key in "xy"]
+    expected = [_under(_CALLS, record)[0] for record in records]
+    parquet.write_table(pyarrow.Table.from_pylist(records), "data.parquet")
+    assert marked_examples("data.parquet", "./own") == expected
+
+
+def test_what_a_template_drops_is_noticed_even_if_the_text_spells_it(caplog):
+    record = _calling({"name": "search", "arguments": {}}, "Let me search")
+    record["messages"] += _chat("0", "10")
+    record["messages"][-1]["train"] = 0
+    (text,) = _under("{{ m.content }}", record)
+    assert "<s>assistant:Let me search</s>" in text
+    assert 'the "tool_calls" of the assistant' in caplog.text and 'the "train" of' in caplog.text
+
+
+def test_a_column_of_other_tools_is_only_unused(caplog):
+    assert marked_examples(_table(["prompt", "completion", "Tools"], "ab!")) == [_plain("a", "b")]
+    assert 'not used: "Tools"' in caplog.text

@@ -49,9 +49,9 @@ def trained(monkeypatch):
     """The inputs of every training row so far."""
     rows, step = [], Step.run
 
-    def recorded(self, batch, lr):
+    def recorded(self, batch, lr, loss):
         rows.extend(batch.inputs_BT.tolist())
-        step(self, batch, lr)
+        step(self, batch, lr, loss)
 
     monkeypatch.setattr(Step, "run", recorded)
     return rows
