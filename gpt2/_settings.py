@@ -26,10 +26,12 @@ from gpt2.errors import UserError
 # The choices that several parts of the code share.
 KernelChoice = Literal["auto", "triton", "cpu", "numpy"]
 DType = Literal["float32", "bfloat16", "float16"]
+FrozenDType = Literal["bfloat16", "int8", "int4"]
 Recompute = Literal["none", "cheap", "block"]
 Gelu = Literal["tanh", "erf"]
 NormKind = Literal["layernorm", "rmsnorm"]
-MLPKind = Literal["gelu", "swiglu"]
+MLPKind = Literal["gelu", "swiglu", "geglu"]
+RotaryScaling = Literal["llama3", "linear", "yarn"]
 Biases = Literal["all", "none", "attention", "qkv", "mlp"]
 Init = Literal["normal", "scaled_normal", "small_init", "wang_init"]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpt2._backend.choice import select_backend
 from gpt2._inference.loaded_model import LoadedModel
-from gpt2._settings import DType, KernelChoice, Name
+from gpt2._settings import DType, FrozenDType, KernelChoice, Name
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 
@@ -33,10 +33,11 @@ class Chat:
         base_model: Name | None = None,
         kernels: KernelChoice = "auto",
         dtype: DType | None = None,
+        frozen_dtype: FrozenDType | None = None,
         require_gpu: bool = False,
     ) -> None:
         backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-        self._model = LoadedModel(model, tokenizer, backend, base_model)
+        self._model = LoadedModel(model, tokenizer, backend, base_model, frozen_dtype)
         if self._model.chat_format.template.is_plain:
             _log.warning("%s has no chat template, so it may not know how to answer.", model)
         self.messages = [] if system is None else [{"role": "system", "content": system}]

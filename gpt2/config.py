@@ -17,6 +17,7 @@ from gpt2._settings import (
     Biases,
     Check,
     DType,
+    FrozenDType,
     Gelu,
     Init,
     KernelChoice,
@@ -25,6 +26,7 @@ from gpt2._settings import (
     NormKind,
     OnResume,
     Recompute,
+    RotaryScaling,
     above_and_below,
     as_texts,
     at_least,
@@ -203,10 +205,11 @@ class TrainConfig(DataConfig):
     context: int | None = _model(
         None, "the most tokens that a preset can see at once (nanoGPT's block size)", at_least(1)
     )
-    architecture: Literal["gpt2", "llama", "qwen3"] | None = _architecture(
+    architecture: Literal["gpt2", "llama", "qwen3", "gemma3"] | None = _architecture(
         None,
         "give a preset this block: llama has RMSNorm, SwiGLU, rotary positions and no "
-        "biases, and qwen3 adds --qk-norm; the other flags of this section override it",
+        "biases, qwen3 adds --qk-norm, and gemma3 GeGLU, --branch-norms and --scaled-embedding; "
+        "the other flags of this section override it",
     )
     n_kv_head: int | None = _architecture(
         None,
@@ -227,10 +230,35 @@ class TrainConfig(DataConfig):
         None, "the kind of norm; rmsnorm neither subtracts the mean nor adds a bias"
     )
     mlp: MLPKind | None = _architecture(
-        None, "the MLP's activation; swiglu multiplies one linear layer by the SiLU of another"
+        None,
+        "the MLP's activation; swiglu multiplies one linear layer by the SiLU of another, and "
+        "geglu by its GELU",
     )
     qk_norm: bool | None = _architecture(
         None, "apply RMSNorm to each head's queries and keys, as Qwen3 does"
+    )
+    branch_norms: bool | None = _architecture(
+        None, "normalise the output of attention and of the MLP too, as Gemma does"
+    )
+    scaled_embedding: bool | None = _architecture(
+        None, "multiply the embedding's output by the square root of --n-embd, as Gemma does"
+    )
+    query_scalar: int | None = _architecture(
+        None,
+        "divide attention's scores by the square root of this (default: the head size)",
+        between(1, 2**24),
+    )
+    sliding_window: int | None = _architecture(
+        None,
+        "let attention see only this many of the latest tokens, its own among them",
+        between(1, 2**24),
+    )
+    window_pattern: str | None = _architecture(
+        None,
+        "which layers have --sliding-window (S) and which the whole length (L), repeated, such as "
+        "SSSSSL (default: S)",
+        Check(lambda pattern: "S" in pattern and not pattern.strip("SL"), "S and L, with an S"),
+        metavar="LETTERS",
     )
     biases: Biases | None = _architecture(
         None,
@@ -251,10 +279,30 @@ class TrainConfig(DataConfig):
         "the base (theta) of the rotary positions' frequencies",
         Check(lambda base: 1 <= base < float("inf"), "finite, from 1 up"),
     )
+    sliding_rotary_base: float | None = _architecture(
+        None,
+        "another base for the layers with a sliding window, which are then not scaled",
+        Check(lambda base: 1 <= base < float("inf"), "finite, from 1 up"),
+    )
+    rotary_pattern: str | None = _architecture(
+        None,
+        "which layers have rotary positions (R) and which none (N), repeated, such as RRRN "
+        "(default: R)",
+        Check(lambda pattern: pattern != "" and not pattern.strip("RN"), "the letters R and N"),
+        metavar="LETTERS",
+    )
     rotary_scaling: float | None = _architecture(
         None,
         "slow the lowest rotary frequencies by this factor, as Llama 3 does for a longer context",
         Check(lambda factor: 1 <= factor < float("inf"), "finite, from 1 up"),
+    )
+    rotary_scaling_kind: RotaryScaling | None = _architecture(
+        None, "whose way of --rotary-scaling to take; linear slows all frequencies alike"
+    )
+    rotary_magnitude: float | None = _architecture(
+        None,
+        "what YaRN multiplies queries and keys by (default: 1 + 0.1 ln of --rotary-scaling)",
+        POSITIVE,
     )
     rotary_original_context: int | None = _architecture(
         None, "the context that the model had before --rotary-scaling", between(1, 2**24)
@@ -262,13 +310,13 @@ class TrainConfig(DataConfig):
     rotary_low_turns: float | None = _architecture(
         None,
         "--rotary-scaling applies in full to pairs that turn fewer times than this over the "
-        "original context (low_freq_factor)",
+        "original context (low_freq_factor, or YaRN's beta_slow)",
         POSITIVE,
     )
     rotary_high_turns: float | None = _architecture(
         None,
         "--rotary-scaling leaves pairs alone that turn more times than this over the original "
-        "context (high_freq_factor)",
+        "context (high_freq_factor, or YaRN's beta_fast, which is usually 32)",
         POSITIVE,
     )
     tied_head: bool | None = _architecture(
@@ -390,6 +438,11 @@ class TrainConfig(DataConfig):
         (),
         "leave these weights or modules as they are, such as wte 'h.[0-5]' '*.mlp'",
         metavar="PATTERN",
+    )
+    frozen_dtype: FrozenDType | None = _tuning(
+        None,
+        "store the matrices that are not trained in this type, to save memory; int4 costs some "
+        "accuracy",
     )
 
     out: str | None = _saving(

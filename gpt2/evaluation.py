@@ -18,7 +18,7 @@ from gpt2._evals.scorer import SCORED_TOKENS, Report, Scorer
 from gpt2._extras import require_library
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._io.background import Progress, Watcher
-from gpt2._settings import DType, KernelChoice, Name, as_text, as_texts
+from gpt2._settings import DType, FrozenDType, KernelChoice, Name, as_text, as_texts
 from gpt2._tokenizer.byte_counts import ByteCounter
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
@@ -46,6 +46,7 @@ def evaluate(
     reading: DataConfig = DataConfig(),  # noqa: B008  (it is frozen)
     kernels: KernelChoice = "auto",
     dtype: DType | None = None,
+    frozen_dtype: FrozenDType | None = None,
     require_gpu: bool = False,
     watcher: Watcher | None = None,
 ) -> dict[str, dict[str, float]]:
@@ -74,7 +75,7 @@ def evaluate(
             "results are not comparable with older ones."
         )
     backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-    loaded = LoadedModel(model, tokenizer, backend, base_model)
+    loaded = LoadedModel(model, tokenizer, backend, base_model, frozen_dtype)
     reading = with_columns_of_run(reading, loaded.source.settings, data)
     if generate and not are_examples(data, reading):
         raise UserError(
@@ -116,6 +117,7 @@ def harness_model(
     tokenizer: Name | None = None,
     kernels: KernelChoice = "auto",
     dtype: DType | None = None,
+    frozen_dtype: FrozenDType | None = None,
     require_gpu: bool = False,
 ) -> Any:
     """An `lm_eval.api.model.LM`, to pass as the `model` of `lm_eval.simple_evaluate`."""
@@ -123,7 +125,7 @@ def harness_model(
     from gpt2._evals.harness import HarnessModel
 
     backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-    loaded = LoadedModel(model, tokenizer, backend)
+    loaded = LoadedModel(model, tokenizer, backend, frozen_dtype=frozen_dtype)
     return HarnessModel(loaded, _scorer(loaded, None))
 
 

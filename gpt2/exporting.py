@@ -169,7 +169,10 @@ def _write_peft(job: _Job) -> list[Path]:
                 "PEFT takes the base's end tokens, with which the model may not stop: give it the "
                 "%s of this export.", huggingface.GENERATION_CONFIG,
             )  # fmt: skip
-        peft.write(folder, job.config, source.lora, source.unmerged(), job.dtype, identity)
+        read = source.unmerged()
+        peft.write(
+            folder, job.config, source.lora, read, job.dtype, identity, base.has_vision_tower
+        )
     return [job.path]
 
 

@@ -12,7 +12,7 @@ from gpt2._inference.answer_file import GENERATED, AnswerFile
 from gpt2._inference.loaded_model import ANSWERS_AT_ONCE, LoadedModel
 from gpt2._inference.questions import QuestionReader
 from gpt2._io.background import Progress, Watcher
-from gpt2._settings import DType, KernelChoice, Name, as_text
+from gpt2._settings import DType, FrozenDType, KernelChoice, Name, as_text
 from gpt2.config import DataConfig, SampleConfig
 from gpt2.errors import UserError
 
@@ -37,6 +37,7 @@ def generate(
     base_model: Name | None = None,
     kernels: KernelChoice = "auto",
     dtype: DType | None = None,
+    frozen_dtype: FrozenDType | None = None,
     require_gpu: bool = False,
     watcher: Watcher | None = None,
     **sampling: object,
@@ -51,7 +52,7 @@ def generate(
     if batch_size < 1:
         raise UserError(f"--batch-size must be at least 1, not {batch_size}")
     backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-    loaded = LoadedModel(model, tokenizer, backend, base_model)
+    loaded = LoadedModel(model, tokenizer, backend, base_model, frozen_dtype)
     config = loaded.sample_config(_DEFAULTS, sampling)
     if template is None and system is None and loaded.chat_format.template.is_plain:
         template = False
@@ -73,6 +74,7 @@ def generate(
         "model": identity().sha256 if identity else as_text(model),
         "way of asking": [template, system, reading.prompt_field, reading.text_field],
         "chat template": loaded.chat_format.template.source,
+        "type of the weights": frozen_dtype,
         "tokenizer": tokenizer and as_text(tokenizer),
         **{f"value of {name}": value for name, value in dataclasses.asdict(config).items()},
     }

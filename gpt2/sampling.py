@@ -8,7 +8,7 @@ from typing import Any
 from gpt2._backend.choice import select_backend
 from gpt2._data.chat.template import ChatTemplate
 from gpt2._inference.loaded_model import LoadedModel
-from gpt2._settings import DType, KernelChoice, Name
+from gpt2._settings import DType, FrozenDType, KernelChoice, Name
 from gpt2.config import SampleConfig
 
 __all__ = ["Sampler"]
@@ -29,10 +29,11 @@ class Sampler:
         base_model: Name | None = None,
         kernels: KernelChoice = "auto",
         dtype: DType | None = None,
+        frozen_dtype: FrozenDType | None = None,
         require_gpu: bool = False,
     ) -> None:
         backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-        self._model = LoadedModel(model, tokenizer, backend, base_model)
+        self._model = LoadedModel(model, tokenizer, backend, base_model, frozen_dtype)
         if not ChatTemplate(self._model.tokenizer).is_plain:
             _log.info(
                 "%s has a chat template, which a sample does not use. To ask it questions, use "

@@ -6,6 +6,7 @@ other two packages, this one serves only the trainer, and promises no name.
 """
 
 # ruff: noqa: F401
+from kernels_cpu._widen import widen
 from kernels_cpu.adamw import adamw_update
 from kernels_cpu.attention import attention_backward, attention_forward
 from kernels_cpu.attention_decode import attention_decode

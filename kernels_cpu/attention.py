@@ -60,16 +60,26 @@ def _store_transposed(out_TD: Array, sums_DS: Array, rows_SD: Array) -> None:
 
 
 @inlined
-def _causal(x: Vector, key: int, first_query: int, hidden: float) -> Vector:
-    """`x` for the queries that see this key, and `hidden` for those before it."""
-    return x if key <= first_query else if_less(lane_numbers(), key - first_query, hidden, x)
+def _visible(x: Vector, distance: int, window: int, hidden: float) -> Vector:
+    """`x` for the queries that see a key, else `hidden`. The first lies `distance` after it."""
+    if distance < 0:
+        x = if_less(lane_numbers(), -distance, hidden, x)
+    if distance + LANES > window:
+        x = if_less(lane_numbers(), max(window - distance, 0), x, hidden)
+    return x
+
+
+@inlined
+def _first_tile(query: int, window: int) -> int:
+    """Where the first tile of keys starts that this query sees."""
+    return max(query + 1 - window, 0) // SIDE * SIDE
 
 
 @kernel
 def _attention_forward(
     worker: int, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array, documents_X3: Array,
-    seeds_BH: Array, threshold: int, all_keys: Array, all_values: Array, all_panels: Array,
-    all_queries: Array, all_scores: Array, all_sums: Array, all_rows: Array,
+    window: int, seeds_BH: Array, threshold: int, all_keys: Array, all_values: Array,
+    all_panels: Array, all_queries: Array, all_scores: Array, all_sums: Array, all_rows: Array,
 ) -> None:  # fmt: skip
     thread, (_, _, sets, H, D) = thread_of(worker), qkv_BT3HD.shape
     k_TD, v_DT, panels = all_keys[thread], all_values[thread], all_panels[thread]
@@ -87,25 +97,23 @@ def _attention_forward(
 
         for head in range(h * G, (h + 1) * G):
             for top in range(0, T, SIDE):  # the first of 32 queries
-                seen = top + SIDE
+                oldest, seen = _first_tile(top, window), top + SIDE
                 copy_rows(k_TD, qkv_T3D[top:seen, head - h * G], SIDE)
                 rows_into_panel(q_DS, k_TD, depth)
-                for key in range(0, seen, SIDE):
+                for key in range(oldest, seen, SIDE):
                     multiply(scores_TS[key:], k_TD[SIDE + key :], q_DS, depth, False)
 
                 normalisers = full(0.0), full(0.0)
                 for lane in (0, LANES):
                     query, peak, normaliser = top + lane, full(-math.inf), full(0.0)
-                    for key in range(query + LANES):
-                        score = _causal(load(scores_TS[key], lane), key, query, -math.inf)
+                    for key in range(oldest, query + LANES):
+                        score = _visible(load(scores_TS[key], lane), query - key, window, -math.inf)
                         peak = if_less(peak, score, score, peak)
-                    for key in range(0, query + LANES, 2):
+                    for key in range(oldest, query + LANES, 2):
                         first = exp2((load(scores_TS[key], lane) - peak) * scale)
                         second = exp2((load(scores_TS[key + 1], lane) - peak) * scale)
-                        first, second = (
-                            _causal(first, key, query, 0.0),
-                            _causal(second, key + 1, query, 0.0),
-                        )
+                        first = _visible(first, query - key, window, 0.0)
+                        second = _visible(second, query - key - 1, window, 0.0)
                         normaliser += first + second
                         if threshold:
                             seed, lines = seeds_BH[b, head], lane_numbers() + (start + query)
@@ -118,7 +126,7 @@ def _attention_forward(
                     normalisers = normalisers[1], 1.0 / normaliser
 
                 for d in range(0, depth, SIDE):
-                    multiply(sums_DS[d:], v_DT[d:], p_TS, seen, False)
+                    multiply(sums_DS[d:], v_DT[d:, oldest:], p_TS[oldest:], seen - oldest, False)
                 for d in range(D):
                     store(sums_DS[d], 0, load(sums_DS[d], 0) * normalisers[0])
                     store(sums_DS[d], LANES, load(sums_DS[d], LANES) * normalisers[1])
@@ -130,9 +138,10 @@ def _attention_forward(
 @kernel
 def _attention_backward(
     worker: int, dqkv_BT3HD: Array, dout_BTHD: Array, out_BTHD: Array, lse_BHT: Array,
-    qkv_BT3HD: Array, documents_X3: Array, seeds_BH: Array, threshold: int, all_heads: Array,
-    all_columns: Array, all_panels: Array, all_transposed: Array, all_plain: Array,
-    all_squares: Array, all_scores: Array, all_gradients: Array, all_sums: Array, all_rows: Array,
+    qkv_BT3HD: Array, documents_X3: Array, window: int, seeds_BH: Array, threshold: int,
+    all_heads: Array, all_columns: Array, all_panels: Array, all_transposed: Array,
+    all_plain: Array, all_squares: Array, all_scores: Array, all_gradients: Array,
+    all_sums: Array, all_rows: Array,
 ) -> None:  # fmt: skip
     thread, (_, _, sets, H, D) = thread_of(worker), qkv_BT3HD.shape
     kv_2TD, k_DT, panels = all_heads[thread], all_columns[thread], all_panels[thread]
@@ -175,7 +184,8 @@ def _attention_backward(
                         products += load(dout_SD[i], d) * load(out_SD[i], d)
                     delta_S[i] = lane_sum(products)
 
-                for left in range(0, top + SIDE, SIDE):  # the first of 32 keys
+                oldest, seen = _first_tile(top, window), top + SIDE
+                for left in range(oldest, seen, SIDE):  # the first of 32 keys
                     multiply(scores_SS, kv_2TD[0, SIDE + left :], transposed_2DS[0], depth, False)
                     multiply(dp_SS, kv_2TD[1, SIDE + left :], transposed_2DS[1], depth, False)
                     for lane in (0, LANES):
@@ -183,7 +193,7 @@ def _attention_backward(
                         lse, delta = load(lse_BHT[b, head, start:stop], query), load(delta_S, lane)
                         for i in range(SIDE):
                             p = exp2(load(scores_SS[i], lane) * (root * LOG2_E) - lse)
-                            p, kept = _causal(p, left + i, query, 0.0), full(1.0)
+                            p, kept = _visible(p, query - left - i, window, 0.0), full(1.0)
                             if threshold:
                                 lines, key = (
                                     lane_numbers() + (start + query),
@@ -202,7 +212,7 @@ def _attention_backward(
                         multiply(dkv_2PTS[1, part, left:], p_SS, plain_2PSS[1, part], SIDE, adds)
 
                 for d in range(0, depth, SIDE):
-                    multiply(sums_DS[d:], k_DT[d:], ds_TS, top + SIDE, False)
+                    multiply(sums_DS[d:], k_DT[d:, oldest:], ds_TS[oldest:], seen - oldest, False)
                 _store_transposed(dqkv_BT3HD[b, times, g, h], sums_DS, rows_SD)
 
         for t in range(T):
@@ -228,12 +238,13 @@ def _documents(B: int, T: int, positions_BT: Array | None) -> Array:
 def attention_forward(
     out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array,
     *, positions_BT: Array | None = None, dropout: float = 0.0, seeds_BH: Array | None = None,
+    window: int | None = None,
 ) -> None:  # fmt: skip
     (B, T, _, _, D), dtype = qkv_BT3HD.shape, qkv_BT3HD.dtype
     length, depth = T + -T % SIDE, D + -D % SIDE
     _attention_forward(
         out_BTHD, lse_BHT, qkv_BT3HD, _documents(B, T, positions_BT),
-        or_nothing(seeds_BH, np.int32, 2), threshold_for(seeds_BH, dropout),
+        window or length, or_nothing(seeds_BH, np.int32, 2), threshold_for(seeds_BH, dropout),
         workspace("heads", dtype, SIDE + length, depth),  # 32 queries, and then the keys
         workspace("columns", dtype, depth, length + SIDE),
         workspace("panels", dtype, depth // SIDE, length, SIDE),
@@ -248,12 +259,13 @@ def attention_backward(
     dqkv_BT3HD: Array, dbias_3HD: Array | None, dout_BTHD: Array,
     out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array, *, accumulate: bool,
     positions_BT: Array | None = None, dropout: float = 0.0, seeds_BH: Array | None = None,
+    window: int | None = None,
 ) -> None:  # fmt: skip
     (B, T, _, _, D), dtype = qkv_BT3HD.shape, qkv_BT3HD.dtype
     length, depth = T + -T % SIDE, D + -D % SIDE
     _attention_backward(
         dqkv_BT3HD, dout_BTHD, out_BTHD, lse_BHT, qkv_BT3HD, _documents(B, T, positions_BT),
-        or_nothing(seeds_BH, np.int32, 2), threshold_for(seeds_BH, dropout),
+        window or length, or_nothing(seeds_BH, np.int32, 2), threshold_for(seeds_BH, dropout),
         workspace("heads", dtype, 2, SIDE + length, depth),  # 32 spare rows, and then k or v
         workspace("columns", dtype, depth, length + SIDE),
         workspace("panels", dtype, depth // SIDE, length, SIDE),

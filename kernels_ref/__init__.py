@@ -5,6 +5,7 @@ type, fp32 or fp64. Outputs come first and belong to the caller. Shape suffixes:
 N = B*T rows, C channels, H heads, D head size, F MLP width, V vocabulary, S context length.
 """
 
+from kernels_ref._widen import widen as widen
 from kernels_ref.adamw import adamw_update, adjust_loss_scale, plan_update
 from kernels_ref.attention import attention_backward, attention_forward
 from kernels_ref.attention_decode import attention_decode

@@ -2,12 +2,15 @@
 
 out = silu(gate) * up,  silu(gate) = gate * sigmoid(gate) = gate / (1 + exp(-gate))
 
+Gemma's GeGLU has GELU in place of SiLU, in the form "tanh" or "erf".
+
 `silu_times` is the same for a gate and values that lie in two arrays, as in most PyTorch models.
 """
 
 import numpy as np
 
 from kernels_ref._support.blocks import Array, over_rows
+from kernels_ref.gelu import _gelu, _slope
 
 __all__ = ["silu_times_backward", "silu_times_forward", "swiglu_backward", "swiglu_forward"]
 
@@ -37,11 +40,29 @@ def silu_times_backward(
     over_rows(block, dout_NF)
 
 
-def swiglu_forward(out_NF: Array, x_N2F: Array) -> None:
-    """Overwrite `out_NF` with silu(x[:, 0]) * x[:, 1]."""
-    silu_times_forward(out_NF, x_N2F[:, 0], x_N2F[:, 1])
+def swiglu_forward(out_NF: Array, x_N2F: Array, *, gelu: str | None = None) -> None:
+    """Overwrite `out_NF` with silu(x[:, 0]) * x[:, 1]. `gelu` names a form to use for the gate."""
+    if gelu is None:
+        silu_times_forward(out_NF, x_N2F[:, 0], x_N2F[:, 1])
+        return
+
+    def block(rows: slice) -> None:
+        out_NF[rows] = _gelu(x_N2F[rows, 0], gelu == "erf") * x_N2F[rows, 1]
+
+    over_rows(block, out_NF)
 
 
-def swiglu_backward(dx_N2F: Array, dout_NF: Array, x_N2F: Array) -> None:
+def swiglu_backward(
+    dx_N2F: Array, dout_NF: Array, x_N2F: Array, *, gelu: str | None = None
+) -> None:
     """Overwrite `dx_N2F` with the gradients of the gate and of the values."""
-    silu_times_backward(dx_N2F[:, 0], dx_N2F[:, 1], dout_NF, x_N2F[:, 0], x_N2F[:, 1])
+    if gelu is None:
+        silu_times_backward(dx_N2F[:, 0], dx_N2F[:, 1], dout_NF, x_N2F[:, 0], x_N2F[:, 1])
+        return
+
+    def block(rows: slice) -> None:
+        gate, up, dout = x_N2F[rows, 0], x_N2F[rows, 1], dout_NF[rows]
+        dx_N2F[rows, 0] = dout * up * _slope(gate, gelu == "erf")
+        dx_N2F[rows, 1] = dout * _gelu(gate, gelu == "erf")
+
+    over_rows(block, dout_NF)

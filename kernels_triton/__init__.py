@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 _HAS_TRITON = find_spec("triton") is not None
 
 if _HAS_TRITON:
+    from kernels_triton._widen import widen as widen
     from kernels_triton.adamw import adamw_update, adjust_loss_scale, plan_update
     from kernels_triton.attention import attention_backward, attention_forward
     from kernels_triton.attention_decode import attention_decode

@@ -8,8 +8,8 @@ all three kernels, which are in `_support/attention_kernels.py`.
 In grouped-query attention the 3 of `qkv_BT3HD` is larger, as the twin explains. No key is copied:
 the queries that share one read the same memory, and one program sums its gradient over them.
 
-With `positions_BT`, a query sees only its own document of a packed row. With `seeds_BH`, the
-softmax's result has dropout.
+With `positions_BT`, a query sees only its own document of a packed row, and with a `window` only
+that many keys. With `seeds_BH`, the softmax's result has dropout.
 """
 
 import math
@@ -30,23 +30,28 @@ __all__ = ["attention_backward", "attention_forward"]
 
 
 def _masks(
-    sizes: Sizes, positions_BT: Tensor | None, dropout: float, seeds_BH: Tensor | None
+    sizes: Sizes,
+    positions_BT: Tensor | None,
+    dropout: float,
+    seeds_BH: Tensor | None,
+    window: int | None,
 ) -> dict[str, Any]:
     """The kernels' arguments for what they hide besides the future."""
     sizes.check(torch.int32, positions_BT=positions_BT, seeds_BH=seeds_BH)
     return {
         "positions": positions_BT,
+        "window": window if window and window < sizes["T"] else None,
         "seeds": seeds_BH,
         "DROPOUT": checked_rate(seeds_BH, dropout),
     }
 
 
 def _is_only_causal(masks: dict[str, Any]) -> bool:
-    return masks["positions"] is None and masks["seeds"] is None
+    return all(masks[name] is None for name in ("positions", "window", "seeds"))
 
 
 def _is_left_to_pytorch(masks: dict[str, Any]) -> bool:
-    """On a T4 PyTorch's kernel is far quicker, but it knows neither of our masks."""
+    """On a T4 PyTorch's kernel is far quicker, but it knows none of our masks."""
     return not device.current().has_matrix_instructions and _is_only_causal(masks)
 
 
@@ -58,7 +63,7 @@ class _Launch:
     ) -> None:
         B, T, H, G, D = (sizes[axis] for axis in "BTHGD")
         dtype, block = tensors[0].dtype, head_block(D)
-        width = "d64" if D <= 64 else "d128" if D == 128 else "padded"
+        width = "d64" if D <= 64 else "d128" if D == 128 else "d256" if D > 128 else "padded"
         # With no matrix instructions, 16 bits are multiplied as fp32 is, and need its small tiles.
         bits = 8 * dtype.itemsize if device.current().has_matrix_instructions else 32
         facts = [f"{bits}bit", width]
@@ -89,12 +94,13 @@ class _Launch:
 def attention_forward(
     out_BTHD: Tensor, lse_BHT: Tensor, qkv_BT3HD: Tensor,
     *, positions_BT: Tensor | None = None, dropout: float = 0.0, seeds_BH: Tensor | None = None,
+    window: int | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `out_BTHD`, and the fp32 `lse_BHT` with each row's base-2 log-sum-exp."""
     sizes = Sizes().with_packed(qkv_BT3HD)
     sizes.check(qkv_BT3HD.dtype, out_BTHD=out_BTHD, qkv_BT3HD=qkv_BT3HD)
     sizes.check(torch.float32, lse_BHT=lse_BHT)
-    masks = _masks(sizes, positions_BT, dropout, seeds_BH)
+    masks = _masks(sizes, positions_BT, dropout, seeds_BH, window)
     if _is_left_to_pytorch(masks):
         attention_library.forward(out_BTHD, lse_BHT, qkv_BT3HD)
         return
@@ -109,6 +115,7 @@ def attention_backward(
     dqkv_BT3HD: Tensor, dbias_3HD: Tensor | None, dout_BTHD: Tensor,
     out_BTHD: Tensor, lse_BHT: Tensor, qkv_BT3HD: Tensor, *, accumulate: bool,
     positions_BT: Tensor | None = None, dropout: float = 0.0, seeds_BH: Tensor | None = None,
+    window: int | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `dqkv_BT3HD`. Overwrite, or add to, the fp32 `dbias_3HD` with its sum over B, T."""
     tensors = dict(
@@ -116,7 +123,7 @@ def attention_backward(
     )
     sizes = Sizes().with_packed(qkv_BT3HD).check(qkv_BT3HD.dtype, **tensors)
     sizes.check(torch.float32, lse_BHT=lse_BHT, dbias_3HD=dbias_3HD)
-    masks = _masks(sizes, positions_BT, dropout, seeds_BH)
+    masks = _masks(sizes, positions_BT, dropout, seeds_BH, window)
     if _is_left_to_pytorch(masks):
         saved = out_BTHD, lse_BHT, qkv_BT3HD
         attention_library.backward(dqkv_BT3HD, dbias_3HD, dout_BTHD, *saved, accumulate)

@@ -21,7 +21,7 @@ __all__ = ["attention_decode"]
 @kernel
 def _attention_decode(
     out: tl.tensor, cache: tl.tensor, qkv: tl.tensor, position: tl.tensor, S: tl.tensor,
-    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr,
+    window: tl.tensor, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr,
     BLOCK_D: tl.constexpr, BY_ROW: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
@@ -45,7 +45,8 @@ def _attention_decode(
     normaliser = tl.full([], 1.0, tl.float32)
     mixed = new_value.to(tl.float32)
     length = tl.minimum(length, S)
-    for start in range(0, length, KEYS):
+    oldest = 0 if window is None else tl.maximum(length + 1 - window, 0)
+    for start in range(oldest, length, KEYS):
         rows = start + tl.arange(0, KEYS)
         mask = (rows < length)[:, None] & (d < D)[None, :]
         at = rows[:, None] * D + d[None, :]
@@ -62,11 +63,13 @@ def _attention_decode(
 
 
 def attention_decode(
-    out_BHD: Tensor, cache_BH2SD: Tensor, qkv_B3HD: Tensor, position_1: Tensor
-) -> None:
+    out_BHD: Tensor, cache_BH2SD: Tensor, qkv_B3HD: Tensor, position_1: Tensor,
+    *, window: int | None = None,
+) -> None:  # fmt: skip
     """Write the new key and value at `position_1` of the cache, and overwrite `out_BHD`.
 
     That has one position for all rows, or one for each. The caller keeps them inside the cache.
+    With a `window`, only that many of the latest keys are read.
     """
     sizes = Sizes().with_packed(qkv_B3HD)
     sizes.check(qkv_B3HD.dtype, out_BHD=out_BHD, cache_BH2SD=cache_BH2SD, qkv_B3HD=qkv_B3HD)
@@ -74,6 +77,7 @@ def attention_decode(
     sizes.check(torch.int32, **{"position_B" if by_row else "position_1": position_1})
     B, H, G, S, D = (sizes[axis] for axis in "BHGSD")
     _attention_decode[(B * H * G,)](
-        out_BHD, cache_BH2SD, qkv_B3HD, position_1, S, H, G, D, math.log2(math.e) / math.sqrt(D),
-        head_block(D), by_row, **tiles.choose("attention_decode"),
+        out_BHD, cache_BH2SD, qkv_B3HD, position_1, S, window or None, H, G, D,
+        math.log2(math.e) / math.sqrt(D), head_block(D), by_row,
+        **tiles.choose("attention_decode", *(["d256"] if D > 128 else [])),
     )  # fmt: skip

@@ -2,7 +2,8 @@
 
     out = silu(gate) * up,  silu(gate) = gate * sigmoid(gate)
 
-Backward needs only `x`, and writes the gradients of both its halves. Memory limits both.
+Gemma's GeGLU has GELU in place of SiLU. Backward needs only `x`, and writes the gradients of
+both its halves. Memory limits both.
 
 `silu_times` is the same for a gate and values that lie in two arrays, as in most PyTorch models.
 """
@@ -11,7 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernels_triton._support import tiles
+from kernels_triton._support import gelu_forms, tiles
+from kernels_triton._support.gelu_forms import gelu as gelu_of
+from kernels_triton._support.gelu_forms import gelu_slope
 from kernels_triton._support.launch import Sizes, kernel
 
 __all__ = ["silu_times_backward", "silu_times_forward", "swiglu_backward", "swiglu_forward"]
@@ -21,7 +24,6 @@ __all__ = ["silu_times_backward", "silu_times_forward", "swiglu_backward", "swig
 def _patch(
     N: tl.tensor, F: tl.constexpr, GAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """Where this program's patch lies in the output and in the gates, and its mask."""
     """Places in the output and the gates. `GAP` is F if the values follow each gate, else 0."""
     ACROSS: tl.constexpr = (F + COLUMNS - 1) // COLUMNS
     rows = ((tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -32,49 +34,61 @@ def _patch(
 @kernel
 def _swiglu_forward(
     out: tl.tensor, gates: tl.tensor, ups: tl.tensor, N: tl.tensor,
-    F: tl.constexpr, GAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    F: tl.constexpr, GAP: tl.constexpr, GELU: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     at, at_gate, mask = _patch(N, F, GAP, ROWS, COLUMNS)
     gate = tl.load(gates + at_gate, mask).to(tl.float32)
     up = tl.load(ups + at_gate + GAP, mask).to(tl.float32)
-    tl.store(out + at, gate * tl.sigmoid(gate) * up, mask)
+    opened = gate * tl.sigmoid(gate) if GELU is None else gelu_of(gate, GELU)
+    tl.store(out + at, opened * up, mask)
 
 
 @kernel
 def _swiglu_backward(
     dgates: tl.tensor, dups: tl.tensor, dout: tl.tensor, gates: tl.tensor, ups: tl.tensor,
-    N: tl.tensor, F: tl.constexpr, GAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    N: tl.tensor, F: tl.constexpr, GAP: tl.constexpr, GELU: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     at, at_gate, mask = _patch(N, F, GAP, ROWS, COLUMNS)
     gate = tl.load(gates + at_gate, mask).to(tl.float32)
     up = tl.load(ups + at_gate + GAP, mask).to(tl.float32)
     dy = tl.load(dout + at, mask).to(tl.float32)
 
-    # dgate = dout * up * sigmoid * (1 + gate * (1 - sigmoid))       dup = dout * silu
-    sigmoid = tl.sigmoid(gate)
-    tl.store(dgates + at_gate, dy * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
-    tl.store(dups + at_gate + GAP, dy * gate * sigmoid, mask)
+    if GELU is None:
+        sigmoid = tl.sigmoid(gate)
+        dgate, dup = dy * up * sigmoid * (1 + gate * (1 - sigmoid)), dy * gate * sigmoid
+    else:
+        dgate, dup = dy * up * gelu_slope(gate, GELU), dy * gelu_of(gate, GELU)
+    tl.store(dgates + at_gate, dgate, mask)
+    tl.store(dups + at_gate + GAP, dup, mask)
+
+
+def _form(x: Tensor, gelu: str | None) -> str | None:
+    return None if gelu is None else gelu_forms.form(x.dtype, gelu == "erf")
 
 
 def _grid(sizes: Sizes, tile: tiles.Tile) -> tuple[int]:
     return (triton.cdiv(sizes["N"], tile["ROWS"]) * triton.cdiv(sizes["F"], tile["COLUMNS"]),)
 
 
-def swiglu_forward(out_NF: Tensor, x_N2F: Tensor) -> None:
-    """Overwrite `out_NF` with silu(x[:, 0]) * x[:, 1]."""
+def swiglu_forward(out_NF: Tensor, x_N2F: Tensor, *, gelu: str | None = None) -> None:
+    """Overwrite `out_NF` with silu(x[:, 0]) * x[:, 1]. `gelu` names a form to use for the gate."""
     sizes = Sizes().check(x_N2F.dtype, out_NF=out_NF, x_N2F=x_N2F)
-    tile = tiles.choose("swiglu_forward")
+    tile, form = tiles.choose("swiglu_forward"), _form(x_N2F, gelu)
     _swiglu_forward[_grid(sizes, tile)](
-        out_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], **tile
+        out_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], form, **tile
     )
 
 
-def swiglu_backward(dx_N2F: Tensor, dout_NF: Tensor, x_N2F: Tensor) -> None:
+def swiglu_backward(
+    dx_N2F: Tensor, dout_NF: Tensor, x_N2F: Tensor, *, gelu: str | None = None
+) -> None:
     """Overwrite `dx_N2F` with the gradients of the gate and of the values."""
     sizes = Sizes().check(x_N2F.dtype, dx_N2F=dx_N2F, dout_NF=dout_NF, x_N2F=x_N2F)
-    tile = tiles.choose("swiglu_backward")
+    tile, form = tiles.choose("swiglu_backward"), _form(x_N2F, gelu)
     _swiglu_backward[_grid(sizes, tile)](
-        dx_N2F, dx_N2F, dout_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], **tile
+        dx_N2F, dx_N2F, dout_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], form, **tile
     )
 
 
@@ -82,7 +96,7 @@ def silu_times_forward(out_NF: Tensor, gate_NF: Tensor, up_NF: Tensor) -> None:
     """Overwrite `out_NF` with silu(gate) * up."""
     sizes = Sizes().check(gate_NF.dtype, out_NF=out_NF, gate_NF=gate_NF, up_NF=up_NF)
     tile = tiles.choose("swiglu_forward")
-    _swiglu_forward[_grid(sizes, tile)](out_NF, gate_NF, up_NF, *out_NF.shape, 0, **tile)
+    _swiglu_forward[_grid(sizes, tile)](out_NF, gate_NF, up_NF, *out_NF.shape, 0, None, **tile)
 
 
 def silu_times_backward(
@@ -91,4 +105,4 @@ def silu_times_backward(
     """Overwrite `dgate_NF` and `dup_NF`."""
     tensors = dict(dgate_NF=dgate_NF, dup_NF=dup_NF, dout_NF=dout_NF, gate_NF=gate_NF, up_NF=up_NF)
     sizes, tile = Sizes().check(gate_NF.dtype, **tensors), tiles.choose("swiglu_backward")
-    _swiglu_backward[_grid(sizes, tile)](*tensors.values(), *up_NF.shape, 0, **tile)
+    _swiglu_backward[_grid(sizes, tile)](*tensors.values(), *up_NF.shape, 0, None, **tile)

@@ -41,7 +41,13 @@ def _ours(model: str, data: str, out: str, batch_size: str) -> None:
     from gpt2.config import TrainConfig
 
     config = TrainConfig(
-        model=model, data=data, lora_rank=8, epochs=1, val_every=0, sample_every=0, out=out,
+        model=model,
+        data=data,
+        lora_rank=8,
+        epochs=1,
+        val_every=0,
+        sample_every=0,
+        out=out,
         batch_size=int(batch_size),
     )
     with _timing(trainer, "score_references"), _timing(trainer, "_training_loop"):

@@ -15,6 +15,7 @@ from gpt2._formats import huggingface
 from gpt2._formats.sources import open_model
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.decoder import Decoder
+from gpt2._model.lora import Lora
 from gpt2._model.model import Model
 from gpt2._model.parameters import ParameterGroup
 from gpt2._model.predictions import logits_of

@@ -14,6 +14,8 @@ _FOLLOWED = {
     "rotary_base", "tied_head", "parallel_residual", "gelu", "init", "output_init", "init_std",
     "n_kv_head", "head_size", "mlp_width", "norm", "mlp", "qk_norm", "biases", "rotary_scaling",
     "rotary_original_context", "rotary_low_turns", "rotary_high_turns", "embedding_std",
+    "branch_norms", "scaled_embedding", "query_scalar", "sliding_window", "window_pattern",
+    "sliding_rotary_base", "rotary_pattern", "rotary_scaling_kind", "rotary_magnitude",
 }  # fmt: skip
 
 
@@ -24,16 +26,25 @@ def leaves(weights, dtype=torch.float64, device="cpu"):
     }
 
 
-def _rotated(x, config):
+def _slides(config, layer):
+    return config.sliding_window and (config.window_pattern * (layer + 1))[layer] == "S"
+
+
+def _rotated(x, config, layer):
     """Element i of each head and element i + R are one complex number, for i below R."""
     pairs = int(x.shape[-1] * config.rotary_fraction) // 2
-    if not pairs:
+    if not pairs or (config.rotary_pattern * (layer + 1))[layer] == "N":
         return x
+    if _slides(config, layer) and config.sliding_rotary_base:
+        config = dataclasses.replace(
+            config, rotary_base=config.sliding_rotary_base, rotary_scaling=1
+        )
+    assert config.rotary_scaling_kind != "yarn"  # transformers is the oracle for that
     steps = torch.arange(max(pairs, x.shape[-2]), dtype=x.dtype, device=x.device)
     frequencies = config.rotary_base ** (-steps[:pairs] / pairs)
     turns = config.rotary_original_context * frequencies / math.tau
     low, high = config.rotary_low_turns, config.rotary_high_turns
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    kept = ((turns - low) / (high - low)).clamp(0, 1) * (config.rotary_scaling_kind == "llama3")
     frequencies = torch.lerp(frequencies / config.rotary_scaling, frequencies, kept)
     angles = torch.outer(steps[: x.shape[-2]], frequencies)
     numbers = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * torch.exp(1j * angles)
@@ -63,24 +74,35 @@ def logits(w, tokens, config):
         if config.qk_norm:
             q = norm(q, f"{block}.attn.q_norm", "rmsnorm")
             k = norm(k, f"{block}.attn.k_norm", "rmsnorm")
-        scores = _rotated(q, config) @ _rotated(k, config).mT / math.sqrt(q.shape[-1])
-        attended = scores.masked_fill(future, -math.inf).softmax(-1) @ v
+        layer, hidden = int(block[2:]), future
+        scores = _rotated(q, config, layer) @ _rotated(k, config, layer).mT
+        scores = scores / math.sqrt(config.query_scalar or q.shape[-1])
+        if _slides(config, layer):
+            hidden = future | torch.ones_like(future).tril(-config.sliding_window)
+        attended = scores.masked_fill(hidden, -math.inf).softmax(-1) @ v
         return linear(attended.permute(0, 3, 1, 2, 4).flatten(2), f"{block}.attn.c_proj")
 
     def mlp(x, block):
         hidden = linear(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc")
-        if config.mlp == "swiglu":
-            gate, up = hidden.chunk(2, -1)
-            return linear(functional.silu(gate) * up, f"{block}.mlp.c_proj")
         form = {"tanh": "tanh", "erf": "none"}[config.gelu]
+        if config.mlp != "gelu":
+            gate, up = hidden.chunk(2, -1)
+            is_silu = config.mlp == "swiglu"
+            gate = functional.silu(gate) if is_silu else functional.gelu(gate, approximate=form)
+            return linear(gate * up, f"{block}.mlp.c_proj")
         return linear(functional.gelu(hidden, approximate=form), f"{block}.mlp.c_proj")
 
     x = w["wte.weight"][tokens]
     if not config.rotary_fraction:
         x = x + w["wpe.weight"][:time]
+    if config.scaled_embedding:
+        x = x * math.sqrt(config.n_embd)
     for block in (f"h.{layer}" for layer in range(config.n_layer)):
         if config.parallel_residual:
             x = x + attention(x, block) + mlp(x, block)
+        elif config.branch_norms:
+            x = x + norm(attention(x, block), f"{block}.ln_1_post")
+            x = x + norm(mlp(x, block), f"{block}.ln_2_post")
         else:
             x = x + attention(x, block)
             x = x + mlp(x, block)

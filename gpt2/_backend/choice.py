@@ -71,9 +71,8 @@ class Backend:
 
 def numpy_backend(dtype: str = "float32") -> Backend:
     """The twins, in "float32" or "float64"."""
-    return Backend(
-        kernels_ref, "numpy", "the CPU", dtype, is_on_host=True, side_by_side=side_by_side
-    )
+    kernels = cast(Kernels, kernels_ref)
+    return Backend(kernels, "numpy", "the CPU", dtype, is_on_host=True, side_by_side=side_by_side)
 
 
 def triton_backend(dtype: str, device: str) -> Backend:

@@ -94,6 +94,11 @@ class Kernels(Protocol):
 
     def subtract_row(self, out_NC: Array, x_NC: Array, row_C: Array) -> None: ...
 
+    def widen(
+        self, out_NC: Array, words_FW: Array, scales_FP: Array | None, *, bits: int,
+        rows_N: Array | None = None, mean_row_C: Array | None = None,
+    ) -> None: ...  # fmt: skip
+
     def linear_forward(
         self, out_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array | None = None, *,
         scale: float = 1.0,
@@ -126,9 +131,11 @@ class Kernels(Protocol):
         accumulate: bool, erf: bool = False,
     ) -> None: ...  # fmt: skip
 
-    def swiglu_forward(self, out_NF: Array, x_N2F: Array) -> None: ...
+    def swiglu_forward(self, out_NF: Array, x_N2F: Array, *, gelu: str | None = None) -> None: ...
 
-    def swiglu_backward(self, dx_N2F: Array, dout_NF: Array, x_N2F: Array) -> None: ...
+    def swiglu_backward(
+        self, dx_N2F: Array, dout_NF: Array, x_N2F: Array, *, gelu: str | None = None
+    ) -> None: ...
 
     def qk_norm_forward(
         self, out_BT3HD: Array, qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array, *,
@@ -150,16 +157,19 @@ class Kernels(Protocol):
     def attention_forward(
         self, out_BTHD: Array, lse_BHT: Array, qkv_BT3HD: Array, *,
         positions_BT: Array | None = None, dropout: float = 0.0, seeds_BH: Array | None = None,
+        window: int | None = None,
     ) -> None: ...  # fmt: skip
 
     def attention_backward(
         self, dqkv_BT3HD: Array, dbias_3HD: Array | None, dout_BTHD: Array, out_BTHD: Array,
         lse_BHT: Array, qkv_BT3HD: Array, *, accumulate: bool,
         positions_BT: Array | None = None, dropout: float = 0.0, seeds_BH: Array | None = None,
+        window: int | None = None,
     ) -> None: ...  # fmt: skip
 
     def attention_decode(
-        self, out_BHD: Array, cache_BH2SD: Array, qkv_B3HD: Array, position_1: Array,
+        self, out_BHD: Array, cache_BH2SD: Array, qkv_B3HD: Array, position_1: Array, *,
+        window: int | None = None,
     ) -> None: ...  # fmt: skip
 
     def cross_entropy(

@@ -57,7 +57,9 @@ class Parser(argparse.ArgumentParser):
 
     def add_model_flags(self) -> None:
         """Add the flags that say how the trained model of `--model` is loaded."""
-        self.add_training_flags("tokenizer", "base_model", "kernels", "require_gpu", "dtype")
+        self.add_training_flags(
+            "tokenizer", "base_model", "kernels", "require_gpu", "dtype", "frozen_dtype"
+        )
 
     def add_sampling_flags(self, defaults: dict[str, Any], without: Sequence[str] = ()) -> None:
         """Add the flags of SampleConfig. One that is not given is left to the model, if it says."""

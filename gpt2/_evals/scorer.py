@@ -88,7 +88,7 @@ class Scorer:
         model, ledger = self.model, Ledger()
         if model.mesh.everyone.size > 1:  # it is in training, on rows this long
             return
-        planned = Model(model.config, ledger.backend(model.backend.dtype))
+        planned = Model(model.config, ledger.in_place_of(model.backend), additions=model.additions)
         ledger.take()
         planned.for_inference(1, length)
         if (size := ledger.take()) > (free := model.backend.free_bytes()):

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._formats.gguf_tokenizer import Vocabulary
-from gpt2._formats.hf_families import Llama, family_of, require_expressible
+from gpt2._formats.hf_families import family_of, require_expressible
+from gpt2._formats.hf_llamas import Llama
 from gpt2._formats.tensor_file import for_storing
 from gpt2._model.architecture import ModelConfig
+from gpt2._model.rotary import plain_frequencies, scaled_frequencies
 from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
 from gpt2.errors import UserError
@@ -34,7 +36,9 @@ _NAMES = {
     "attn.c_proj": "attn_output",
     "attn.q_norm": "attn_q_norm",
     "attn.k_norm": "attn_k_norm",
+    "ln_1_post": "post_attention_norm",
     "ln_2": "ffn_norm",
+    "ln_2_post": "post_ffw_norm",
     "mlp.c_fc": "ffn_up",
     "mlp.c_proj": "ffn_down",
 }
@@ -42,31 +46,62 @@ _UNSTACKED = {"attn.c_attn": ["attn_q", "attn_k", "attn_v"], "mlp.c_fc": ["ffn_g
 
 
 def _architecture(config: ModelConfig) -> str:
-    return family_of(config).model_type.replace("_", "")
+    name = family_of(config).model_type
+    return {"gpt_neox": "gptneox", "mistral": "llama", "gemma3_text": "gemma3"}.get(name, name)
+
+
+def _is_each_nth(marks: list[bool], period: int) -> bool:
+    return marks == [(layer + 1) % period == 0 for layer in range(len(marks))]
+
+
+def _window_period(config: ModelConfig) -> int | None:
+    """n, if just each nth layer has no sliding window."""
+    is_whole = [config.window_of(layer) is None for layer in range(config.n_layer)]
+    period = [*is_whole, True].index(True) + 1
+    return period if _is_each_nth(is_whole, period) else None
 
 
 def require_runnable(config: ModelConfig) -> None:
     """Refuse a model that llama.cpp would not load, or would compute wrongly."""
     require_expressible(config, "llama.cpp")
     name = _architecture(config)
+    scaling = config.rotary_scaling_kind if config.rotary_scaling != 1 else None
+    yarn = config.rotary_low_turns, config.rotary_high_turns, config.rotary_magnitude
+    is_unrotated = [not config.rotates(layer) for layer in range(config.n_layer)]
     lacks = {
-        "--rotary-scaling": name != "llama" and config.rotary_scaling != 1,
-        "biases": name == "qwen3" and config.biases != "none",
+        "--rotary-scaling": name != "llama" and scaling == "llama3",
+        "YaRN with other than its usual settings": scaling == "yarn" and yarn != (1, 32, None),
+        "this --rotary-pattern": name == "smollm3" and not _is_each_nth(is_unrotated, 4),
+        "this --window-pattern": name == "gemma3" and _window_period(config) is None,
+        "biases": name in ("qwen3", "gemma3") and config.biases != "none",
         "--head-size": name == "qwen2" and config.head_dim * config.n_head != config.n_embd,
     }
     for option, is_there in lacks.items():
         if is_there:
             raise UserError(f"llama.cpp has no such model: its {name} cannot have {option}")
-    if config.mlp == "gelu" and config.gelu == "erf":
+    if _context(config) < config.context:
+        log.warning(
+            "llama.cpp's %s has no sliding window, so the file's context is one window, of %d "
+            "tokens. In a longer one it would compute another model.", name, _context(config),
+        )  # fmt: skip
+    if name == "gemma3" and all(map(config.window_of, range(config.n_layer))):
+        log.warning("llama.cpp may fail to load a Gemma in which every layer's window slides.")
+    if config.mlp != "swiglu" and config.gelu == "erf":
         log.warning(
             "llama.cpp computes GELU by its tanh formula, so its logits will differ a little."
         )
 
 
+def _context(config: ModelConfig) -> int:
+    if config.sliding_window is None or _architecture(config) == "gemma3":
+        return config.context
+    return min(config.context, config.sliding_window)
+
+
 def _describe(writer: Any, config: ModelConfig) -> None:
     """Write the architecture's sizes into the file's metadata."""
     writer.add_block_count(config.n_layer)
-    writer.add_context_length(config.context)
+    writer.add_context_length(_context(config))
     writer.add_vocab_size(config.vocab_size)
     writer.add_embedding_length(config.n_embd)
     writer.add_feed_forward_length(config.mlp_dim)
@@ -74,6 +109,15 @@ def _describe(writer: Any, config: ModelConfig) -> None:
     if config.rotary_pairs:
         writer.add_rope_dimension_count(2 * config.rotary_pairs)
         writer.add_rope_freq_base(config.rotary_base)
+    if config.rotary_scaling != 1 and config.rotary_scaling_kind != "llama3":
+        writer.add_string(f"{writer.arch}.rope.scaling.type", config.rotary_scaling_kind)
+        writer.add_rope_scaling_factor(config.rotary_scaling)
+        writer.add_rope_scaling_orig_ctx_len(config.rotary_original_context)
+    if config.sliding_window is not None and writer.arch == "gemma3":
+        writer.add_sliding_window(config.sliding_window)
+        writer.add_uint32("gemma3.attention.sliding_window_pattern", _window_period(config))
+        base = config.sliding_rotary_base or config.rotary_base
+        writer.add_float32("gemma3.rope.freq_base_swa", base)
     if config.norm == "rmsnorm":
         writer.add_layer_norm_rms_eps(config.norm_eps)
         writer.add_head_count_kv(config.kv_heads)
@@ -104,10 +148,14 @@ def _shapes(config: ModelConfig, spec: Spec) -> dict[str, tuple[int, ...]]:
 def _tensors(config: ModelConfig, spec: Spec, values: NDArray[Any]) -> list[NDArray[Any]]:
     """The values of the tensors that `_shapes` names, in its order."""
     family = family_of(config)
-    if not isinstance(family, Llama):
+    if _architecture(config) == "gemma3" and ".q_norm." in spec.name:
+        # llama.cpp knows no query scalar, but takes 62 layers to mean that of Gemma 3 27B.
+        assumed = config.n_embd // config.n_head if config.n_layer == 62 else config.head_dim
+        values = values * math.sqrt(assumed / (config.query_scalar or config.head_dim))
+    if not isinstance(family, Llama) or spec.stacked == 1:
         return [values] * len(_shapes(config, spec))
     parts = family.to_theirs(spec, values)
-    if _architecture(config) == "llama" and ".c_attn." in spec.name:
+    if _architecture(config) in ("llama", "smollm3") and ".c_attn." in spec.name:
         # We rotate element i of a head with element i + D/2. llama.cpp rotates 2i with 2i + 1.
         for index, part in enumerate(parts[:2]):
             by_half = part.reshape(-1, 2, config.rotary_pairs, *part.shape[1:])
@@ -117,10 +165,10 @@ def _tensors(config: ModelConfig, spec: Spec, values: NDArray[Any]) -> list[NDAr
 
 def _rope_scaling_factors(config: ModelConfig) -> dict[str, NDArray[Any]]:
     """Llama 3's RoPE scaling, as the divisor of each frequency. Empty without scaling."""
-    if config.rotary_scaling == 1:
+    if config.rotary_scaling == 1 or config.rotary_scaling_kind != "llama3":
         return {}
-    plain_R = config.rotary_base ** -(np.arange(config.rotary_pairs) / config.rotary_pairs)
-    return {"rope_freqs.weight": plain_R / config.rotary_frequencies()}
+    plain_R = plain_frequencies(config, config.rotary_base)
+    return {"rope_freqs.weight": plain_R / scaled_frequencies(config)}
 
 
 def _type_of(name: str, shape: tuple[int, ...], dtype: str) -> str:

@@ -22,11 +22,20 @@ log = logging.getLogger(__name__)
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6  # its kinds of token
 _ENDS = ("eos", "eot", "eom")  # the ends of a text, a turn and a message. It stops at each.
 
+# Mistral's later tokenizers also cut a word where small letters give way to capitals.
+_LEAD, _UPPER, _LOWER = (
+    r"[^\r\n\p{L}\p{N}]?",
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
+)
+_TEKKEN_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_TEKKEN_WORDS += r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _SPLITTINGS = {
     ("GPT-2's words",): "gpt-2",
     ("single digits", "GPT-2's words"): "smollm",
     (QWEN_WORDS, "bytes"): "qwen2",
     (LLAMA3_WORDS, "bytes"): "llama-bpe",
+    (_TEKKEN_WORDS, "bytes"): "tekken",
 }
 
 
@@ -68,8 +77,8 @@ def _splitting(described: dict[str, Any]) -> str | None:
         return None
     steps: tuple[Any, ...] = tuple(map(_step_name, first.get("pretokenizers", [first])))
     name = _SPLITTINGS.get(steps)
-    # llama.cpp implements `ignore_merges` for "llama-bpe", and only for that.
-    return name if model["ignore_merges"] == (name == "llama-bpe") else None
+    # llama.cpp implements `ignore_merges` for these two, and only for them.
+    return name if model["ignore_merges"] == (name in ("llama-bpe", "tekken")) else None
 
 
 def _is_sentencepiece(described: dict[str, Any]) -> bool:
@@ -165,8 +174,8 @@ def vocabulary_of(tokenizer: Tokenizer, rows: int, conventions: Conventions) -> 
     model, splitting = described["model"], _splitting(described)
     if not (splitting or _is_sentencepiece(described)) or len(tokenizer.start_ids) > 1:
         raise UserError(
-            "only a BPE in the style of GPT-2, GPT-NeoX, SmolLM, Qwen, Llama 2 or Llama 3 is "
-            "written as GGUF, and this tokenizer is another kind"
+            "only a BPE in the style of GPT-2, GPT-NeoX, SmolLM, Qwen, Llama, Mistral or Gemma "
+            "is written as GGUF, and this tokenizer is another kind"
         )
 
     known = {}

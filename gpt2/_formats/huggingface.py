@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._formats.hf_families import FAMILIES, family_of
+from gpt2._formats.hf_families import FAMILIES, WITH_VISION, family_of
 from gpt2._formats.tensor_file import TensorFiles, for_storing, numpy_type
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, read_json
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _HEAD = "lm_head.weight"
 GENERATION_CONFIG = "generation_config.json"
 _BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")  # older files hold these
+_VISION = ("vision_tower.", "multi_modal_projector.")
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _QWEN_SPLITS = rb"?\\p{L}+|\\p{N}| ?"  # a part of the pattern in its tokenizer.json
 _SHARD_BYTES = 4 * 10**9  # a shard is in host memory while it is written
@@ -36,6 +37,8 @@ def read_config(source: Path | str) -> ModelConfig:
     if (family := FAMILIES.get(kind := str(stored.get("model_type", "gpt2")))) is None:
         raise UserError(f"{source} has model_type = {kind}; only {', '.join(FAMILIES)} are known")
     config = family.read(stored, str(source))
+    if kind == WITH_VISION:
+        log.info("%s also has a vision tower. Only its text model is used.", source)
     # A folder's weights are cheap to look at, and may show that the config is wrong about its head.
     if (
         config.tied_head
@@ -49,6 +52,10 @@ def read_config(source: Path | str) -> ModelConfig:
         )
         return dataclasses.replace(config, tied_head=False)
     return config
+
+
+def has_vision_tower(source: Path | str) -> bool:
+    return read_json(hub.fetch(source, "config.json")).get("model_type") == WITH_VISION
 
 
 def is_folder_of_weights(source: Path | str) -> bool:
@@ -124,7 +131,7 @@ def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
         for name, shape in zip(names[spec.name], family.tensors(spec).values(), strict=True):
             stored.require(name, shape)
     unused = set(stored.names()) - {_HEAD, *(name for each in names.values() for name in each)}
-    if unused := {name for name in unused if not name.endswith(_BUFFERS)}:
+    if unused := {x for x in unused if not (x.endswith(_BUFFERS) or x.startswith(_VISION))}:
         log.warning(
             "The config.json of %s has no place for %d of its tensors, which are left out: %s%s.",
             source, len(unused), ", ".join(sorted(unused)[:4]), " and more" * (len(unused) > 4),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -134,7 +135,7 @@ def read(
     if stored.get("use_rslora"):
         alpha *= math.sqrt(rank)
 
-    files = TensorFiles([weights])
+    files = TensorFiles([weights], lambda name: name.replace(".language_model.", "."))
     layers = [layer for layer in _layers(config) if layer.tensor("A") in files]
     tokens = trained_tokens(stored, origin)
     lora = Lora(rank, alpha, frozenset(layer.part.name for layer in layers), tuple(sorted(tokens)))
@@ -181,8 +182,12 @@ def write(
     read: WeightReader,
     dtype: str,
     base: Base,
+    beside_vision: bool = False,
 ) -> None:
-    """Fill a folder with what `PeftModel.from_pretrained` reads."""
+    """Fill a folder with what `PeftModel.from_pretrained` reads.
+
+    A text model has longer names if it lies `beside_vision`, that is, beside a vision tower.
+    """
     from safetensors.numpy import save
 
     layers, tensors = [layer for layer in _layers(config) if layer.part.name in lora.targets], {}
@@ -194,11 +199,15 @@ def write(
         for rows in lora.declare_rows(weight):
             whole_rows = read(weight)[list(lora.tokens)] + read(rows)
             tensors[_rows_tensor(module)] = for_storing(whole_rows, rows.name, dtype)
+    prefix = "model.language_model." if beside_vision else "model."
+    tensors = {
+        re.sub(r"(?<=^base_model.model.)model\.", prefix, name): x for name, x in tensors.items()
+    }
     (folder / WEIGHTS).write_bytes(save(tensors, {"format": "pt", BASE_SHA256: base.sha256}))
 
     modules = sorted({layer.module.rpartition(".")[2] for layer in layers})
-    if parts_named(modules, config) != lora.targets:  # the short names would match more layers
-        modules = [layer.module for layer in layers]
+    if beside_vision or parts_named(modules, config) != lora.targets:  # short names match more
+        modules = [re.sub(r"^model\.", prefix, layer.module) for layer in layers]
     stored: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -51,6 +51,7 @@ class ModelSource:
     identity: Callable[[], Base] | None = None  # how a checkpoint refers to it as its base
     generation_config: dict[str, Any] = field(default_factory=dict)  # see `conventions.py`
     settings: dict[str, Any] = field(default_factory=dict)  # of the run that trained it, if ours
+    has_vision_tower: bool = False  # in its files, where it is left
 
     # A model that was fine-tuned in part may have adapters, and has its other weights from a base.
     lora: Lora | None = None
@@ -224,6 +225,7 @@ def _whole_model(source: Path | str, generation_config: Path | None) -> ModelSou
         trained_length=config.context,
         identity=_once(_identity_of_huggingface, source),
         generation_config=huggingface.read_generation_config(source, generation_config),
+        has_vision_tower=huggingface.has_vision_tower(source),
     )
 
 

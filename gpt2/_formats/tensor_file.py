@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from gpt2._io.files import reading, refuse_lfs_pointer
 from gpt2.errors import UserError
 
+_READ_ELEMENTS = 1 << 20
+
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
     if dtype == "bfloat16":
@@ -87,4 +89,10 @@ class TensorFiles:
     def read(self, name: str) -> NDArray[Any]:
         """A tensor that has passed `require`, in fp32."""
         path, stored_name = self._places[name]
-        return as_float32(self._files[path].get_tensor(stored_name), name, path)
+        stored = self._files[path].get_slice(stored_name)
+        values = np.empty(stored.get_shape(), np.float32)
+        size = max(_READ_ELEMENTS // values[0].size, 1)
+        for start in range(0, len(values), size):  # so that no second copy is ever whole
+            rows = slice(start, min(start + size, len(values)))
+            values[rows] = as_float32(stored[rows], name, path)
+        return values

@@ -14,10 +14,10 @@ from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._formats.conventions import NOT_FOLLOWED, Conventions, conventions_of
 from gpt2._formats.sources import open_model
 from gpt2._inference.generation import StopFilter, first_token, generate
-from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
+from gpt2._model.layer_setup import Additions
 from gpt2._model.model import Model
-from gpt2._settings import Name, as_flags, as_text
+from gpt2._settings import FrozenDType, Name, as_flags, as_text, checked, settings_of
 from gpt2._tokenizer.tokenizers import TextStream, encode_prompt, open_tokenizer
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
@@ -33,20 +33,16 @@ class Prompt:
     most_tokens: int = sys.maxsize  # in its continuation, whatever `max_tokens` allows
 
 
-def _sampling_bytes(config: ModelConfig, dtype: str, batch: int, window: int) -> tuple[int, int]:
-    """The bytes that sampling needs: for the weights, and for the KV cache."""
-    ledger = Ledger()
-    model = Model(config, ledger.backend(dtype))
-    for_weights = ledger.take()
-    Decoder(model, batch, window)
-    return for_weights, ledger.take()
-
-
 class LoadedModel:
     """A model on a backend. `model` and `tokenizer` take what `--model` and `--tokenizer` do."""
 
     def __init__(
-        self, model: Name, tokenizer: Name | None, backend: Backend, base_model: Name | None = None
+        self,
+        model: Name,
+        tokenizer: Name | None,
+        backend: Backend,
+        base_model: Name | None = None,
+        frozen_dtype: FrozenDType | None = None,
     ) -> None:
         self.source = source = open_model(
             as_text(model), as_text(base_model) if base_model else None
@@ -56,12 +52,18 @@ class LoadedModel:
         self.backend = backend
         self.backend.check_sizes(source.config.head_dim, source.config.n_embd)
         self.window = source.trained_length or source.config.context
-        weights, _ = _sampling_bytes(source.config, self.backend.dtype, 1, 1)
-        self._require_room(weights, f"{model} needs", "choose a smaller --model")
+        # Adapters stay apart from narrow matrices, whose rounding would swallow their changes.
+        frozen_dtype = checked(settings_of(TrainConfig)["frozen_dtype"], frozen_dtype)
+        lora = source.lora if frozen_dtype else None
+        self._additions = Additions(lora=lora, frozen_dtype=frozen_dtype)
+        remedy = "choose a smaller --model" + ", or --frozen-dtype int8 or int4" * (
+            not frozen_dtype
+        )
+        self._require_room(self._sampling_bytes(1, 1)[0], f"{model} needs", remedy)
         if source.weights is None:
             log.warning("%s is a preset, so its weights are random.", model)
-        read = source.reader(TrainConfig.seed)
-        self.model = Model(source.config, self.backend)
+        read = source.unmerged() if lora and source.unmerged else source.reader(TrainConfig.seed)
+        self.model = Model(source.config, self.backend, additions=self._additions)
         self.model.parameters.load(read)
         self._decoder: Decoder | None = None
 
@@ -80,6 +82,16 @@ class LoadedModel:
         if others := list(filter(self.source.generation_config.get, NOT_FOLLOWED)):
             log.info("Ignoring the %s of the model's generation config.", " and ".join(others))
         return dataclasses.replace(defaults, **own, **given)
+
+    def _sampling_bytes(self, batch: int, window: int) -> tuple[int, int]:
+        """The bytes that sampling needs: for the weights, and for the KV cache."""
+        ledger = Ledger()
+        model = Model(
+            self.source.config, ledger.in_place_of(self.backend), additions=self._additions
+        )
+        for_weights = ledger.take()
+        Decoder(model, batch, window)
+        return for_weights, ledger.take()
 
     def _require_room(self, size: int, subject: str, remedy: str) -> None:
         if size > (free := self.backend.free_bytes()):
@@ -116,7 +128,7 @@ class LoadedModel:
             return kept
         del kept
         window = min(math.ceil(window / 128) * 128, self.window)
-        _, cache = _sampling_bytes(self.model.config, self.backend.dtype, batch, window)
+        _, cache = self._sampling_bytes(batch, window)
         self._require_room(cache, f"{batch} samples need", "lower --num-samples or --max-tokens")
         return Decoder(self.model, batch, window)
 
@@ -145,7 +157,7 @@ class LoadedModel:
             len(x.ids) + min(config.max_tokens, x.most_tokens) for x in prompts.values() if x
         ]
         length = min(max(lengths, default=1), self.window)
-        _, row_bytes = _sampling_bytes(self.model.config, self.backend.dtype, 1, length)
+        row_bytes = self._sampling_bytes(2, length)[1] - self._sampling_bytes(1, length)[1]
         size = max(min(batch_size, len(numbers), self.backend.free_bytes() // 2 // row_bytes), 1)
         for start in range(0, len(numbers), size):
             waiting = numbers[start : start + size]

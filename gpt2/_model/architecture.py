@@ -1,4 +1,4 @@
-"""The shape of a model. GPT-2, GPT-NeoX, Llama and Qwen are settings of the same options."""
+"""The shape of a model. GPT-2, Llama, Gemma and the others are settings of the same options."""
 
 import dataclasses
 import math
@@ -6,10 +6,17 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from gpt2._settings import Biases, Gelu, Init, MLPKind, NormKind, checked, flag, settings_of
+from gpt2._settings import (
+    Biases,
+    Gelu,
+    Init,
+    MLPKind,
+    NormKind,
+    RotaryScaling,
+    checked,
+    flag,
+    settings_of,
+)
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
@@ -21,7 +28,13 @@ _LARGEST |= {"head_size": 2**17, "mlp_width": 2**20}
 INITIALISATION = ("init", "output_init", "init_std", "embedding_std")
 
 # These say how rotary frequencies are scaled, and mean nothing while `rotary_scaling` is 1.
-ROTARY_SCALING = ("rotary_original_context", "rotary_low_turns", "rotary_high_turns")
+ROTARY_SCALING = (
+    "rotary_original_context",
+    "rotary_low_turns",
+    "rotary_high_turns",
+    "rotary_scaling_kind",
+    "rotary_magnitude",
+)
 
 # What `--architecture` changes in a preset.
 _LLAMA = {"norm": "rmsnorm", "mlp": "swiglu", "biases": "none", "rotary_fraction": 1.0}
@@ -35,6 +48,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     },
     "llama": _LLAMA,
     "qwen3": _LLAMA | {"qk_norm": True},
+    "gemma3": _LLAMA | dict(qk_norm=True, mlp="geglu", branch_norms=True, scaled_embedding=True),
 }
 
 
@@ -61,11 +75,20 @@ class ModelConfig:
     norm: NormKind = "layernorm"
     mlp: MLPKind = "gelu"
     qk_norm: bool = False
+    branch_norms: bool = False
+    scaled_embedding: bool = False
+    query_scalar: int | None = None
+    sliding_window: int | None = None
+    window_pattern: str = "S"
     biases: Biases = "all"
     norm_eps: float = 1e-5
     rotary_fraction: float = 0.0
     rotary_base: float = 10000.0
+    sliding_rotary_base: float | None = None
+    rotary_pattern: str = "R"
     rotary_scaling: float = 1.0
+    rotary_scaling_kind: RotaryScaling = "llama3"
+    rotary_magnitude: float | None = None
     rotary_original_context: int = 8192
     rotary_low_turns: float = 1.0
     rotary_high_turns: float = 4.0
@@ -104,6 +127,37 @@ class ModelConfig:
                 f"rotary positions rotate pairs, and would get {rotated} of a head's "
                 f"{self.head_dim} elements: change --rotary-fraction, --n-head or --n-embd"
             )
+        if self.branch_norms and self.parallel_residual:
+            raise UserError("--branch-norms and --parallel-residual do not go together")
+        if self.score_factor != 1 and (self.rotary_fraction != 1 or "N" in self.rotary_pattern):
+            raise UserError("--query-scalar needs rotary positions on whole heads in every layer")
+        if self.rotary_scaling_kind == "yarn" and self.rotary_base == 1:
+            raise UserError("YaRN needs a --rotary-base above 1")
+
+    def window_of(self, layer: int) -> int | None:
+        """How many tokens this layer's attention sees, or None for all."""
+        is_sliding = self.window_pattern[layer % len(self.window_pattern)] == "S"
+        return self.sliding_window if is_sliding else None
+
+    def rotates(self, layer: int) -> bool:
+        is_marked = self.rotary_pattern[layer % len(self.rotary_pattern)] == "R"
+        return is_marked and self.rotary_pairs > 0
+
+    @property
+    def score_factor(self) -> float:
+        """What `query_scalar` multiplies the usual scores of attention by."""
+        return math.sqrt(self.head_dim / (self.query_scalar or self.head_dim))
+
+    @property
+    def yarn_magnitude(self) -> float:
+        if self.rotary_scaling_kind != "yarn" or self.rotary_scaling == 1:
+            return 1.0
+        return self.rotary_magnitude or 1 + 0.1 * math.log(self.rotary_scaling)
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether the MLP's first layer is two: a gate, and the values that it scales."""
+        return self.mlp != "gelu"
 
     @property
     def rotary_pairs(self) -> int:
@@ -129,7 +183,7 @@ class ModelConfig:
         """The MLP's width, whether or not `mlp_width` spells it out."""
         if self.mlp_width is not None:
             return self.mlp_width
-        if self.mlp == "swiglu":  # its three matrices then hold about as much as GELU's two
+        if self.is_gated:  # its three matrices then hold about as much as GELU's two
             return 64 * math.ceil(self.n_embd * 8 / 3 / 64)
         return 4 * self.n_embd
 
@@ -150,17 +204,6 @@ class ModelConfig:
     def padded_vocab_size(self) -> int:
         return self.vocab_size + vocabulary_padding(self.vocab_size)
 
-    def rotary_frequencies(self) -> NDArray[np.float64]:
-        """The angle by which each pair turns from one position to the next."""
-        frequencies_R = self.rotary_base ** -(np.arange(self.rotary_pairs) / self.rotary_pairs)
-        if self.rotary_scaling != 1:
-            # Llama 3 slows the pairs that turned few times over its original context, keeps those
-            # that turned often, and blends the two in between.
-            turns_R = frequencies_R * self.rotary_original_context / (2 * math.pi)
-            kept_R = np.interp(turns_R, [self.rotary_low_turns, self.rotary_high_turns], [0, 1])
-            frequencies_R *= kept_R + (1 - kept_R) / self.rotary_scaling
-        return frequencies_R
-
     def options_beyond(self, expressible: Collection[str]) -> list[str]:
         """The options that differ from GPT-2's and are not among these, written as flags.
 
@@ -169,12 +212,17 @@ class ModelConfig:
         """
         harmless = set(INITIALISATION)
         if not self.rotary_fraction:
-            harmless |= {"rotary_base", "rotary_scaling", *ROTARY_SCALING}
+            harmless |= {"rotary_base", "sliding_rotary_base", "rotary_pattern", "rotary_scaling"}
+            harmless |= set(ROTARY_SCALING)
+        if self.sliding_window is None:
+            harmless |= {"window_pattern", "sliding_rotary_base"}
         if self.rotary_scaling == 1:
             harmless |= set(ROTARY_SCALING)
-        if self.mlp != "gelu":
+        if self.mlp == "swiglu":
             harmless.add("gelu")
         # A size that is spelt out may still be the one that GPT-2 would have.
+        if self.score_factor == 1:
+            harmless.add("query_scalar")
         if self.kv_heads == self.n_head:
             harmless.add("n_kv_head")
         if self.head_dim * self.n_head == self.n_embd:

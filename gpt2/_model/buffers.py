@@ -79,12 +79,13 @@ class Buffers:
         return self._new(shape, "int32")
 
     def constant(self, name: str, compute: Callable[[], NDArray[Any]]) -> Array:
-        """A table in full precision that all layers read. It is computed once, on the host."""
+        """A table of integers, or in full precision, that is computed once, on the host."""
         if self._is_measuring:
             return placeholder(())
         if name not in self._constants:
             values = compute()
-            self._constants[name] = self._new(values.shape, self._backend.full_dtype)
+            dtype = "int32" if values.dtype.kind == "i" else self._backend.full_dtype
+            self._constants[name] = self._new(values.shape, dtype)
             self._backend.kernels.upload(self._constants[name], values)
         return self._constants[name]
 

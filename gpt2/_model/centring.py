@@ -21,6 +21,7 @@ from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
 from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.layers import Embedding
+from gpt2._model.narrow_matrix import NarrowMatrix
 from gpt2._model.parameters import Bucket, ParameterGroup, Parameters
 from gpt2._model.spec import Layout, Spec, WeightReader
 from gpt2._model.token_rows import EmbeddingWithRows
@@ -30,6 +31,8 @@ from gpt2._ranks.mesh import Mesh
 class CentredParameters(Parameters):
     """Parameters among which the head's 16-bit matrix is its master weights less `mean_C`."""
 
+    mean_C: Array
+
     def __init__(
         self,
         layout: Layout,
@@ -37,8 +40,9 @@ class CentredParameters(Parameters):
         backend: Backend,
         mesh: Mesh,
         copies: Collection[str] = (),
+        narrow: Sequence[NarrowMatrix] = (),
     ) -> None:
-        super().__init__(layout, groups, backend, mesh, copies)
+        super().__init__(layout, groups, backend, mesh, copies, narrow)
         bucket, self._whole, place = next(
             (bucket, whole, place)
             for bucket in self.buckets
@@ -106,14 +110,14 @@ def embedding_for(setup: LayerSetup) -> Embedding:
     """The embedding layer. If its matrix is also the centred head's, it adds the mean row back."""
     tokens = setup.additions.trained_tokens
     embedding = EmbeddingWithRows(setup, tokens) if tokens else Embedding(setup)
-    if isinstance(setup.parameters, CentredParameters) and setup.config.tied_head:
+    if setup.config.tied_head:
         embedding.mean_row_C = setup.parameters.mean_C
     return embedding
 
 
 def restore_logits(logits_NV: NDArray[Any], normed_NC: Array, parameters: Parameters) -> None:
     """Add to a host copy of the logits what centring has taken out of each row, if anything."""
-    if isinstance(parameters, CentredParameters):
+    if parameters.mean_C is not None:
         download = parameters.backend.kernels.download
         logits_NV += (download(normed_NC) @ download(parameters.mean_C))[:, None]
 
@@ -122,7 +126,7 @@ def restore_input_gradient(
     dnormed_NC: Array, dlogits_NV: NDArray[Any], parameters: Parameters
 ) -> None:
     """Add what goes back through the mean row. It is 0 for cross-entropy, which ignores that."""
-    if isinstance(parameters, CentredParameters):
+    if parameters.mean_C is not None:
         kernels = parameters.backend.kernels
         through_mean_NC = np.outer(dlogits_NV.sum(1), kernels.download(parameters.mean_C))
         kernels.upload(dnormed_NC, kernels.download(dnormed_NC) + through_mean_NC)

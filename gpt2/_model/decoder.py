@@ -27,11 +27,19 @@ class _NextToken:
     keys_and_values: dict[str, Array]  # by the name of each attention layer, as (B, H, 2, S, D)
     window: int
 
-    def attend(self, name: str, out_BTHD: Array, qkv_BT3HD: Array, positions_BT: Array) -> None:
+    def attend(
+        self,
+        name: str,
+        out_BTHD: Array,
+        qkv_BT3HD: Array,
+        positions_BT: Array,
+        sliding_window: int | None,
+    ) -> None:
         cache_BH2SD = self.keys_and_values[name][: len(out_BTHD)]
         self.kernels.attention_decode(
-            out_BTHD[:, 0], cache_BH2SD, qkv_BT3HD[:, 0], positions_BT.reshape(-1)
-        )
+            out_BTHD[:, 0], cache_BH2SD, qkv_BT3HD[:, 0], positions_BT.reshape(-1),
+            window=sliding_window,
+        )  # fmt: skip
 
 
 def _draw_from_head(

@@ -13,6 +13,7 @@ from gpt2._model.lora import Lora
 from gpt2._model.masks import Masks
 from gpt2._model.parameters import Parameters
 from gpt2._ranks.group import Group
+from gpt2._settings import FrozenDType
 
 
 class Cache(Protocol):
@@ -22,7 +23,14 @@ class Cache(Protocol):
     def window(self) -> int:
         """How many positions the cache has room for."""
 
-    def attend(self, name: str, out_BTHD: Array, qkv_BT3HD: Array, positions_BT: Array) -> None:
+    def attend(
+        self,
+        name: str,
+        out_BTHD: Array,
+        qkv_BT3HD: Array,
+        positions_BT: Array,
+        sliding_window: int | None,
+    ) -> None:
         """Attend to the new tokens and the earlier ones, and store the new keys and values."""
 
 
@@ -34,6 +42,7 @@ class Additions:
     attention_dropout: float = 0.0
     lora: Lora | None = None
     shares_prompts: bool = False  # between the two answers of DPO's pairs
+    frozen_dtype: FrozenDType | None = None
 
     @property
     def trained_tokens(self) -> tuple[int, ...]:

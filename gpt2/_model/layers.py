@@ -28,6 +28,7 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.masks import Dropout
 from gpt2._model.parameters import Parameter
+from gpt2._model.rotary import rotary_table
 from gpt2._model.spec import Spec, initial_std
 from gpt2._ranks.group import Group
 
@@ -378,7 +379,8 @@ class Attention:
         self.dattended_BTHD = buffers.backward_scratch("branch", B, T, H * G, D)
         self.dqkv_BT3HD = buffers.backward_scratch("dhidden", B, T, G + 2, H, D)
         self.dnormed_NC = buffers.backward_scratch("branch", N, C)
-        self.cos_sin_2SR = rotary_table(setup) if config.rotary_pairs else None
+        layer = int(name.split(".")[1])
+        self.cos_sin_2SR, self.window = rotary_table(setup, layer), config.window_of(layer)
         self.masks, own_heads = setup.masks, range(config.n_head)[self.ranks.own(config.n_head)]
         rate = setup.additions.attention_dropout
         self.dropout = setup.masks.dropout(f"{name} scores", rate, own_heads)
@@ -392,7 +394,7 @@ class Attention:
             self._attend()
         else:
             self.cache.attend(
-                self.name, self.attended_BTHD, self.qkv_BT3HD, self.masks.positions_BT
+                self.name, self.attended_BTHD, self.qkv_BT3HD, self.masks.positions_BT, self.window
             )
         if not need_output:
             self.projection.forward_without_output(by_token(self.attended_BTHD))
@@ -416,10 +418,9 @@ class Attention:
         )
 
     def _mask(self, positions_BT: Array | None) -> dict[str, Any]:
-        """What attention hides besides the future: a row's other documents, and dropout's share."""
-        return dict(
-            positions_BT=positions_BT, dropout=self.dropout.rate, seeds_BH=self.dropout.seeds
-        )
+        """What is hidden besides the future: other documents, old tokens, and dropout's share."""
+        rate, seeds_BH = self.dropout.rate, self.dropout.seeds
+        return dict(positions_BT=positions_BT, window=self.window, dropout=rate, seeds_BH=seeds_BH)
 
     def backward(self, dstream_NC: Array, dbranch_NC: Array, accumulate: bool) -> None:
         """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
@@ -552,6 +553,7 @@ class SwiGLU(MLP):
     """Llama's MLP: stream + down(silu(gate(x)) * up(x)), where x = norm(stream)
 
     One linear layer computes both: each row of `pre_NF` is `gate`'s F outputs, and then `up`'s.
+    Gemma's GeGLU is the same with GELU for SiLU.
     """
 
     UP_PARTS = 2
@@ -559,6 +561,7 @@ class SwiGLU(MLP):
     def __init__(self, name: str, setup: LayerSetup, norm: Norm) -> None:
         super().__init__(name, setup, norm)
         N, F = self.hidden_NF.shape
+        self.gelu = setup.config.gelu if setup.config.mlp == "geglu" else None
         self.pre_N2F = self.pre_NF.reshape(N, 2, F)
         self.dhidden_NF = setup.buffers.backward_scratch("branch", N, F)
 
@@ -569,32 +572,20 @@ class SwiGLU(MLP):
     def _backward_to_pre(self, dbranch_NC: Array, accumulate: bool) -> None:
         self.down.backward_input(self.dhidden_NF, dbranch_NC)
         dpre_N2F = self.dpre_NF.reshape(self.pre_N2F.shape)
-        self.kernels.swiglu_backward(dpre_N2F, self.dhidden_NF, self.pre_N2F)
+        self.kernels.swiglu_backward(dpre_N2F, self.dhidden_NF, self.pre_N2F, gelu=self.gelu)
         self.up.backward_bias(self.dpre_NF, accumulate)
 
     def _activation(self) -> None:
-        self.kernels.swiglu_forward(self.hidden_NF, self.pre_N2F)
+        self.kernels.swiglu_forward(self.hidden_NF, self.pre_N2F, gelu=self.gelu)
 
 
-MLPS: dict[str, type[MLP]] = {"gelu": MLP, "swiglu": SwiGLU}
+MLPS: dict[str, type[MLP]] = {"gelu": MLP, "swiglu": SwiGLU, "geglu": SwiGLU}
 
 
 def own_token_ids(config: ModelConfig, ranks: Group) -> range:
     """The part of the vocabulary that this rank holds. On one device, that is all of it."""
     (tokens,) = Embedding.declare_tokens("wte", config)
     return tokens.share(ranks.rank, ranks.size)
-
-
-def rotary_table(setup: LayerSetup) -> Array:
-    """The cosine and sine of the angle by which each of S positions rotates each of R pairs."""
-    config, dtype = setup.config, np.dtype(setup.backend.full_dtype)
-    S = setup.T if setup.cache is None else setup.cache.window
-
-    def compute() -> NDArray[Any]:
-        angles_SR = np.outer(np.arange(S, dtype=dtype), config.rotary_frequencies().astype(dtype))
-        return np.stack([np.cos(angles_SR), np.sin(angles_SR)])
-
-    return setup.buffers.constant("cos_sin", compute)
 
 
 def by_token(x: Array) -> Array:

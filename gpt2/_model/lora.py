@@ -28,9 +28,9 @@ def parts_of(weight: Spec, config: ModelConfig) -> list[Part]:
     if not weight.name.startswith("h.") or len(weight.shape) != 2 or is_adapter(weight):
         return []
     layer, counts = weight.name.removesuffix(".weight"), {"": weight.stacked}
-    if config.mlp == "swiglu" and layer.endswith("c_attn"):
+    if config.is_gated and layer.endswith("c_attn"):
         counts = {".q": config.queries_per_key, ".k": 1, ".v": 1}
-    elif config.mlp == "swiglu" and layer.endswith("c_fc"):
+    elif config.is_gated and layer.endswith("c_fc"):
         counts = {".gate": 1, ".up": 1}
     parts, start = [], 0
     for suffix, count in counts.items():

@@ -1,18 +1,23 @@
 """A model's weights on their device, from which the layers for any shape of batch are built."""
 
 import copy
+import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gpt2._backend.choice import Backend
+from gpt2._backend.interface import Kernels
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.buffers import Buffers
 from gpt2._model.centring import CentredParameters
 from gpt2._model.layer_setup import Additions, Cache, LayerSetup
+from gpt2._model.narrow_matrix import NarrowMatrix, bits_for
 from gpt2._model.parameters import FROZEN, ParameterGroup, Parameters, group_of
 from gpt2._model.spec import Layout
 from gpt2._model.transformer import Transformer
+from gpt2._model.widening import WideningKernels
 from gpt2._ranks.mesh import Mesh
 from gpt2._settings import Recompute
 
@@ -38,10 +43,18 @@ class Model:
         self.layout: Layout = Transformer.declare(config, self.additions.lora)
 
         held, copies = self._held_modules()
+        narrow = []
+        for spec in itertools.chain(*held.values()):
+            bits = bits_for(spec, self.additions.frozen_dtype, backend)
+            if bits is not None and group_of(spec, groups).rule is None:
+                narrow.append(NarrowMatrix(spec, bits, backend, self.mesh.tensor))
+        taken = {matrix.whole for matrix in narrow}
+        held = {module: [x for x in specs if x not in taken] for module, specs in held.items()}
+
         holds_head = any(spec.is_head for specs in held.values() for spec in specs)
         is_centred = holds_head and backend.dtype != backend.full_dtype
         kind = CentredParameters if is_centred else Parameters
-        self.parameters = kind(held, groups, backend, self.mesh, copies)
+        self.parameters = kind(held, groups, backend, self.mesh, copies, narrow)
 
         # The backward pass need not go below the first module that is trained, on any rank.
         self._needs_backward: set[str] = set()
@@ -69,9 +82,16 @@ class Model:
     ) -> _Layers:
         """Layers for B rows of T tokens. With a `recompute` of None they cannot run backward."""
         buffers = Buffers(self.backend, recompute)
-        shared = self.config, self.additions, self.backend, self.parameters, self._needs_backward
-        setup = partial(LayerSetup, *shared, buffers, self.mesh.tensor, B, T, cache)
-        return buffers.build(lambda: make_layers(setup()))
+
+        def layers() -> _Layers:
+            backend, parameters = self.backend, self.parameters
+            if parameters.narrow:
+                kernels = WideningKernels(backend, parameters.narrow, buffers, B, T)
+                backend = dataclasses.replace(backend, kernels=cast(Kernels, kernels))
+            shared = self.config, self.additions, backend, parameters, self._needs_backward
+            return make_layers(LayerSetup(*shared, buffers, self.mesh.tensor, B, T, cache))
+
+        return buffers.build(layers)
 
     def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Transformer:
         return self.build(Transformer, B, T, None, cache)

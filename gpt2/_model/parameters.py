@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
+from gpt2._model.narrow_matrix import NarrowMatrix
 from gpt2._model.spec import ALIGNMENT, Layout, Spec, WeightReader
 from gpt2._ranks.group import Wait
 from gpt2._ranks.mesh import Mesh
@@ -117,7 +118,8 @@ def _views_by_name(buckets: Sequence[Bucket]) -> dict[str, Parameter]:
 class Parameters:
     """This rank's parameters, by name. They are zero until `load` is called.
 
-    `copies` names the modules of the layout whose originals another rank holds.
+    `copies` names the modules of the layout whose originals another rank holds. The `narrow`
+    matrices lie outside the layout and the buckets.
     """
 
     def __init__(
@@ -127,9 +129,12 @@ class Parameters:
         backend: Backend,
         mesh: Mesh,
         copies: Collection[str] = (),
+        narrow: Sequence[NarrowMatrix] = (),
     ) -> None:
         self.backend, self._mesh = backend, mesh
-        self.groups = list(groups)
+        self.groups, self.narrow = list(groups), narrow
+        # If the head's matrix is held less its mean row, that row: see `centring.py`.
+        self.mean_C: Array | None = next((x.mean_C for x in narrow if x.whole.is_head), None)
         self.buckets: list[Bucket] = []
         for module, specs in layout.items():
             for group in groups:
@@ -137,6 +142,7 @@ class Parameters:
                     self.buckets.append(self._allocate(module, group, taken, module in copies))
 
         self._by_name = _views_by_name(self.buckets)
+        self._by_name |= {x.spec.name: Parameter(x.spec, x, None) for x in narrow}
         self._arriving: dict[Bucket, Wait] = {}
         self._sharded: dict[str, list[Bucket]] = {}  # by module
         for bucket in self.buckets:
@@ -175,7 +181,7 @@ class Parameters:
                 grads = self.backend.kernels.zeros((len(bucket.grads),), self.backend.full_dtype)
                 bucket = dataclasses.replace(bucket, grads=grads)
             other.buckets.append(bucket)
-        other._by_name = _views_by_name(other.buckets)
+        other._by_name = self._by_name | _views_by_name(other.buckets)
         return other
 
     def __getitem__(self, name: str) -> Parameter:
@@ -201,6 +207,9 @@ class Parameters:
 
     def load(self, read: WeightReader) -> None:
         """Overwrite every weight. Where there are several ranks, all of them call it."""
+        # Each is read whole, so the largest go first, while the others take no memory yet.
+        for matrix in sorted(self.narrow, key=lambda x: -math.prod(x.shape)):
+            matrix.load(read)
         self.load_into(self.buckets, read)
 
     def load_into(self, buckets: Sequence[Bucket], read: WeightReader) -> None:
@@ -299,7 +308,8 @@ class Parameters:
         return self.assemble(bucket, bucket.master, data_rank)
 
     def weights(self) -> dict[str, NDArray[Any]]:
-        return {name: x for bucket in self.buckets for name, x in self.weights_of(bucket).items()}
+        parts = [*map(self.weights_of, self.buckets), *(x.download() for x in self.narrow)]
+        return {name: values for part in parts for name, values in part.items()}
 
     def gradients(self) -> dict[str, NDArray[Any]]:
         """Host copies of the gradients, likewise. In fp16 they are multiplied by the loss scale."""

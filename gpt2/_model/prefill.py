@@ -92,13 +92,21 @@ class _Pass:
         network.set_tokens(tokens_N[:, None], positions_N[:, None])
         network.forward()
 
-    def attend(self, name: str, out_BTHD: Array, qkv_BT3HD: Array, positions_BT: Array) -> None:
+    def attend(
+        self,
+        name: str,
+        out_BTHD: Array,
+        qkv_BT3HD: Array,
+        positions_BT: Array,
+        sliding_window: int | None,
+    ) -> None:
         kernels, N, M = self._model.kernels, len(out_BTHD), self._sources_1M.shape[1]
         qkv_MX, out_MX = self._qkv_1M3HD.reshape(M, -1), self._out_1MHD.reshape(M, -1)
         kernels.embedding_forward(qkv_MX, self._sources_1M, qkv_BT3HD.reshape(N, -1), None)
         kernels.attention_forward(
-            self._out_1MHD, self._lse_1HM, self._qkv_1M3HD, positions_BT=self._positions_1M
-        )
+            self._out_1MHD, self._lse_1HM, self._qkv_1M3HD,
+            positions_BT=self._positions_1M, window=sliding_window,
+        )  # fmt: skip
         kernels.embedding_forward(out_BTHD.reshape(N, -1), self._places_1N, out_MX, None)
         for rows, span in self._spans:
             kv_1H2TD = self._qkv_1M3HD[:, span, -2:].swapaxes(1, 3)

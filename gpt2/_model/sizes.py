@@ -24,4 +24,5 @@ def flops_per_token(config: ModelConfig, seq_len: int) -> int:
     """
     counted = [spec for spec in specs(config) if config.tied_head or spec.name != "wte.weight"]
     padded = sum(math.prod(spec.padded_shape) for spec in counted)
-    return 6 * padded + 6 * config.n_layer * config.n_head * config.head_dim * seq_len
+    seen = sum(min(config.window_of(layer) or seq_len, seq_len) for layer in range(config.n_layer))
+    return 6 * padded + 6 * config.n_head * config.head_dim * seen

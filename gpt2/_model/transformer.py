@@ -1,5 +1,6 @@
 """The whole model: an embedding, a stack of blocks, and a head. The layers are in `layers.py`."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
 from gpt2._model.architecture import ModelConfig
+from gpt2._model.branch_norms import NormedBranchEnd
 from gpt2._model.centring import embedding_for
 from gpt2._model.head import Head
 from gpt2._model.layer_setup import LayerSetup
@@ -92,6 +94,32 @@ class ParallelBlock(Block):
         self.mlp.forward(Stream(self.input_NC), need_output=False)
 
 
+class SandwichBlock(Block):
+    """Gemma's block, with a norm on both sides of each branch: x = x + norm(attention(x))."""
+
+    @staticmethod
+    def declare(name: str, config: ModelConfig) -> list[Spec]:
+        return [
+            *Block.declare(name, config),
+            *Norm.declare(f"{name}.ln_1_post", config),
+            *Norm.declare(f"{name}.ln_2_post", config),
+        ]
+
+    def __init__(self, name: str, setup: LayerSetup, attention: MakeAttention) -> None:
+        super().__init__(name, setup, attention)
+        self.attention.end = NormedBranchEnd(f"{name}.ln_1_post", self.attention, setup)
+        self.mlp.end = NormedBranchEnd(f"{name}.ln_2_post", self.mlp, setup)
+
+    def recompute(self) -> None:
+        self.forward(Stream(self.input_NC))
+
+
+def _kind_of_block(config: ModelConfig) -> type[Block]:
+    if config.branch_norms:
+        return SandwichBlock
+    return ParallelBlock if config.parallel_residual else Block
+
+
 class Reducer:
     """All-reduces the gradients over the data-parallel ranks while the backward pass goes on.
 
@@ -133,7 +161,7 @@ class Transformer:
         if not config.rotary_pairs:
             layout["wpe"] = Embedding.declare_positions("wpe", config)
         for layer in range(config.n_layer):
-            layout[f"h.{layer}"] = Block.declare(f"h.{layer}", config)
+            layout[f"h.{layer}"] = _kind_of_block(config).declare(f"h.{layer}", config)
         layout["ln_f"] = Norm.declare("ln_f", config)
         if not config.tied_head:
             layout["lm_head"] = Embedding.declare_tokens("lm_head", config)
@@ -144,7 +172,8 @@ class Transformer:
     def __init__(self, setup: LayerSetup) -> None:
         self.setup, config = setup, setup.config
         self.embedding = self._make_embedding()
-        kind = ParallelBlock if config.parallel_residual else Block
+        self._scales_embedding = config.scaled_embedding and isinstance(self.embedding, Embedding)
+        kind = _kind_of_block(config)
         attention: MakeAttention = Attention
         self._prompt_copies = None
         if setup.additions.shares_prompts and setup.trains:
@@ -193,6 +222,7 @@ class Transformer:
     def forward(self) -> None:
         """Go from the tokens to the output of the final norm."""
         stream = self.embedding.forward(self.blocks[0].input_NC)
+        self._scale_embedding(stream.residual_NC)
         for block in self.blocks:
             self.setup.parameters.wait_for(block.name)
             stream = block.forward(stream)
@@ -217,7 +247,13 @@ class Transformer:
             block.backward(self.dstream_NC, accumulate)
             reducer.after_block(block.name)
         if "embedding" in self.setup.needs_backward:
+            self._scale_embedding(self.dstream_NC)
             reducer.embedding_backward(self.embedding, self.dstream_NC, accumulate)
+
+    def _scale_embedding(self, x_NC: Array) -> None:
+        """Gemma multiplies the embedding's output by a constant, and so its gradient too."""
+        if self._scales_embedding:
+            x_NC *= math.sqrt(self.setup.config.n_embd)
 
     def _recompute(self, block: Block) -> None:
         """Fill those of the block's activations again that `--recompute` has not kept."""

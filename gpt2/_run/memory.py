@@ -19,7 +19,7 @@ from gpt2._model.lora import Lora
 from gpt2._parallel.drivers import model_for, step_for
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._ranks.mesh import Mesh, divisors
-from gpt2._settings import Recompute
+from gpt2._settings import FrozenDType, Recompute
 from gpt2._train.optimizer import Optimizer, parameter_groups
 from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
@@ -153,6 +153,12 @@ class MemoryPlanner:
             if flags:
                 return f"{advice} {flags} fits"
             return f"{advice}. {adapted.remedy(rows, recompute, budget)}"
+        if self.config.lora_rank or self.config.freeze:
+            for dtype in get_args(FrozenDType):
+                additions = dataclasses.replace(self.additions, frozen_dtype=dtype)
+                narrower = dataclasses.replace(self, additions=additions)
+                if flags := narrower._fitting_flags(rows, recompute, budget):
+                    return f"It fits with --frozen-dtype {dtype} {flags}"
         shorter = self
         while shorter.seq_len > 16:
             length = shorter.seq_len // 2

@@ -261,7 +261,8 @@ def plan_run(
             untrained |= new_tokens.untrained_tokens(config, source, tokenizer, examples)
         lora = new_tokens.with_rows(lora, world.broadcast(untrained), config, source, tokenizer)
     in_attention = config.dropout if config.attention_dropout is None else config.attention_dropout
-    additions = Additions(config.dropout, in_attention, lora, bool(examples and examples.pairs))
+    has_pairs = bool(examples and examples.pairs)
+    additions = Additions(config.dropout, in_attention, lora, has_pairs, config.frozen_dtype)
 
     mesh = layout.mesh_for(config, architecture, world, dry)
     backend = backend or layout.backend_for(config, world, dry, saved.settings if saved else None)
@@ -279,7 +280,7 @@ def plan_run(
         sample_window=_sample_window(config, max(source.trained_length, seq_len), examples),
         scored_tokens=_scored_tokens(config, examples),
         additions=additions,
-        sides=2 if examples and examples.pairs else 1,
+        sides=2 if has_pairs else 1,
         is_pretrained=source.weights is not None,
     )
     budget = sizing.memory_budget(config, backend, world, dry)

@@ -54,5 +54,5 @@ def _shape_on_a_rank(plan: RunPlan) -> Any:
         math.ceil(model.vocab_size / parts), plan.backend.dtype,
         queries_per_key=model.queries_per_key, width=model.n_embd,
         mlp_width=model.mlp_dim // parts,
-        has_swiglu=model.mlp == "swiglu", has_qk_norm=model.qk_norm,
+        has_swiglu=model.is_gated, has_qk_norm=model.qk_norm,
     )  # fmt: skip

@@ -5,9 +5,9 @@ A kernel walks along a row 16 elements at a time, much as a Triton kernel walks 
     for c in range(0, len(row), LANES):
         store(out_row, c, 2 * load(row, c))
 
-`load` widens bf16 to fp32 and gives zeros past the row's end. `store` rounds, and leaves out what
-lies past the end. The elements of a row must be neighbours in memory. Vectors take + - * / with
-each other and with scalars, and vectors of integers take + * ^ >> <<.
+`load` widens bf16 or int8 to fp32 and gives zeros past the row's end. `store` rounds, and leaves
+out what lies past the end. The elements of a row must be neighbours in memory. Vectors take
++ - * / with each other and with scalars, and vectors of integers take + * ^ >> <<.
 """
 
 import operator
@@ -26,7 +26,8 @@ LANES = 16
 Vector: TypeAlias = Any
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_F32S, _I32S, _I16S = (ir.VectorType(x, LANES) for x in (ir.FloatType(), _I32, ir.IntType(16)))
+_F32S = ir.VectorType(ir.FloatType(), LANES)
+_I32S, _I16S, _I8S = (ir.VectorType(ir.IntType(bits), LANES) for bits in (32, 16, 8))
 
 
 class _Vector(types.Type):  # type: ignore[misc]
@@ -179,6 +180,8 @@ def _widen(builder: Any, raw: Any) -> Any:
     """bf16 is the upper half of an fp32."""
     if raw.type == _F32S:
         return raw
+    if raw.type == _I8S:
+        return builder.sitofp(raw, _F32S)
     return builder.bitcast(builder.shl(builder.zext(raw, _I32S), _I32S([16] * LANES)), _F32S)
 
 
@@ -197,7 +200,7 @@ def _narrow(builder: Any, x: Any, row: Any) -> Any:
 def _place(context: Any, builder: Any, kind: Any, row: Any, start: Any) -> tuple[Any, Any, Any]:
     """A pointer to the vector at `start`, whether it all lies in the row, and the bytes that do."""
     array = context.make_array(kind)(context, builder, row)
-    raw = _F32S if kind.dtype == types.float32 else _I16S
+    raw = {32: _F32S, 16: _I16S, 8: _I8S}[kind.dtype.bitwidth]
     left = builder.sub(builder.extract_value(array.shape, 0), start)
     inside = builder.select(builder.icmp_signed("<", left, _I64(0)), _I64(0), left)
     return (
@@ -208,7 +211,7 @@ def _place(context: Any, builder: Any, kind: Any, row: Any, start: Any) -> tuple
 
 
 def _is_row(kind: Any) -> bool:
-    return kind.ndim == 1 and kind.dtype in (types.float32, types.uint16)
+    return kind.ndim == 1 and kind.dtype in (types.float32, types.uint16, types.int8)
 
 
 @intrinsic
@@ -262,6 +265,12 @@ def prefetch(_: Any, row: Any, place: Any) -> Any:
 def rounded(_: Any, x: Any, like: Any) -> Any:
     """What `load` would give after `store` into an array such as `like`."""
     return _emitting(_FLOATS(x, like), lambda b, x, _: _widen(b, _narrow(b, x, like)))
+
+
+@inlined
+def nearest_whole(x: Vector) -> Vector:
+    """Adding 1.5 * 2^23 leaves no bits for a fraction."""
+    return (x + 12582912.0) - 12582912.0
 
 
 @inlined

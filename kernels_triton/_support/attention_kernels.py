@@ -7,7 +7,8 @@ past T load as zeros; the causal mask hides them as keys, and as queries they ha
 is G + 2 sets of H heads, and its row of the output is H groups of G heads.
 
 In a packed row, a query's position says how far back its document starts. The loops leave out the
-tiles that lie wholly in other documents. `seeds` has dropout's seed for each head of each row.
+tiles that lie wholly in other documents, or outside a sliding `window`. `seeds` has dropout's seed
+for each head of each row.
 
 A head is held as one tile or as two: `heads.py` has the few operations on it.
 
@@ -72,10 +73,18 @@ def _columns(
 
 
 @triton.jit
-def _first_keys(positions: tl.tensor, batch: tl.tensor, rows: tl.tensor, T: tl.tensor) -> tl.tensor:
-    """Where each query's document starts. Rows past T count as the last."""
+def _first_keys(
+    positions: tl.tensor, window: tl.tensor, batch: tl.tensor, rows: tl.tensor, T: tl.tensor
+) -> tl.tensor:
+    """Where each query's document or window starts. Rows past T count as the last."""
     rows = tl.minimum(rows, T - 1)
-    return tl.maximum(rows - tl.load(positions + batch.to(tl.int64) * T + rows), 0)
+    if positions is None:
+        earlier = window - 1
+    else:
+        earlier = tl.load(positions + batch.to(tl.int64) * T + rows)
+        if window is not None:
+            earlier = tl.minimum(earlier, window - 1)
+    return tl.maximum(rows - earlier, 0)
 
 
 @triton.jit
@@ -97,7 +106,7 @@ def _document_ends(
 def _visible(
     scores: tl.tensor, rows: tl.tensor, firsts: tl.tensor, key: tl.tensor, start: tl.tensor
 ) -> tl.tensor:
-    """A tile of scores, queries by keys, with -inf for the future and for earlier documents."""
+    """A tile of scores, queries by keys, with -inf for the future and for keys before `firsts`."""
     KEYS: tl.constexpr = scores.shape[1]
     columns = tl.arange(0, KEYS)[None, :]
     if key + KEYS > start:  # only tiles on the diagonal hold any of the future
@@ -110,7 +119,7 @@ def _visible(
 @kernel
 def attention_forward(
     out: tl.tensor, lse: tl.tensor, queries: tl.tensor, keys: tl.tensor,
-    positions: tl.tensor, seeds: tl.tensor, T: tl.tensor, DROPOUT: tl.constexpr,
+    positions: tl.tensor, window: tl.tensor, seeds: tl.tensor, T: tl.tensor, DROPOUT: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
     WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
@@ -129,8 +138,8 @@ def attention_forward(
     normaliser = tl.zeros([QUERIES], tl.float32)
     mixed = zero_head(QUERIES, HEAD)
     firsts, first_key = None, 0
-    if positions is not None:
-        firsts = _first_keys(positions, batch, rows, T)
+    if positions is not None or window is not None:
+        firsts = _first_keys(positions, window, batch, rows, T)
         first_key = tl.min(firsts) // KEYS * KEYS
         peak = tl.full([QUERIES], -1e30, tl.float32)  # a query may see none of the first tile
     if seeds is not None:
@@ -164,7 +173,7 @@ def attention_forward(
 def attention_backward_queries(
     dqkv: tl.tensor, deltas: tl.tensor, partials: tl.tensor, dout: tl.tensor, out: tl.tensor,
     lse: tl.tensor, queries: tl.tensor, keys: tl.tensor,
-    positions: tl.tensor, seeds: tl.tensor, T: tl.tensor, DROPOUT: tl.constexpr,
+    positions: tl.tensor, window: tl.tensor, seeds: tl.tensor, T: tl.tensor, DROPOUT: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
     WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
@@ -189,8 +198,8 @@ def attention_backward_queries(
 
     dq = zero_head(QUERIES, HEAD)
     firsts, first_key = None, 0
-    if positions is not None:
-        firsts = _first_keys(positions, batch, rows, T)
+    if positions is not None or window is not None:
+        firsts = _first_keys(positions, window, batch, rows, T)
         first_key = tl.min(firsts) // KEYS * KEYS
     if seeds is not None:
         seed = tl.load(seeds + batch * (H * G) + head)
@@ -215,7 +224,7 @@ def attention_backward_queries(
 def attention_backward_keys(
     dqkv: tl.tensor, partials: tl.tensor, dout: tl.tensor, deltas: tl.tensor,
     lse: tl.tensor, queries: tl.tensor, keys: tl.tensor,
-    positions: tl.tensor, seeds: tl.tensor, T: tl.tensor, DROPOUT: tl.constexpr,
+    positions: tl.tensor, window: tl.tensor, seeds: tl.tensor, T: tl.tensor, DROPOUT: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
     WHOLE: tl.constexpr, BLOCK_D: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
@@ -236,6 +245,9 @@ def attention_backward_keys(
     end = T
     if positions is not None:
         ends = _document_ends(positions, batch, start, T, KEYS)
+    if window is not None:
+        ends = tl.minimum(rows + window, T if positions is None else ends)
+    if positions is not None or window is not None:
         end = tl.max(ends)
     for g in range(G):  # a key's gradient comes from every query that shares it
         q_column, head = _columns(h, g, H, G, D)[0], h * G + g
@@ -252,7 +264,7 @@ def attention_backward_keys(
             if query < start + KEYS:
                 seen = (rows - query)[:, None] <= tl.arange(0, QUERIES)[None, :]
                 scores = tl.where(seen, scores, -float("inf"))
-            if positions is not None:
+            if positions is not None or window is not None:
                 is_own = (ends - query)[:, None] > tl.arange(0, QUERIES)[None, :]
                 scores = tl.where(is_own, scores, -float("inf"))
             p = tl.exp2(scores * SCALE - log_sum[None, :])

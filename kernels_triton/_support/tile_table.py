@@ -50,6 +50,13 @@ PORTABLE: Table = {
     "add_branch": patch(8, 256, 4),
     "attention_forward/16bit": attention(64, 64, 4, 2),
     "attention_forward/16bit/d64": attention(128, 64, 4, 3),
+    "attention_forward/16bit/d256": attention(32, 32, 8, 1),
+    "attention_forward/32bit/d256": attention(16, 16, 8, 1),
+    "attention_backward_queries/16bit/d256": attention(32, 16, 8, 1),
+    "attention_backward_queries/32bit/d256": attention(16, 16, 8, 1),
+    "attention_backward_keys/16bit/d256": attention(16, 32, 8, 1),
+    "attention_backward_keys/32bit/d256": attention(16, 16, 8, 1),
+    "attention_decode/d256": {"KEYS": 64, "num_warps": 8},
     "attention_forward/32bit": attention(32, 16, 4, 1),
     "attention_forward/32bit/d64": attention(32, 32, 4, 1),
     "attention_backward_queries/16bit": attention(64, 32, 4, 2),
@@ -106,6 +113,7 @@ PORTABLE: Table = {
     "swiglu_forward": patch(8, 512, 4),
     "swiglu_backward": patch(4, 512, 4),
     "total": strip(8192, 8),
+    "widen": patch(8, 512, 4),
 }
 
 _FORWARD_PRODUCT = product(128, 128, 64, 8, 3, TMA=1, programs_per_processor=2, maxnreg=128)

@@ -14,7 +14,7 @@ def saved_lively(config, folder="theirs"):
     model = AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         std = weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.2
-        values = weight.data.normal_("norm.w" in name, std)
+        values = weight.data.normal_("norm.w" in name and "gemma" not in config.model_type, std)
         weight.data = (values * 128).round().clip(-250, 250) / 128
     model.save_pretrained(folder)
     return model
@@ -42,6 +42,7 @@ def their_gradients(model, config):
         spec.name: family.to_ours(
             spec, [by_name[family.plain_name(n)] for n in family.tensors(spec)]
         )
+        - (spec.mean == 1 and family.model_type == "gemma3_text")  # `to_ours` adds 1 to its norms
         for spec in specs(config)
     }
 

@@ -48,8 +48,9 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
-def attention_forward(draw, B, T, H, D, scale=1.5, G=1, longest=None, dropout=0):
+def attention_forward(draw, B, T, H, D, scale=1.5, G=1, longest=None, dropout=0, window=None):
     return draw.dropout(dropout, B, H * G) | dict(
+        window=window,
         positions_BT=draw.positions(B, T, longest) if longest else None,
         out_BTHD=blank(B, T, H * G, D),
         lse_BHT=blank(B, H * G, T, dtype=np.float32),
@@ -69,13 +70,14 @@ def attention_backward(draw, B, T, H, D, accumulate=False, bias=True, G=1, **mas
     )
 
 
-def attention_decode(draw, B, S, H, D, position, G=1):
+def attention_decode(draw, B, S, H, D, position, G=1, window=None):
     cache = draw.narrow(B, H, 2, S, D)
     for row, unwritten in enumerate(np.broadcast_to(position, B)):
         cache[row, :, :, unwritten:] = np.nan
     return dict(
         out_BHD=blank(B, H * G, D),
         cache_BH2SD=cache,
+        window=window,
         qkv_B3HD=draw.narrow(B, G + 2, H, D),
         position_1=np.array(position, np.int32, ndmin=1),
     )
@@ -183,6 +185,22 @@ def subtract_row(draw, N, C):
     return dict(out_NC=blank(N, C), x_NC=draw.wide(N, C) + row, row_C=row)
 
 
+def widen(draw, N, C, bits, F=None):
+    """With `F`, the matrix has that many rows, of which some are looked up."""
+    groups, rows = -(-C // 32), F or N
+    words = draw.ids(-(2**31), 2**31, rows, groups * bits)
+    if bits == 16:
+        words = (draw.wide(rows, groups * 32).view(np.uint32) >> 16).astype("u2").view(np.int32)
+    return dict(
+        out_NC=blank(N, C),
+        words_FW=words,
+        scales_FP=None if bits == 16 else draw.wide(rows, groups),
+        bits=bits,
+        rows_N=draw.ids(-1, F + 1, N) if F else None,
+        mean_row_C=draw.wide(C) if F else None,
+    )
+
+
 def dropout_backward(draw, B, T, C, bias=True, accumulate=False):
     return draw.dropout(0.3, B) | dict(
         dbranch_NC=blank(B * T, C),
@@ -248,13 +266,13 @@ def gelu_backward(draw, N, F, accumulate=False, scale=2.0, erf=False, bias=True)
     )
 
 
-def swiglu_forward(draw, N, F, scale=2.0):
-    return dict(out_NF=blank(N, F), x_N2F=draw.narrow(N, 2, F, scale=scale))
+def swiglu_forward(draw, N, F, scale=2.0, gelu=None):
+    return dict(gelu=gelu, out_NF=blank(N, F), x_N2F=draw.narrow(N, 2, F, scale=scale))
 
 
-def swiglu_backward(draw, N, F, scale=2.0):
+def swiglu_backward(draw, N, F, scale=2.0, gelu=None):
     x = draw.narrow(N, 2, F, scale=scale)
-    return dict(dx_N2F=blank(N, 2, F), dout_NF=draw.narrow(N, F), x_N2F=x)
+    return dict(dx_N2F=blank(N, 2, F), dout_NF=draw.narrow(N, F), x_N2F=x, gelu=gelu)
 
 
 def _qk_norm_inputs(draw, B, T, H, D, G, R=None, longest=None):

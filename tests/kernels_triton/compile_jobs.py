@@ -79,7 +79,7 @@ def _launches_of_a_run(
         step.network.losses()
         decoder = Decoder(model, 1, seq_len)
         decoder.feed(np.zeros(1), 0)
-        decoder._draw(architecture.vocab_size)  # `draw` would fetch the ids, which have no values
+        decoder._layers.draw(architecture.vocab_size)  # with no fetch of ids, which have no values
     for launch in launches:
         limits = zip(launch.grid, (2**31 - 1, 65535, 65535), strict=True)
         assert all(0 < size <= limit for size, limit in limits), launch.kernel.name

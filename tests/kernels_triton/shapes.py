@@ -19,6 +19,11 @@ _MASKED_HEADS = [
     dict(B=1, T=128, H=1, D=64, dropout=0.1),
     dict(B=1, T=128, H=1, D=64, G=2, longest=70),  # whole tiles, which descriptors can load
     dict(B=1, T=128, H=1, D=128, G=2, longest=70),
+    dict(B=1, T=301, H=1, D=16, window=70),
+    dict(B=2, T=37, H=1, D=24, window=1),
+    dict(B=1, T=256, H=1, D=64, G=2, longest=200, window=33, dropout=0.1),
+    dict(B=1, T=70, H=1, D=256, G=2, window=32),
+    dict(B=1, T=37, H=1, D=160),
 ]
 _TURNED_HEADS = [
     dict(B=2, T=37, H=2, D=24, G=3, R=12),
@@ -27,6 +32,7 @@ _TURNED_HEADS = [
 ]
 _ROWS = [(1, 5), (37, 96), (19, 1023), (3, 2064)]
 _GATED = [*(dict(N=N, F=F) for N, F in _ROWS), dict(N=5, F=64, scale=40.0)]
+_GATED_BY_GELU = [dict(N=19, F=200, gelu=form) for form in ("tanh", "erf")]
 _PRODUCTS = [dict(N=1, C=5, F=3), dict(N=131, C=40, F=264)]
 _FOLDED = [
     *(dict(F=F, C=C) for F, C in _ROWS[:3]),
@@ -49,6 +55,7 @@ SHAPES = {
         dict(B=3, S=129, H=2, D=64, position=128),
         dict(B=2, S=140, H=2, D=24, G=3, position=131),
         dict(B=5, S=140, H=2, D=24, G=3, position=(131, 0, 7, 7, 139)),
+        dict(B=4, S=300, H=1, D=256, G=2, position=(299, 0, 139, 140), window=140),
     ],
     cases.layernorm_forward: [
         *(dict(N=N, C=C) for N, C in _ROWS),
@@ -110,8 +117,13 @@ SHAPES = {
         dict(B=2, T=5, H=2, D=7, frozen=("dq_weight_D",)),
         dict(B=2, T=5, H=2, D=8, R=4, frozen=("dq_weight_D", "dk_weight_D")),
     ],
-    cases.swiglu_forward: _GATED,
-    cases.swiglu_backward: _GATED,
+    cases.swiglu_forward: [*_GATED, *_GATED_BY_GELU],
+    cases.swiglu_backward: [*_GATED, *_GATED_BY_GELU],
+    cases.widen: [
+        dict(N=N, C=C, bits=bits, F=F)
+        for bits in (16, 8, 4)
+        for N, C, F in ((1, 5, None), (19, 1023, None), (37, 96, 7))
+    ],
     cases.gelu_forward: [
         *(dict(N=N, F=F) for N, F in _ROWS),
         *(dict(N=5, F=64, scale=100.0, erf=erf) for erf in (False, True)),

@@ -138,6 +138,28 @@ def test_a_packed_step_with_dropout_and_lora_compiles(apart, target, head_size):
         assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
 
 
+_GEMMA_270M = ARCHITECTURES["gemma3"] | dict(
+    n_layer=2, n_head=4, n_kv_head=1, head_size=256, n_embd=640, mlp_width=2048, vocab_size=262144,
+    sliding_window=512, window_pattern="SL", sliding_rotary_base=1e4, rotary_base=1e6,
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
+@pytest.mark.parametrize("frozen_dtype", _exhaustive_but(["int4"], ["int4", None]))
+def test_a_step_of_gemma_3_270m_compiles(apart, target, frozen_dtype):
+    """A layer of each kind: with LoRA on packed rows, or else in full on plain ones."""
+    dtype, options = "float16" if target == "sm_75" else "bfloat16", dict(changes=_GEMMA_270M)
+    if frozen_dtype:
+        lora = Lora(8, 8, frozenset({"h.0.attn.c_attn.q"}))
+        options |= dict(additions=Additions(lora=lora, frozen_dtype=frozen_dtype), lora_rank=8)
+    kernels = apart(compile_jobs.training, target, "d12", 4, 1024, dtype, **options)
+    assert dict(kernels).keys() >= _ATTENTION | _FOR_QWEN | ({"widen"} if frozen_dtype else set())
+    assert all(used.shared_bytes <= TARGETS[target].shared_bytes for _, used in kernels)
+    if target in _TUNED:
+        assert {u.matrix_instruction for n, u in kernels if n in _ATTENTION} == {_MATRIX[target]}
+        assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
+
+
 @pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
 def test_the_losses_with_weights_compile(apart, target):
     dtype = "float16" if target == "sm_75" else "bfloat16"

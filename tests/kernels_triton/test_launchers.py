@@ -54,9 +54,9 @@ def test_a_wrong_tensor_is_named(x, message):
 
 
 def test_limits_are_stated():
-    with pytest.raises(ValueError, match="head sizes up to 128, not 129"):
+    with pytest.raises(ValueError, match="head sizes up to 256, not 257"):
         k.attention_decode(
-            zeros(1, 1, 129), zeros(1, 1, 2, 4, 129), zeros(1, 3, 1, 129), zeros(1, dtype="int32")
+            zeros(1, 1, 257), zeros(1, 1, 2, 4, 257), zeros(1, 3, 1, 257), zeros(1, dtype="int32")
         )
     row, vector = zeros(1, 16385), zeros(16385)
     with pytest.raises(ValueError, match="widths up to 16384"):

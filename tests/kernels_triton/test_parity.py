@@ -110,6 +110,7 @@ def _tile_cases():
         if kernel.startswith(("attention_forward", "attention_backward")):
             builder = cases.attention_forward if "forward" in kernel else cases.attention_backward
             D = 64 if "d64" in facts else 86 if "padded" in facts else 128
+            D = 256 if "d256" in facts else D
             lengths = (40, 64) if dtype == "float32" else (203, 256)
             shapes = [dict(B=B, T=T, H=3 - B, D=D) for B, T in enumerate(lengths, 1)]
         elif kernel.startswith("linear_gelu"):

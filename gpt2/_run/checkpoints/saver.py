@@ -17,10 +17,13 @@ from gpt2._formats.checkpoint import Checkpoint, Manifest, Tensors
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io import files
 from gpt2._model.model import Model
+from gpt2._model.narrow_matrix import bits_for
+from gpt2._model.spec import random_weights
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._ranks.world import World
 from gpt2._run.plan import RunPlan
 from gpt2._tokenizer.tokenizers import ByteTokenizer
+from gpt2._train.freezing import is_frozen
 from gpt2._train.optimizer import Optimizer
 from gpt2.errors import UserError
 
@@ -111,6 +114,8 @@ class Saver:
         weights = {bucket: bucket.master for bucket in stored}
         writers = itertools.cycle(range(self._model.mesh.data.size))
         modules = list(self._model.layout)
+        if self._world.leads and not self._plan.has_base:
+            yield from self._narrow_parts()
         kinds = {
             _of_replica(x, self._replica): arrays for x, arrays in self._optimizer.state().items()
         }
@@ -131,6 +136,15 @@ class Saver:
                         tensors.update(parameters.assemble(bucket, arrays[bucket], writer))
                 if tensors:
                     yield kind, modules.index(module) + 1, tensors
+
+    def _narrow_parts(self) -> Iterator[tuple[str, int, Tensors]]:
+        """A preset's narrow matrices, as they were before their rounding. The seed gives that."""
+        settings, layout = self._plan.settings, self._model.layout
+        read = random_weights(settings.seed)
+        for number, spec in enumerate(itertools.chain(*layout.values()), len(layout) + 1):
+            is_narrow = bits_for(spec, settings.frozen_dtype, self._model.backend) is not None
+            if is_narrow and is_frozen(settings, spec):
+                yield checkpoint.WEIGHTS, number, {spec.name: read(spec)}
 
     def _collect(
         self, own_folder: Path, written: dict[str, str], is_shared: bool

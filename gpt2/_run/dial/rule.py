@@ -181,7 +181,7 @@ def _shape(best: _Numbers, given: Choices) -> Choices:
     shape = {"n_layer": layers, "n_embd": width, "n_head": heads}
     if not given.get("tied_head"):
         shape["embedding_std"] = 0.6
-    if given.get("mlp", "gelu" if given.get("architecture") == "gpt2" else "swiglu") == "swiglu":
+    if given.get("mlp", "gelu" if given.get("architecture") == "gpt2" else "swiglu") != "gelu":
         shape["mlp_width"] = _multiple_of(32, width * 8 / 3)
     return shape
 

@@ -25,11 +25,15 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
         for name in (*INITIALISATION, "vocab_multiple"):
             reasons[name] = "the model is already trained"
     if not model.rotary_fraction:
-        for name in ("rotary_base", "rotary_scaling"):
+        for name in ("rotary_base", "sliding_rotary_base", "rotary_pattern", "rotary_scaling"):
             reasons[name] = "positions are learned unless --rotary-fraction is given"
     if model.rotary_scaling == 1:
         reasons |= dict.fromkeys(ROTARY_SCALING, "--rotary-scaling is 1")
-    if model.mlp != "gelu":
+    if model.sliding_window is None:
+        reasons["window_pattern"] = reasons["sliding_rotary_base"] = "no window slides"
+    if not (settings.lora_rank or settings.freeze):
+        reasons["frozen_dtype"] = "no weight is frozen without --lora-rank or --freeze"
+    if model.mlp == "swiglu":
         reasons["gelu"] = f"the MLP's activation is {model.mlp}"
     if settings.lr_schedule == "constant":
         reasons["warmup_steps"] = reasons["decay_steps"] = "the learning rate is constant"

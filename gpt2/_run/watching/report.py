@@ -92,7 +92,10 @@ def _describe_model(plan: RunPlan) -> list[str]:
         "rotary positions": model.rotary_pairs > 0,
         "RMSNorm": model.norm == "rmsnorm",
         "SwiGLU": model.mlp == "swiglu",
+        "GeGLU": model.mlp == "geglu",
         "a norm on queries and keys": model.qk_norm,
+        "norms after the branches": model.branch_norms,
+        f"a sliding window of {model.sliding_window}": model.sliding_window is not None,
         f"{counted(model.kv_heads, 'head')} of keys": model.queries_per_key > 1,
         "no biases": model.biases == "none",
     }
@@ -113,7 +116,8 @@ def _describe_tuning(plan: RunPlan) -> list[str]:
             text += f", in {adapters} of rank {lora.rank} and alpha {lora.alpha:g}"
             if lora.tokens:
                 text += f", and the rows of {counted(len(lora.tokens), 'token')}"
-        lines.append(line("trained", f"{text}; the others are frozen"))
+        stored = f", in {settings.frozen_dtype}" if settings.frozen_dtype else ""
+        lines.append(line("trained", f"{text}; the others are frozen{stored}"))
     if additions.has_dropout:
         text = f"{additions.dropout:g}"
         if additions.attention_dropout != additions.dropout:

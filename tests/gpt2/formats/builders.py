@@ -34,6 +34,6 @@ def saved_model(vocab_size=320, folder="model", neox=False, **options):
     return model
 
 
-def update_json(name, **content):
-    path = Path("model", name)
+def update_json(name, folder="model", **content):
+    path = Path(folder, name)
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | content))

@@ -37,6 +37,9 @@ _needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="
 _GPT2 = ModelConfig(n_layer=2, n_head=4, n_embd=64, vocab_size=270, context=40)
 _NEOX = dict(rotary_fraction=0.5, rotary_base=300.0)
 _LLAMA = ARCHITECTURES["llama"] | dict(n_kv_head=2, mlp_width=48, rotary_base=500.0, norm_eps=0.01)
+_GEMMA = _LLAMA | ARCHITECTURES["gemma3"] | dict(sliding_window=7, sliding_rotary_base=50.0)
+_LINEAR = dict(rotary_scaling=4.0, rotary_scaling_kind="linear")
+_YARN = _LINEAR | dict(rotary_scaling_kind="yarn", rotary_original_context=10, rotary_high_turns=32)
 MODELS = {
     "gpt2": {},
     "gpt2 untied, without biases": dict(tied_head=False, biases="none", mlp_width=96),
@@ -47,6 +50,14 @@ MODELS = {
     "llama3": _LLAMA | dict(head_size=32, rotary_scaling=8.0, rotary_original_context=18),
     "qwen2": _LLAMA | dict(biases="qkv"),
     "qwen3": _LLAMA | dict(qk_norm=True, head_size=32),
+    "qwen3 with YaRN": _LLAMA | _YARN | dict(qk_norm=True),
+    "llama, scaled linearly": _LLAMA | _LINEAR,
+    "mistral": _LLAMA | dict(sliding_window=30),
+    "smollm3": _LLAMA | dict(n_layer=5, rotary_pattern="RRRN"),
+    "smollm3 with YaRN": _LLAMA | _YARN | dict(n_layer=4, rotary_pattern="RRRN"),
+    "gemma3": _GEMMA | _LINEAR | dict(n_layer=7, window_pattern="SSSSSL", head_size=256),
+    "gemma3 with other layers": _GEMMA | dict(n_layer=3, window_pattern="SL", query_scalar=40),
+    "gemma3 with no window": _GEMMA | dict(sliding_window=None),
 }
 _TEXT = "They'LL pay 12345 to the  naïve\t東京 team!\n\n  Then: x=7."
 
@@ -139,6 +150,9 @@ def test_matrices_are_rounded_and_vectors_are_not(dtype, kind, step):
         (MODELS["qwen3"] | dict(biases="attention"), "qwen3 cannot have biases"),
         (MODELS["qwen2"] | dict(head_size=8), "qwen2 cannot have --head-size"),
         (MODELS["qwen3"] | dict(rotary_scaling=2.0), "qwen3 cannot have --rotary-scaling"),
+        (_LLAMA | _YARN | dict(rotary_magnitude=2.0), "YaRN with other than its usual settings"),
+        (_LLAMA | dict(rotary_pattern="RN"), "smollm3 cannot have this --rotary-pattern"),
+        (_GEMMA | dict(window_pattern="LS"), "gemma3 cannot have this --window-pattern"),
     ],
 )
 def test_a_model_that_llama_cpp_lacks_is_refused(options, message, capsys):
@@ -146,6 +160,21 @@ def test_a_model_that_llama_cpp_lacks_is_refused(options, message, capsys):
     assert _export() == 2
     assert message in capsys.readouterr().err
     assert not Path("model.gguf").exists()
+
+
+def test_a_window_that_llama_cpp_would_not_slide_becomes_the_context(capsys):
+    import gguf
+
+    _saved(MODELS["mistral"])
+    assert _export() == 0
+    assert "the file's context is one window, of 30 tokens" in capsys.readouterr().err
+    assert gguf.GGUFReader("model.gguf").fields["llama.context_length"].contents() == 30
+
+
+def test_a_gemma_whose_layers_all_slide_gets_a_warning(capsys):
+    _saved(_GEMMA)
+    assert _export() == 0
+    assert "may fail to load" in capsys.readouterr().err
 
 
 def test_a_tokenizer_that_llama_cpp_lacks_is_refused(capsys):
@@ -189,7 +218,7 @@ def test_llama_cpp_gives_our_ids(steps, name):
         "single digits": pre_tokenizers.Digits(individual_digits=True),
     }
     # The merges are learnt from unsplit text, so that each wrong split would change the ids.
-    made = Tokenizer(models.BPE(ignore_merges=name == "llama-bpe"))
+    made = Tokenizer(models.BPE(ignore_merges=name in ("llama-bpe", "tekken")))
     made.pre_tokenizer, made.decoder = known["bytes"], decoders.ByteLevel()
     alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<|endoftext|>", "<|im_end|>"]
     trainer = trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=special)

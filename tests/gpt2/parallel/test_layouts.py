@@ -45,6 +45,10 @@ MODELS = {
     # Two new tokens, whose rows LoRA trains in the tied embedding and head.
     "rows": f"{_TUNING} --model ./base --tokenizer ./longer --data chats.jsonl --lora-rank 2"
     " --dropout 0.1 --grad-clip 1e-3 --eps 1e-7",
+    "gemm": f"{_RUN} --architecture gemma3 --n-kv-head 6 --mlp-width 30 --sliding-window 5"
+    " --window-pattern SSL --biases attention --dropout 0.1",
+    "bf16": f"{_TUNING} --model ./base --lora-rank 2 --frozen-dtype bfloat16 --tokenizer ./terse"
+    " --grad-clip 1e-3 --eps 1e-7",
     "dpo1": f"{_TUNING} --model ./base --tokenizer ./terse --data pairs.jsonl --grad-clip 0.01",
 }
 LAYOUTS = {

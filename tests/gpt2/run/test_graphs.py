@@ -35,6 +35,8 @@ _RUNS = {
     "fp16": f"{_SIZES} --dtype float16 --skip-grad-z 9 --recompute block",
     "neox": f"{_SIZES} --optimizer lamb --rotary-fraction 0.5 --parallel-residual --no-tied-head",
     "lora": f"{_LORA} --seq-len 48 --steps 4 --sample-every 4 --sample-tokens 3",
+    "gemma": f"{_SIZES} --architecture gemma3 --sliding-window 3 --recompute block",
+    "int4": f"{_LORA} --seq-len 48 --frozen-dtype int4 --sample-every 3 --sample-tokens 3",
     "dpo": "--model ./base --data preferences.jsonl --lr 0.01 --seq-len 32 --total-batch-size 64",
 }
 

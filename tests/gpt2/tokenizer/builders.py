@@ -1,5 +1,7 @@
 """Tokenizers for the tests, which reach the private package through this module."""
 
+import json
+
 import numpy as np
 
 from gpt2._tokenizer.tokenizers import ByteTokenizer, TextStream, encode_prompt, open_tokenizer
@@ -45,3 +47,26 @@ def like_llama_2():
     made.add_special_tokens(names[:3])
     made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return made
+
+
+def like_gemma(folder):
+    """Saves, and returns, a tokenizer of Gemma's class with a template in its style."""
+    from transformers import GemmaTokenizer
+
+    turns = ["<start_of_turn>", "<end_of_turn>"]
+    model = json.loads(like_llama_2().to_str())["model"]
+    names = {"<s>": "<bos>", "</s>": "<eos>"}
+    vocab = {names.get(token, token): number for token, number in model["vocab"].items()}
+    vocab |= {x: len(vocab) + n for n, x in enumerate(["<pad>", "<mask>", *turns])}
+    words = GemmaTokenizer(vocab, list(map(tuple, model["merges"])), add_bos_token=True)
+    words.add_special_tokens({"additional_special_tokens": turns})
+    words.add_tokens(["<image_soft_token>"], special_tokens=True)
+    words.init_kwargs["image_token"] = "<image_soft_token>"
+    words.chat_template = (
+        "{{ bos_token }}{% for m in messages %}<start_of_turn>"
+        "{{ m.role | replace('assistant', 'model') + '\\n' + m.content | trim }}<end_of_turn>"
+        "{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<start_of_turn>model{{ '\\n' }}"
+        "{% endif %}"
+    )
+    words.save_pretrained(folder)
+    return words
