@@ -52,22 +52,22 @@ PORTABLE: Table = {
     "attention_forward/16bit/d64": attention(128, 64, 4, 3),
     "attention_forward/16bit/d256": attention(32, 32, 8, 1),
     "attention_forward/32bit/d256": attention(16, 16, 8, 1),
-    "attention_backward_queries/16bit/d256": attention(32, 16, 8, 1),
-    "attention_backward_queries/32bit/d256": attention(16, 16, 8, 1),
-    "attention_backward_keys/16bit/d256": attention(16, 32, 8, 1),
-    "attention_backward_keys/32bit/d256": attention(16, 16, 8, 1),
-    "attention_decode/d256": {"KEYS": 64, "num_warps": 8},
     "attention_forward/32bit": attention(32, 16, 4, 1),
     "attention_forward/32bit/d64": attention(32, 32, 4, 1),
     "attention_backward_queries/16bit": attention(64, 32, 4, 2),
+    "attention_backward_queries/16bit/d256": attention(32, 16, 8, 1),
+    "attention_backward_queries/32bit/d256": attention(16, 16, 8, 1),
     "attention_backward_queries/32bit": attention(16, 16, 4, 1),
     "attention_backward_queries/32bit/d64": attention(32, 32, 4, 1),
     "attention_backward_keys/16bit": attention(32, 64, 4, 2),
     "attention_backward_keys/16bit/d64/masked": attention(16, 64, 4, 2),
     "attention_backward_keys/16bit/d128/masked": attention(16, 64, 4, 2),
+    "attention_backward_keys/16bit/d256": attention(16, 32, 8, 1),
+    "attention_backward_keys/32bit/d256": attention(16, 16, 8, 1),
     "attention_backward_keys/32bit": attention(16, 16, 4, 1),
     "attention_backward_keys/32bit/d64": attention(32, 32, 4, 1),
     "attention_decode": {"KEYS": 128, "num_warps": 8},
+    "attention_decode/d256": {"KEYS": 64, "num_warps": 8},
     "bias_backward": patch(16, 256, 4, programs_per_processor=8),
     "cross_entropy/narrow": strip(1024, 2, UNROLL=1),
     "cross_entropy/wide": strip(8192, 16, UNROLL=3),
@@ -144,6 +144,9 @@ HOPPER: Table = {
     "attention_backward_keys/16bit/d128/grouped": attention(64, 64, 4, 2, TMA=1),  # not timed
     "attention_backward_keys/16bit/d128/masked": attention(32, 64, 4, 2, TMA=1),  # not timed
     "attention_backward_keys/16bit/padded": attention(32, 128, 8, 3),
+    "attention_forward/16bit/d256": attention(64, 32, 4, 2),  # these three are not timed
+    "attention_backward_queries/16bit/d256": attention(64, 32, 4, 2),
+    "attention_backward_keys/16bit/d256": attention(16, 64, 8, 2),
     "layernorm_forward/c4096": norm(1, 4),
     "layernorm_backward/c1024": norm_backward(2, 4, 3, stages=3),
     "layernorm_backward/c1024/small": norm_backward(4, 4, 2),
@@ -168,6 +171,9 @@ CDNA: Table = {
     "attention_backward_keys/16bit": attention(32, 128, 8, 1, matrix_instr_nonkdim=16),
     "attention_backward_keys/16bit/d64": attention(32, 64, 4, 2, matrix_instr_nonkdim=16),
     "attention_backward_keys/16bit/d128/masked": attention(16, 128, 8, 1, matrix_instr_nonkdim=16),
+    "attention_forward/16bit/d256": attention(64, 32, 4, 1, matrix_instr_nonkdim=16),
+    "attention_backward_queries/16bit/d256": attention(64, 32, 4, 1, matrix_instr_nonkdim=16),
+    "attention_backward_keys/16bit/d256": attention(16, 64, 4, 1, matrix_instr_nonkdim=16),
 }
 
 # Radeon cards, whose waves of 32 run out of registers early.
@@ -175,6 +181,9 @@ RDNA: Table = {
     "attention_forward/16bit": attention(64, 16, 4, 1),
     "attention_backward_queries/16bit": attention(64, 16, 4, 1),
     "attention_backward_keys/16bit": attention(16, 64, 4, 1),
+    "attention_forward/16bit/d256": attention(16, 16, 4, 1),
+    "attention_backward_queries/16bit/d256": attention(16, 16, 8, 1),
+    "attention_backward_keys/16bit/d256": attention(16, 16, 8, 1),
 }
 
 TABLES = (PORTABLE, HOPPER, BLACKWELL, CDNA, RDNA)

@@ -45,6 +45,8 @@ RUNS = {
     "grown": dict(model="./gpt2", data="pairs.jsonl", lora_rank=2, tokenizer="./longer"),
     # Its second half is a second epoch, whose rows are cut anew.
     "averaged": dict(data="text.txt", new_tokenizer=260, recut=True, ema=0.8),
+    "gemma": dict(data="text.txt", architecture="gemma3", sliding_window=5),
+    "narrow": dict(model="./gemma", data="text.txt", lora_rank=2, frozen_dtype="int4"),
     "dpo": dict(model="./gpt2", data="ranked.jsonl", tokenizer="./terse", lr=0.003),
 }  # fmt: skip
 

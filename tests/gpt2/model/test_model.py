@@ -81,6 +81,10 @@ def test_every_gradient_matches_the_oracle(kind, passes):
         dict(biases="mlp", mlp="swiglu", norm="rmsnorm"),
         dict(mlp_width=10),  # attention's backward shares the MLP's scratch, and needs more of it
         dict(rotary_fraction=1.0, rotary_scaling=8.0, rotary_original_context=40),
+        dict(branch_norms=True, scaled_embedding=True, sliding_window=4, window_pattern="LS"),
+        dict(mlp="geglu", gelu="erf", rotary_fraction=0.5, rotary_pattern="NR"),
+        dict(rotary_fraction=1.0, query_scalar=5, sliding_window=3, sliding_rotary_base=9.0),
+        dict(rotary_fraction=1.0, rotary_scaling=3.0, rotary_scaling_kind="linear"),
     ],
     ids=lambda options: "-".join(options),
 )
