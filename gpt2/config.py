@@ -417,7 +417,6 @@ class TrainConfig(DataConfig):
         "for records of prompt, chosen and rejected: DPO's beta, with which a larger value keeps "
         "the model nearer to where it started (default: 0.1)",
         POSITIVE,
-        on_resume=_ANNOUNCE,
         metavar="BETA",
     )
     lora_rank: int = _tuning(

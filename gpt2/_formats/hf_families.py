@@ -140,6 +140,7 @@ FAMILIES = {
 }
 WITH_VISION = "gemma3"  # the `model_type` of a Gemma whose text model lies beside a vision tower
 FAMILIES[WITH_VISION] = Gemma3
+VISION = ("vision_tower.", "multi_modal_projector.")  # the names of its other tensors
 
 
 def family_of(config: ModelConfig) -> Family:

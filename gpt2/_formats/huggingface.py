@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._formats.hf_families import FAMILIES, WITH_VISION, family_of
+from gpt2._formats.hf_families import FAMILIES, VISION, WITH_VISION, family_of
 from gpt2._formats.tensor_file import TensorFiles, for_storing, numpy_type
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, read_json
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 _HEAD = "lm_head.weight"
 GENERATION_CONFIG = "generation_config.json"
 _BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")  # older files hold these
-_VISION = ("vision_tower.", "multi_modal_projector.")
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _QWEN_SPLITS = rb"?\\p{L}+|\\p{N}| ?"  # a part of the pattern in its tokenizer.json
 _SHARD_BYTES = 4 * 10**9  # a shard is in host memory while it is written
@@ -131,7 +130,7 @@ def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
         for name, shape in zip(names[spec.name], family.tensors(spec).values(), strict=True):
             stored.require(name, shape)
     unused = set(stored.names()) - {_HEAD, *(name for each in names.values() for name in each)}
-    if unused := {x for x in unused if not (x.endswith(_BUFFERS) or x.startswith(_VISION))}:
+    if unused := {x for x in unused if not (x.endswith(_BUFFERS) or x.startswith(VISION))}:
         log.warning(
             "The config.json of %s has no place for %d of its tensors, which are left out: %s%s.",
             source, len(unused), ", ".join(sorted(unused)[:4]), " and more" * (len(unused) > 4),
@@ -179,9 +178,10 @@ def write(
 
 def tokenizer_files(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, bytes]:
     """The files for transformers' AutoTokenizer, by name."""
-    is_qwen2 = family_of(config).model_type == "qwen2"
+    kind = family_of(config).model_type
+    is_qwen2, in_one_file = kind == "qwen2", kind in ("qwen2", "mistral")  # as AutoTokenizer needs
     own = TokenizerFiles(tokenizer.description, tokenizer.files())
-    files = own.for_export(tokenizer.decode([tokenizer.end_of_text]), config.context, is_qwen2)
+    files = own.for_export(tokenizer.decode([tokenizer.end_of_text]), config.context, in_one_file)
     if is_qwen2 and _QWEN_SPLITS not in files.get(WHOLE, b""):
         log.warning(
             "In transformers 5, AutoTokenizer gives every Qwen2 model Qwen's way of splitting "

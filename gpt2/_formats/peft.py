@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._formats.checkpoint import Base
-from gpt2._formats.hf_families import GPT2, NeoX, family_of
+from gpt2._formats.hf_families import GPT2, VISION, NeoX, family_of
 from gpt2._formats.tensor_file import TensorFiles, for_storing
 from gpt2._io.files import json_bytes
 from gpt2._model.architecture import ModelConfig
@@ -153,7 +153,8 @@ def read(
             if weight.name == "wte.weight" or _rows_tensor(module) in files:
                 files.require(_rows_tensor(module), rows.shape)
                 sources[rows.name] = _rows_tensor(module), np.argsort(tokens)
-    if others := sorted(set(files.names()) - {name for name, _ in sources.values()}):
+    of_the_text_model = {name for name in files.names() if not any(x in name for x in VISION)}
+    if others := sorted(of_the_text_model - {name for name, _ in sources.values()}):
         raise UserError(
             f"{weights} holds {others[0]}, which is no adapter on a linear layer of the base "
             "model's blocks: PEFT's merge_and_unload makes a plain model of it"

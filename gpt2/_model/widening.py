@@ -15,7 +15,7 @@ from gpt2._model.buffers import Buffers
 from gpt2._model.narrow_matrix import NarrowMatrix
 
 # The most weights that are wide at once. A GPU pays more for each launch.
-_WIDE_ON_A_CPU, _WIDE_ON_A_GPU = 1 << 22, 1 << 25
+_WIDE_ON_A_CPU, _WIDE_ON_A_GPU = 1 << 22, 1 << 24
 
 
 class WideningKernels:

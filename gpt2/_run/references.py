@@ -73,6 +73,8 @@ def _starting_weights(run: Run, checkpoint: Checkpoint) -> WeightReader:
         raise UserError(
             f"the run now has pairs that its starting model has not scored: {error}"
         ) from error
+    if source.unmerged is not None and source.lora and source.lora == run.plan.additions.lora:
+        return source.unmerged()  # the run went on training these very adapters
     read = source.with_vocabulary(run.plan.architecture.vocab_size).reader(settings.seed)
     fresh = random_weights(settings.seed)
     return lambda spec: fresh(spec) if is_adapter(spec) else read(spec)

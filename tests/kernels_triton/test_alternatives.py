@@ -147,6 +147,21 @@ def test_folded_norms_make_six_passes_in_place_of_nine():
     assert _passes(256 * 256, *folded, tuned=tall) == pytest.approx(6, abs=0.3)
 
 
+@pytest.mark.parametrize(
+    ("builder", "shape"),
+    [
+        (cases.attention_forward, dict(T=1024)),
+        (cases.attention_backward, dict(T=1024)),
+        (cases.attention_decode, dict(S=1024, position=1000)),
+    ],
+)
+def test_attention_does_not_read_what_lies_outside_its_window(builder, shape):
+    whole, sliding = (
+        _passes(1, (builder, shape | dict(B=1, H=1, D=16, window=window))) for window in (None, 32)
+    )
+    assert sliding < 0.5 * whole
+
+
 def test_the_classifier_reads_its_row_twice_unless_it_keeps_it():
     call = cases.cross_entropy, dict(N=2, V=16384)
     assert _passes(2 * 16384, call) == pytest.approx(3, abs=0.01)

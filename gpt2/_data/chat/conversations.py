@@ -130,7 +130,7 @@ def _question_and_answer(fields: Fields, form: Form, is_cell: bool) -> list[Turn
         if isinstance(fields.peek(name), str | int | float):
             asked[-1]["content"] += f"\n\n{as_text(fields.take(name), name)}"
     turns: list[Turn] = []
-    if form == ALPACA:
+    if form.fields[0] == "instruction" and form.fields[1] in ("output", "chosen", "rejected"):
         for pair in as_list(fields.take("history") or [], "history"):
             if not isinstance(pair, list) or len(pair) != 2:
                 raise UserError('"history" should list pairs of a question and an answer')

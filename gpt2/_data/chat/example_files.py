@@ -127,8 +127,8 @@ class ExampleReader:
         """The examples in the files that these patterns match."""
         if not patterns or any(pattern in datasets.NAMES for pattern in patterns):
             raise UserError(
-                "--prompt-field, --completion-field and --loss-on are for files of questions or "
-                "chats: name one with --data"
+                "--dpo-beta, --prompt-field, --completion-field and --loss-on are for files of "
+                "questions or chats: name one with --data"
             )
         found = Input(describe([locations.name_of_pattern(pattern) for pattern in patterns]))
         planned = [x for pattern in patterns for x in record_files.files_of(pattern, self._opener)]

@@ -4,6 +4,7 @@ The forms are those of TRL and of LLaMA-Factory.
 """
 
 import dataclasses
+import itertools
 import logging
 import os
 import re
@@ -25,7 +26,17 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 PAIR = Form(("chosen", "rejected"))
-_QUESTIONS = ("prompt", "instruction", "question", "query", "conversations", "messages")
+_QUESTIONS = (
+    "prompt",
+    "instruction",
+    "question",
+    "query",
+    "problem",
+    "conversations",
+    "messages",
+    "input",
+)
+_SPEAKER = re.compile(r"\n\n(Human|Assistant):")  # in the transcripts of Anthropic's HH-RLHF
 
 
 def are_pairs(patterns: Sequence[str], config: DataConfig) -> bool:
@@ -51,6 +62,10 @@ def _ends_with_a_question(record: Mapping[str, Any], name: str) -> bool:
 
 def _as_turns(value: Any, name: str, is_cell: bool) -> Any:
     """One message, or a cell that spells some, as a list of messages. A text stays as it is."""
+    if isinstance(value, str) and _SPEAKER.match(value):
+        _, *parts = _SPEAKER.split(value)
+        turns = zip(parts[::2], parts[1::2], strict=True)
+        value = [{"role": speaker, "content": text.strip()} for speaker, text in turns]
     if is_cell and isinstance(value, str) and looks_like_messages(f"[{value}]"):
         value = parsed(value)
     if isinstance(value, dict):
@@ -60,14 +75,17 @@ def _as_turns(value: Any, name: str, is_cell: bool) -> Any:
     return value
 
 
+def _count_shared(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
+    """How many messages two chats start with alike, leaving at least one to each."""
+    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
 def _split_off_question(chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
     """What two whole chats or two texts share, which is None if nothing, and the rest of each."""
     shared: Any = None
     if isinstance(chosen, list) and isinstance(rejected, list):
-        differs = (n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b)
-        count = min(next(differs, len(chosen)), len(chosen) - 1, len(rejected) - 1)
-        if count > 0 and chosen[0]["role"] != "assistant":
-            shared = chosen[:count]
+        shared = chosen[: _count_shared(chosen, rejected)]
     elif isinstance(chosen, str) and isinstance(rejected, str):
         # The answers may start alike, so the question ends with the last whole word they share.
         shared = re.sub(r"\S*$", "", os.path.commonprefix([chosen, rejected]))  # noqa: RUF071
@@ -81,18 +99,28 @@ def pair_in(record: Mapping[str, Any], prompt_field: str | None) -> list[Convers
     fields, is_cell = Fields(record), isinstance(record, Row)
     answers = [_as_turns(fields.take(name), name, is_cell) for name in PAIR.fields]
     names = [prompt_field] if prompt_field else _QUESTIONS
-    name = next((name for name in names if fields.peek(name)), names[0])
-    if prompt_field and not conversations.has_field(record, name):
-        raise UserError(f'there is no "{name}"')
+    present = [name for name in names if conversations.has_field(record, name)]
+    if prompt_field and not present:
+        raise UserError(f'there is no "{prompt_field}"')
+    name = next(filter(fields.peek, present), (present or names)[0])
     question = _as_turns(fields.take(name), name, is_cell)
-    if question is None or isinstance(answers[0], list):  # whole chats repeat the question
+    are_chats = [isinstance(x, list) and bool(x) and x[0]["role"] != "assistant" for x in answers]
+    if any(are_chats) and not all(are_chats):
+        raise UserError("one answer is a whole chat, and the other is not")
+    if all(are_chats) or not present:
         shared, *answers = _split_off_question(*answers)
         question = shared or question
+    elif isinstance(question, list) and question[-1:] == [{"role": "assistant", "content": ""}]:
+        question = question[:-1]  # a transcript that ends by calling on the assistant
+
     others = {key: fields.peek(key) for key in fields.unused()}
-    return [
+    chosen, rejected = (
         conversations.conversation_in(others | {name: question, key: answer}, Form((name, key)))
         for key, answer in zip(PAIR.fields, answers, strict=True)
-    ]
+    )
+    # Earlier answers that the two have in common would cancel out of the margin.
+    start = _count_shared(chosen.messages, rejected.messages)
+    return [x._replace(answers=[n for n in x.answers if n >= start]) for x in (chosen, rejected)]
 
 
 class PairReader(ExampleReader):
@@ -109,6 +137,9 @@ class PairReader(ExampleReader):
         where, fields = record
         chosen, rejected = pair_in(fields, self._config.prompt_field)
         account.add_record(chosen.unused)
+        names = [self._config.prompt_field or "", *_QUESTIONS]
+        if not any(conversations.has_field(fields, name) for name in filter(None, names)):
+            account.note("With no prompt, the question is what both answers start with", where)
         sides = []
         for conversation in (chosen, rejected):
             conversation = conversation._replace(is_marked_bad=False)

@@ -20,6 +20,8 @@ def warn_of_short_rows(seq_len: int) -> None:
 def warn_of_idle_flags(plan: RunPlan) -> None:
     """For a new run. Those about reading files are left to the opener, which knows the files."""
     given, settings, model = plan.config, plan.settings, plan.architecture
+    if settings.dpo_beta and plan.additions.has_dropout:
+        log.warning("Dropout adds noise to DPO's margins, so DPO is usually run without it.")
     reasons = {}
     if plan.source.weights is not None:
         for name in (*INITIALISATION, "vocab_multiple"):

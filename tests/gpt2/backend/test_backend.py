@@ -92,7 +92,7 @@ def test_a_usable_gpu_gets_triton_in_bf16(patch):
     chosen = select_backend("auto")
     assert (chosen.name, chosen.dtype, chosen.peak_flops) == ("triton", "bfloat16", 312e12)
     with pytest.raises(UserError, match="head sizes up to 256, not 512"):
-        chosen.check_sizes(head_size=256, width=256)
+        chosen.check_sizes(head_size=512, width=256)
 
 
 @machine.needs_triton

@@ -25,7 +25,7 @@ from tests.gpt2.builders import lively_weights, model_on, random_rows, run
 from tests.gpt2.formats.builders import logits_of, logits_of_source, open_model, update_json
 from tests.gpt2.inference.builders import CHATML, kite_answers, saved_llama
 from tests.gpt2.parallel.jobs import free_port
-from tests.gpt2.tokenizer.builders import like_llama_2, open_tokenizer
+from tests.gpt2.tokenizer.builders import like_gemma, like_llama_2, open_tokenizer
 from tests.internals import ARCHITECTURES, ModelConfig, huggingface
 
 pytestmark = [
@@ -272,6 +272,25 @@ def test_a_base_model_tuned_by_lora_stops_in_llama_cpp_where_it_does_in_chat():
         reply = post("v1/chat/completions", messages=messages, temperature=0, max_tokens=12)
     (choice,) = reply["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("blue kite", "stop")
+
+
+@pytest.mark.slow
+@_needs_llama_cpp
+@pytest.mark.parametrize("name", ["gemma3 with other layers", "mistral", "smollm3"])
+def test_llama_cpp_writes_our_greedy_answer_under_a_tokenizer_like_gemmas(name):
+    words = like_gemma("words")
+    _saved(MODELS[name] | dict(vocab_size=len(words) - 1), "./words")
+    flags = f"--data {kite_answers()} --lora-rank 8 --lora-targets all --lr 0.02 --steps 60"
+    assert run(flags, base="--kernels numpy --model ./model --out run") == 0
+    assert export.main(["--model", "./run", "--out", "model.gguf"]) == 0
+    messages = [{"role": "user", "content": "the otter"}]
+    with _llama_cpp() as post:
+        prompt = post("apply-template", messages=messages)["prompt"]
+        ids = post("tokenize", content=prompt, add_special=True)["tokens"]
+        reply = post("v1/chat/completions", messages=messages, temperature=0, max_tokens=12)
+    assert ids == words.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    ours = Chat("./run").reply("the otter", SampleConfig(temperature=0))
+    assert reply["choices"][0]["message"]["content"] == ours == "blue kite"
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ def test_a_hugging_face_folder_opens(tmp_path, prefix, dtype):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mistral"}, "model_type = mistral"),
+        ({"model_type": "mixtral"}, "model_type = mixtral"),
         ({"activation_function": "relu"}, "activation_function = relu"),
         ({"n_inner": 50}, r"needs \(24, 50\)"),
         ({"n_head": "two"}, "describes no model"),

@@ -175,6 +175,14 @@ def test_a_gemma_with_a_vision_tower_gives_its_text_model(caplog):
     assert_close(ours, theirs(torch.tensor(ids).long()).logits.detach(), "float32", slack=_DEEP)
     _tuned_adapters_match(theirs)
 
+    from peft import LoraConfig, get_peft_model
+
+    base = transformers.AutoModelForCausalLM.from_pretrained("theirs")
+    both = get_peft_model(base, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    both.save_pretrained("both")  # these adapt the vision tower too
+    expected = both(torch.tensor(ids).long()).logits.detach()
+    assert_close(logits_of_source(open_model("./both"), ids), expected, "float32", slack=_DEEP)
+
 
 def test_a_gemma_learns_chats_in_its_own_tokens_and_template():
     words = like_gemma("theirs")

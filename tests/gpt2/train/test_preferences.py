@@ -132,9 +132,13 @@ _SHORT = "--seq-len 64 --batch-size 1 --total-batch-size 128 --lr 1e-3 --val-eve
 _SHORT += " --checkpoint-every 3 --lr-schedule constant --warmup-steps 0"
 
 
-@pytest.mark.parametrize("flags", ["", "--lora-rank 2"])
+@pytest.mark.parametrize(
+    "flags", ["", "--lora-rank 2", "--model ./first --lora-rank 2 --frozen-dtype int4"]
+)
 def test_a_run_resumes_bit_for_bit_and_may_be_made_longer(flags):
     saved_llama(), write_records(_pairs())
+    if "./first" in flags:
+        assert run(f"{_SHORT} --lora-rank 2 --steps 3 --out first", base=_DPO) == 0
     assert run(f"{_SHORT} {flags} --steps 6 --out whole", base=_DPO) == 0
     assert history("whole")[1]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     shutil.copytree("whole", "parts")
@@ -154,6 +158,8 @@ def test_the_starting_model_is_needed_again_only_for_new_pairs(capsys):
     shutil.rmtree("run/checkpoints/step_00000006")
     shutil.move("model", "elsewhere")
     assert run("--resume --out run", base="") == 0
+    assert run("--resume --dpo-beta 0.01 --out run", base="") == 2
+    assert "--dpo-beta" in capsys.readouterr().err
     assert run("--resume --steps 9 --out run", base="") == 2
     assert "pairs that its starting model has not scored" in capsys.readouterr().err
     assert run("--resume --steps 9 --base-model ./elsewhere --out run", base="") == 0

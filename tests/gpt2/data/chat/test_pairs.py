@@ -25,6 +25,7 @@ _TEXTS = dict(chosen="Blue", rejected="Red")
 _TURNS = {key: [_model(text)] for key, text in _TEXTS.items()}
 _CHATS = {key: _ASKED + turns for key, turns in _TURNS.items()}
 _SHARE_GPT = {key: {"from": "gpt", "value": text} for key, text in _TEXTS.items()}
+_TRANSCRIPT = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Sky?\n\nAssistant:"
 _FORMS = {
     "texts": (_TEXTS | dict(prompt="Sky?"), _ASKED),
     "messages": (_TURNS | dict(prompt=_EARLIER + _ASKED), _EARLIER + _ASKED),
@@ -32,6 +33,11 @@ _FORMS = {
     "whole chats and a prompt": (_CHATS | dict(prompt="Sky?"), _ASKED),
     "Alpaca": (_TEXTS | dict(instruction="Sky?", input=""), _ASKED),
     "ShareGPT": (_SHARE_GPT | dict(conversations=[{"from": "human", "value": "Sky?"}]), _ASKED),
+    "history": (_TEXTS | dict(instruction="Sky?", history=[["Hi", "Hello"]]), _EARLIER + _ASKED),
+    "Argilla's Orca": (_TEXTS | dict(input="Sky?"), _ASKED),
+    "whole chats and an input": (_CHATS | dict(input="Sky?"), _ASKED),
+    "HH-RLHF": ({key: f"{_TRANSCRIPT} {x}" for key, x in _TEXTS.items()}, _EARLIER + _ASKED),
+    "HH-RLHF with a prompt": (_TEXTS | dict(prompt=_TRANSCRIPT), _EARLIER + _ASKED),
     "Orca": (
         _TEXTS | dict(system="Be brief", question="Sky?"),
         [{"role": "system", "content": "Be brief"}, *_ASKED],
@@ -45,6 +51,7 @@ def test_each_form_is_recognised(record, question):
     chosen, rejected = pair_in(record, None)
     assert chosen.messages == [*question, _model("Blue")]
     assert rejected.messages == [*question, _model("Red")]
+    assert chosen.answers == rejected.answers == [len(question)]
 
 
 def test_two_whole_texts_are_cut_between_words():
@@ -92,6 +99,8 @@ def test_records_that_are_examples_too_stay_examples_unless_dpo_is_asked_for(cap
     [
         ([dict(prompt="a", completion="b")], "--dpo-beta 0.1", 'has no pairs of answers in "ch'),
         ([_FORMS["texts"][0], dict(prompt="a", chosen="b")], "", "line 2 of data.jsonl has no"),
+        ([dict(prompt=None, chosen="It is a", rejected="It is b")], "", "is empty"),
+        ([_CHATS | dict(rejected="Red")], "", "one answer is a whole chat"),
         ([_FORMS["texts"][0]], "--loss-on all", "drop --completion-field and --loss-on"),
         ([_FORMS["texts"][0]], "--prompt-field asked", 'there is no "asked"'),
     ],
