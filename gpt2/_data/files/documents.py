@@ -221,7 +221,8 @@ class Reading:
                 raise records.BadRowError(
                     f'{name} has several columns named "{column}": rename one'
                 )
-        return records.from_table(itertools.chain(first[header.line :], lines), name, header)
+        rows = itertools.chain(first[header.line :], lines)
+        return records.from_table(rows, name, header.without_repeats())
 
 
 def _of_text(pieces: Iterable[str], name: str) -> Iterator[Fragment]:

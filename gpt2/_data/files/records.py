@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from gpt2._extras import require_library
@@ -193,6 +193,15 @@ class Header:
     delimiter: str
     columns: list[str]
     is_spaced: bool  # whether a space follows each delimiter, as people type them
+
+    def without_repeats(self) -> "Header":
+        """A name that comes again gets its column's number, so that a record keeps every cell."""
+        names: dict[str, None] = {}
+        for number, name in enumerate(self.columns, 1):
+            while name in names:
+                name = f"{name} (column {number})".lstrip()
+            names[name] = None
+        return replace(self, columns=list(names))
 
 
 def find_header(first_lines: list[str], field: str, skips_spaces: bool) -> Header | None:

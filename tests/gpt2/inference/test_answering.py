@@ -218,3 +218,13 @@ def test_answers_of_another_template_or_of_no_known_model_are_not_taken_as_done(
     Path(".out.jsonl.origin").unlink()
     assert _generate() == 2
     assert "no .out.jsonl.origin says which model's" in capsys.readouterr().err
+
+
+def test_columns_of_one_name_all_reach_the_answers():
+    saved_llama()
+    Path("data.csv").write_text("note,prompt,note,,\na,the otter,b,c,d\n", encoding="utf-8")
+    assert _generate(data="data.csv") == 0
+    [line] = _lines()
+    del line["generated"]
+    kept = {"note": "a", "note (column 3)": "b", "": "c", "(column 5)": "d"}
+    assert line == {"prompt": "the otter", **kept}
