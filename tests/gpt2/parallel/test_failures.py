@@ -117,22 +117,24 @@ def test_errors_reach_every_rank_and_are_printed_once():
     assert 0 < _saved_step("late") == history("late")[-1]["step"]
 
 
-def test_one_ranks_bad_validation_data_stops_a_shared_layer_cleanly():
-    fault = """
+@pytest.mark.parametrize("reading", [0, 2], ids=["for its checksum", "at step 2"])
+def test_one_ranks_bad_validation_data_stops_a_shared_layer_cleanly(reading):
+    fault = f"""
 import os
 from gpt2._data.tokens.loader import Loader
 from gpt2.errors import UserError
 batches, calls = Loader.batches, iter(range(99))
 def failing(*args):
     yield from batches(*args)
-    if next(calls) == 1 and os.environ["RANK"] == "1":
+    if next(calls) == {reading} and os.environ["RANK"] == "1":
         raise UserError("the disk is gone")
     yield from batches(*args)
 Loader.batches = failing
 """
     flags = f"{FLAGS} --tensor-parallel 2 --steps 9 --val-every 2 --timeout 60 --out a"
     assert "error: on rank 1, the disk is gone" in run_all(2, flags, prelude=fault)[0]
-    assert _saved_step("a") == 2
+    saved = [path.name for path in Path("a/checkpoints").glob("step_*")]
+    assert saved == (["step_00000002"] if reading else [])
 
 
 def test_an_error_inside_one_ranks_step_stops_all_at_once():

@@ -46,7 +46,7 @@ def _inputs(in_an_empty_folder):
     Path("text.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(99)))
     pairs = ({"prompt": str(n), "completion": "ab" * (n % 7 + 1)} for n in range(40))
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
-    ranked = ({"prompt": str(n), "chosen": "ab" * (n % 3 + 1), "rejected": "c"} for n in range(12))
+    ranked = ({"prompt": str(n), "chosen": "a" * (n % 3 + 1), "rejected": "c"} for n in range(12))
     Path("preferences.jsonl").write_text("\n".join(map(json.dumps, ranked)))
     base = "--architecture llama --n-layer 1 --n-head 2 --n-kv-head 1 --n-embd 16 --context 48"
     assert run(f"{base} --steps 2 --sample-every 0 --out base") == 0
