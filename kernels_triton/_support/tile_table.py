@@ -102,7 +102,7 @@ PORTABLE: Table = {
     "linear_cross_entropy": LIBRARY,
     "linear_gelu_forward": LIBRARY,
     "linear_gelu_backward": LIBRARY,
-    "qk_norm_forward": strip(4096, 4),
+    "qk_norm_forward": strip(2048, 4),
     "qk_norm_backward": strip(2048, 4, programs_per_processor=8),
     "resident_cross_entropy": UNUSED,
     "rotary": strip(1024, 4),

@@ -15,24 +15,29 @@ from tests.gpt2.data.builders import posix, write
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 
 
+_LONG_VALIDATION = "--val-data long.bin --val-tokens 9999999"
+
+
 @posix
 @pytest.mark.parametrize(
-    "flags",
+    ("validated", "flags", "cue", "saved"),
     [
-        "--sample-every 1 --sample-tokens 9999999",
-        pytest.param("--val-data long.bin --val-tokens 9999999", marks=pytest.mark.slow),
+        (1, "--sample-every 1 --sample-tokens 9999999", "step 2/", 2),
+        pytest.param(0, _LONG_VALIDATION, "step 2/", 2, marks=pytest.mark.slow),
+        pytest.param(1, _LONG_VALIDATION, "The validation data has", 1, marks=pytest.mark.slow),
     ],
+    ids=["a sample", "a validation", "the validation on new data that comes before any step"],
 )
-def test_a_signal_cuts_a_long_sample_or_validation_short(flags):
-    assert run("--steps 1 --batch-size 1 --val-every 1 --val-tokens 64 --out a") == 0
-    write_shard(Path("long.bin"), np.ones(10**7))
-    words = f"-m gpt2.train {SMALL_RUN} --resume --steps 9 --out a {flags}".split()
+def test_a_signal_cuts_a_long_sample_or_validation_short(validated, flags, cue, saved):
+    assert run(f"--steps 1 --batch-size 1 --val-every {validated} --val-tokens 64 --out a") == 0
+    write_shard(Path("long.bin"), np.ones(3 * 10**6))
+    words = f"-m gpt2.train {SMALL_RUN} --resume --steps 9 --val-every 2 --out a {flags}".split()
     streams = dict(stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     with subprocess.Popen([sys.executable, *words], **streams) as process:
-        assert any(line.startswith("step 2/") for line in process.stderr)
+        assert any(line.startswith(cue) for line in process.stderr)
         process.terminate()
         assert process.wait(15) == 128 + signal.SIGTERM
-    assert Path("a/checkpoints/step_00000002").exists()
+    assert Path(f"a/checkpoints/step_{saved:08}").exists()
 
 
 def test_a_steps_token_ids_count_in_the_plan(capsys):
