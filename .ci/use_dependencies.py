@@ -50,14 +50,14 @@ train_iters: 7
 optimizer: {type: adam, params: {lr: 0.001}}
 """
 
-# Runs a command as its script does, and then lists the modules that it imported.
-RUN_AND_LIST_IMPORTS = """
+# As sitecustomize.py, this lists what every process imports, also the one that runs chat templates.
+LIST_IMPORTS = """
 import sys
-from gpt2.__main__ import main
-status = main()
-with open("imported.txt", "a") as file:
-    print(*sys.modules, file=file)
-sys.exit(status)
+def note(event, arguments):
+    if event == "import":
+        with open("imported.txt", "a") as file:
+            print(arguments[0].partition(".")[0], file=file)
+sys.addaudithook(note)
 """
 
 
@@ -74,7 +74,7 @@ class HubHandler(SimpleHTTPRequestHandler):
 
 
 def gpt2(arguments, **streams):
-    command = [sys.executable, "-c", RUN_AND_LIST_IMPORTS, *arguments.split()]
+    command = [sys.executable, "-m", "gpt2", *arguments.split()]
     done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **streams)
     return done.stdout
 
@@ -120,6 +120,14 @@ def use_a_spreadsheet_with_lora():
     assert scores[0] == scores[1] != gpt2("evaluate --model bytes --data pairs.csv")
 
 
+def use_preferences_on_a_narrow_model():
+    rows = "".join(f"{n},{n * n},no\n" for n in range(30))
+    Path("ranked.csv").write_text(f"prompt,chosen,rejected\n{rows}")
+    gpt2("train --model bytes --data ranked.csv --lora-rank 2 --frozen-dtype int4 --out ranked")
+    gpt2("generate --model ranked --data pairs.csv --max-tokens 3 --out answers.jsonl")
+    assert Path("answers.jsonl").read_bytes().count(b'"generated"') == 30
+
+
 def use_yaml_and_a_terminal():
     Path("neox.yml").write_text(NEOX_YAML)
     assert "16" in gpt2("train --config neox.yml --dry-run")
@@ -150,6 +158,9 @@ def check_that_every_dependency_was_used():
 
 def main():
     SERVED.mkdir()
+    Path("hooks").mkdir()
+    Path("hooks/sitecustomize.py").write_text(LIST_IMPORTS)
+    os.environ["PYTHONPATH"] = str(Path("hooks").absolute())
     handler = functools.partial(HubHandler, directory=SERVED)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -160,6 +171,7 @@ def main():
         use_a_model_on_the_hub(url)
         use_a_vocabulary_with_merges()
         use_a_spreadsheet_with_lora()
+        use_preferences_on_a_narrow_model()
         use_yaml_and_a_terminal()
         server.shutdown()
     check_that_every_dependency_was_used()
