@@ -9,8 +9,8 @@ import ast
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from gpt2._data.chat import conversations
 from gpt2._data.chat.account import Account
@@ -18,7 +18,7 @@ from gpt2._data.chat.answers import AnswerFinder, Transcript
 from gpt2._data.chat.conversations import Conversation, Fields, Form
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader
 from gpt2._data.files.documents import Reading
-from gpt2._data.files.records import Record
+from gpt2._data.files.records import Header
 from gpt2._data.tokens.opener import Opener
 from gpt2._tokenizer.tokenizer_files import TokenizerFiles
 
@@ -33,11 +33,9 @@ class OldReading(Reading):
     skips_spaces = unwraps_records = False
     number = float
 
-    def records(
-        self, file: IO[bytes], name: str, columns: Sequence[str], unique: Sequence[str]
-    ) -> Iterator[Record]:
+    def _checked(self, header: Header, name: str, unique: Sequence[str]) -> Header:
         """Of two columns with one name, the last counts."""
-        return super().records(file, name, columns, unique=())
+        return header
 
 
 def _as_messages(value: Any) -> Any:

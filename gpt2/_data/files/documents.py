@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, ClassVar
 
 from gpt2._data.files import records
-from gpt2._data.files.records import Record
+from gpt2._data.files.records import Header, Record
 from gpt2._data.files.text import decoded, refusing_junk
 from gpt2._io.files import reading
 from gpt2.config import DataConfig
@@ -216,13 +216,17 @@ class Reading:
         if header is None:
             names = "".join(first).strip().partition("\n")[0][:200]
             raise UserError(f'{name} has no column "{columns[0]}": its header is {names}')
+        rows = itertools.chain(first[header.line :], lines)
+        return records.from_table(rows, name, self._checked(header, name, unique))
+
+    def _checked(self, header: Header, name: str, unique: Sequence[str]) -> Header:
+        """The header with a name of its own for each column."""
         for column in unique:
             if [each.casefold() for each in header.columns].count(column.casefold()) > 1:
                 raise records.BadRowError(
                     f'{name} has several columns named "{column}": rename one'
                 )
-        rows = itertools.chain(first[header.line :], lines)
-        return records.from_table(rows, name, header.without_repeats())
+        return header.without_repeats()
 
 
 def _of_text(pieces: Iterable[str], name: str) -> Iterator[Fragment]:
