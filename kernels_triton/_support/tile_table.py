@@ -102,7 +102,7 @@ PORTABLE: Table = {
     "linear_cross_entropy": LIBRARY,
     "linear_gelu_forward": LIBRARY,
     "linear_gelu_backward": LIBRARY,
-    "qk_norm_forward": strip(2048, 4),
+    "qk_norm_forward": strip(4096, 8),
     "qk_norm_backward": strip(2048, 4, programs_per_processor=8),
     "resident_cross_entropy": UNUSED,
     "rotary": strip(1024, 4),
@@ -127,6 +127,8 @@ _HAS_TIMED_TRITON = triton.__version__.startswith("3.6.")
 _KEYS_CAP = {"maxnreg": 168} if _HAS_TIMED_TRITON else {}
 # With heads of 128 that are not grouped, 64 queries spill 40 bytes under Triton 3.9. 32 spill none.
 _KEYS_QUERIES = 64 if _HAS_TIMED_TRITON else 32
+# With heads of 256, the backward tiles spill under Triton 3.9 unless they take half as many keys.
+_WIDE_KEYS = 32 if _HAS_TIMED_TRITON else 16
 
 # Timed on an H200, with Triton 3.6. Small attention tiles win because three or four programs then
 # share a processor, and one's softmax overlaps another's products.
@@ -145,8 +147,8 @@ HOPPER: Table = {
     "attention_backward_keys/16bit/d128/masked": attention(32, 64, 4, 2, TMA=1),  # not timed
     "attention_backward_keys/16bit/padded": attention(32, 128, 8, 3),
     "attention_forward/16bit/d256": attention(64, 32, 4, 2),  # these three are not timed
-    "attention_backward_queries/16bit/d256": attention(64, 32, 4, 2),
-    "attention_backward_keys/16bit/d256": attention(16, 64, 8, 2),
+    "attention_backward_queries/16bit/d256": attention(64, _WIDE_KEYS, 4, 2),
+    "attention_backward_keys/16bit/d256": attention(16, 2 * _WIDE_KEYS, 8, 2),
     "layernorm_forward/c4096": norm(1, 4),
     "layernorm_backward/c1024": norm_backward(2, 4, 3, stages=3),
     "layernorm_backward/c1024/small": norm_backward(4, 4, 2),
