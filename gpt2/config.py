@@ -297,7 +297,9 @@ class TrainConfig(DataConfig):
         Check(lambda factor: 1 <= factor < float("inf"), "finite, from 1 up"),
     )
     rotary_scaling_kind: RotaryScaling | None = _architecture(
-        None, "whose way of --rotary-scaling to take; linear slows all frequencies alike"
+        None,
+        "how --rotary-scaling slows the rotary frequencies: linear slows all alike, and llama3 and "
+        "yarn leave the fastest alone",
     )
     rotary_magnitude: float | None = _architecture(
         None,

@@ -56,9 +56,9 @@ class LoadedModel:
         frozen_dtype = checked(settings_of(TrainConfig)["frozen_dtype"], frozen_dtype)
         lora = source.lora if frozen_dtype else None
         self._additions = Additions(lora=lora, frozen_dtype=frozen_dtype)
-        remedy = "choose a smaller --model" + ", or --frozen-dtype int8 or int4" * (
-            not frozen_dtype
-        )
+        remedy = "choose a smaller --model"
+        if frozen_dtype is None:
+            remedy += ", or --frozen-dtype int8 or int4"
         self._require_room(self._sampling_bytes(1, 1)[0], f"{model} needs", remedy)
         if source.weights is None:
             log.warning("%s is a preset, so its weights are random.", model)

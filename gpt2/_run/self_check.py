@@ -132,11 +132,14 @@ def _subject_of(plan: RunPlan) -> _Subject:
         batch_size=min(settings.batch_size, math.ceil(_TOKENS_THAT_FILL_A_GPU / plan.row_length)),
         micro_batches=min(plan.shape.micro_batches, 2),
     )
-    small = dataclasses.replace(model, n_layer=layers, vocab_size=vocab_size)
-    if (model.sliding_window or math.inf) < plan.row_length:  # it must slide in a short row too
-        small = dataclasses.replace(small, sliding_window=min(model.sliding_window or 0, 96))
+    window = model.sliding_window
+    if window is not None and window < plan.row_length:  # it must slide in a short row too
+        window = min(window, 96)
     small = dataclasses.replace(  # one layer of each kind
-        small,
+        model,
+        n_layer=layers,
+        vocab_size=vocab_size,
+        sliding_window=window,
         window_pattern="SL" if "L" in model.window_pattern else "S",
         rotary_pattern="".join(sorted(set(model.rotary_pattern))),
     )
