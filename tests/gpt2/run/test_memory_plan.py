@@ -16,6 +16,8 @@ SMALL_CARD = "--dtype bfloat16 --memory-limit 5.5 --dry-run"
 @pytest.mark.parametrize("recompute", ["none", "cheap", "block"])
 def test_the_plan_is_what_a_run_allocates(recompute):
     config = PRESETS["tiny"].config
+    # The modules that a process's first step imports must not be counted.
+    step_of(model_on(("numpy", "float32"), config), TrainConfig(), batch_size=1, seq_len=8)
     tracemalloc.start()
     model = model_on(("numpy", "float32"), config)
     _alive = step_of(model, TrainConfig(), batch_size=32, seq_len=128, recompute=recompute)
@@ -72,6 +74,8 @@ def test_a_run_that_cannot_fit_gets_flags_that_do(capsys, flags, expected):
 @pytest.mark.slow
 def test_a_dry_run_of_175_billion_parameters_allocates_nothing(capsys, tmp_path):
     flags = f"{SMALL_CARD} --model d12 --n-layer 96 --n-head 96 --n-embd 12288 --context 2048"
+    # A process's first run imports Numba and much else, which must not be counted.
+    assert train.main(f"{SMALL_CARD} --model tiny".split()) == 0
     tracemalloc.start()
     assert train.main([*flags.split(), "--out", str(tmp_path / "run")]) == 0
     peak = tracemalloc.get_traced_memory()[1]
