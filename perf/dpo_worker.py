@@ -1,9 +1,9 @@
 """One contender's epoch of DPO with LoRA, in a process of its own so that its peak memory is too.
 
-    python -m perf.dpo_worker ours|TRL MODEL PAIRS.jsonl BATCH_SIZE
+    python -m perf.dpo_worker ours|TRL|TRL-compiled MODEL PAIRS.jsonl BATCH_SIZE
 
 It prints a line of JSON. The seconds are those of scoring the pairs with the starting model and of
-the steps, and leave out loading and tokenising.
+the steps, and leave out loading, tokenising and torch.compile's compiling.
 """
 
 import json
@@ -54,7 +54,7 @@ def _ours(model: str, data: str, out: str, batch_size: str) -> None:
         trainer.train(config)
 
 
-def _trl(model: str, data: str, out: str, batch_size: str) -> None:
+def _trl(model: str, data: str, out: str, batch_size: str, compiled: bool = False) -> None:
     """At its fastest: nothing is recomputed, and a batch's pairs are neighbours in length."""
     import datasets
     import peft
@@ -69,7 +69,7 @@ def _trl(model: str, data: str, out: str, batch_size: str) -> None:
         out, num_train_epochs=1, per_device_train_batch_size=size,
         gradient_accumulation_steps=_PAIRS_IN_A_STEP // size, train_sampling_strategy="sequential",
         precompute_ref_log_probs=True, gradient_checkpointing=False, bf16=is_narrow(),
-        use_cpu=not on_gpu(), save_strategy="no", report_to=[],
+        use_cpu=not on_gpu(), save_strategy="no", report_to=[], torch_compile=compiled,
         model_init_kwargs={"dtype": "bfloat16" if is_narrow() else "float32"},
     )  # fmt: skip
     pairs, lora = datasets.Dataset.from_list(records), peft.LoraConfig(r=8)
@@ -77,9 +77,17 @@ def _trl(model: str, data: str, out: str, batch_size: str) -> None:
         trl.DPOTrainer(model, args=settings, train_dataset=pairs, peft_config=lora).train()
 
 
-def main(contender: str, model: str, data: str, *options: str) -> None:
+def _trl_compiled(model: str, data: str, out: str, batch_size: str) -> None:
+    """A first epoch compiles the model for every shape, and only the second one is counted."""
+    _trl(model, data, out, batch_size, compiled=True)
+    _seconds.clear()
+    _trl(model, data, out, batch_size, compiled=True)
+
+
+def main(contender: str, model: str, data: str, batch_size: str) -> None:
+    epoch = {"ours": _ours, "TRL": _trl, "TRL-compiled": _trl_compiled}[contender]
     with tempfile.TemporaryDirectory() as folder:
-        (_trl if contender == "TRL" else _ours)(model, data, f"{folder}/run", *options)
+        epoch(model, data, f"{folder}/run", batch_size)
     torch = sys.modules.get("torch")
     on_gpu = torch is not None and torch.cuda.is_initialized()
     peak = torch.cuda.max_memory_allocated() if on_gpu else peak_host_bytes()

@@ -151,7 +151,10 @@ def test_dpo_pairs_a_second(race, rehearsal, tmp_path):
 
     # With larger steps, the last one would fill up with pairs of a second epoch.
     contenders = {OURS: epoch_of(OURS, OURS, "4" if on_gpu() else "1")}
-    for size in ("8",) if on_gpu() else ("1", "4"):
+    sizes = ("8",) if on_gpu() else ("1", "4")
+    for size in sizes:
         name = f"TRL, batches of {size}"
         contenders[name] = epoch_of(name, "TRL", size)
+    name = f"TRL with torch.compile, batches of {sizes[0]}"
+    contenders[name] = epoch_of(name, "TRL-compiled", sizes[0])
     race(result, contenders, 2)
