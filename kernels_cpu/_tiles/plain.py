@@ -6,7 +6,9 @@ from kernels_cpu._tiles.tile import Tile, in_registers
 
 # By a register's lanes: how many registers wide a block of sums is, and its bands of rows. AVX-512
 # and Arm have 32 registers, and AVX2 has 16.
-_BLOCKS = {16: (2, [8] * 4), 8: (2, [6] * 4 + [4] * 2), 4: (4, [4] * 8)}
+_BLOCKS = {16: (2, [11, 11, 10]), 8: (2, [6] * 4 + [4] * 2), 4: (4, [4] * 8)}
+# Widening needs spare registers.
+_WIDENING_BLOCKS = {16: (2, [8] * 4), 8: (2, [4] * 8), 4: (4, [4] * 8)}
 
 
 def _multiply_add(builder: Any, sums: Any, a: Any, b: Any) -> Any:
@@ -26,6 +28,5 @@ def float32(lanes: int) -> Tile:
 
 
 def widened(lanes: int) -> Tile:
-    vectors, bands = (2, [4] * 8) if lanes == 8 else _BLOCKS[lanes]  # it needs spare registers
-    emit = in_registers(_widening_multiply_add, lanes, vectors, bands)
+    emit = in_registers(_widening_multiply_add, lanes, *_WIDENING_BLOCKS[lanes])
     return Tile("widened bf16", emit, depth_multiple=2)

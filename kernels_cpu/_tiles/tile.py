@@ -16,6 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 SIDE = 32
+_UNROLL = 4
 BYTE, WORD, NUMBER = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
@@ -65,6 +66,26 @@ def offset(builder: Any, pointer: Any, *terms: tuple[Any, Any]) -> Any:
     return pointer
 
 
+def _in_own_register(builder: Any, pointer: Any) -> Any:
+    """The same pointer, passed through empty assembly so that LLVM forgets how it was computed.
+
+    Otherwise LLVM derives each row's address from that of the row above, in every step, and those
+    additions take turns from the multiplications.
+    """
+    kind = ir.FunctionType(pointer.type, [pointer.type])
+    return builder.asm(kind, "", "=r,0", [pointer], side_effect=False)
+
+
+def _unrolled_loop(builder: Any, count: Any, body: Callable[[Any], None]) -> None:
+    """Emit `for i in range(count): body(i)`, with several turns of the loop for each jump."""
+    unrolled = builder.sub(count, builder.urem(count, NUMBER(_UNROLL)))
+    with cgutils.for_range_slice(builder, NUMBER(0), unrolled, NUMBER(_UNROLL)) as (first, _):
+        for turn in range(_UNROLL):
+            body(builder.add(first, NUMBER(turn)))
+    with cgutils.for_range_slice(builder, unrolled, count, NUMBER(1)) as (i, _):
+        body(i)
+
+
 def in_registers(
     multiply_add: Callable[[Any, Any, Any, Any], Any], lanes: int, vectors: int, bands: list[int]
 ) -> Callable[[Any, Operands], None]:
@@ -89,23 +110,28 @@ def in_registers(
             for key, place in places.items():
                 builder.store(builder.load(place, align=4), sums[key])
 
-        with cgutils.for_range(builder, given.steps) as step:
+        row_starts = [
+            _in_own_register(
+                builder, offset(builder, given.a, (top, given.a_stride), (i, given.a_stride))
+            )
+            for i in range(rows)
+        ]
+
+        def one_step(step: Any) -> None:
             columns = []
             for j in range(vectors):
-                place = offset(
-                    builder, given.panel, (step.index, 4 * SIDE), (left, 4), (j * lanes, 4)
-                )
+                place = offset(builder, given.panel, (step, 4 * SIDE), (left, 4), (j * lanes, 4))
                 columns.append(builder.load(builder.bitcast(place, words.as_pointer()), align=4))
-            for i in range(rows):
-                place = offset(
-                    builder, given.a, (top, given.a_stride), (i, given.a_stride), (step.index, 4)
-                )
+            for i, row_start in enumerate(row_starts):
+                place = offset(builder, row_start, (step, 4))
                 word = builder.load(builder.bitcast(place, WORD.as_pointer()), align=1)
                 one = builder.insert_element(words(None), word, WORD(0))
                 spread = builder.shuffle_vector(one, one, words(None))
                 for j, column in enumerate(columns):
                     total = multiply_add(builder, builder.load(sums[i, j]), spread, column)
                     builder.store(total, sums[i, j])
+
+        _unrolled_loop(builder, given.steps, one_step)
 
         for key, place in places.items():
             builder.store(builder.load(sums[key]), place, align=4)

@@ -1,6 +1,7 @@
 """The tiles of processors that this machine need not have: compiled for them, and emulated."""
 
 import ctypes
+import re
 import shutil
 import subprocess
 
@@ -14,7 +15,7 @@ from kernels_cpu._tiles import amx, arm_bf16, avx512_bf16, plain, processor
 from tests.compare import assert_close
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-_DEPTH, _STRIDE = 64, 80  # in words; the rows of `a` are longer than the part that is read
+_STRIDE = 80  # in words; the rows of `a` are longer than the part that is read
 
 
 def _module_of(tile):
@@ -40,12 +41,12 @@ def _assembly(tile, triple, cpu):
     return target.emit_assembly(module)
 
 
-def _operands(dtype):
+def _operands(dtype, steps):
     """Sums, `a` and a panel as a tile reads them, and the product of the last two."""
     rng, per_word = np.random.default_rng(0), 4 // np.dtype(dtype).itemsize
     a = rng.normal(size=(32, _STRIDE * per_word)).astype(dtype)
-    b = rng.normal(size=(_DEPTH * per_word, 32)).astype(dtype)
-    panel = b.reshape(_DEPTH, per_word, 32).transpose(0, 2, 1).copy()
+    b = rng.normal(size=(steps * per_word, 32)).astype(dtype)
+    panel = b.reshape(steps, per_word, 32).transpose(0, 2, 1).copy()
     product = a[:, : len(b)].astype(np.float64) @ b.astype(np.float64)
     return rng.standard_normal((32, 32), np.float32), a, panel, product
 
@@ -64,6 +65,24 @@ def _operands(dtype):
 )
 def test_each_tile_compiles_to_its_instruction(tile, triple, cpu, instruction):
     assert instruction in _assembly(tile, triple, cpu)
+
+
+@pytest.mark.parametrize(
+    ("tile", "cpu"),
+    [
+        (avx512_bf16.TILE, "znver4"),
+        (plain.float32(16), "icelake-server"),
+        (plain.float32(8), "znver3"),
+    ],
+)
+def test_a_tiles_inner_loops_neither_spill_nor_compute_the_rows_addresses(tile, cpu):
+    label_and_jump_back = r"(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n"
+    loops = [body for _, body in re.findall(label_and_jump_back, _assembly(tile, _X86, cpu))]
+    assert loops
+    for body in loops:
+        scalar = [line for line in body.splitlines() if not line.startswith("\tv")]
+        assert len(scalar) <= 3  # the step, the place in the panel, and a comparison
+        assert "%rsp" not in body
 
 
 # A whole program for Linux on Arm. It calls the tile on the file `operands`, and prints the sums.
@@ -102,10 +121,11 @@ operands:
     [(arm_bf16.TILE, "bfloat16"), (plain.widened(4), "bfloat16"), (plain.float32(4), "float32")],
 )
 def test_arms_tiles_under_qemu(tile, dtype, adds, tmp_path):
-    sums, a, panel, product = _operands(dtype)
+    steps = 67  # so that some are left over after the unrolled loop
+    sums, a, panel, product = _operands(dtype, steps)
     (tmp_path / "operands").write_bytes(sums.tobytes() + a.tobytes() + panel.tobytes())
     (tmp_path / "main.s").write_text(
-        _ARM_PROGRAM.format(stride=4 * _STRIDE, steps=_DEPTH, adds=adds)
+        _ARM_PROGRAM.format(stride=4 * _STRIDE, steps=steps, adds=adds)
     )
     (tmp_path / "tile.s").write_text(_assembly(tile, _ARM, "neoverse-v1"))
     for command in (
@@ -158,9 +178,9 @@ def test_amx_with_its_instructions_emulated(adds):
     with llvm.create_mcjit_compiler(module, target) as engine:
         engine.finalize_object()
         run = ctypes.CFUNCTYPE(None, *[word] * 6)(engine.get_function_address("run"))
-        sums, a, panel, product = _operands("bfloat16")
+        sums, a, panel, product = _operands("bfloat16", steps=64)
         expected = product + adds * sums
-        run(sums.ctypes.data, a.ctypes.data, 4 * _STRIDE, panel.ctypes.data, _DEPTH, adds)
+        run(sums.ctypes.data, a.ctypes.data, 4 * _STRIDE, panel.ctypes.data, len(panel), adds)
     assert_close(sums, expected, "float32")
 
 
