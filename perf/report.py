@@ -97,9 +97,10 @@ def table(results: list[Result]) -> list[str]:
             each = ", ".join(f"{loss:.3f}" for loss in losses)
             lines.append(f"  {name:34}{np.mean(losses):11.3f}  is the mean loss of {each}")
         for name, peak in result.peak_bytes.items():
-            rate = result.tokens / seconds[name]
-            lines.append(f"  {name:34}{_time(seconds[name]):>11}  {rate:10,.0f} tokens/s, "
-                         f"peak memory {peak / 1e9:.2f} GB")  # fmt: skip
+            lines.append(f"  {name:34}{_time(seconds[name]):>11}  ")
+            if result.tokens:
+                lines[-1] += f"{result.tokens / seconds[name]:10,.0f} tokens/s, "
+            lines[-1] += f"peak memory {peak / 1e9:.2f} GB"
             if name != OURS:
                 lines[-1] += f"; ours is {result.speedups[name]:.2f}x"
     return lines
