@@ -104,11 +104,11 @@ def _linear_exp(
     shifts: tl.tensor, targets: tl.tensor, N: tl.tensor,
     VOCAB: tl.constexpr, V: tl.constexpr, C: tl.constexpr, WHOLE: tl.constexpr,
     PERSISTENT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    TMA: tl.constexpr,
+    TMA: tl.constexpr, FLATTEN: tl.constexpr,
 ) -> None:  # fmt: skip
     if PERSISTENT:
         count = tl.cdiv(N, ROWS) * ((V + COLUMNS - 1) // COLUMNS)
-        for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
+        for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=FLATTEN):
             _one_tile(
                 tile, exps, partials, x, w, shifts, targets, N,
                 VOCAB, V, C, WHOLE, ROWS, COLUMNS, DEPTH, TMA,
@@ -199,13 +199,13 @@ def _store_exps_and_sums(
     (N, V), C = exps_NV.shape, x_NC.shape[1]
     rows, columns, depth = tile["ROWS"], tile["COLUMNS"], tile["DEPTH"]
     tma = tile["TMA"] = tile["TMA"] and describable(exps_NV, x_NC, weight_VC)
-    programs, persistent = take_grid(tile, N, V)
+    programs = take_grid(tile, N, V)
     partials_PN = scratch("partials", triton.cdiv(V, columns), N)
     _linear_exp[(programs,)](
         windows(exps_NV[None], rows, columns // 2, tma), partials_PN,
         windows(x_NC[None], rows, depth, tma), windows(weight_VC[None], columns, depth, tma),
         shifts_N, targets_N, N, vocab_size, V, C, N % rows == V % columns == C % depth == 0,
-        persistent, **tile,
+        **tile,
     )  # fmt: skip
     return partials_PN
 

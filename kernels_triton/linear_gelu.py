@@ -86,12 +86,12 @@ def _linear_gelu(
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, N: tl.tensor, F: tl.constexpr, C: tl.constexpr,
     FORM: tl.constexpr, PRECISION: tl.constexpr, WHOLE: tl.constexpr, PERSISTENT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
-    PREFETCH: tl.constexpr = 0,
+    FLATTEN: tl.constexpr, PREFETCH: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """Backward if there are `partials` for the bias gradient, and otherwise forward."""
     if PERSISTENT:
         count = tl.cdiv(N, ROWS) * ((F + COLUMNS - 1) // COLUMNS)
-        for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
+        for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=FLATTEN):
             _one_tile(
                 tile, out, pre, partials, x, w, bias, N, F, C,
                 FORM, PRECISION, WHOLE, PREFETCH, ROWS, COLUMNS, DEPTH, TMA,
@@ -115,7 +115,7 @@ def _launch(
     (N, F), C = out_NF.shape, x_NC.shape[1]
     rows, columns, depth = tile["ROWS"], tile["COLUMNS"], tile["DEPTH"]
     tma = tile["TMA"] = tile["TMA"] and describable(out_NF, pre_NF, x_NC, weight)
-    programs, persistent = take_grid(tile, N, F)
+    programs = take_grid(tile, N, F)
     half = rows, columns // 2
     weights = (columns, depth) if partials is None else (depth, columns)
     pre = windows(pre_NF[None], *half, tma and not tile.get("PREFETCH"))
@@ -123,7 +123,7 @@ def _launch(
         windows(out_NF[None], *half, tma), pre, partials,
         windows(x_NC[None], rows, depth, tma), windows(weight[None], *weights, tma),
         bias_F, N, F, C, form(x_NC.dtype, erf), device.dot_precision(x_NC.dtype),
-        N % rows == F % columns == C % depth == 0, persistent, **tile,
+        N % rows == F % columns == C % depth == 0, **tile,
     )  # fmt: skip
 
 

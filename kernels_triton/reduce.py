@@ -39,7 +39,8 @@ def _total(
         )
     result = tl.sum(sums) * scale
     if ACCUMULATE:
-        result += tl.load(out)  # only the thread that stores uses what it loaded
+        result += tl.load(out)
+        tl.debug_barrier()  # every warp reads the total, and all must do so before one writes
     tl.store(out, result)
 
 

@@ -32,8 +32,18 @@ def product_halves(
     return first, second
 
 
-def take_grid(tile: Tile, N: int, F: int) -> tuple[int, bool]:
-    """The programs for a product of N by F, and whether each of them loops over several tiles."""
+def may_flatten() -> bool:
+    """Whether a persistent loop may merge with its product's, and so fetch the next tile early.
+
+    On AMD, Triton may keep half the waves one barrier behind throughout a product's loop. Merging
+    would put the epilogue into that loop, where its use of shared memory would race.
+    """
+    return not device.current().arch.startswith("gfx")
+
+
+def take_grid(tile: Tile, N: int, F: int) -> int:
+    """The number of programs for a product of N by F. Notes in `tile` how each of them loops."""
     count = triton.cdiv(N, tile["ROWS"]) * triton.cdiv(F, tile["COLUMNS"])
     resident = tile.pop("programs_per_processor") * device.current().processors
-    return (min(count, resident), True) if resident else (count, False)
+    tile |= {"PERSISTENT": resident > 0, "FLATTEN": may_flatten()}
+    return min(count, resident or count)
