@@ -95,7 +95,7 @@ def capture(work: Callable[[], None]) -> Callable[[], None]:
     while the GPU is still busy. Later calls replay them. If recording fails, it logs a warning,
     and later calls run `work`.
     """
-    if not device.current().is_gpu or not graphs.can_be_recorded():
+    if not graphs.can_be_recorded():
         return work
     pieces: list[graphs.Call] = []
 

@@ -17,6 +17,7 @@ from gpt2._backend.choice import Backend
 from gpt2._backend.guard import explaining_failures
 from gpt2.errors import DeviceError
 from kernels_triton._support import tiles
+from kernels_triton._support.graphs import can_be_recorded
 from kernels_triton._support.tiles import as_if_rows
 from kernels_triton._tuning.comparing import Comparison
 
@@ -24,6 +25,7 @@ __all__ = [
     "CheckedKernels",
     "WrongResultError",
     "as_if_rows",
+    "can_be_recorded",
     "empty_cache",
     "store_tiles",
     "versions",

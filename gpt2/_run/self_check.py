@@ -81,7 +81,9 @@ def checked_backend(plan: RunPlan) -> Backend:
     subject = _subject_of(plan)
 
     def verdict_path() -> Path:
-        card = backend.device, backend.dtype, plan.settings.tf32, backend.uses_graphs
+        # If recording has failed, no graph was checked: the verdict is one for runs without graphs.
+        has_graphs = backend.uses_graphs and checking.can_be_recorded()
+        card = backend.device, backend.dtype, plan.settings.tf32, has_graphs
         facts = json.dumps([card, checking.versions(), dataclasses.asdict(subject)], default=sorted)
         name = hashlib.sha256(facts.encode()).hexdigest()[:32]
         return files.cache_folder() / "self-checks" / f"{name}.json"
@@ -194,7 +196,7 @@ def _check(subject: _Subject, backend: Backend) -> bool:
     if few != full:
         repeated = checking.CheckedKernels(backend, against_twins=False)
         plain = _exercise(subject, on(repeated), full, read)[0]
-    if backend.gpu is None or not backend.uses_graphs:
+    if not (backend.uses_graphs and checking.can_be_recorded()):
         return True
     replayed = _exercise(subject, backend, full, read)[0]
     pairs = list(zip(plain, replayed, strict=True))

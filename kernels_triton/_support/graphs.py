@@ -14,6 +14,8 @@ from typing import Protocol
 
 import torch
 
+from kernels_triton._support import device
+
 log = logging.getLogger(__name__)
 
 Call = Callable[[], None]
@@ -30,7 +32,9 @@ class Graph(Protocol):
 
 
 def can_be_recorded() -> bool:
-    """On AMD before torch 2.13, RCCL's watchdog thread may spoil a recording as it polls."""
+    if not device.current().is_gpu or recorder(torch.cuda.current_device()).has_failed:
+        return False
+    # On AMD before torch 2.13, RCCL's watchdog thread may spoil a recording as it polls.
     has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
     return not (torch.version.hip and has_ranks and torch.__version__ < "2.13")
 
@@ -81,7 +85,7 @@ class _Recorder:
         self._stream = torch.cuda.Stream(index)
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        self._has_failed = False
+        self.has_failed = False
 
     def _begin_graph(self) -> Graph:
         self._graphs.append(graph := torch.cuda.CUDAGraph())
@@ -98,9 +102,9 @@ class _Recorder:
             finally:
                 caller.wait_stream(self._stream)
             try:
-                return [work] if self._has_failed else record(work, self._begin_graph)
+                return [work] if self.has_failed else record(work, self._begin_graph)
             except Exception as error:
-                self._has_failed = True  # torch's allocator may refuse any further recording
+                self.has_failed = True  # torch's allocator may refuse any further recording
                 log.warning(
                     "Recording a graph failed, so kernels will be launched one by one, which gives "
                     "the same results more slowly. The cause was %s: %s",

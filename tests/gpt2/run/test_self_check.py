@@ -225,6 +225,20 @@ def test_graphs_that_replay_wrongly_are_not_used(train, monkeypatch):
     assert history("first") == history("cached") == history("plain")
 
 
+@pytest.mark.slow
+def test_graphs_that_could_not_be_recorded_get_no_verdict(train, monkeypatch):
+    def spoilt(*_, **__):
+        raise RuntimeError("CUDA error: the recording was spoilt")
+
+    monkeypatch.setattr(stand_in._Graph, "replay", lambda graph: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(stand_in._Graph, "capture_begin", spoilt)
+        assert "Recording a graph failed" in train("--out first")[1]
+    notices = train("--out later")[1]
+    assert _CHECKING in notices and "goes without graphs" in notices
+    assert history("later") == history("first")
+
+
 def test_a_failed_capture_names_its_cause_and_goes_on(train, plant):
     with fake_cuda() as card:
         assert run("--out plain --no-graphs --self-check never", base=_LEAST) == 0
