@@ -714,8 +714,8 @@ class TrainConfig(DataConfig):
     )
     dtype: DType | None = _hardware(
         None,
-        "the number type to compute in (default: bfloat16 on a GPU, float16 on a T4, and on a "
-        "CPU float32, or for training bfloat16 where that is faster)",
+        "the number type to compute in (default: bfloat16 on a GPU, float16 on a T4 unless the "
+        "model is a Gemma, and on a CPU float32, or for training bfloat16 where that is faster)",
         on_resume=_ACCEPT,
     )
     tf32: bool = _hardware(

@@ -160,7 +160,7 @@ def _scorer(loaded: LoadedModel, seq_len: int | None) -> Scorer:
     if seq_len is not None and not 0 < seq_len <= loaded.model.config.context:
         raise UserError(f"--seq-len must be from 1 to {loaded.model.config.context}")
     batch_tokens = _GPU_BATCH_TOKENS if loaded.backend.gpu else SCORED_TOKENS
-    return Scorer(loaded.model, seq_len or loaded.window, batch_tokens)
+    return Scorer(loaded.model, seq_len or loaded.window, batch_tokens, requires_finite=True)
 
 
 def _reporter(watch: Watcher, name: str) -> Report:

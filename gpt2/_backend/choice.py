@@ -13,7 +13,7 @@ from gpt2._backend import hardware, tile_store
 from gpt2._backend.interface import Kernels, SideBySide
 from gpt2._extras import require_library
 from gpt2._settings import DType, KernelChoice
-from gpt2.errors import UserError
+from gpt2.errors import DivergedError, UserError
 from kernels_ref._support.blocks import side_by_side
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class Backend:
     side_by_side: SideBySide | None = None  # only the twins have it
     is_untuned: bool = False  # whether `gpt2 tune` has yet to run on this kind of GPU
     uses_graphs: bool = True  # whether a GPU replays its launches as graphs
+    is_fp16_by_default: bool = False  # as on a card with no bf16, if no type was asked for
 
     @property
     def itemsize(self) -> int:
@@ -50,6 +51,20 @@ class Backend:
     def full_dtype(self) -> str:
         """The type of statistics, gradients, master weights and moments. Only tests use fp64."""
         return "float64" if self.dtype == "float64" else "float32"
+
+    def with_range_for(self, outgrows_fp16: bool) -> "Backend":
+        """This backend, or the same in fp32 for a model whose activations fp16 cannot hold."""
+        if not (outgrows_fp16 and self.is_fp16_by_default):
+            return self
+        log.info("This model's activations outgrow float16, so it computes in float32.")
+        return replace(self, dtype="float32", peak_flops=None, is_fp16_by_default=False)
+
+    def logits_error(self) -> DivergedError:
+        """The error for logits that are not finite."""
+        cause = "its training diverged"
+        if self.dtype == "float16":
+            cause = "float16 may be too narrow for it, so pass --dtype float32"
+        return DivergedError(f"the model's logits are not finite: {cause}")
 
     def free_bytes(self) -> int:
         """How much is free of the memory that arrays live in."""
@@ -227,11 +242,13 @@ def _gpu_backend(dtype: DType | None, tf32: bool, local_rank: int | None) -> Bac
     if is_old:
         if dtype == "bfloat16":
             raise UserError(f"the {name} has no bfloat16: use --dtype float16")
-        dtype = dtype or "float16"
         log.info("Triton has no matrix instructions on the %s, so attention is PyTorch's.", name)
     torch.backends.cuda.matmul.allow_tf32 = tf32
     tiles.use_measured(tile_store.load(name, tiles.fingerprint()))
     return replace(
-        triton_backend(dtype or "bfloat16", name), library_attention=is_old, gpu=gpu,
+        triton_backend(dtype or ("float16" if is_old else "bfloat16"), name),
+        library_attention=is_old,
+        gpu=gpu,
         is_untuned=not tile_store.path_for(name).exists(),
-    )  # fmt: skip
+        is_fp16_by_default=is_old and dtype is None,
+    )

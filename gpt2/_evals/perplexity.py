@@ -13,7 +13,6 @@ from gpt2._data.chat import packing
 from gpt2._data.chat.example_files import Example, Input
 from gpt2._data.tokens.corpus import Corpus
 from gpt2._evals.scorer import Report, Scorer
-from gpt2._model.predictions import target_scores
 from gpt2._tokenizer.byte_counts import ByteCounter, bits_per_byte
 from gpt2.errors import UserError
 
@@ -59,7 +58,7 @@ def of_examples(
     for start in range(0, len(packed), size):
         count = min(size, len(packed) - start)
         batch = packing.batch_of(packed.rows(start, count)).padded(size)
-        log_probabilities_BT, _ = target_scores(scorer.model, network, batch)
+        log_probabilities_BT, _ = scorer.target_scores(network, batch)
         is_scored_BT = batch.targets_BT != IGNORED
         losses += (-log_probabilities_BT).sum(1, where=is_scored_BT)[:count].tolist()
         counts += is_scored_BT.sum(1)[:count].tolist()

@@ -43,9 +43,10 @@ class Scorer:
         window: int,
         batch_tokens: int = SCORED_TOKENS,
         should_stop: Callable[[], bool] = lambda: False,  # True ends early, with partial scores
+        requires_finite: bool = False,  # a run goes on after a bad validation, but `evaluate` stops
     ) -> None:
         self.model, self.window, self.batch_tokens = model, window, batch_tokens
-        self._should_stop = should_stop
+        self._should_stop, self._requires_finite = should_stop, requires_finite
         self._networks: dict[tuple[int, int], Transformer] = {}
 
     def _rows(self, request: int, context: ArrayLike, continuation: ArrayLike) -> Iterator[_Row]:
@@ -106,6 +107,16 @@ class Scorer:
             self._networks[size, length] = self.model.for_inference(size, length)
         return self._networks[size, length]
 
+    def target_scores(
+        self, network: Transformer, batch: Batch
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Each target's log-probability, and whether it was the likeliest token."""
+        log_probabilities_BT, is_greedy_BT = target_scores(self.model, network, batch)
+        is_finite_BT = np.isfinite(log_probabilities_BT) | (batch.targets_BT == IGNORED)
+        if self._requires_finite and not is_finite_BT.all():
+            raise self.model.backend.logits_error()
+        return log_probabilities_BT, is_greedy_BT
+
     def _score_same_length(
         self, rows: list[_Row], length: int, totals_2R: NDArray[Any]
     ) -> Iterator[int]:
@@ -122,7 +133,7 @@ class Scorer:
                 count = len(row.tokens) - 1
                 batch.inputs_BT[index, :count] = row.tokens[:-1]
                 batch.targets_BT[index, count - row.scored : count] = row.tokens[-row.scored :]
-            log_probabilities_BT, is_greedy_BT = target_scores(self.model, network, batch)
+            log_probabilities_BT, is_greedy_BT = self.target_scores(network, batch)
             for index, row in enumerate(some):
                 scored_T = batch.targets_BT[index] != IGNORED
                 totals_2R[0, row.request] += log_probabilities_BT[index, scored_T].sum()

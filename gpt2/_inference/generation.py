@@ -8,7 +8,7 @@ import numpy as np
 from gpt2._model.decoder import Decoder
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import SampleConfig
-from gpt2.errors import DivergedError, UserError
+from gpt2.errors import UserError
 
 
 def first_token(tokenizer: Tokenizer, vocab_size: int, documents: bool) -> int:
@@ -50,7 +50,7 @@ def generate(
         uniforms_B = np.array([1 - generators[number].random() for number in numbers])
         drawn_B = decoder.draw(uniforms_B, config, vocab_size)
         if (drawn_B < 0).any():
-            raise DivergedError("the model's logits are not finite: its training diverged")
+            raise decoder.model.backend.logits_error()
         for number, token in zip(numbers, drawn_B.tolist(), strict=True):
             seen[number].append(token)
             yield number, token

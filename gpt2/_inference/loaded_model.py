@@ -49,7 +49,7 @@ class LoadedModel:
         )
         self.tokenizer = open_tokenizer(as_text(tokenizer)) if tokenizer else source.tokenizer
         self._first = first_token(self.tokenizer, source.config.vocab_size, source.documents)
-        self.backend = backend
+        self.backend = backend.with_range_for(source.config.outgrows_fp16)
         self.backend.check_sizes(source.config.head_dim, source.config.n_embd)
         self.window = source.trained_length or source.config.context
         # Adapters stay apart from narrow matrices, whose rounding would swallow their changes.

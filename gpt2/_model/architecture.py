@@ -160,6 +160,11 @@ class ModelConfig:
         return self.mlp != "gelu"
 
     @property
+    def outgrows_fp16(self) -> bool:
+        """Gemma's norms after each branch learn large weights, and its stream passes 65,504."""
+        return self.branch_norms
+
+    @property
     def rotary_pairs(self) -> int:
         """How many pairs of elements are rotated in each head; 0 where positions are learned."""
         return int(self.head_dim * self.rotary_fraction) // 2

@@ -78,7 +78,7 @@ class Decoder:
         config, kernels = model.config, model.kernels
         if not 0 < window <= config.context:
             raise ValueError(f"a window of {window} does not fit a context of {config.context}")
-        self._model, self.batch, self.window = model, batch, window
+        self.model, self.batch, self.window = model, batch, window
         shape = batch, config.kv_heads // model.mesh.tensor.size, 2, window, config.head_dim
         keys_and_values = {
             f"h.{layer}.attn": kernels.zeros(shape, model.backend.dtype)
@@ -106,7 +106,7 @@ class Decoder:
     def fill(self, tokens_by_row: Mapping[int, Sequence[int]]) -> None:
         """Overwrite these rows of the cache with the keys and values of these tokens."""
         self._seen_BS[list(tokens_by_row)] = -1
-        prefill(self._model, self._cache.keys_and_values, self.window, tokens_by_row)
+        prefill(self.model, self._cache.keys_and_values, self.window, tokens_by_row)
         for row, tokens in tokens_by_row.items():
             self._seen_BS[row, : len(tokens)] = tokens
 
@@ -120,12 +120,12 @@ class Decoder:
     def _layers_for(self, rows: int) -> _Layers:
         """A CPU pays for each row. A GPU pays for each size's graph, so it keeps a few sizes."""
         size = rows
-        if not self._model.backend.is_on_host:
+        if not self.model.backend.is_on_host:
             size = min(1 << (rows - 1).bit_length(), self.batch)
         elif size not in self._layers_by_size:
             self._layers_by_size.clear()
         if size not in self._layers_by_size:
-            self._layers_by_size[size] = _Layers(self._model, self._cache, size)
+            self._layers_by_size[size] = _Layers(self.model, self._cache, size)
         return self._layers_by_size[size]
 
     def feed(self, tokens_B: Sequence[int], positions_B: Sequence[int] | int) -> None:
@@ -145,7 +145,7 @@ class Decoder:
 
     def logits(self) -> NDArray[Any]:
         """The logits for the token after the last one fed, as (rows, vocab_size)."""
-        return download_logits(self._model, self._layers.network, self._layers.size)[: self._rows]
+        return download_logits(self.model, self._layers.network, self._layers.size)[: self._rows]
 
     def draw(
         self, uniforms_B: NDArray[Any], config: SampleConfig, vocab_size: int | None = None
@@ -154,7 +154,7 @@ class Decoder:
 
         `kernels_ref/draw.py` says how a number from (0, 1] picks it.
         """
-        model, layers = self._model, self._layers
+        model, layers = self.model, self._layers
         vocab_size = min(vocab_size or model.config.vocab_size, model.config.vocab_size)
         inputs = np.ones(3 + layers.size, model.backend.full_dtype)
         inputs[:3] = min(config.temperature, 1e30), min(config.top_k, vocab_size), config.top_p

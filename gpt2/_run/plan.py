@@ -266,6 +266,7 @@ def plan_run(
 
     mesh = layout.mesh_for(config, architecture, world, dry)
     backend = backend or layout.backend_for(config, world, dry, saved.settings if saved else None)
+    backend = backend.with_range_for(architecture.outgrows_fp16 and config.dtype is None)
     backend.check_sizes(architecture.head_dim, architecture.n_embd)
     if not dry:  # before the free memory is measured, since NCCL takes some
         mesh = mesh.connected(world, backend.gpu is not None, backend.kernels.between_graphs)

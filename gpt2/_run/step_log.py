@@ -132,7 +132,10 @@ class StepLog:
             self.bad_steps += 1
             log.warning("Step %d was skipped: its loss or gradient is not finite.", step)
             if self.bad_steps >= _MOST_BAD_STEPS:
+                remedy = "Lower --lr, or raise --warmup-steps"
+                if self._model.backend.dtype == "float16":
+                    remedy += ". If it never had a finite loss, pass --dtype float32"
                 raise DivergedError(
                     f"training diverged: {self.bad_steps} steps in a row, up to step {step}, were "
-                    "not finite. Lower --lr, or raise --warmup-steps"
+                    f"not finite. {remedy}"
                 )
