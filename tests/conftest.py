@@ -1,7 +1,12 @@
 """Triton kernels run on the GPU if there is one, and otherwise in the interpreter."""
 
+import contextlib
+import itertools
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,8 +22,10 @@ settings.register_profile(
 )  # fmt: skip
 settings.load_profile("seeded")
 
-collect_ignore = [] if machine.HAS_TRITON else ["kernels_triton"]
-collect_ignore += [] if machine.HAS_NUMBA else ["kernels_cpu"]
+collect_ignore = [] if machine.HAS_TRITON else ["kernels_triton", "emulated_gpu"]
+collect_ignore += (
+    [] if machine.HAS_NUMBA else ["kernels_cpu", "emulated_gpu"]
+)  # Numba brings llvmlite
 
 
 def pytest_addoption(parser):
@@ -39,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
     # Under `--dist loadgroup` a file's tests share a worker, and so its fixtures. The sweeps of the
     # kernels are too long for one worker, and go to whichever is free.
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        if item.path.name not in ("test_compile.py", "test_parity.py"):
+        if item.path.name not in ("test_compile.py", "test_parity.py", "test_sweeps.py"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
     def kernel(item):
@@ -67,6 +74,26 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def empty_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GPT2_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
     return folder
+
+
+@pytest.fixture(scope="module")
+def apart():
+    """Call a function in a process that compiles kernels, which the interpreter's cannot."""
+    # Without fusion by default, as Triton 3.10 will be, so that each kernel must ask for it.
+    variables = dict(TRITON_INTERPRET="0", TRITON_DEFAULT_FP_FUSION="0")
+    pool, calls = None, itertools.count()
+
+    def call(job, *args, **kwargs):
+        nonlocal pool
+        if next(calls) % 500 == 0:  # a process keeps all that it has compiled, so it must not stay
+            stack.close()
+            pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            with mock.patch.dict(os.environ, variables):
+                pool.submit(os.getpid).result()
+        return pool.submit(job, *args, **kwargs).result()
+
+    with contextlib.ExitStack() as stack:
+        yield call
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,8 +9,8 @@ real card would punish is an error or a wrong result here too:
 - A message's buffer holds NaN from its start until its wait, and must not be written meanwhile.
   A reduce-scatter sums only the rank's own share.
 
-It shows neither speed nor races. `python -m tests.fake_cuda MODULE ARGUMENT...` runs a command on
-it, such as `gpt2.train`.
+It shows neither speed nor races. `tests/emulated_gpu/card.py` puts compiled kernels in the place of
+the interpreter's, and those do show races.
 """
 
 import os
@@ -20,8 +20,6 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 import contextlib
 import dataclasses
 import functools
-import runpy
-import sys
 import types
 import weakref
 from unittest import mock
@@ -147,15 +145,15 @@ class Card(TorchDispatchMode):
             self.recording.add(compute_again, args, kwargs, temporaries=fresh)
         return result
 
-    def launching(self, run):
-        def launch_kernel(executor, *args, **kwargs):
+    def launching(self, run, name_of):
+        def launch_kernel(kernel, *args, **kwargs):
             if not all(map(_is_on_device, _tensors(args, kwargs))):
-                raise RuntimeError(f"{executor.fn.__name__} was given host memory")
+                raise RuntimeError(f"{name_of(kernel)} was given host memory")
             with _disable_current_modes():
                 if self.recording is not None:
-                    return self.recording.add(functools.partial(run, executor), args, kwargs)
-                self.events.append(executor.fn.__name__)
-                return run(executor, *args, **kwargs)
+                    return self.recording.add(functools.partial(run, kernel), args, kwargs)
+                self.events.append(name_of(kernel))
+                return run(kernel, *args, **kwargs)
 
         return launch_kernel
 
@@ -223,6 +221,7 @@ def fake_cuda(arch="sm_90", allocatable=float("inf")):
     """
     card, stream = Card(allocatable), types.SimpleNamespace(wait_stream=lambda other: None)
     divide = World.divide
+    interpret = card.launching(GridExecutor.__call__, lambda executor: executor.fn.__name__)
     transfers = {name: card.transferring(getattr(memory, name)) for name in ("upload", "download")}
     replacements = {
         hardware: dict(gpu_vendor=lambda: "NVIDIA", missing_build_tool=lambda: None),
@@ -234,7 +233,7 @@ def fake_cuda(arch="sm_90", allocatable=float("inf")):
         kernels_triton: dict(zeros=card.allocating(memory.zeros), **transfers),
         memory: transfers,
         memory.Snapshot: dict(__init__=card.transferring(memory.Snapshot.__init__)),
-        GridExecutor: dict(__call__=card.launching(GridExecutor.__call__)),
+        GridExecutor: dict(__call__=interpret),
         torch.Tensor: dict(numpy=_only_on_the_host(torch.Tensor.numpy)),
         World: dict(divide=lambda world, parts, on_gpu: divide(world, parts, False)),  # by gloo
         Group: dict(
@@ -261,9 +260,3 @@ def fake_cuda(arch="sm_90", allocatable=float("inf")):
         for owner, attributes in replacements.items():
             stack.enter_context(mock.patch.multiple(owner, **attributes))
         yield stack.enter_context(card)
-
-
-if __name__ == "__main__":
-    del sys.argv[0]
-    with fake_cuda():
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

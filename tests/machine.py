@@ -1,6 +1,8 @@
 """What this machine can test."""
 
 import os
+import platform
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +20,10 @@ AS_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 needs_numba = pytest.mark.skipif(not HAS_NUMBA, reason="needs Numba")
+needs_emulator = pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("g++"),
+    reason="needs g++, and Linux on x86-64",
+)
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
 

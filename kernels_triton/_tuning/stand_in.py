@@ -44,7 +44,7 @@ class Launch:
     arguments: tuple[Any, ...]
 
 
-class _Driver:
+class Driver:
     """The part of Triton's driver interface that compiling and launching call."""
 
     def __init__(self, target: Target) -> None:
@@ -83,19 +83,26 @@ def _compiled(function: Any, metadata: Any) -> Any:
     return next(kernel for kernel in kernels.values() if kernel.metadata is metadata)
 
 
-_driver_for = functools.cache(_Driver)  # a compiled kernel keeps the launcher of its first driver
+_driver_for = functools.cache(Driver)  # a compiled kernel keeps the launcher of its first driver
+
+
+@contextlib.contextmanager
+def driving(driver: Driver) -> Iterator[None]:
+    """Inside the block, Triton takes `driver` for the GPU's."""
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError("kernels cannot be compiled while TRITON_INTERPRET is set")
+    previous = triton.runtime.driver._active  # `active` would demand a real GPU
+    triton.runtime.driver.set_active(driver)
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(previous)
 
 
 @contextlib.contextmanager
 def compiling_for(target: Target) -> Iterator[list[Launch]]:
     """Inside the block, kernels compile for `target`. Yields the growing list of launches."""
-    if triton.knobs.runtime.interpret:
-        raise RuntimeError("kernels cannot be compiled while TRITON_INTERPRET is set")
     driver = _driver_for(target)
     driver.launches = []
-    previous = triton.runtime.driver._active  # `active` would demand a real GPU
-    triton.runtime.driver.set_active(driver)
-    try:
+    with driving(driver):
         yield driver.launches
-    finally:
-        triton.runtime.driver.set_active(previous)

@@ -261,3 +261,13 @@ SHAPES = {
         dict(N=130, decayed=16, skipped=True),
     ],
 }
+
+
+def quick_shapes(builder):
+    """A kernel's second shape, since the first is often a single element, and a packed one."""
+    shapes = SHAPES[builder]
+    return [shapes[:2][-1], *(shape for shape in shapes if shape.get("longest") == 9)]
+
+
+def case_name(builder, shape):
+    return "-".join([builder.__name__, *(f"{name}{value}" for name, value in shape.items())])

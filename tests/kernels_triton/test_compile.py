@@ -5,11 +5,7 @@ stand-in driver raises for a kernel that needs more shared memory than its targe
 """
 
 import json
-import multiprocessing
-import os
 import re
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 import pytest
 import triton
@@ -49,16 +45,6 @@ def _any_triton_for(some, values):
 
 def _exhaustive_but(usual, values):
     return [v if v in usual else pytest.param(v, marks=pytest.mark.exhaustive) for v in values]
-
-
-@pytest.fixture(scope="module")
-def apart():
-    """Call a function in a process that compiles."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        # Without fusion by default, as Triton 3.10 will be, so that each kernel must ask for it.
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DEFAULT_FP_FUSION="0"):
-            pool.submit(os.getpid).result()
-        yield lambda job, *args, **kwargs: pool.submit(job, *args, **kwargs).result()
 
 
 @pytest.mark.parametrize("target", _any_triton_for(["sm_90", "gfx90a"], TARGETS))
@@ -223,8 +209,9 @@ def test_tf32_appears_when_asked_for(apart):
     assert [used.uses_tf32 for _, used in apart(compile_jobs.attention_with_tf32)] == [True]
 
 
-@pytest.mark.parametrize("target", _exhaustive_but(["sm_90"], ["sm_90", "gfx942"]))
-@pytest.mark.parametrize("dtype", _exhaustive_but(["bfloat16"], ["float32", "bfloat16", "float16"]))
+@pytest.mark.exhaustive  # tests/emulated_gpu compiles them too, but for the compiler's last stage
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("function", [b.__name__ for b in SHAPES if b.__name__ not in _BLAS])
 def test_the_parity_cases_compile(apart, target, dtype, function):
     kernels = apart(compile_jobs.parity_cases, target, function, dtype)

@@ -13,24 +13,20 @@ import kernels_triton
 from kernels_triton._support import device, tile_table, tiles
 from tests import machine
 from tests.internals import Kernels
-from tests.kernels_triton import cases
+from tests.kernels_triton import cases, tile_trials
 from tests.kernels_triton.parity import (
     arguments_for,
     assert_matches_twin,
     assert_repeats_its_bits,
     launch,
 )
-from tests.kernels_triton.shapes import SHAPES
+from tests.kernels_triton.shapes import SHAPES, case_name, quick_shapes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about masked lanes
 
 
-def _id(builder, shape):
-    return "-".join([builder.__name__, *(f"{name}{value}" for name, value in shape.items())])
-
-
 def _params(shapes):
-    return [pytest.param(b, shape, id=_id(b, shape)) for b in shapes for shape in shapes[b]]
+    return [pytest.param(b, shape, id=case_name(b, shape)) for b in shapes for shape in shapes[b]]
 
 
 def test_every_kernel_has_cases():
@@ -41,13 +37,16 @@ def test_every_kernel_has_cases():
 
 
 def _awkward_cases():
-    """Each kernel's quick case is its second shape, since the first is often a single element."""
+    """With no GPU, the sweep in 16 bits is left to tests/emulated_gpu."""
     for (builder, shapes), dtype in itertools.product(SHAPES.items(), machine.DTYPES):
-        quick = [shapes[:2][-1], *(shape for shape in shapes if shape.get("longest") == 9)]
         for shape in shapes:
-            is_quick = shape in quick and dtype == machine.DTYPES[-1]
-            marks, name = [] if is_quick else [pytest.mark.slow], f"{_id(builder, shape)}-{dtype}"
-            yield pytest.param(builder, shape, dtype, marks=marks, id=name)
+            is_quick = shape in quick_shapes(builder) and dtype == machine.DTYPES[-1]
+            marks, name = (
+                [] if is_quick else [pytest.mark.slow],
+                f"{case_name(builder, shape)}-{dtype}",
+            )
+            if is_quick or machine.ON_GPU or dtype == "float32":
+                yield pytest.param(builder, shape, dtype, marks=marks, id=name)
 
 
 @pytest.mark.parametrize(("builder", "shape", "dtype"), list(_awkward_cases()))
@@ -94,45 +93,18 @@ def test_random_shapes(builder, data):
     assert_matches_twin(builder, dtype, shape, seed=data.draw(st.integers(0, 99)))
 
 
-def _tile_cases():
-    """Every tile that this device, or in the interpreter any device, picks for some shape."""
-    tables = tile_table.tables_for(device.current()) if machine.ON_GPU else tile_table.TABLES
-    entries = {
-        (*key.split("/")[: 2 if "linear" in key else 3], *tile.items()): (key, tile)
-        for table in tables
-        for key, tile in table.items()
-    }
-    for key, tile in entries.values():
-        kernel, *facts = key.split("/")
-        if kernel in ("head_rows", "resident_cross_entropy"):
-            continue  # they belong to the paths of test_alternatives.py
-        dtype = "float32" if "32bit" in facts else machine.DTYPES[-1]
-        if kernel.startswith(("attention_forward", "attention_backward")):
-            builder = cases.attention_forward if "forward" in kernel else cases.attention_backward
-            D = 64 if "d64" in facts else 86 if "padded" in facts else 128
-            D = 256 if "d256" in facts else D
-            lengths = (40, 64) if dtype == "float32" else (203, 256)
-            shapes = [dict(B=B, T=T, H=3 - B, D=D) for B, T in enumerate(lengths, 1)]
-        elif kernel.startswith("linear_gelu"):
-            builder = getattr(cases, kernel)
-            shapes = [dict(N=259, C=72, F=328), dict(N=512, C=128, F=512), dict(N=3, C=7, F=9)]
-        elif kernel.startswith("layernorm"):
-            builder = getattr(cases, kernel)
-            shapes = [dict(N=37, C=int(facts[0][1:]) * 3 // 4 if facts else 6144)]
-        elif hasattr(cases, kernel):
-            builder = getattr(cases, kernel)
-            shapes = SHAPES[builder][-2:]
-        else:
-            builder, shapes = cases.layernorm_backward, [dict(N=37, C=600, accumulate=True)]
-        yield pytest.param(builder, kernel, tile, dtype, shapes, id=f"{builder.__name__}-{key}")
+def _tiles_of_this_card():
+    for trial in tile_trials.of_the_table(device.current()) if machine.ON_GPU else []:
+        yield pytest.param(trial.builder, trial, id=trial.name)
 
 
+@machine.needs_gpu  # with none, tests/emulated_gpu runs these
 @pytest.mark.slow
-@pytest.mark.parametrize(("builder", "kernel", "tile", "dtype", "shapes"), list(_tile_cases()))
-def test_every_listed_tile(builder, kernel, tile, dtype, shapes):
-    for shape in shapes:
-        with tiles.forced({kernel: tile}):
-            assert_matches_twin(builder, dtype, shape)
+@pytest.mark.parametrize(("builder", "trial"), list(_tiles_of_this_card()))
+def test_every_listed_tile(builder, trial):
+    for shape in trial.shapes:
+        with tiles.forced(trial.tiles):
+            assert_matches_twin(builder, trial.dtype, shape)
 
 
 @pytest.mark.parametrize("dtype", machine.DTYPES)

@@ -1,0 +1,21 @@
+// The library that retargeted kernels call, and the function through which Python launches them.
+#include "amd.h"
+#include "hopper.h"
+
+extern "C" __attribute__((visibility("default"))) Finding launch_kernel(const Launch* given) {
+  launch = *given;
+  finding = {};
+  map_tensors();
+  auto [across, down, deep] = launch.grid;
+  for (u64 index = 0; index < across * down * deep && !finding.what; index++) {
+    program_id[0] = index % across;
+    program_id[1] = index / across % down;
+    program_id[2] = index / across / down;
+    start_program_memory();
+    start_threads();
+    forget_pending();
+    mbarriers.clear();
+    while (run_to_barrier()) pass_barrier();
+  }
+  return finding;
+}
