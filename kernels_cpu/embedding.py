@@ -3,7 +3,7 @@
 import numpy as np
 
 from kernels_cpu._support.dropout import dropped, threshold_for
-from kernels_cpu._support.rows import block_count, rows_of, sum_rows
+from kernels_cpu._support.rows import block_count, rows_of
 from kernels_cpu._support.threads import Array, kernel, or_nothing, tasks
 from kernels_cpu._support.vectors import LANES, full, load, store
 from kernels_cpu.rotary import position_of
@@ -14,12 +14,12 @@ _COLUMNS_IN_A_TASK = 4 * LANES
 @kernel
 def _embedding_forward(
     worker: int, out_NC: Array, tokens_BT: Array, wte_VC: Array, mean_row_C: Array, wpe_SC: Array,
-    start_1: Array, positions_BT: Array, seeds_B: Array, threshold: int,
+    positions_BT: Array, seeds_B: Array, threshold: int,
 ) -> None:  # fmt: skip
     (N, C), T = out_NC.shape, tokens_BT.shape[1]
     for block in tasks(worker, block_count(N, C)):
         for n in rows_of(block, N, C):
-            token, position = tokens_BT[n // T, n % T], position_of(n, T, start_1, positions_BT)
+            token, position = tokens_BT[n // T, n % T], position_of(n, T, positions_BT)
             for c in range(0, C, LANES):
                 x = full(0.0)
                 if 0 <= token < len(wte_VC):
@@ -46,21 +46,16 @@ def _embedding_backward(worker: int, dwte_VC: Array, dout_NC: Array, tokens_N: A
 
 def embedding_forward(
     out_NC: Array, tokens_BT: Array, wte_VC: Array, wpe_SC: Array | None,
-    start_1: Array | None = None, *, mean_row_C: Array | None = None,
+    *, mean_row_C: Array | None = None,
     positions_BT: Array | None = None, dropout: float = 0.0, seeds_B: Array | None = None,
 ) -> None:  # fmt: skip
     _embedding_forward(
         out_NC, tokens_BT, wte_VC, or_nothing(mean_row_C, np.float32),
-        or_nothing(wpe_SC, wte_VC.dtype, 2), or_nothing(start_1, np.int32),
+        or_nothing(wpe_SC, wte_VC.dtype, 2),
         or_nothing(positions_BT, np.int32, 2), or_nothing(seeds_B, np.int32),
         threshold_for(seeds_B, dropout),
     )  # fmt: skip
 
 
-def embedding_backward(
-    dwte_VC: Array, dwpe_SC: Array | None, dout_NC: Array, tokens_BT: Array, *, accumulate: bool
-) -> None:
+def embedding_backward(dwte_VC: Array, dout_NC: Array, tokens_BT: Array) -> None:
     _embedding_backward(dwte_VC, dout_NC, tokens_BT.reshape(-1))
-    if dwpe_SC is not None:
-        B, T = tokens_BT.shape
-        sum_rows(dwpe_SC[:T].reshape(-1), dout_NC.reshape(B, -1), accumulate)

@@ -49,8 +49,8 @@ def _layernorm_forward(
 
 @kernel
 def _layernorm_backward(
-    worker: int, dstream_NC: Array, dweights_PC: Array, dbiases_PC: Array, dbranch_biases_PC: Array,
-    out_NC: Array, dout_NC: Array, stream_NC: Array, mean_N: Array, rstd_N: Array, weight_C: Array,
+    worker: int, dstream_NC: Array, dweights_PC: Array, dbiases_PC: Array, out_NC: Array,
+    dout_NC: Array, stream_NC: Array, mean_N: Array, rstd_N: Array, weight_C: Array,
     bias_C: Array, add_to_stream: bool,
 ) -> None:  # fmt: skip
     N, C = dout_NC.shape
@@ -77,7 +77,6 @@ def _layernorm_backward(
                 if add_to_stream:
                     dx += load(dx_C, c)
                 store(dx_C, c, dx)
-                add_to(dbranch_biases_PC[block], c, dx, n == rows.start)
                 if len(out_NC):
                     y = normed * weight
                     store(out_NC[n], c, y + load(bias_C, c) if len(bias_C) else y)
@@ -102,13 +101,12 @@ def layernorm_forward(
 
 def layernorm_backward(
     dstream_NC: Array, dweight_C: Array | None, dbias_C: Array | None,
-    dbranch_bias_C: Array | None,
     dout_NC: Array, stream_NC: Array, mean_N: Array | None, rstd_N: Array, weight_C: Array,
     *, add_to_stream: bool, accumulate: bool,
     out_NC: Array | None = None, bias_C: Array | None = None,
 ) -> None:  # fmt: skip
     dtype = dout_NC.dtype
-    totals = dweight_C, dbias_C, dbranch_bias_C
+    totals = dweight_C, dbias_C
     partials = [partial_sums(f"partials {i}", dout_NC, total) for i, total in enumerate(totals)]
     _layernorm_backward(
         dstream_NC, *partials, or_nothing(out_NC, dtype, 2), dout_NC, stream_NC,

@@ -9,7 +9,6 @@ from kernels_cpu._support.rows import block_count, partial_sums, rows_of, sum_ro
 from kernels_cpu._support.threads import (
     Array,
     kernel,
-    nothing,
     or_nothing,
     scratch,
     tasks,
@@ -31,13 +30,13 @@ def _rstd(x_D: Array, eps: float) -> np.float32:
 @kernel
 def _qk_norm_forward(
     worker: int, out_BT3HD: Array, qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array,
-    turns_2SR: Array, start_1: Array, positions_BT: Array, eps: float,
+    turns_2SR: Array, positions_BT: Array, eps: float,
 ) -> None:  # fmt: skip
     B, T, sets, H, D = qkv_BT3HD.shape
     for block in tasks(worker, block_count(B * T, sets * H * D)):
         for n in rows_of(block, B * T, sets * H * D):
             x_3HD, out_3HD = qkv_BT3HD[n // T, n % T], out_BT3HD[n // T, n % T]
-            position = position_of(n, T, start_1, positions_BT)
+            position = position_of(n, T, positions_BT)
             for h in range(H):
                 for which in range(sets - 1):
                     x_D, out_D = x_3HD[which, h], out_3HD[which, h]
@@ -54,7 +53,7 @@ def _qk_norm_forward(
 @kernel
 def _qk_norm_backward(
     worker: int, dqkv_BT3HD: Array, dweights_P2D: Array, qkv_BT3HD: Array, q_weight_D: Array,
-    k_weight_D: Array, turns_2SR: Array, no_start: Array, positions_BT: Array, eps: float,
+    k_weight_D: Array, turns_2SR: Array, positions_BT: Array, eps: float,
     all_heads: Array,
 ) -> None:  # fmt: skip
     B, T, sets, H, D = qkv_BT3HD.shape
@@ -65,7 +64,7 @@ def _qk_norm_backward(
             store(dweights_P2D[block, 1], d, full(0.0))
         for n in rows_of(block, B * T, sets * H * D):
             x_3HD, grad_3HD = qkv_BT3HD[n // T, n % T], dqkv_BT3HD[n // T, n % T]
-            position = position_of(n, T, no_start, positions_BT)
+            position = position_of(n, T, positions_BT)
             for which in range(sets - 1):
                 for h in range(H):
                     for d in range(0, D, LANES):
@@ -90,11 +89,11 @@ def _qk_norm_backward(
 
 def qk_norm_forward(
     out_BT3HD: Array, qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array, *, eps: float,
-    turns_2SR: Array | None = None, start_1: Array | None = None, positions_BT: Array | None = None,
+    turns_2SR: Array | None = None, positions_BT: Array | None = None,
 ) -> None:  # fmt: skip
     _qk_norm_forward(
         out_BT3HD, qkv_BT3HD, q_weight_D, k_weight_D, or_nothing(turns_2SR, np.float32, 3),
-        or_nothing(start_1, np.int32), or_nothing(positions_BT, np.int32, 2), eps,
+        or_nothing(positions_BT, np.int32, 2), eps,
     )  # fmt: skip
 
 
@@ -108,7 +107,7 @@ def qk_norm_backward(
     partials_P2D = scratch("partials", np.float32, blocks, 2, D)
     _qk_norm_backward(
         dqkv_BT3HD, partials_P2D, qkv_BT3HD, q_weight_D, k_weight_D,
-        or_nothing(turns_2SR, np.float32, 3), nothing(np.int32),
+        or_nothing(turns_2SR, np.float32, 3),
         or_nothing(positions_BT, np.int32, 2), eps, workspace("rows", np.float32, H, D),
     )  # fmt: skip
     sum_rows(dq_weight_D, partials_P2D[:, 0], accumulate)

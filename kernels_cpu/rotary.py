@@ -9,9 +9,8 @@ from kernels_cpu._support.vectors import LANES, load, store
 
 
 @inlined
-def position_of(n: int, T: int, start_1: Array, positions_BT: Array) -> int:
-    position: int = positions_BT[n // T, n % T] if len(positions_BT) else n % T
-    return position + start_1[0] if len(start_1) else position
+def position_of(n: int, T: int, positions_BT: Array) -> int:
+    return int(positions_BT[n // T, n % T]) if len(positions_BT) else n % T
 
 
 @inlined
@@ -27,25 +26,18 @@ def turn(out_D: Array, x_D: Array, turns_2SR: Array, position: int, sign: float)
 
 @kernel
 def _rotary(
-    worker: int,
-    qkv_BT3HD: Array,
-    turns_2SR: Array,
-    start_1: Array,
-    positions_BT: Array,
-    sign: float,
+    worker: int, qkv_BT3HD: Array, turns_2SR: Array, positions_BT: Array, sign: float
 ) -> None:
     B, T, sets, H, D = qkv_BT3HD.shape
     for block in tasks(worker, block_count(B * T, sets * H * D)):
         for n in rows_of(block, B * T, sets * H * D):
-            position, token_3HD = position_of(n, T, start_1, positions_BT), qkv_BT3HD[n // T, n % T]
+            position, token_3HD = position_of(n, T, positions_BT), qkv_BT3HD[n // T, n % T]
             for which in range(sets - 1):  # all but the values
                 for h in range(H):
                     turn(token_3HD[which, h], token_3HD[which, h], turns_2SR, position, sign)
 
 
 def rotary(
-    qkv_BT3HD: Array, turns_2SR: Array, start_1: Array | None = None,
-    *, backward: bool = False, positions_BT: Array | None = None,
-) -> None:  # fmt: skip
-    positions = or_nothing(start_1, np.int32), or_nothing(positions_BT, np.int32, 2)
-    _rotary(qkv_BT3HD, turns_2SR, *positions, -1.0 if backward else 1.0)
+    qkv_BT3HD: Array, turns_2SR: Array, *, backward: bool = False, positions_BT: Array | None = None
+) -> None:
+    _rotary(qkv_BT3HD, turns_2SR, or_nothing(positions_BT, np.int32, 2), -1.0 if backward else 1.0)

@@ -5,7 +5,7 @@ type, fp32 or fp64. Outputs come first and belong to the caller. Shape suffixes:
 N = B*T rows, C channels, H heads, D head size, F MLP width, V vocabulary, S context length.
 """
 
-from kernels_ref._widen import widen as widen
+from kernels_ref._widen import widen
 from kernels_ref.adamw import adamw_update, adjust_loss_scale, plan_update
 from kernels_ref.attention import attention_backward, attention_forward
 from kernels_ref.attention_decode import attention_decode
@@ -19,15 +19,9 @@ from kernels_ref.classifier import (
 )
 from kernels_ref.draw import draw_tokens, likeliest_tokens
 from kernels_ref.embedding import embedding_backward, embedding_forward
-from kernels_ref.fold import fold_backward, fold_forward
 from kernels_ref.gelu import gelu_backward, gelu_forward
 from kernels_ref.lamb import lamb_moments, lamb_update
-from kernels_ref.layernorm import (
-    layernorm_backward,
-    layernorm_forward,
-    normalize_backward,
-    normalize_forward,
-)
+from kernels_ref.layernorm import layernorm_backward, layernorm_forward
 from kernels_ref.linear import (
     linear_add,
     linear_backward_input,
@@ -76,8 +70,6 @@ __all__ = [
     "dropout_backward",
     "embedding_backward",
     "embedding_forward",
-    "fold_backward",
-    "fold_forward",
     "free_bytes",
     "gelu_backward",
     "gelu_forward",
@@ -97,8 +89,6 @@ __all__ = [
     "muon_direction",
     "muon_update",
     "newton_schulz_step",
-    "normalize_backward",
-    "normalize_forward",
     "normalize_matrices",
     "plan_update",
     "qk_norm_backward",
@@ -116,5 +106,6 @@ __all__ = [
     "swiglu_forward",
     "total",
     "upload",
+    "widen",
     "zeros",
 ]

@@ -11,7 +11,7 @@ import numpy as np
 from kernels_ref._support.blocks import Array, column_sums, over_rows, quietly, store, store_sum
 from kernels_ref._support.residual import add_rows
 
-__all__ = ["layernorm_backward", "layernorm_forward", "normalize_backward", "normalize_forward"]
+__all__ = ["layernorm_backward", "layernorm_forward"]
 
 
 def _row_means(x_NC: Array) -> Array:
@@ -55,16 +55,15 @@ def layernorm_forward(
 @quietly()
 def layernorm_backward(
     dstream_NC: Array, dweight_C: Array | None, dbias_C: Array | None,
-    dbranch_bias_C: Array | None,
     dout_NC: Array, stream_NC: Array, mean_N: Array | None, rstd_N: Array, weight_C: Array,
     *, add_to_stream: bool, accumulate: bool,
     out_NC: Array | None = None, bias_C: Array | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `dstream_NC` with the input's gradient, or add that to it if `add_to_stream`.
 
-    The three vectors are overwritten, or added to if `accumulate`. `dbranch_bias_C` gets the
-    column sums of the final `dstream_NC`. Any `out_NC` is overwritten as in forward, for which a
-    norm that has a bias must pass it as `bias_C`. The gradient of a frozen parameter is None.
+    The two vectors are overwritten, or added to if `accumulate`. The gradient of a frozen
+    parameter is None. Any `out_NC` is overwritten as in forward, for which a norm that has a bias
+    must pass it as `bias_C`.
     """
     has_bias = bias_C is not None or dbias_C is not None
     if (bias_C is not None) != (out_NC is not None and has_bias):
@@ -85,37 +84,8 @@ def layernorm_backward(
 
         dweight = None if dweight_C is None else np.einsum("nc,nc->c", dout, normed)
         dbias = None if dbias_C is None else column_sums(dout)
-        dbranch_bias = None if dbranch_bias_C is None else column_sums(dstream_NC[rows])
-        return dweight, dbias, dbranch_bias
+        return dweight, dbias
 
-    dweights, dbiases, dbranch_biases = zip(*over_rows(block, dout_NC), strict=True)
+    dweights, dbiases = zip(*over_rows(block, dout_NC), strict=True)
     store_sum(dweight_C, dweights, accumulate)
     store_sum(dbias_C, dbiases, accumulate)
-    store_sum(dbranch_bias_C, dbranch_biases, accumulate)
-
-
-def normalize_forward(
-    normed_NC: Array, rstd_N: Array, stream_NC: Array, offset_C: Array | None,
-    *, eps: float, centre: bool,
-) -> None:  # fmt: skip
-    """Overwrite `normed_NC` and `rstd_N` with the norm of stream + offset, with no weight or bias.
-
-    Without `centre` it is RMSNorm.
-    """
-    x_NC = stream_NC if offset_C is None else stream_NC + offset_C
-    mean_N = np.empty_like(rstd_N) if centre else None
-    layernorm_forward(normed_NC, mean_N, rstd_N, x_NC, np.ones_like(x_NC[0]), None, eps=eps)
-
-
-@quietly()
-def normalize_backward(
-    dstream_NC: Array, doffset_C: Array | None, dnormed_NC: Array, normed_NC: Array, rstd_N: Array,
-    *, centre: bool, accumulate: bool,
-) -> None:  # fmt: skip
-    """Add the input's gradient to `dstream_NC`. `doffset_C` gets the column sums of the result."""
-    dx_NC = dnormed_NC - normed_NC * _row_means(dnormed_NC * normed_NC)[:, None]
-    if centre:
-        dx_NC -= _row_means(dnormed_NC)[:, None]
-    dstream_NC += rstd_N[:, None] * dx_NC
-    if doffset_C is not None:
-        store(doffset_C, column_sums(dstream_NC), accumulate)

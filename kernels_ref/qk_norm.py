@@ -33,7 +33,7 @@ def _rstd(x_N3HD: Array, eps: float) -> Array:
 
 def qk_norm_forward(
     out_BT3HD: Array, qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array, *, eps: float,
-    turns_2SR: Array | None = None, start_1: Array | None = None, positions_BT: Array | None = None,
+    turns_2SR: Array | None = None, positions_BT: Array | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `out_BT3HD` with the normalised queries and keys, and a copy of the values.
 
@@ -48,7 +48,7 @@ def qk_norm_forward(
 
     over_rows(block, qkv_N3HD)
     if turns_2SR is not None:
-        rotary(out_BT3HD, turns_2SR, start_1, positions_BT=positions_BT)
+        rotary(out_BT3HD, turns_2SR, positions_BT=positions_BT)
 
 
 @quietly()

@@ -11,19 +11,16 @@ __all__ = ["rotary", "rotate_heads"]
 
 
 def rotary(
-    qkv_BT3HD: Array, turns_2SR: Array, start_1: Array | None = None,
-    *, backward: bool = False, positions_BT: Array | None = None,
-) -> None:  # fmt: skip
+    qkv_BT3HD: Array, turns_2SR: Array, *, backward: bool = False, positions_BT: Array | None = None
+) -> None:
     """Turn queries and keys in place, by the cosines and sines of their positions in `turns_2SR`.
 
-    Positions count from `start_1`, and the caller keeps them inside the table. `backward` turns
-    the other way, which takes gradients back through the rotation. Any `positions_BT` take the
-    place of 0, 1, 2...
+    Any `positions_BT` take the place of 0, 1, 2..., and the caller keeps them inside the table.
+    `backward` turns the other way, which takes gradients back through the rotation.
     """
     if positions_BT is None:
         positions_BT = np.arange(qkv_BT3HD.shape[1])[None]
-    start = 0 if start_1 is None else start_1.item()
-    _turn(qkv_BT3HD[:, :, :-1], turns_2SR, start + positions_BT, backward)
+    _turn(qkv_BT3HD[:, :, :-1], turns_2SR, positions_BT, backward)
 
 
 def rotate_heads(

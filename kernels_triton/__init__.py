@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 _HAS_TRITON = find_spec("triton") is not None
 
 if _HAS_TRITON:
-    from kernels_triton._widen import widen as widen
+    from kernels_triton._widen import widen
     from kernels_triton.adamw import adamw_update, adjust_loss_scale, plan_update
     from kernels_triton.attention import attention_backward, attention_forward
     from kernels_triton.attention_decode import attention_decode
@@ -30,15 +30,9 @@ if _HAS_TRITON:
     )
     from kernels_triton.draw import draw_tokens, likeliest_tokens
     from kernels_triton.embedding import embedding_backward, embedding_forward
-    from kernels_triton.fold import fold_backward, fold_forward
     from kernels_triton.gelu import gelu_backward, gelu_forward
     from kernels_triton.lamb import lamb_moments, lamb_update
-    from kernels_triton.layernorm import (
-        layernorm_backward,
-        layernorm_forward,
-        normalize_backward,
-        normalize_forward,
-    )
+    from kernels_triton.layernorm import layernorm_backward, layernorm_forward
     from kernels_triton.linear import (
         linear_add,
         linear_backward_input,
@@ -92,8 +86,6 @@ __all__ = [
     "dropout_backward",
     "embedding_backward",
     "embedding_forward",
-    "fold_backward",
-    "fold_forward",
     "free_bytes",
     "gelu_backward",
     "gelu_forward",
@@ -113,8 +105,6 @@ __all__ = [
     "muon_direction",
     "muon_update",
     "newton_schulz_step",
-    "normalize_backward",
-    "normalize_forward",
     "normalize_matrices",
     "plan_update",
     "qk_norm_backward",
@@ -132,6 +122,7 @@ __all__ = [
     "swiglu_forward",
     "total",
     "upload",
+    "widen",
     "zeros",
 ]
 

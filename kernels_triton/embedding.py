@@ -1,4 +1,4 @@
-"""Token plus position embedding: out[b, t] = wte[tokens[b, t]] + wpe[start + t].
+"""Token plus position embedding: out[b, t] = wte[tokens[b, t]] + wpe[t].
 
 Backward sorts the tokens, so that one program owns each distinct token and adds its rows in a fixed
 order, with no atomics. The commonest token has thousands of rows, too many for one program: runs
@@ -14,7 +14,6 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.dropout import checked_rate, dropped
 from kernels_triton._support.launch import Sizes, kernel, scratch
-from kernels_triton._support.sum_rows import sum_rows
 
 __all__ = ["embedding_backward", "embedding_forward"]
 
@@ -24,7 +23,7 @@ _SEGMENT = 64
 @kernel
 def _embedding_forward(
     out: tl.tensor, tokens: tl.tensor, wte: tl.tensor, mean_row: tl.tensor, wpe: tl.tensor,
-    start: tl.tensor, positions: tl.tensor, seeds: tl.tensor,
+    positions: tl.tensor, seeds: tl.tensor,
     N: tl.tensor, T: tl.tensor, V: tl.tensor, S: tl.tensor,
     C: tl.constexpr, DROPOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -35,8 +34,6 @@ def _embedding_forward(
     position = rows % T
     if positions is not None:
         position = tl.load(positions + rows, rows < N, other=0)
-    if start is not None:
-        position += tl.load(start)
     known = mask & (token >= 0) & (token < V)
     x = tl.load(wte + token.to(tl.int64) * C + columns, known, other=0.0).to(tl.float32)
     if mean_row is not None:
@@ -87,46 +84,36 @@ def _embedding_backward(
             tl.store(carries + segment.to(tl.int64) * C + columns, sums, ~opens & (columns < C))
 
 
-def _check(
-    tokens_BT: Tensor, wte_VC: Tensor, wpe_SC: Tensor | None, is_packed: bool = False
-) -> Sizes:
-    sizes = Sizes().check(torch.int32, tokens_BT=tokens_BT)
-    sizes.check(wte_VC.dtype, wte_VC=wte_VC, wpe_SC=wpe_SC)
-    if sizes["T"] > sizes.setdefault("S", sizes["T"]) and not is_packed:
-        raise ValueError(f"{sizes['T']} positions do not fit a table of {sizes['S']}")
-    sizes["N"] = sizes["B"] * sizes["T"]
-    return sizes
-
-
 def embedding_forward(
     out_NC: Tensor, tokens_BT: Tensor, wte_VC: Tensor, wpe_SC: Tensor | None,
-    start_1: Tensor | None = None, *, mean_row_C: Tensor | None = None,
+    *, mean_row_C: Tensor | None = None,
     positions_BT: Tensor | None = None, dropout: float = 0.0, seeds_B: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """Overwrite `out_NC`. Positions count from `start_1`. An id outside the table embeds as 0.
+    """Overwrite `out_NC`. An id outside the table embeds as 0.
 
     Any fp32 `mean_row_C` has been taken out of each row of `wte_VC`, and is added back. Any
     `positions_BT` take the place of 0, 1, 2... With `seeds_B`, the result has dropout.
     """
-    sizes = _check(tokens_BT, wte_VC, wpe_SC, is_packed=positions_BT is not None)
-    sizes.check(wte_VC.dtype, out_NC=out_NC)
-    sizes.check(torch.int32, start_1=start_1, positions_BT=positions_BT, seeds_B=seeds_B)
+    sizes = Sizes().check(torch.int32, tokens_BT=tokens_BT)
+    sizes["N"] = tokens_BT.numel()
+    sizes.check(wte_VC.dtype, wte_VC=wte_VC, wpe_SC=wpe_SC, out_NC=out_NC)
+    if sizes["T"] > sizes.setdefault("S", sizes["T"]) and positions_BT is None:
+        raise ValueError(f"{sizes['T']} positions do not fit a table of {sizes['S']}")
+    sizes.check(torch.int32, positions_BT=positions_BT, seeds_B=seeds_B)
     sizes.check(torch.float32, mean_row_C=mean_row_C)
     tile = tiles.choose("embedding_forward")
     grid = triton.cdiv(sizes["N"], tile["ROWS"]), triton.cdiv(sizes["C"], tile["COLUMNS"])
     _embedding_forward[grid](
-        out_NC, tokens_BT, wte_VC, mean_row_C, wpe_SC, start_1, positions_BT, seeds_B,
+        out_NC, tokens_BT, wte_VC, mean_row_C, wpe_SC, positions_BT, seeds_B,
         *(sizes[axis] for axis in "NTVSC"), checked_rate(seeds_B, dropout), **tile,
     )  # fmt: skip
 
 
-def embedding_backward(
-    dwte_VC: Tensor, dwpe_SC: Tensor | None, dout_NC: Tensor, tokens_BT: Tensor,
-    *, accumulate: bool,
-) -> None:  # fmt: skip
-    """Add to `dwte_VC`, always. Overwrite the first T rows of `dwpe_SC`, or add if `accumulate`."""
-    sizes = _check(tokens_BT, dwte_VC, dwpe_SC).check(dout_NC.dtype, dout_NC=dout_NC)
-    sizes.check(torch.float32, dwte_VC=dwte_VC)
+def embedding_backward(dwte_VC: Tensor, dout_NC: Tensor, tokens_BT: Tensor) -> None:
+    """Add each token's gradient to its row of `dwte_VC`. An id outside the table has none."""
+    sizes = Sizes().check(torch.int32, tokens_BT=tokens_BT).check(torch.float32, dwte_VC=dwte_VC)
+    sizes["N"] = tokens_BT.numel()
+    sizes.check(dout_NC.dtype, dout_NC=dout_NC)
     sorted_N = scratch("sorted tokens", sizes["N"], dtype=torch.int32)
     order_N = scratch("token order", sizes["N"], dtype=torch.int64)
     torch.sort(tokens_BT.view(-1), stable=True, out=(sorted_N, order_N))
@@ -141,5 +128,3 @@ def embedding_backward(
     _embedding_backward[segments, across](
         dwte_VC, None, None, carries, carried, None, segments, V, C, _SEGMENT, **tile
     )
-    if dwpe_SC is not None:
-        sum_rows([dwpe_SC[: sizes["T"]].view(-1)], dout_NC.view(1, sizes["B"], -1), accumulate)

@@ -6,12 +6,8 @@
 RMSNorm is the same with no mean and no bias: pass None for both.
 
 Backward needs `stream`, `mean` and `rstd`. It adds to the residual stream's gradient in place, and
-in the same pass sums the gradients of `weight`, `bias` and `branch_bias`. Since it holds the
-normalised row anyway, it can write `out` again, which the model then need not keep. Memory limits
-both directions.
-
-`normalize_forward` and its backward are the same kernels with no branch, weight or bias, for use
-with `fold.py`. They keep the normalised rows, and so make six passes in place of nine.
+in the same pass sums the gradients of `weight` and `bias`. Since it holds the normalised row
+anyway, it can write `out` again, which the model then need not keep. Memory limits both directions.
 """
 
 import torch
@@ -25,7 +21,7 @@ from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.limits import MAX_WIDTH
 from kernels_triton._support.sum_rows import sum_rows
 
-__all__ = ["layernorm_backward", "layernorm_forward", "normalize_backward", "normalize_forward"]
+__all__ = ["layernorm_backward", "layernorm_forward"]
 
 
 @kernel
@@ -33,7 +29,7 @@ def _layernorm_forward(
     out: tl.tensor, means: tl.tensor, rstds: tl.tensor, stream: tl.tensor,
     residual: tl.tensor, branch: tl.tensor, branch_bias: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, seeds: tl.tensor, N: tl.tensor, T: tl.tensor,
-    eps: tl.tensor, C: tl.constexpr, CENTRE: tl.constexpr, DROPOUT: tl.constexpr,
+    eps: tl.tensor, C: tl.constexpr, DROPOUT: tl.constexpr,
     BLOCK_C: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -58,13 +54,11 @@ def _layernorm_forward(
         tl.store(stream + at, stored, mask)
         x = stored.to(tl.float32)
 
-    if CENTRE:
+    if means is not None:
         mean = tl.sum(x, 1) / C
         x = tl.where(mask, x - mean[:, None], 0.0)
     rstd = tl.rsqrt(tl.sum(x * x, 1) / C + eps)
-    y = x * rstd[:, None]
-    if weight is not None:
-        y *= tl.load(weight + columns, columns < C).to(tl.float32)
+    y = x * rstd[:, None] * tl.load(weight + columns, columns < C).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + columns, columns < C).to(tl.float32)
     tl.store(out + at, y, mask)
@@ -77,24 +71,18 @@ def _layernorm_forward(
 def _layernorm_backward(
     dstream: tl.tensor, partials: tl.tensor, out: tl.tensor, dout: tl.tensor, stream: tl.tensor,
     means: tl.tensor, rstds: tl.tensor, weight: tl.tensor, bias: tl.tensor, N: tl.tensor,
-    C: tl.constexpr, CENTRE: tl.constexpr, ADD: tl.constexpr, WEIGHT: tl.constexpr,
-    BIAS: tl.constexpr, BRANCH_BIAS: tl.constexpr, NARROW: tl.constexpr, BLOCK_C: tl.constexpr,
-    ROWS: tl.constexpr, STAGES: tl.constexpr,
+    C: tl.constexpr, ADD: tl.constexpr, WEIGHT: tl.constexpr, BIAS: tl.constexpr,
+    NARROW: tl.constexpr, BLOCK_C: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With no `weight`, `stream` holds the normalised rows themselves.
-
-    `WEIGHT`, `BIAS` and `BRANCH_BIAS` say which gradients are wanted.
-    """
+    """`WEIGHT` and `BIAS` say which gradients are wanted."""
     program, programs = tl.program_id(0), tl.num_programs(0)
     columns = tl.arange(0, BLOCK_C)
-    gain, shift = 1.0, 0.0
-    if weight is not None:
-        gain = tl.load(weight + columns, columns < C, other=0.0).to(tl.float32)[None, :]
+    gain = tl.load(weight + columns, columns < C, other=0.0).to(tl.float32)[None, :]
+    shift = 0.0
     if bias is not None:
         shift = tl.load(bias + columns, columns < C, other=0.0).to(tl.float32)[None, :]
     dweight = tl.zeros([BLOCK_C], tl.float32)
     dbias = tl.zeros([BLOCK_C], tl.float32)
-    dbranch_bias = tl.zeros([BLOCK_C], tl.float32)
 
     for block in tl.range(program, tl.cdiv(N, ROWS), programs, num_stages=STAGES):
         rows = (tl.cast(block, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -108,14 +96,14 @@ def _layernorm_backward(
         rstd = tl.load(rstds + rows, rows < N, other=0.0)
         if means is not None:
             x -= tl.load(means + rows, rows < N, other=0.0)
-        normed = x if weight is None else x * rstd
+        normed = x * rstd
         if out is not None:
             tl.store(out + at, normed * gain + shift, mask)
 
         # dx = rstd * (dnormed - mean(dnormed) - normed * mean(dnormed * normed))
         dnormed = dy * gain
         along = tl.sum(dnormed * normed, 1, keep_dims=True) / C
-        if CENTRE:
+        if means is not None:
             dnormed -= tl.sum(dnormed, 1, keep_dims=True) / C
         dx += rstd * (dnormed - normed * along)
         if NARROW:  # several warps hold each element, and all must read it before one writes
@@ -125,8 +113,6 @@ def _layernorm_backward(
             dweight += tl.sum(dy * normed, 0)
         if BIAS:
             dbias += tl.sum(dy, 0)
-        if BRANCH_BIAS:
-            dbranch_bias += tl.sum(dx, 0)
 
     sums = partials + program.to(tl.int64) * C + columns
     plane = programs.to(tl.int64) * C
@@ -135,9 +121,6 @@ def _layernorm_backward(
         sums += plane
     if BIAS:
         tl.store(sums, dbias, columns < C)
-        sums += plane
-    if BRANCH_BIAS:
-        tl.store(sums, dbranch_bias, columns < C)
 
 
 def _check_affine(sizes: Sizes, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> None:
@@ -153,16 +136,6 @@ def _tile(name: str, sizes: Sizes, dtype: torch.dtype) -> tiles.Tile:
     block = triton.next_power_of_2(sizes["C"])
     facts = f"c{max(block, 256)}", tiles.load(sizes["N"]), f"{8 * dtype.itemsize}bit"
     return tiles.choose(name, *facts) | {"BLOCK_C": block}
-
-
-def _backward_tile(sizes: Sizes, dtype: torch.dtype) -> tuple[int, tiles.Tile]:
-    """How many programs share the rows, and their constants."""
-    tile = _tile("layernorm_backward", sizes, dtype)
-    resident = device.current().processors * tile.pop("programs_per_processor")
-    # A barrier stops Triton from pipelining the loop, so only tiles that need one get it: those
-    # with under 8 elements for each thread of a wave of 64.
-    tile["NARROW"] = tile["ROWS"] * tile["BLOCK_C"] < 8 * 64 * tile["num_warps"]
-    return min(resident, triton.cdiv(sizes["N"], tile["ROWS"])), tile
 
 
 def layernorm_forward(
@@ -190,76 +163,41 @@ def layernorm_forward(
     _layernorm_forward[(triton.cdiv(sizes["N"], tile["ROWS"]),)](
         out_NC, mean_N, rstd_N, stream_NC, residual_NC, branch_NC, branch_bias_C, weight_C, bias_C,
         seeds_B, sizes["N"], row_length(seeds_B, sizes["N"]), float(eps), sizes["C"],
-        mean_N is not None, checked_rate(seeds_B, dropout), **tile,
+        checked_rate(seeds_B, dropout), **tile,
     )  # fmt: skip
 
 
 def layernorm_backward(
     dstream_NC: Tensor, dweight_C: Tensor | None, dbias_C: Tensor | None,
-    dbranch_bias_C: Tensor | None,
     dout_NC: Tensor, stream_NC: Tensor, mean_N: Tensor | None, rstd_N: Tensor, weight_C: Tensor,
     *, add_to_stream: bool, accumulate: bool,
     out_NC: Tensor | None = None, bias_C: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `dstream_NC` with the input's gradient, or add that to it if `add_to_stream`.
 
-    The three fp32 vectors are overwritten, or added to if `accumulate`. `dbranch_bias_C` gets the
-    column sums of the final `dstream_NC`. Any `out_NC` is overwritten as in forward, for which a
-    norm that has a bias must pass it as `bias_C`. The gradient of a frozen parameter is None.
+    The two fp32 vectors are overwritten, or added to if `accumulate`. The gradient of a frozen
+    parameter is None. Any `out_NC` is overwritten as in forward, for which a norm that has a bias
+    must pass it as `bias_C`.
     """
     has_bias = bias_C is not None or dbias_C is not None
     if (bias_C is not None) != (out_NC is not None and has_bias):
         raise ValueError("out_NC and bias_C must be given together, if the norm has a bias")
     sizes = Sizes().check(
         dout_NC.dtype, dstream_NC=dstream_NC, dout_NC=dout_NC, stream_NC=stream_NC, out_NC=out_NC,
-    ).check(
-        torch.float32, dweight_C=dweight_C, dbias_C=dbias_C, dbranch_bias_C=dbranch_bias_C,
-        mean_N=mean_N, rstd_N=rstd_N,
     )  # fmt: skip
+    sizes.check(torch.float32, dweight_C=dweight_C, dbias_C=dbias_C, mean_N=mean_N, rstd_N=rstd_N)
     _check_affine(sizes, dout_NC.dtype, weight_C, bias_C)
-    programs, tile = _backward_tile(sizes, dout_NC.dtype)
-    sums = [out for out in (dweight_C, dbias_C, dbranch_bias_C) if out is not None]
+    tile = _tile("layernorm_backward", sizes, dout_NC.dtype)
+    resident = device.current().processors * tile.pop("programs_per_processor")
+    programs = min(resident, triton.cdiv(sizes["N"], tile["ROWS"]))
+    # A barrier stops Triton from pipelining the loop, so only tiles that need one get it: those
+    # with under 8 elements for each thread of a wave of 64.
+    tile["NARROW"] = tile["ROWS"] * tile["BLOCK_C"] < 8 * 64 * tile["num_warps"]
+    sums = [out for out in (dweight_C, dbias_C) if out is not None]
     partials_KPC = scratch("partials", max(len(sums), 1), programs, sizes["C"])
     _layernorm_backward[(programs,)](
         dstream_NC, partials_KPC, out_NC, dout_NC, stream_NC, mean_N, rstd_N, weight_C, bias_C,
-        sizes["N"], sizes["C"], mean_N is not None, add_to_stream, dweight_C is not None,
-        dbias_C is not None, dbranch_bias_C is not None, **tile,
+        sizes["N"], sizes["C"], add_to_stream, dweight_C is not None, dbias_C is not None, **tile,
     )  # fmt: skip
     if sums:
         sum_rows(sums, partials_KPC, accumulate)
-
-
-def normalize_forward(
-    normed_NC: Tensor, rstd_N: Tensor, stream_NC: Tensor, offset_C: Tensor | None,
-    *, eps: float, centre: bool,
-) -> None:  # fmt: skip
-    """Overwrite `normed_NC` and `rstd_N` with the norm of stream + offset, with no weight or bias.
-
-    Without `centre` it is RMSNorm.
-    """
-    sizes = Sizes().check(
-        normed_NC.dtype, normed_NC=normed_NC, stream_NC=stream_NC, offset_C=offset_C
-    ).check(torch.float32, rstd_N=rstd_N)  # fmt: skip
-    tile = _tile("layernorm_forward", sizes, normed_NC.dtype)
-    _layernorm_forward[(triton.cdiv(sizes["N"], tile["ROWS"]),)](
-        normed_NC, None, rstd_N, None, stream_NC, None, offset_C, None, None,
-        None, sizes["N"], None, float(eps), sizes["C"], centre, 0.0, **tile,
-    )  # fmt: skip
-
-
-def normalize_backward(
-    dstream_NC: Tensor, doffset_C: Tensor | None, dnormed_NC: Tensor, normed_NC: Tensor,
-    rstd_N: Tensor, *, centre: bool, accumulate: bool,
-) -> None:  # fmt: skip
-    """Add the input's gradient to `dstream_NC`. `doffset_C` gets the column sums of the result."""
-    sizes = Sizes().check(
-        dnormed_NC.dtype, dstream_NC=dstream_NC, dnormed_NC=dnormed_NC, normed_NC=normed_NC
-    ).check(torch.float32, doffset_C=doffset_C, rstd_N=rstd_N)  # fmt: skip
-    programs, tile = _backward_tile(sizes, dnormed_NC.dtype)
-    partials_KPC = scratch("partials", 1, programs, sizes["C"])
-    _layernorm_backward[(programs,)](
-        dstream_NC, partials_KPC, None, dnormed_NC, normed_NC, None, rstd_N, None, None,
-        sizes["N"], sizes["C"], centre, True, False, False, doffset_C is not None, **tile,
-    )  # fmt: skip
-    if doffset_C is not None:
-        sum_rows([doffset_C], partials_KPC, accumulate)

@@ -71,15 +71,13 @@ def _weights(
 
 @triton.jit
 def _cos_and_sin(
-    turns: tl.tensor, start: tl.tensor, positions: tl.tensor, tokens: tl.tensor,
+    turns: tl.tensor, positions: tl.tensor, tokens: tl.tensor,
     is_turned: tl.tensor, T: tl.tensor, S: tl.tensor, R: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Each head's angles. A head that is not turned gets those of no turn."""
     position = tokens % T
     if positions is not None:
         position = tl.load(positions + tokens, is_turned, other=0)
-    if start is not None:
-        position += tl.load(start)
     pairs = tl.arange(0, BLOCK)[None, :]
     known = is_turned & (pairs < R) & (position >= 0) & (position < S)
     cos = tl.load(turns + position * R + pairs, known, other=1.0)
@@ -89,7 +87,7 @@ def _cos_and_sin(
 @kernel
 def _qk_norm_forward(
     out: tl.tensor, qkv: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, turns: tl.tensor,
-    start: tl.tensor, positions: tl.tensor, count: tl.tensor, eps: tl.tensor, T: tl.tensor,
+    positions: tl.tensor, count: tl.tensor, eps: tl.tensor, T: tl.tensor,
     S: tl.tensor, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -99,7 +97,7 @@ def _qk_norm_forward(
     rstd = tl.rsqrt(tl.sum(x_a * x_a + x_b * x_b, 1, keep_dims=True) / D + eps)
     a, b, is_normed = x_a * rstd * weight_a, x_b * rstd * weight_b, is_query | is_key
     if turns is not None:
-        cos, sin = _cos_and_sin(turns, start, positions, tokens, is_normed, T, S, D // 2, BLOCK)
+        cos, sin = _cos_and_sin(turns, positions, tokens, is_normed, T, S, D // 2, BLOCK)
         a, b = a * cos - b * sin, b * cos + a * sin
     _store_halves(
         out + rows * D, tl.where(is_normed, a, x_a), tl.where(is_normed, b, x_b), exists, D
@@ -122,7 +120,7 @@ def _qk_norm_backward(
         a, b = _load_halves(qkv + rows * D, is_normed, D, BLOCK)
         dy_a, dy_b = _load_halves(dqkv + rows * D, is_normed, D, BLOCK)
         if turns is not None:  # the gradient turns the other way
-            cos, sin = _cos_and_sin(turns, None, positions, tokens, is_normed, T, S, D // 2, BLOCK)
+            cos, sin = _cos_and_sin(turns, positions, tokens, is_normed, T, S, D // 2, BLOCK)
             dy_a, dy_b = dy_a * cos + dy_b * sin, dy_b * cos - dy_a * sin
         rstd = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
         a, b = a * rstd, b * rstd
@@ -162,7 +160,7 @@ def _fused_turns(sizes: Sizes, turns_2SR: Tensor | None) -> Tensor | None:
 
 def qk_norm_forward(
     out_BT3HD: Tensor, qkv_BT3HD: Tensor, q_weight_D: Tensor, k_weight_D: Tensor, *, eps: float,
-    turns_2SR: Tensor | None = None, start_1: Tensor | None = None,
+    turns_2SR: Tensor | None = None,
     positions_BT: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `out_BT3HD` with the normalised queries and keys, and a copy of the values.
@@ -172,15 +170,15 @@ def qk_norm_forward(
     sizes = Sizes().with_packed(qkv_BT3HD).check(
         qkv_BT3HD.dtype, out_BT3HD=out_BT3HD, qkv_BT3HD=qkv_BT3HD,
         q_weight_D=q_weight_D, k_weight_D=k_weight_D,
-    ).check(torch.int32, start_1=start_1, positions_BT=positions_BT)  # fmt: skip
+    ).check(torch.int32, positions_BT=positions_BT)  # fmt: skip
     fused_2SR = _fused_turns(sizes, turns_2SR)
     constants, count = _constants("qk_norm_forward", sizes), qkv_BT3HD.numel() // sizes["D"]
     _qk_norm_forward[(triton.cdiv(count, constants["HEADS"]),)](
-        out_BT3HD, qkv_BT3HD, q_weight_D, k_weight_D, fused_2SR, start_1, positions_BT, count,
+        out_BT3HD, qkv_BT3HD, q_weight_D, k_weight_D, fused_2SR, positions_BT, count,
         float(eps), **constants,
     )  # fmt: skip
     if turns_2SR is not None and fused_2SR is None:
-        rotary(out_BT3HD, turns_2SR, start_1, positions_BT=positions_BT)
+        rotary(out_BT3HD, turns_2SR, positions_BT=positions_BT)
 
 
 def qk_norm_backward(

@@ -17,7 +17,7 @@ __all__ = ["rotary", "rotate_heads"]
 
 @kernel
 def _rotary(
-    qkv: tl.tensor, turns: tl.tensor, start: tl.tensor, positions: tl.tensor,
+    qkv: tl.tensor, turns: tl.tensor, positions: tl.tensor,
     T: tl.tensor, S: tl.tensor,
     H: tl.constexpr, TURNED: tl.constexpr, D: tl.constexpr, R: tl.constexpr,
     BACKWARD: tl.constexpr, HEADS: tl.constexpr, BLOCK_R: tl.constexpr,
@@ -26,8 +26,6 @@ def _rotary(
     position = token % T
     if positions is not None:
         position = tl.load(positions + token)
-    if start is not None:
-        position += tl.load(start)
     pairs = tl.arange(0, BLOCK_R)[None, :]
     known = (pairs < R) & (position >= 0) & (position < S)
     cos = tl.load(turns + position * R + pairs, known, other=1.0)
@@ -47,39 +45,41 @@ def _rotary(
 
 
 def _launch(
-    x_BTHD: Tensor, turned: int, turns_2SR: Tensor, start_1: Tensor | None,
+    x_BTHD: Tensor, turned: int, turns_2SR: Tensor,
     positions_BT: Tensor | None, backward: bool,
 ) -> None:  # fmt: skip
     sizes = Sizes().check(x_BTHD.dtype, x_BTHD=x_BTHD).check(torch.float32, turns_2SR=turns_2SR)
-    sizes.check(torch.int32, start_1=start_1, positions_BT=positions_BT)
+    sizes.check(torch.int32, positions_BT=positions_BT)
     B, T, H, D, S, R = (sizes[axis] for axis in "BTHDSR")
     if 2 * R > D:
         raise ValueError(f"{R} pairs do not fit a head of {D}")
     tile, block = tiles.choose("rotary"), triton.next_power_of_2(R)
     heads = min(max(tile.pop("BLOCK") // block, 1), triton.next_power_of_2(turned))
     _rotary[B * T, triton.cdiv(turned, heads)](
-        x_BTHD, turns_2SR, start_1, positions_BT, T, S, H, turned, D, R, backward, heads, block,
+        x_BTHD, turns_2SR, positions_BT, T, S, H, turned, D, R, backward, heads, block,
         **tile,
     )  # fmt: skip
 
 
 def rotary(
-    qkv_BT3HD: Tensor, turns_2SR: Tensor, start_1: Tensor | None = None,
-    *, backward: bool = False, positions_BT: Tensor | None = None,
-) -> None:  # fmt: skip
+    qkv_BT3HD: Tensor,
+    turns_2SR: Tensor,
+    *,
+    backward: bool = False,
+    positions_BT: Tensor | None = None,
+) -> None:
     """Turn queries and keys in place, by the cosines and sines of their positions in `turns_2SR`.
 
-    Positions count from `start_1`, and the caller keeps them inside the table. `backward` turns
-    the other way, which takes gradients back through the rotation. Any `positions_BT` take the
-    place of 0, 1, 2...
+    Any `positions_BT` take the place of 0, 1, 2..., and the caller keeps them inside the table.
+    `backward` turns the other way, which takes gradients back through the rotation.
     """
     sizes = Sizes().with_packed(qkv_BT3HD).check(qkv_BT3HD.dtype, qkv_BT3HD=qkv_BT3HD)
     turned = (sizes["G"] + 1) * sizes["H"]
-    _launch(qkv_BT3HD.flatten(2, 3), turned, turns_2SR, start_1, positions_BT, backward)
+    _launch(qkv_BT3HD.flatten(2, 3), turned, turns_2SR, positions_BT, backward)
 
 
 def rotate_heads(
     x_BTHD: Tensor, turns_2SR: Tensor, *, backward: bool = False, positions_BT: Tensor | None = None
 ) -> None:
     """`rotary`, on heads that are all to be turned."""
-    _launch(x_BTHD, x_BTHD.shape[-2], turns_2SR, None, positions_BT, backward)
+    _launch(x_BTHD, x_BTHD.shape[-2], turns_2SR, positions_BT, backward)

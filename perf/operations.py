@@ -135,13 +135,17 @@ class Maker:
 
     def embedding(self) -> Operation:
         f, forward = self.kernel("embedding_forward")
-        b, backward = self.kernel("embedding_backward", tokens_BT=f.tokens_BT)
+        b, through_tokens = self.kernel("embedding_backward", tokens_BT=f.tokens_BT)
         b.dwte_VC.zero_()  # the kernel adds to it
-        ids = f.tokens_BT.long()
+        ids, dwpe_SC = f.tokens_BT.long(), torch.empty_like(f.wpe_SC, dtype=torch.float32)
+        through_positions = call(
+            "bias_backward", dwpe_SC.view(-1), b.dout_NC.view(len(ids), -1), accumulate=False
+        )
         return Operation(
             [f.wte_VC, f.wpe_SC],
             lambda wte, wpe: (functional.embedding(ids, wte) + wpe).flatten(0, 1),
-            forward, [f.out_NC], backward, [b.dout_NC], [b.dwte_VC, b.dwpe_SC],
+            forward, [f.out_NC], _in_turn(through_tokens, through_positions), [b.dout_NC],
+            [b.dwte_VC, dwpe_SC],
             moved_bytes=(f.out_NC.nbytes, f.out_NC.nbytes),
         )  # fmt: skip
 

@@ -57,14 +57,11 @@ class Kernels(Protocol):
 
     def embedding_forward(
         self, out_NC: Array, tokens_BT: Array, wte_VC: Array, wpe_SC: Array | None,
-        start_1: Array | None = None, *, mean_row_C: Array | None = None,
+        *, mean_row_C: Array | None = None,
         positions_BT: Array | None = None, dropout: float = 0.0, seeds_B: Array | None = None,
     ) -> None: ...  # fmt: skip
 
-    def embedding_backward(
-        self, dwte_VC: Array, dwpe_SC: Array | None, dout_NC: Array, tokens_BT: Array, *,
-        accumulate: bool,
-    ) -> None: ...  # fmt: skip
+    def embedding_backward(self, dwte_VC: Array, dout_NC: Array, tokens_BT: Array) -> None: ...
 
     def layernorm_forward(
         self, out_NC: Array, mean_N: Array | None, rstd_N: Array, residual_NC: Array,
@@ -75,7 +72,7 @@ class Kernels(Protocol):
 
     def layernorm_backward(
         self, dstream_NC: Array, dweight_C: Array | None, dbias_C: Array | None,
-        dbranch_bias_C: Array | None, dout_NC: Array, stream_NC: Array, mean_N: Array | None,
+        dout_NC: Array, stream_NC: Array, mean_N: Array | None,
         rstd_N: Array, weight_C: Array, *, add_to_stream: bool, accumulate: bool,
         out_NC: Array | None = None, bias_C: Array | None = None,
     ) -> None: ...  # fmt: skip
@@ -139,7 +136,7 @@ class Kernels(Protocol):
 
     def qk_norm_forward(
         self, out_BT3HD: Array, qkv_BT3HD: Array, q_weight_D: Array, k_weight_D: Array, *,
-        eps: float, turns_2SR: Array | None = None, start_1: Array | None = None,
+        eps: float, turns_2SR: Array | None = None,
         positions_BT: Array | None = None,
     ) -> None: ...  # fmt: skip
 
@@ -150,7 +147,7 @@ class Kernels(Protocol):
     ) -> None: ...  # fmt: skip
 
     def rotary(
-        self, qkv_BT3HD: Array, turns_2SR: Array, start_1: Array | None = None, *,
+        self, qkv_BT3HD: Array, turns_2SR: Array, *,
         backward: bool = False, positions_BT: Array | None = None,
     ) -> None: ...  # fmt: skip
 

@@ -232,7 +232,7 @@ class Embedding:
         """Add each token's gradient to its id's row of `dtable`, from zero unless `accumulate`."""
         if not accumulate:
             self.kernels.clear(dtable)
-        self.kernels.embedding_backward(dtable, None, dout_NC, ids_BT, accumulate=True)
+        self.kernels.embedding_backward(dtable, dout_NC, ids_BT)
 
 
 class Norm:
@@ -282,9 +282,8 @@ class Norm:
         add_to_stream: bool = True,
     ) -> None:
         """Add the input's gradient to `dstream_NC`. With `need_output`, write `out_NC` again."""
-        no_branch_bias = None  # the kernel could also sum up the gradient that `BranchEnd` computes
         self.kernels.layernorm_backward(
-            dstream_NC, self.weight.grad, grad_of(self.bias), no_branch_bias,
+            dstream_NC, self.weight.grad, grad_of(self.bias),
             dout_NC, self.stream_NC, self.mean_N, self.rstd_N, self.weight.value,
             add_to_stream=add_to_stream, accumulate=accumulate,
             out_NC=self.out_NC if need_output else None,

@@ -42,9 +42,7 @@ class _TokenGradients:
             everyones[self._ranks.own(len(everyones))] = own
 
     def add_up(self) -> None:
-        self._kernels.embedding_backward(
-            self._dwte_VC, None, self.dout_NC, self.tokens_BT, accumulate=True
-        )
+        self._kernels.embedding_backward(self._dwte_VC, self.dout_NC, self.tokens_BT)
 
 
 class GradientReducer(Reducer):

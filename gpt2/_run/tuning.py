@@ -12,8 +12,6 @@ from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_RETIRED = "folded_norms"  # scripts may still name it
-
 
 def tune(plan: RunPlan, only: Sequence[str] = ("",)) -> Iterator[Any]:
     """Yields the `Outcome` of each kernel whose name starts with one of `only`, and stores it."""
@@ -29,11 +27,8 @@ def _tune(plan: RunPlan, only: Sequence[str]) -> Iterator[Any]:
     searches = tuner.searches_for(shape)
     names = [search.kernel for search in searches]
     for start in only:
-        if any(name.startswith(start) for name in names):
-            continue
-        if not _RETIRED.startswith(start):
+        if not any(name.startswith(start) for name in names):
             raise UserError(f"--only {start} matches none of: {', '.join(names)}")
-        log.warning("%s is retired: every run now uses the plain norms.", _RETIRED)
     wanted = [search for search in searches if search.kernel.startswith(tuple(only))]
 
     stored = tile_store.load(device, tuner.fingerprint())

@@ -19,7 +19,7 @@ def _store_sum(out: tl.tensor, columns: tl.tensor, mask: tl.tensor, sums: tl.ten
 
 @kernel
 def _sum_rows(
-    first: tl.tensor, second: tl.tensor, third: tl.tensor, partials: tl.tensor, parts: tl.tensor,
+    first: tl.tensor, second: tl.tensor, partials: tl.tensor, parts: tl.tensor,
     WIDTH: tl.constexpr, ACCUMULATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     which = tl.program_id(1)
@@ -35,15 +35,13 @@ def _sum_rows(
     _store_sum(first, columns, inside & (which == 0), sums, ACCUMULATE)
     if second is not None:
         _store_sum(second, columns, inside & (which == 1), sums, ACCUMULATE)
-    if third is not None:
-        _store_sum(third, columns, inside & (which == 2), sums, ACCUMULATE)
 
 
 def sum_rows(outs: list[Tensor], partials_KPC: Tensor, accumulate: bool) -> None:
-    """Overwrite, or add to, each of up to three vectors with the column sums of its matrix."""
+    """Overwrite, or add to, each of one or two vectors with the column sums of its matrix."""
     count, parts, width = partials_KPC.shape
-    first, second, third = [*outs, None, None][:3]
+    first, second = [*outs, None][:2]
     tile = tiles.choose("sum_rows", "flat" if width >= 64 * parts else "tall")
     _sum_rows[triton.cdiv(width, tile["COLUMNS"]), count](
-        first, second, third, partials_KPC, parts, width, accumulate, **tile
+        first, second, partials_KPC, parts, width, accumulate, **tile
     )

@@ -75,8 +75,6 @@ PORTABLE: Table = {
     "draw_tokens/wide": strip(8192, 16),
     "embedding_forward": patch(8, 256, 4),
     "embedding_backward": patch(8, 1024, 4),
-    "fold_forward": patch(8, 256, 4),
-    "fold_backward": patch(32, 128, 4),
     "head_rows": strip(1024, 4),
     "gelu_forward": patch(8, 512, 4),
     "gelu_backward": patch(8, 512, 4, programs_per_processor=4),

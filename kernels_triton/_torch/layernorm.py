@@ -41,7 +41,7 @@ def layernorm_backward(
     if not x_NC.numel():
         return dx_NC.to(x_NC.dtype), dweight_C.zero_(), dbias_C.zero_()
     kernels.layernorm_backward(
-        dx_NC, dweight_C, dbias_C, None, kernels.take(dout_NC), kernels.take(x_NC),
+        dx_NC, dweight_C, dbias_C, kernels.take(dout_NC), kernels.take(x_NC),
         *(kernels.take(vector, wide=True) for vector in (mean_N, rstd_N, weight_C)),
         add_to_stream=False, accumulate=False,
     )  # fmt: skip

@@ -33,7 +33,7 @@ def rmsnorm_backward(
     if not x_NC.numel():
         return dx_NC.to(x_NC.dtype), dweight_C.zero_()
     kernels.layernorm_backward(
-        dx_NC, dweight_C, None, None, kernels.take(dout_NC), kernels.take(x_NC), None,
+        dx_NC, dweight_C, None, kernels.take(dout_NC), kernels.take(x_NC), None,
         kernels.take(rstd_N, wide=True), kernels.take(weight_C, wide=True),
         add_to_stream=False, accumulate=False,
     )  # fmt: skip

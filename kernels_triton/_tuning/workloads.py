@@ -115,7 +115,7 @@ def _layernorm_backward(b: _Builder) -> Workload:
     saved = "stream_NC", "mean_N", "rstd_N", "weight_C", "bias_C"
     arguments = {name: forward.arguments[name] for name in saved}
     arguments |= b.narrow("dstream_NC dout_NC out_NC") | b.wide("dweight_C dbias_C")
-    arguments |= {"dbranch_bias_C": None, "add_to_stream": True, "accumulate": False}
+    arguments |= {"add_to_stream": True, "accumulate": False}
     return Workload("layernorm_backward", arguments)
 
 
@@ -155,27 +155,6 @@ def _linear_cross_entropy(b: _Builder) -> Workload:
     return Workload("linear_cross_entropy", arguments | {"accumulate": False})
 
 
-def _normalize_forward(b: _Builder) -> Workload:
-    arguments = b.narrow("normed_NC stream_NC offset_C") | b.wide("rstd_N")
-    return Workload("normalize_forward", arguments | {"eps": 1e-5, "centre": True})
-
-
-def _normalize_backward(b: _Builder) -> Workload:
-    arguments = b.narrow("dstream_NC dnormed_NC normed_NC") | b.wide("doffset_C rstd_N")
-    return Workload("normalize_backward", arguments | {"centre": True, "accumulate": False})
-
-
-def _fold_forward(b: _Builder) -> Workload:
-    arguments = b.narrow("folded_weight_FC folded_bias_F weight_FC bias_F gain_C shift_C")
-    return Workload("fold_forward", arguments)
-
-
-def _fold_backward(b: _Builder) -> Workload:
-    arguments = b.wide("dweight_FC dbias_F dgain_C dshift_C dfolded_weight_FC dfolded_bias_F")
-    arguments |= b.narrow("weight_FC gain_C shift_C") | {"accumulate": False}
-    return Workload("fold_backward", arguments)
-
-
 def _subtract_row(b: _Builder) -> Workload:
     b.N = b.V
     return Workload("subtract_row", b.narrow("out_NC") | b.wide("x_NC row_C"))
@@ -196,7 +175,6 @@ def _embedding_forward(b: _Builder) -> Workload:
 
 def _embedding_backward(b: _Builder) -> Workload:
     arguments = b.narrow("dout_NC") | b.wide("dwte_VC") | {"tokens_BT": b.tokens(b.B, b.T)}
-    arguments |= {"dwpe_SC": b.wide("dwpe_TC")["dwpe_TC"], "accumulate": False}
     return Workload("embedding_backward", arguments)
 
 
@@ -288,8 +266,7 @@ _RECIPES: dict[str, Callable[[_Builder], Workload]] = {
         _embedding_forward, _embedding_backward, _sum_squares, _adamw_update,
         _rotary, _lamb_moments, _lamb_update, _muon_direction, _normalize_matrices, _muon_update,
         _swiglu_forward, _swiglu_backward, _qk_norm_forward, _qk_norm_backward,
-        _linear_cross_entropy, _normalize_forward, _normalize_backward, _fold_forward,
-        _fold_backward, _subtract_row, _draw_tokens,
+        _linear_cross_entropy, _subtract_row, _draw_tokens,
     )
 }  # fmt: skip
 NAMES = tuple(_RECIPES)

@@ -28,8 +28,8 @@ def _case(target, builder, forced=None, **shape):
 
 _RESIDENT = {"resident_cross_entropy": tile_table.strip(4096, 16)}
 _IN_PLACE = dict(N=37, C=4), ("stream_NC", "residual_NC")
-# The table's tiles for two of these kernels give each thread its own elements. Smaller ones do not.
-_SMALL = dict.fromkeys(["embedding_backward", "fold_backward"], tile_table.patch(2, 16, 4))
+# The table's tile for the embedding gives each thread its own elements. A smaller one does not.
+_SMALL = {"embedding_backward": tile_table.patch(2, 16, 4)}
 _SMALL["layernorm_backward"] = tile_table.norm_backward(1, 4, 2)
 
 # For each barrier of a file, in order, a job that races without it.
@@ -40,7 +40,6 @@ _WITNESSES = {
         *[_case("gfx942", cases.cross_entropy, _RESIDENT, N=7, V=1025)] * 2,
     ],
     "embedding.py": [_case("gfx942", cases.embedding_backward, _SMALL, B=3, T=13, C=16, V=50)],
-    "fold.py": [_case("gfx942", cases.fold_backward, _SMALL, F=4, C=16, accumulate=True)],
     "layernorm.py": [
         (jobs.match_twin_in_place, "sm_89", cases.layernorm_forward, "bfloat16", *_IN_PLACE),
         _case("gfx942", cases.layernorm_backward, _SMALL, N=9, C=16),

@@ -1,5 +1,7 @@
 """As compiled for each card, every kernel gives its twin's results, and has no race."""
 
+from unittest import mock
+
 import pytest
 
 from kernels_triton._support import device
@@ -45,7 +47,9 @@ def _device(target):
 
 def _trials(listing, is_in_ci):
     for target in TARGETS:
-        for trial in listing(_device(target)):
+        with mock.patch.object(device, "INTERPRETED", False):  # as in the process that runs them
+            trials = listing(_device(target))
+        for trial in trials:
             marks = _marks(is_in_ci(target, trial))
             yield pytest.param(target, trial, marks=marks, id=f"{target}-{trial.name}")
 

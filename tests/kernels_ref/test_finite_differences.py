@@ -69,14 +69,14 @@ def test_layernorm(normal):
         return np.vdot(out, dout) + np.vdot(stream, dlater)
 
     objective()
-    dstream, (dweight, dbias, dbranch_bias) = dlater.copy(), blank(3, C)
+    dstream, (dweight, dbias) = dlater.copy(), blank(2, C)
     k.layernorm_backward(
-        dstream, dweight, dbias, dbranch_bias, dout, stream, mean, rstd, weight,
+        dstream, dweight, dbias, dout, stream, mean, rstd, weight,
         add_to_stream=True, accumulate=False, out_NC=again, bias_C=bias,
     )  # fmt: skip
     np.testing.assert_array_equal(again, out)
     inputs = residual, branch, branch_bias, weight, bias
-    gradients = dstream, dstream, dbranch_bias, dweight, dbias
+    gradients = dstream, dstream, dstream.sum(0), dweight, dbias
     assert_derivatives(objective, zip(inputs, gradients, strict=True))
 
 
@@ -90,38 +90,11 @@ def test_rmsnorm(normal):
 
     objective()
     k.layernorm_backward(
-        dx, dweight, None, None, dout, x, None, rstd, weight,
+        dx, dweight, None, dout, x, None, rstd, weight,
         add_to_stream=False, accumulate=False, out_NC=again,
     )  # fmt: skip
     np.testing.assert_array_equal(again, out)
     assert_derivatives(objective, [(x, dx), (weight, dweight)])
-
-
-@pytest.mark.parametrize("centre", [True, False])
-def test_the_bare_norm(normal, centre):
-    (stream, dnormed, dlater), offset = normal((3, 11, 7)), normal(7)
-    normed, rstd, dstream, doffset = blank(11, 7), blank(11), dlater.copy(), blank(7)
-
-    def objective():
-        k.normalize_forward(normed, rstd, stream, offset, eps=0.01, centre=centre)
-        return np.vdot(normed, dnormed) + np.vdot(stream + offset, dlater)
-
-    objective()
-    k.normalize_backward(dstream, doffset, dnormed, normed, rstd, centre=centre, accumulate=False)
-    assert_derivatives(objective, [(stream, dstream), (offset, doffset)])
-
-
-def test_folding(normal):
-    (weight, dfolded), (bias, dfolded_bias) = normal((2, 9, 5)), normal((2, 9))
-    (gain, shift), folded, folded_bias = normal((2, 5)), blank(9, 5), blank(9)
-    gradients = blank(9, 5), blank(9), blank(5), blank(5)
-    k.fold_backward(*gradients, dfolded, dfolded_bias, weight, gain, shift, accumulate=False)
-
-    def objective():
-        k.fold_forward(folded, folded_bias, weight, bias, gain, shift)
-        return np.vdot(folded, dfolded) + np.vdot(folded_bias, dfolded_bias)
-
-    assert_derivatives(objective, zip((weight, bias, gain, shift), gradients, strict=True))
 
 
 @pytest.mark.parametrize("pairs", [0, 3])
@@ -165,14 +138,14 @@ def test_the_normal_distribution_is_as_accurate_as_its_type(dtype, error):
 
 def test_rotary_with_the_bias_before_it(normal):
     qkv, dout, bias, angles = *normal((2, 2, 5, 3, 2, 7)), normal(42), normal((8, 3))
-    turns, start = np.stack([np.cos(angles), np.sin(angles)]), np.array([2])
+    turns = np.stack([np.cos(angles), np.sin(angles)])
     dqkv, dbias = dout.copy(), blank(42)
-    k.rotary(dqkv, turns, start, backward=True)
+    k.rotary(dqkv, turns, backward=True)
     k.bias_backward(dbias, dqkv.reshape(10, 42), accumulate=False)
 
     def objective():
         k.add_branch(out := blank(10, 42), qkv.reshape(10, 42), np.ones((10, 42)), bias)
-        k.rotary(out.reshape(qkv.shape), turns, start)
+        k.rotary(out.reshape(qkv.shape), turns)
         return np.vdot(out, dout)
 
     assert_derivatives(objective, [(qkv, dqkv), (bias, dbias)])
@@ -277,7 +250,8 @@ def test_embedding(normal):
     tokens = np.array([[3, 3, 0, 6], [6, 3, -1, 7], [1, 1, 1, 1]])
     wte, wpe, dout, out = normal((7, 5)), normal((6, 5)), normal((12, 5)), blank(12, 5)
     dwte, dwpe = np.zeros((7, 5)), np.zeros((6, 5))
-    k.embedding_backward(dwte, dwpe, dout, tokens, accumulate=False)
+    k.embedding_backward(dwte, dout, tokens)
+    k.bias_backward(dwpe[:4].reshape(-1), dout.reshape(3, -1), accumulate=False)
     assert_derivatives(
         lambda: k.embedding_forward(out, tokens, wte, wpe) or np.vdot(out, dout),
         [(wte, dwte), (wpe, dwpe)],

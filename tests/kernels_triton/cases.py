@@ -109,7 +109,6 @@ def layernorm_backward(
     accumulate=False,
     rms=False,
     bias=True,
-    branch_bias=True,
     frozen=(),
 ):
     saved = layernorm_forward(draw, N, C, branch=False, rms=rms, bias=bias)
@@ -118,7 +117,6 @@ def layernorm_backward(
         dstream_NC=draw.narrow(N, C) if add else blank(N, C),
         dweight_C=draw.sums(accumulate, C),
         dbias_C=draw.sums(accumulate, C) if bias else None,
-        dbranch_bias_C=draw.sums(accumulate, C) if branch and branch_bias else None,
         dout_NC=draw.narrow(N, C),
         stream_NC=saved["residual_NC"],
         add_to_stream=add,
@@ -127,56 +125,6 @@ def layernorm_backward(
         accumulate=accumulate,
     )
     return arguments | dict.fromkeys(frozen)
-
-
-def normalize_forward(draw, N, C, centre=True, offset=True):
-    return dict(
-        normed_NC=blank(N, C),
-        rstd_N=blank(N, dtype=np.float32),
-        stream_NC=draw.narrow(N, C, mean=0.5),
-        offset_C=draw.narrow(C) if offset else None,
-        eps=1e-2,
-        centre=centre,
-    )
-
-
-def normalize_backward(draw, N, C, centre=True, offset=True, accumulate=False):
-    saved = normalize_forward(draw, N, C, centre)
-    kernels_ref.normalize_forward(**saved)
-    return dict(
-        dstream_NC=draw.narrow(N, C),
-        doffset_C=draw.sums(accumulate, C) if offset else None,
-        dnormed_NC=draw.narrow(N, C),
-        normed_NC=draw.round(saved["normed_NC"]),
-        rstd_N=saved["rstd_N"],
-        centre=centre,
-        accumulate=accumulate,
-    )
-
-
-def _fold_inputs(draw, F, C, shift):
-    shift_C = draw.narrow(C) if shift else None
-    return dict(weight_FC=draw.narrow(F, C, scale=C**-0.5), gain_C=draw.narrow(C), shift_C=shift_C)
-
-
-def fold_forward(draw, F, C, bias=True, shift=True):
-    return _fold_inputs(draw, F, C, shift) | dict(
-        folded_weight_FC=blank(F, C),
-        folded_bias_F=blank(F) if bias or shift else None,
-        bias_F=draw.narrow(F) if bias else None,
-    )
-
-
-def fold_backward(draw, F, C, bias=True, shift=True, accumulate=False):
-    return _fold_inputs(draw, F, C, shift) | dict(
-        dweight_FC=draw.sums(accumulate, F, C),
-        dbias_F=draw.sums(accumulate, F) if bias else None,
-        dgain_C=draw.sums(accumulate, C),
-        dshift_C=draw.sums(accumulate, C) if shift else None,
-        dfolded_weight_FC=draw.wide(F, C),
-        dfolded_bias_F=draw.wide(F) if bias or shift else None,
-        accumulate=accumulate,
-    )
 
 
 def subtract_row(draw, N, C):
@@ -220,12 +168,11 @@ def bias_backward(draw, N, C, accumulate=False):
     return dict(dbias_C=draw.sums(accumulate, C), dout_NC=draw.narrow(N, C), accumulate=accumulate)
 
 
-def rotary(draw, B, T, H, D, R=None, start=None, backward=False, G=1, longest=None):
+def rotary(draw, B, T, H, D, R=None, backward=False, G=1, longest=None):
     angles_SR = 3 * draw.wide(T + 5, R or D // 2)
     return dict(
         qkv_BT3HD=draw.narrow(B, T, G + 2, H, D),
         turns_2SR=np.stack([np.cos(angles_SR), np.sin(angles_SR)]),
-        start_1=None if start is None else np.array([start], np.int32),
         backward=backward,
         positions_BT=draw.positions(B, T, longest) if longest else None,
     )
@@ -233,7 +180,6 @@ def rotary(draw, B, T, H, D, R=None, start=None, backward=False, G=1, longest=No
 
 def rotate_heads(draw, **shape):
     packed = rotary(draw, **shape)
-    del packed["start_1"]
     return dict(x_BTHD=packed.pop("qkv_BT3HD")[:, :, 0].copy(), **packed)
 
 
@@ -284,10 +230,9 @@ def _qk_norm_inputs(draw, B, T, H, D, G, R=None, longest=None):
     return inputs
 
 
-def qk_norm_forward(draw, B, T, H, D, G=1, start=None, **turning):
+def qk_norm_forward(draw, B, T, H, D, G=1, **turning):
     return _qk_norm_inputs(draw, B, T, H, D, G, **turning) | dict(
         out_BT3HD=blank(B, T, G + 2, H, D),
-        start_1=None if start is None else np.array([start], np.int32),
     )
 
 
@@ -421,7 +366,7 @@ def draw_tokens(draw, N, V, padding=0, mean=0.0, temperature=3.0, top_k=0, top_p
 
 
 def embedding_forward(
-    draw, B, T, C, V, start=None, positions=True, centred=False, longest=None, dropout=0, context=0
+    draw, B, T, C, V, positions=True, centred=False, longest=None, dropout=0, context=0
 ):
     return draw.dropout(dropout, B) | dict(
         positions_BT=draw.positions(B, T, longest) if longest else None,
@@ -430,17 +375,14 @@ def embedding_forward(
         tokens_BT=draw.ids(-1, V + 1, B, T),
         wte_VC=draw.narrow(V, C),
         wpe_SC=draw.narrow(context or T + 5, C) if positions else None,
-        start_1=None if start is None else np.array([start], np.int32),
     )
 
 
-def embedding_backward(draw, B, T, C, V, accumulate=False, positions=True):
+def embedding_backward(draw, B, T, C, V):
     return dict(
         dwte_VC=draw.wide(V, C),
-        dwpe_SC=draw.sums(accumulate, T + 5, C) if positions else None,
         dout_NC=draw.narrow(B * T, C),
         tokens_BT=draw.ids(-1, V + 1, B, T),
-        accumulate=accumulate,
     )
 
 

@@ -18,8 +18,6 @@ _EXACT |= {
     "muon_direction",
     "muon_update",
     "qk_norm_backward",
-    "normalize_backward",
-    "fold_backward",
     "linear_forward",
 }
 

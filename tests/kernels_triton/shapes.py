@@ -34,12 +34,6 @@ _ROWS = [(1, 5), (37, 96), (19, 1023), (3, 2064)]
 _GATED = [*(dict(N=N, F=F) for N, F in _ROWS), dict(N=5, F=64, scale=40.0)]
 _GATED_BY_GELU = [dict(N=19, F=200, gelu=form) for form in ("tanh", "erf")]
 _PRODUCTS = [dict(N=1, C=5, F=3), dict(N=131, C=40, F=264)]
-_FOLDED = [
-    *(dict(F=F, C=C) for F, C in _ROWS[:3]),
-    dict(F=9, C=40, bias=False),
-    dict(F=9, C=40, shift=False),
-    dict(F=9, C=40, bias=False, shift=False),
-]
 
 SHAPES = {
     cases.attention_forward: [*_HEADS, *_MASKED_HEADS, dict(B=1, T=70, H=1, D=16, scale=4.0)],
@@ -69,24 +63,12 @@ SHAPES = {
         *(dict(N=N, C=C) for N, C in _ROWS),
         dict(N=41, C=768, branch=False, accumulate=True),
         dict(N=131, C=33, add=False, accumulate=True),
-        dict(N=19, C=577, rms=True, bias=False, branch_bias=False),
+        dict(N=19, C=577, rms=True, bias=False),
         dict(N=5, C=96, rms=True, bias=False, accumulate=True),
         dict(N=19, C=96, frozen=("dweight_C",)),
-        dict(N=19, C=96, branch_bias=False, frozen=("dweight_C", "dbias_C")),
-        dict(N=5, C=96, bias=False, branch_bias=False),
+        dict(N=19, C=96, frozen=("dweight_C", "dbias_C")),
+        dict(N=5, C=96, bias=False),
     ],
-    cases.normalize_forward: [
-        *(dict(N=N, C=C) for N, C in _ROWS),
-        dict(N=19, C=577, centre=False),
-        dict(N=5, C=96, offset=False),
-    ],
-    cases.normalize_backward: [
-        *(dict(N=N, C=C) for N, C in _ROWS),
-        dict(N=19, C=577, centre=False, offset=False),
-        dict(N=131, C=33, accumulate=True),
-    ],
-    cases.fold_forward: _FOLDED,
-    cases.fold_backward: [*_FOLDED, dict(F=67, C=130, accumulate=True)],
     cases.subtract_row: [dict(N=N, C=C) for N, C in _ROWS],
     cases.add_branch: [
         *(dict(N=N, C=C) for N, C in _ROWS),
@@ -99,9 +81,9 @@ SHAPES = {
     ],
     cases.bias_backward: [*(dict(N=N, C=C) for N, C in _ROWS), dict(N=601, C=40, accumulate=True)],
     cases.rotary: [
-        dict(B=3, T=1, H=1, D=2, start=4),
+        dict(B=3, T=1, H=1, D=2),
         dict(B=2, T=7, H=24, D=86),
-        dict(B=2, T=5, H=3, D=32, R=4, start=2, backward=True),
+        dict(B=2, T=5, H=3, D=32, R=4, backward=True),
         dict(B=1, T=3, H=5, D=128, backward=True),
         dict(B=2, T=3, H=2, D=24, G=3),
         dict(B=2, T=9, H=2, D=24, longest=4),
@@ -109,7 +91,7 @@ SHAPES = {
     cases.rotate_heads: [dict(B=2, T=5, H=3, D=32, R=4, backward=True, longest=3)],
     cases.silu_times_forward: _GATED[1:3],
     cases.silu_times_backward: _GATED[1:3],
-    cases.qk_norm_forward: [*_HEADS, *_TURNED_HEADS, dict(B=3, T=1, H=2, D=8, R=4, start=4)],
+    cases.qk_norm_forward: [*_HEADS, *_TURNED_HEADS, dict(B=3, T=2, H=2, D=8, R=4)],
     cases.qk_norm_backward: [
         *_HEADS,
         *_TURNED_HEADS,
@@ -193,16 +175,16 @@ SHAPES = {
     cases.embedding_forward: [
         dict(B=2, T=5, C=40, V=3, centred=True),
         dict(B=2, T=5, C=40, V=11, positions=False),
-        dict(B=1, T=1, C=5, V=300, start=3),
+        dict(B=1, T=1, C=5, V=300),
         dict(B=3, T=13, C=257, V=11),
         dict(B=3, T=13, C=257, V=11, longest=5, dropout=0.3),
         dict(B=2, T=13, C=40, V=11, longest=5, context=5),  # a row of DPO's pairs
     ],
     cases.embedding_backward: [
-        dict(B=2, T=5, C=40, V=11, positions=False),
+        dict(B=2, T=5, C=40, V=11),
         dict(B=1, T=1, C=5, V=300),
         dict(B=3, T=13, C=257, V=50),
-        dict(B=5, T=29, C=24, V=2, accumulate=True),
+        dict(B=5, T=29, C=24, V=2),
         dict(B=3, T=250, C=8, V=1),
     ],
     cases.sum_squares: [dict(N=1, P=1), dict(N=5, P=7), dict(N=30011, P=3)],

@@ -138,15 +138,6 @@ def _passes(elements, *calls, tuned=None):
     return count.bytes / (2 * elements)
 
 
-def test_folded_norms_make_six_passes_in_place_of_nine():
-    shape, tall = dict(N=256, C=256), {"layernorm_forward": tile_table.norm(64, 4)}
-    tall["layernorm_backward"] = tile_table.norm_backward(64, 4, 1)  # so that vectors hardly count
-    plain = (cases.layernorm_forward, shape), (cases.layernorm_backward, shape)
-    folded = (cases.normalize_forward, shape), (cases.normalize_backward, shape)
-    assert _passes(256 * 256, *plain, tuned=tall) == pytest.approx(9, abs=0.3)
-    assert _passes(256 * 256, *folded, tuned=tall) == pytest.approx(6, abs=0.3)
-
-
 @pytest.mark.parametrize(
     ("builder", "shape"),
     [

@@ -34,7 +34,6 @@ _FOR_MUON = {"muon_direction", "matrix_squares", "normalize_matrices", "muon_upd
 _FOR_QWEN = {"swiglu_forward", "swiglu_backward", "qk_norm_forward", "qk_norm_backward"}
 _BLAS = {"linear_forward", "linear_backward_input", "linear_backward_weight", "newton_schulz_step"}
 _BLAS |= {"linear_add"}
-_FOR_FOLDING = {"fold_forward", "fold_backward"}
 _FUSED_HEAD = {"target_logits", "linear_exp", "finish_losses", "scale_rows"}
 _TUNED = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942"]
 
@@ -228,7 +227,7 @@ def test_default_tiles_do_not_spill_and_load_128_bits(apart, target, head_size):
     if (target, head_size) == ("sm_90", 64):  # measured faster: see the tile table
         assert spills.pop("attention_backward_keys", 0) <= 8  # under any Triton
     assert spills == {}
-    streaming = _STREAMING | _FOR_NEOX | _FOR_MUON | _FOR_QWEN | _FOR_FOLDING
+    streaming = _STREAMING | _FOR_NEOX | _FOR_MUON | _FOR_QWEN
     assert [name for name, used in kernels if name in streaming and used.load_bits < 128] == []
 
 

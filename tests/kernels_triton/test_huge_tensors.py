@@ -44,8 +44,6 @@ _HUGE = [
     (cases.qk_norm_forward, dict(B=1, T=4, H=2, D=64, G=2), 4 * 4 * 2 * 64),
     (cases.qk_norm_backward, dict(B=1, T=4, H=2, D=64, G=2), 4 * 4 * 2 * 64),
     (cases.attention_backward, dict(B=1, T=128, H=1, D=64, G=2, bias=False), 128 * 2 * 64),
-    (cases.normalize_forward, dict(N=8, C=4096), 4096),
-    (cases.normalize_backward, dict(N=8, C=2048), 2048),
     (cases.subtract_row, dict(N=8, C=1024), 1024),
     (cases.likeliest_tokens, dict(N=5, V=50257, padding=47), 50304),
     (cases.rotary, dict(B=1, T=4, H=2, D=64), 4 * 3 * 2 * 64),
@@ -125,5 +123,5 @@ def test_embedding_reaches_the_last_row_of_a_huge_table():
     tokens = kernels_triton.zeros((1, 2), "int32").fill_(V - 1)
     out, positions = (kernels_triton.zeros((2, C), "float32") for _ in range(2))
     kernels_triton.embedding_forward(out, tokens, table, positions)
-    kernels_triton.embedding_backward(table, positions, out, tokens, accumulate=False)
+    kernels_triton.embedding_backward(table, out, tokens)
     np.testing.assert_array_equal(kernels_triton.download(table[-1]), np.full(C, 3.0))

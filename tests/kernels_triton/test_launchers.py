@@ -22,11 +22,9 @@ def _arguments(function):
 def test_both_packages_implement_the_interface_file_for_file():
     names = sorted(name for name in vars(Kernels) if not name.startswith("_"))
     library_only = "cross_entropy_backward rotate_heads silu_times_backward silu_times_forward"
-    library_only += " fold_backward fold_forward normalize_backward normalize_forward"
     assert k.__all__ == kernels_ref.__all__
-    # A launcher of the interface need not be public. One that is not of it must be.
-    assert set(k.__all__) - set(names) == set(library_only.split())
-    for name in {*names, *k.__all__}:
+    assert set(k.__all__) == {*names, *library_only.split()}
+    for name in k.__all__:
         kernel, twin = getattr(k, name), getattr(kernels_ref, name)
         assert _arguments(kernel) == _arguments(twin)
         assert name not in names or _arguments(getattr(Kernels, name)) == _arguments(twin)

@@ -86,8 +86,6 @@ def test_the_command_on_a_scripted_clock(monkeypatch, empty_cache, capsys):
 
     assert tune.main(f"{flags} --only nothing".split()) == 2
     assert "matches none of" in capsys.readouterr().err
-    assert tune.main(f"{flags} --only folded_norms".split()) == 0
-    assert "folded_norms is retired" in capsys.readouterr().err
     assert tune.main(f"{flags} --only gelu_forward".split()) == 0
     winner = {"gelu_forward": fastest}
     assert tile_store.load(backend.device, tiles.fingerprint()) == winner
