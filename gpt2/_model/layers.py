@@ -27,6 +27,7 @@ from gpt2._model.adapter import adapters_of
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.masks import Dropout
+from gpt2._model.narrow_matrix import NarrowMatrix, Widening
 from gpt2._model.parameters import Parameter
 from gpt2._model.rotary import rotary_table
 from gpt2._model.spec import Spec, initial_std
@@ -77,10 +78,15 @@ class Linear:
         self.adapters = adapters_of(name, setup)  # None without LoRA
         # A frozen layer with no adapters has no weight gradient, so nothing keeps its input for it.
         self.needs_input = self.weight.grad is not None or self.adapters is not None
+        self.products: Kernels | Widening = self.kernels
+        if isinstance(self.weight.value, NarrowMatrix):  # it is frozen, and stored in fewer bits
+            self.products = Widening(self.weight.value, setup.backend, setup.buffers, setup.N)
+        # Whether it is one plain product, which another layer's kernel may then take over.
+        self.is_plain = self.products is self.kernels and self.adapters is None
 
     def forward(self, out: Array, x: Array, *, add_bias: bool = True) -> None:
         bias = self.bias.value if add_bias and self.bias is not None else None
-        self.kernels.linear_forward(out, x, self.weight.value, bias)
+        self.products.linear_forward(out, x, self.weight.value, bias)
         if self.adapters is not None:
             self.adapters.forward(out, x)
 
@@ -91,7 +97,7 @@ class Linear:
 
     def backward_input(self, dx: Array, dout: Array) -> None:
         """dx = dout @ weight"""
-        self.kernels.linear_backward_input(dx, dout, self.weight.value)
+        self.products.linear_backward_input(dx, dout, self.weight.value)
         if self.adapters is not None:
             self.adapters.backward_input(dx, dout)
 
@@ -192,6 +198,12 @@ class Embedding:
         self.follows_tied_head = setup.config.tied_head
         self.parameters = setup.parameters
         self.masks, self.end = setup.masks, BranchEnd("embedding", None, setup)
+        if isinstance(self.wte.value, NarrowMatrix):
+            B, T = self.tokens_BT.shape
+            self.rows_NC = setup.buffers.scratch("wide", setup.N, setup.config.n_embd)
+            self.places_BT = setup.buffers.constant(
+                "places", lambda: np.arange(B * T).reshape(B, T)
+            )
 
     def set_tokens(self, tokens_BT: NDArray[Any]) -> None:
         """Upload the ids. Another rank's id becomes negative here, and so embeds as zeros."""
@@ -203,9 +215,16 @@ class Embedding:
         self.parameters.wait_for("wte", "wpe")
         # Only rank 0 adds the positions, so that the all-reduce counts them once.
         wpe_SC = value_of(self.wpe) if self.ranks.rank == 0 else None
+        tokens_BT, wte_VC, mean_row_C = self.tokens_BT, self.wte.value, self.mean_row_C
+        if isinstance(wte_VC, NarrowMatrix):  # only the batch's rows are widened, and in its order
+            self.kernels.widen(
+                self.rows_NC, *wte_VC.stored(slice(None)), bits=wte_VC.bits,
+                rows_N=tokens_BT.reshape(-1), mean_row_C=mean_row_C,
+            )  # fmt: skip
+            tokens_BT, wte_VC, mean_row_C = self.places_BT, self.rows_NC, None
         self.kernels.embedding_forward(
-            out_NC, self.tokens_BT, self.wte.value, wpe_SC,
-            mean_row_C=self.mean_row_C, positions_BT=self.masks.positions_BT,
+            out_NC, tokens_BT, wte_VC, wpe_SC,
+            mean_row_C=mean_row_C, positions_BT=self.masks.positions_BT,
             dropout=self.end.dropout.rate, seeds_B=self.end.dropout.seeds,
         )  # fmt: skip
         self.ranks.sum(out_NC)
@@ -506,7 +525,7 @@ class MLP:
 
     def _up_and_activation(self, normed_NC: Array) -> None:
         """One kernel is `up`, its bias and GELU. It stores `pre_NF` without the bias."""
-        if self.up.adapters:  # LoRA's term comes before GELU, so the fused kernel cannot be used
+        if not self.up.is_plain:
             self.up.forward(self.pre_NF, normed_NC, add_bias=False)
             self._activation()
             return
@@ -527,7 +546,7 @@ class MLP:
 
     def _backward_to_pre(self, dbranch_NC: Array, accumulate: bool) -> None:
         """One kernel goes back through `down`, GELU and the bias of `up`."""
-        if self.down.adapters:
+        if not self.down.is_plain:
             self.down.backward_input(self.dpre_NF, dbranch_NC)
             self.kernels.gelu_backward(
                 self.dpre_NF, grad_of(self.up.bias), self.pre_NF, value_of(self.up.bias),

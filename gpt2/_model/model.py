@@ -1,14 +1,12 @@
 """A model's weights on their device, from which the layers for any shape of batch are built."""
 
 import copy
-import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from gpt2._backend.choice import Backend
-from gpt2._backend.interface import Kernels
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.buffers import Buffers
 from gpt2._model.centring import CentredParameters
@@ -17,7 +15,6 @@ from gpt2._model.narrow_matrix import NarrowMatrix, bits_for
 from gpt2._model.parameters import FROZEN, ParameterGroup, Parameters, group_of
 from gpt2._model.spec import Layout
 from gpt2._model.transformer import Transformer
-from gpt2._model.widening import WideningKernels
 from gpt2._ranks.mesh import Mesh
 from gpt2._settings import Recompute
 
@@ -83,15 +80,10 @@ class Model:
         """Layers for B rows of T tokens. With a `recompute` of None they cannot run backward."""
         buffers = Buffers(self.backend, recompute)
 
-        def layers() -> _Layers:
-            backend, parameters = self.backend, self.parameters
-            if parameters.narrow:
-                kernels = WideningKernels(backend, parameters.narrow, buffers, B, T)
-                backend = dataclasses.replace(backend, kernels=cast(Kernels, kernels))
-            shared = self.config, self.additions, backend, parameters, self._needs_backward
-            return make_layers(LayerSetup(*shared, buffers, self.mesh.tensor, B, T, cache))
-
-        return buffers.build(layers)
+        shared = self.config, self.additions, self.backend, self.parameters, self._needs_backward
+        return buffers.build(
+            lambda: make_layers(LayerSetup(*shared, buffers, self.mesh.tensor, B, T, cache))
+        )
 
     def for_inference(self, B: int, T: int, cache: Cache | None = None) -> Transformer:
         return self.build(Transformer, B, T, None, cache)
