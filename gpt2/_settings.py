@@ -84,7 +84,7 @@ class Setting:
     check: Check | None
     on_resume: OnResume
     section: str  # the heading under which `--help` lists it
-    is_common: bool  # whether `train --help` opens with it
+    is_common: bool  # whether `train --help` shows it, and not only `--help-all`
     is_path: bool  # whether a program may give a Path for it
     metavar: str | None  # what `--help` calls its value
 

@@ -1,16 +1,52 @@
-"""List runs by their results and settings. The command is in `_cli/compare_command.py`."""
+"""List runs from best to worst, with the settings in which they differ.
 
+Runs are ranked by their bits per byte on held-out text. Unlike the loss, which
+is in nats a token, that compares between tokenizers.
+
+examples:
+  python -m gpt2.compare runs/small runs/large
+  python -m gpt2.compare runs/*
+"""
+
+import shlex
 import sys
 from collections.abc import Sequence
 
-from gpt2._cli.running import run_command
+from gpt2._cli.parser import Parser
+from gpt2._cli.running import command, harmless
+from gpt2._settings import as_flags
+from gpt2.comparing import compare
 
-__all__ = ["main"]
+_HEADINGS = ("bits per byte", "loss", "on bytes", "at step", "seconds")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command with these arguments, or the process's, and return its exit status."""
-    return run_command("compare", argv)
+def _shown(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+@command
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("compare", __doc__, "RUN...")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
+    summaries = compare(parser.parse_args(argv).runs)
+    width = max(len("run"), *(len(each.run) for each in summaries))
+
+    def print_row(name: str, cells: Sequence[str], flags: str) -> None:
+        pairs = zip(cells, _HEADINGS, strict=True)
+        numbers = "  ".join(cell.rjust(max(len(heading), 9)) for cell, heading in pairs)
+        print(harmless(f"{name:{width}}  {numbers}  {flags}".rstrip()))
+
+    print_row("run", _HEADINGS, "settings that differ")
+    for each in summaries:
+        cells = [
+            _shown(each.val_bits_per_byte, ".4f"),
+            _shown(each.val_loss, ".4f"),
+            _shown(each.val_bytes, ","),
+            _shown(each.step, ","),
+            _shown(each.seconds, ",.0f"),
+        ]
+        print_row(each.run, cells, shlex.join(as_flags(each.settings)))
+    return 0
 
 
 if __name__ == "__main__":

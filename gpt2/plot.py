@@ -1,16 +1,50 @@
-"""Draw the curves of one or several runs. The command is in `_cli/plot_command.py`."""
+"""Draw the loss, validation loss and throughput of one or several runs.
+
+examples:
+  python -m gpt2.plot runs/book
+  python -m gpt2.plot runs/small runs/large --x seconds --smooth 20 --out compared.svg
+"""
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from gpt2._cli.running import run_command
+from gpt2._cli.parser import Parser
+from gpt2._cli.running import command
+from gpt2.plotting import plot
 
-__all__ = ["main"]
 
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command with these arguments, or the process's, and return its exit status."""
-    return run_command("plot", argv)
+@command
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("plot", __doc__, "RUN... [options]")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a metrics.jsonl")
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        help="the .png, .svg or .pdf to write (default: plot.png, in the run's folder if there is "
+        "only one run)",
+    )
+    parser.add_argument(
+        "--x",
+        choices=("step", "tokens", "seconds"),
+        default="step",
+        help="the horizontal axis; seconds count the steps alone, without validating and saving "
+        "(default: step)",
+    )
+    parser.add_argument(
+        "--smooth",
+        type=int,
+        metavar="N",
+        help="draw the training loss and throughput as means of the last N steps; 1 draws them as "
+        "they are (default: smooth only a long run)",
+    )
+    parser.add_argument("--lr", action="store_true", help="also draw the learning rate")
+    args = parser.parse_args(argv)
+    first = Path(args.runs[0]).expanduser()
+    out = args.out or (first if len(args.runs) == 1 and first.is_dir() else Path()) / "plot.png"
+    plot(args.runs, out, x=args.x, smooth=args.smooth, lr=args.lr)
+    print(f"Wrote {out}")
+    return 0
 
 
 if __name__ == "__main__":

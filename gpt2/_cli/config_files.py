@@ -24,7 +24,7 @@ _MAX_CONFIG_BYTES = 1 << 20
 def _checked(key: str, value: Any) -> tuple[str, Any]:
     declared = settings_of(TrainConfig).get(key.replace("-", "_"))
     if declared is None:
-        raise UserError(f"{key} is not one of the options in `python -m gpt2.train --help`")
+        raise UserError(f"{key} is not one of the options in `python -m gpt2.train --help-all`")
     return declared.name, checked(declared, value)
 
 

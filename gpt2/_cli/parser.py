@@ -24,6 +24,7 @@ TOKENIZERS = (
     "gpt2, byte, a tokenizer.json, or a folder that has one or has vocab.json and merges.txt"
 )
 DATA = "files, folders, globs or URLs of the kinds that `train --data` takes"
+TEXT_FLAGS = ("encoding", "text_field", "document_separator")  # those that say how text is read
 
 
 def as_typed(text: str) -> str:

@@ -1,33 +1,18 @@
 """Running a command: its notices go to standard error, and each failure becomes an exit status."""
 
 import contextlib
-import importlib
+import functools
 import io
 import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpt2._ranks.launch import detect
+from gpt2._settings import IN_A_COMMAND
 from gpt2.errors import DeviceError, DivergedError, LostRankError, UserError
-
-COMMANDS = {
-    "train": "train a model, from random weights or from trained ones",
-    "sample": "continue a prompt",
-    "chat": "talk with a model",
-    "generate": "answer every record of a file",
-    "prepare": "tokenise text into llm.c's shards",
-    "tokenizer": "make a tokenizer from your own text",
-    "evaluate": "score a model on data and on benchmark tasks",
-    "export": "write a model for Hugging Face transformers, llama.cpp or llm.c",
-    "plot": "draw the curves of one or several runs",
-    "compare": "list runs by their results, and the settings in which they differ",
-    "verify": "check this trainer against llm.c",
-    "tune": "find the fastest tiles for this GPU",
-    "llmc": "train with llm.c's flags",
-}
 
 
 def harmless(text: str) -> str:
@@ -68,32 +53,28 @@ def _drop_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _run(name: str, argv: list[str]) -> int:
-    if detect().rank > 0:  # rank 0 gives the same notices
-        logging.getLogger("gpt2").setLevel(logging.ERROR)
-    from gpt2._settings import IN_A_COMMAND  # it imports NumPy, which `gpt2 --help` can do without
-
-    before = IN_A_COMMAND.set(True)
-    try:
-        status = int(importlib.import_module(f"gpt2._cli.{name}_command").run(argv))
-    except SystemExit as done:  # this is how argparse ends --help and --version
-        status = int(done.code or 0)
-    finally:
-        IN_A_COMMAND.reset(before)
-    sys.stdout.flush()
-    return status
+def command(run: Callable[[Sequence[str]], int]) -> Callable[..., int]:
+    """Make a command's `main`, which takes arguments or the process's, and gives its status."""
+    return functools.partial(_run_command, run)
 
 
-def run_command(name: str, argv: Sequence[str] | None) -> int:
-    """Call `run` in `gpt2/_cli/NAME_command.py` with these arguments, or else the process's."""
+def _run_command(run: Callable[[Sequence[str]], int], argv: Sequence[str] | None = None) -> int:
     _prepare_streams()
     loggers = [logging.getLogger(name) for name in ("gpt2", "kernels_cpu", "kernels_triton")]
     notices = _Notices()
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(notices)
+    before = IN_A_COMMAND.set(True)
     try:
-        return _run(name, sys.argv[1:] if argv is None else list(argv))
+        if detect().rank > 0:  # rank 0 gives the same notices
+            logging.getLogger("gpt2").setLevel(logging.ERROR)
+        try:
+            status = run(sys.argv[1:] if argv is None else list(argv))
+        except SystemExit as done:  # this is how argparse ends --help and --version
+            status = int(done.code or 0)
+        sys.stdout.flush()
+        return status
     except (UserError, DeviceError, DivergedError, LostRankError) as error:
         _tell(f"error: {error}")
         return 2 if isinstance(error, UserError) else 1
@@ -111,5 +92,6 @@ def run_command(name: str, argv: Sequence[str] | None) -> int:
         _drop_output()
         return 2
     finally:
+        IN_A_COMMAND.reset(before)
         for logger in loggers:
             logger.removeHandler(notices)

@@ -34,11 +34,12 @@ def add_all(parser: Parser, shown: Sequence[str] | None = None) -> None:
         "these flags, or from GPT-NeoX's YAML files. Later files override earlier ones, TOML "
         "overrides YAML, and flags override all",
     )
+    era = (
+        "which GPT-NeoX's defaults and cosine a --config in YAML means: that before or since "
+        "August 2023 (default: 2023 if the files have keys that only it knows)"
+    )
     sections[settings_of(TrainConfig)["optimizer"].section].add_argument(
-        "--neox-era",
-        choices=("2022", "2023"),
-        help="which GPT-NeoX's defaults and cosine a --config in YAML means: that before or since "
-        "August 2023 (default: 2023 if the files have keys that only it knows)",
+        "--neox-era", choices=("2022", "2023"), help=argparse.SUPPRESS if shown else era
     )
 
 
@@ -48,7 +49,7 @@ def config_from(flags: dict[str, Any]) -> TrainConfig:
     return TrainConfig(**given, stated=frozenset(given))
 
 
-def parse(argv: Sequence[str] | None, docstring: str | None = None) -> tuple[TrainConfig, bool]:
+def parse(argv: Sequence[str], docstring: str | None = None) -> tuple[TrainConfig, bool]:
     """Parse training's command line. Returns the settings, and whether this is a dry run."""
     parser = Parser("train", docstring)
     parser.add_argument(
@@ -56,7 +57,9 @@ def parse(argv: Sequence[str] | None, docstring: str | None = None) -> tuple[Tra
         action="store_true",
         help="print the plan, with its FLOPs, duration and memory, and do not train",
     )
-    add_all(parser)
+    parser.add_argument("--help-all", action="help", help="show every flag, and exit")
+    common = [name for name, declared in settings_of(TrainConfig).items() if declared.is_common]
+    add_all(parser, shown=common if {"--help", "-h"} & {*argv} else None)
     flags = vars(parser.parse_args(argv))
     dry_run = flags.pop("dry_run")
     return config_from(flags), dry_run

@@ -66,6 +66,10 @@ def test_help_opens_on_a_dozen_flags_and_names_all_there_is(capsys, monkeypatch)
     train.main(["--help"])
     shown = capsys.readouterr().out
     first = re.search(r"(?s)most runs need:\n(.*?)\n\n", shown)[1]
+    assert "--n-layer" not in shown and len(re.findall(r"(?m)^  -", shown)) < 20
+    train.main(["--help-all"])
+    everything = capsys.readouterr().out
+    assert all(f"  {flag(name)}" in everything for name in settings_of(TrainConfig))
     assert 10 <= len(re.findall(r"(?m)^  --", first)) <= 14
     assert all(name in first for name in (*PRESETS, *datasets.NAMES))
     assert set(RULES) == set(get_args(TrainConfig.__annotations__["optimizer"]))

@@ -12,7 +12,7 @@ from tests.gpt2.builders import SMALL_RUN, history, run
 COMMANDS = [
     path.stem
     for path in sorted((machine.ROOT / "gpt2").glob("[a-z]*.py"))
-    if '__all__ = ["main"]' in path.read_text(encoding="utf-8")
+    if "@command" in path.read_text(encoding="utf-8")
 ]
 
 
