@@ -12,8 +12,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, over_rows
 
-__all__ = ["adamw_update", "adjust_loss_scale", "plan_update"]
-
 _MAX_LOSS_SCALE = 2.0**40  # squares of scaled gradients stay far inside fp32
 
 

@@ -22,8 +22,6 @@ import numpy as np
 from kernels_ref._support.blocks import Array, column_sums, over_heads, quietly, spans, store
 from kernels_ref._support.dropout import is_kept
 
-__all__ = ["attention_backward", "attention_forward"]
-
 _BAND = 128
 _IS_FUTURE_QK = np.tri(_BAND, k=-1, dtype=bool).T
 

@@ -7,8 +7,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, quietly
 
-__all__ = ["attention_decode"]
-
 
 @quietly()
 def attention_decode(

@@ -6,8 +6,6 @@ from kernels_ref._support.blocks import Array, column_sums, over_rows, quietly, 
 from kernels_ref._support.dropout import drop
 from kernels_ref._support.residual import add_rows
 
-__all__ = ["add_branch", "bias_backward", "dropout_backward"]
-
 
 def add_branch(
     stream_NC: Array, residual_NC: Array, branch_NC: Array, bias_C: Array | None,

@@ -4,8 +4,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, quietly
 
-__all__ = ["subtract_row"]
-
 
 @quietly()
 def subtract_row(out_NC: Array, x_NC: Array, row_C: Array) -> None:

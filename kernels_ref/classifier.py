@@ -8,8 +8,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, over_rows, quietly
 
-__all__ = ["cross_entropy", "cross_entropy_backward", "logit_statistics", "split_cross_entropy"]
-
 
 def _targets_among(logits_NV: Array, targets_N: Array, vocab_size: int) -> tuple[Array, Array]:
     """Whether each target is one of the columns, and a column to look it up in either way."""

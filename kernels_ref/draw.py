@@ -10,8 +10,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, quietly
 
-__all__ = ["draw_tokens", "likeliest_tokens"]
-
 
 def likeliest_tokens(tokens_N: Array, logits_NV: Array, *, vocab_size: int) -> None:
     """Overwrite `tokens_N` with each row's first largest column, or -1 if any is not finite."""

@@ -5,8 +5,6 @@ import numpy as np
 from kernels_ref._support.blocks import Array, quietly
 from kernels_ref._support.dropout import drop
 
-__all__ = ["embedding_backward", "embedding_forward"]
-
 
 def _look_up(table: Array, ids: Array) -> Array:
     rows: Array = table.take(ids, 0, mode="clip")

@@ -13,8 +13,6 @@ import numpy as np
 from kernels_ref._support.blocks import Array, column_sums, over_rows, quietly, store_sum
 from kernels_ref._support.normal import cumulative_and_density
 
-__all__ = ["gelu_backward", "gelu_forward"]
-
 _LINEAR = math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
 

@@ -12,8 +12,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, over_rows
 
-__all__ = ["lamb_moments", "lamb_update"]
-
 _LEAST_RATIO, _MOST_RATIO = 0.01, 10.0
 
 

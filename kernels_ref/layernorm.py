@@ -11,8 +11,6 @@ import numpy as np
 from kernels_ref._support.blocks import Array, column_sums, over_rows, quietly, store, store_sum
 from kernels_ref._support.residual import add_rows
 
-__all__ = ["layernorm_backward", "layernorm_forward"]
-
 
 def _row_means(x_NC: Array) -> Array:
     return np.asarray(np.einsum("nc->n", x_NC) / x_NC.shape[1])  # quicker than mean on short rows

@@ -4,8 +4,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, quietly, spans
 
-__all__ = ["linear_add", "linear_backward_input", "linear_backward_weight", "linear_forward"]
-
 _PRODUCT_ELEMENTS = 1 << 21  # NumPy cannot add a product in place; this bounds the temporary
 
 

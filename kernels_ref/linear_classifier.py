@@ -4,8 +4,6 @@ from kernels_ref._support.blocks import Array
 from kernels_ref.classifier import cross_entropy
 from kernels_ref.linear import linear_backward_input, linear_backward_weight, linear_forward
 
-__all__ = ["linear_cross_entropy"]
-
 
 def linear_cross_entropy(
     losses_N: Array, dx_NC: Array, dweight_VC: Array, work_NV: Array,

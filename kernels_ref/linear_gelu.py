@@ -4,8 +4,6 @@ from kernels_ref._support.blocks import Array
 from kernels_ref.gelu import gelu_backward, gelu_forward
 from kernels_ref.linear import linear_backward_input, linear_forward
 
-__all__ = ["linear_gelu_backward", "linear_gelu_forward"]
-
 
 def linear_gelu_forward(
     out_NF: Array, pre_NF: Array, x_NC: Array, weight_FC: Array, bias_F: Array | None,

@@ -17,8 +17,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, over_matrices, over_rows
 
-__all__ = ["muon_direction", "muon_update", "newton_schulz_step", "normalize_matrices"]
-
 
 def muon_direction(
     direction_N: Array, m_N: Array, grads_N: Array, plan_3: Array, *, beta: float

@@ -4,8 +4,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array
 
-__all__ = ["skip_outliers"]
-
 
 def skip_outliers(
     plan_3: Array, scores_2: Array, window_2W: Array, seen_1: Array, values_2: Array,

@@ -10,8 +10,6 @@ import numpy as np
 from kernels_ref._support.blocks import Array, over_rows, quietly, store
 from kernels_ref.rotary import rotary
 
-__all__ = ["qk_norm_backward", "qk_norm_forward"]
-
 
 def _by_token(qkv_BT3HD: Array) -> Array:
     return qkv_BT3HD.reshape(-1, *qkv_BT3HD.shape[2:])

@@ -4,8 +4,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, over_rows, quietly, store
 
-__all__ = ["sum_squares", "total"]
-
 
 @quietly()
 def sum_squares(partials_P: Array, x_N: Array) -> None:

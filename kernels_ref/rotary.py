@@ -7,8 +7,6 @@ import numpy as np
 
 from kernels_ref._support.blocks import Array, over_rows
 
-__all__ = ["rotary", "rotate_heads"]
-
 
 def rotary(
     qkv_BT3HD: Array, turns_2SR: Array, *, backward: bool = False, positions_BT: Array | None = None

@@ -12,8 +12,6 @@ import numpy as np
 from kernels_ref._support.blocks import Array, over_rows
 from kernels_ref.gelu import _gelu, _slope
 
-__all__ = ["silu_times_backward", "silu_times_forward", "swiglu_backward", "swiglu_forward"]
-
 
 def silu_times_forward(out_NF: Array, gate_NF: Array, up_NF: Array) -> None:
     """Overwrite `out_NF` with silu(gate) * up."""

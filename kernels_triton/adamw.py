@@ -19,8 +19,6 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["adamw_update", "adjust_loss_scale", "plan_update"]
-
 _MAX_LOSS_SCALE = tl.constexpr(2.0**40)  # squares of scaled gradients stay far inside fp32
 
 

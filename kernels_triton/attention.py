@@ -26,8 +26,6 @@ from kernels_triton._support.launch import Sizes, scratch
 from kernels_triton._support.sum_rows import sum_rows
 from kernels_triton._support.window import describable, windows
 
-__all__ = ["attention_backward", "attention_forward"]
-
 
 def _masks(
     sizes: Sizes,

@@ -15,8 +15,6 @@ from kernels_triton._support import tiles
 from kernels_triton._support.attention_kernels import head_block
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["attention_decode"]
-
 
 @kernel
 def _attention_decode(

@@ -14,8 +14,6 @@ from kernels_triton._support.dropout import checked_rate, dropped, row_length
 from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.sum_rows import sum_rows
 
-__all__ = ["add_branch", "bias_backward", "dropout_backward"]
-
 
 @kernel
 def _add_branch(

@@ -8,8 +8,6 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["subtract_row"]
-
 
 @kernel
 def _subtract_row(

@@ -19,8 +19,6 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["cross_entropy", "cross_entropy_backward", "logit_statistics", "split_cross_entropy"]
-
 
 @triton.jit
 def _load(

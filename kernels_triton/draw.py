@@ -13,8 +13,6 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["draw_tokens", "likeliest_tokens"]
-
 
 @triton.jit
 def _load(

@@ -15,8 +15,6 @@ from kernels_triton._support import tiles
 from kernels_triton._support.dropout import checked_rate, dropped
 from kernels_triton._support.launch import Sizes, kernel, scratch
 
-__all__ = ["embedding_backward", "embedding_forward"]
-
 _SEGMENT = 64
 
 

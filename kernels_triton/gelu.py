@@ -17,8 +17,6 @@ from kernels_triton._support.gelu_forms import form, gelu, gelu_slope
 from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.sum_rows import sum_rows
 
-__all__ = ["gelu_backward", "gelu_forward"]
-
 
 @kernel
 def _gelu_forward(

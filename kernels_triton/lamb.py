@@ -17,8 +17,6 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["lamb_moments", "lamb_update"]
-
 
 @kernel
 def _lamb_moments(

@@ -21,8 +21,6 @@ from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.limits import MAX_WIDTH
 from kernels_triton._support.sum_rows import sum_rows
 
-__all__ = ["layernorm_backward", "layernorm_forward"]
-
 
 @kernel
 def _layernorm_forward(

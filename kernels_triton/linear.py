@@ -9,8 +9,6 @@ from torch import Tensor
 from kernels_triton._support import device
 from kernels_triton._support.launch import Sizes, scratch
 
-__all__ = ["linear_add", "linear_backward_input", "linear_backward_weight", "linear_forward"]
-
 _WIDENED_ROWS = 4096  # of a weight at a time, where BLAS cannot write fp32 from 16-bit operands
 
 

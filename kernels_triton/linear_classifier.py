@@ -29,8 +29,6 @@ from kernels_triton._support.window import describable, store_window, windows
 from kernels_triton.classifier import _weighted, cross_entropy
 from kernels_triton.linear import linear_backward_input, linear_backward_weight, linear_forward
 
-__all__ = ["linear_cross_entropy"]
-
 
 @triton.jit
 def _logits_of_one_row(

@@ -22,8 +22,6 @@ from kernels_triton._support.window import describable, load_window, store_windo
 from kernels_triton.gelu import gelu_backward, gelu_forward
 from kernels_triton.linear import linear_backward_input, linear_forward
 
-__all__ = ["linear_gelu_backward", "linear_gelu_forward"]
-
 
 @triton.jit
 def _epilogue(

@@ -11,18 +11,6 @@ from torch import Tensor
 
 from kernels_triton._support import device, graphs
 
-__all__ = [
-    "Snapshot",
-    "between_graphs",
-    "capture",
-    "clear",
-    "download",
-    "free_bytes",
-    "snapshot",
-    "upload",
-    "zeros",
-]
-
 # torch keeps pinned memory for reuse, so only batch-sized uploads go through it, not weights.
 _MAX_PINNED_BYTES = 1 << 21
 

@@ -12,8 +12,6 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel, scratch
 
-__all__ = ["muon_direction", "muon_update", "newton_schulz_step", "normalize_matrices"]
-
 _PARTIAL_SUMS = 32  # the programs that share the norm of one matrix
 
 

@@ -15,8 +15,6 @@ from torch import Tensor
 
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["skip_outliers"]
-
 
 @triton.jit
 def _score(

@@ -22,8 +22,6 @@ from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.sum_rows import sum_rows
 from kernels_triton.rotary import rotary
 
-__all__ = ["qk_norm_backward", "qk_norm_forward"]
-
 
 @triton.jit
 def _heads(

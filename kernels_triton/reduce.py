@@ -10,8 +10,6 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["sum_squares", "total"]
-
 
 @kernel
 def _sum_squares(partials: tl.tensor, x: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from kernels_triton._tuning import stand_in, workloads
 from kernels_triton._tuning.survey import compile_all
 
-__all__ = ["main"]
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(

@@ -12,8 +12,6 @@ from torch import Tensor
 from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["rotary", "rotate_heads"]
-
 
 @kernel
 def _rotary(

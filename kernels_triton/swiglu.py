@@ -17,8 +17,6 @@ from kernels_triton._support.gelu_forms import gelu as gelu_of
 from kernels_triton._support.gelu_forms import gelu_slope
 from kernels_triton._support.launch import Sizes, kernel
 
-__all__ = ["silu_times_backward", "silu_times_forward", "swiglu_backward", "swiglu_forward"]
-
 
 @triton.jit
 def _patch(
