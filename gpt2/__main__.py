@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from gpt2._cli.parser import VERSION
+from gpt2 import __version__
 from gpt2._cli.running import command
 from gpt2.errors import UserError
 
@@ -46,7 +46,7 @@ examples:
 def _overview(argv: Sequence[str]) -> int:
     first = argv[0] if argv else "--help"
     if first == "--version":
-        print(VERSION)
+        print(f"gpt2 {__version__}")
     elif first in ("--help", "-h", "help"):
         print(_HELP.format("\n".join(f"  {name:11}{text}" for name, text in COMMANDS.items())))
     else:
@@ -58,9 +58,12 @@ def _overview(argv: Sequence[str]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that the first argument names, and return its exit status."""
     words = sys.argv[1:] if argv is None else list(argv)
-    if words and words[0] in COMMANDS:
-        return int(importlib.import_module(f"gpt2.{words[0]}").main(words[1:]))
-    return _overview(words)
+    try:
+        if words and words[0] in COMMANDS:
+            return int(importlib.import_module(f"gpt2.{words[0]}").main(words[1:]))
+        return _overview(words)
+    except KeyboardInterrupt:  # during the imports
+        return 130
 
 
 if __name__ == "__main__":

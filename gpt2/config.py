@@ -763,6 +763,8 @@ class TrainConfig(DataConfig):
         on_resume=_ANNOUNCE,
         metavar="H",
     )
+    # DiLoCo's 0.7 and 0.9 overshoot in a small run. After 2,000 steps in rounds of 20, a Llama of
+    # 4 layers and width 128 has a loss of 1.697 with them, 1.627 with these, and 1.597 on one rank.
     outer_lr: float = _ranks(
         0.8,
         "with --local-steps, the rate at which the averaged change moves the shared weights",

@@ -1,4 +1,4 @@
-"""The manual's code runs offline and does its job, and its links and flags exist."""
+"""The code of the manual, and of each released one, does its job. Its links and flags exist."""
 
 import gzip
 import json
@@ -19,11 +19,11 @@ from tokenizers import Tokenizer
 
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.sampling import Sampler
-from tests import machine
+from tests import flags_page, machine
 from tests.gpt2.builders import read_metrics, run
-from tests.released.surface import flags_of
+from tests.released import manuals
 
-PAGES = [machine.ROOT / "README.md", *sorted((machine.ROOT / "docs").glob("*.md"))]
+PAGES = manuals.pages_in(machine.ROOT)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 _NOT_HERE = re.compile(r"\b(pip install|pytest)\b|#.*\b(needs|downloads)\b")
@@ -36,16 +36,16 @@ torchrun() {{ python -m torch.distributed.run "$@"; }}
 """
 
 
-def blocks_of(page):
-    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"))
-
-
 def lines_of(block):
     return block.replace("\\\n", " ").splitlines()
 
 
-def offline_commands(page):
-    for language, block in blocks_of(page):
+def blocks_of(page):
+    return manuals.blocks_of(page.read_text(encoding="utf-8"))
+
+
+def offline_commands(blocks):
+    for language, block in blocks:
         if language == "python":
             yield f"python -c {shlex.quote(block)}"
         elif language == "sh" and not block.startswith("#!"):  # that is for Slurm
@@ -163,17 +163,28 @@ def a_users_folder(in_an_empty_folder, empty_cache):
     assert run("--data book.txt --steps 2 --out runs/book") == 0
 
 
+def _sessions():
+    """Each page's commands. A released page runs as far as it has any that no later manual has."""
+    pages = {page.stem: blocks_of(page) for page in PAGES}
+    for release, manual in manuals.released().items():
+        pages |= {f"{release}-{name}": blocks for name, blocks in manual["blocks"].items()}
+    seen = set()
+    for name, blocks in pages.items():
+        commands = list(offline_commands(blocks))
+        if new := [index for index, command in enumerate(commands) if command not in seen]:
+            yield pytest.param(commands[: new[-1] + 1], id=name)
+        seen.update(commands)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the commands are for a POSIX shell")
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(offline_commands(page))], ids=lambda page: page.stem
-)
-def test_offline_commands_do_their_job(page, a_users_folder, tmp_path):
+@pytest.mark.parametrize("commands", list(_sessions()))
+def test_offline_commands_do_their_job(commands, a_users_folder, tmp_path):
     if missing := [name for name in ("gguf", "matplotlib", "tensorboard") if not find_spec(name)]:
         pytest.skip(f"needs {missing[0]}")
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
     environment |= {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    for command in offline_commands(page):
+    for command in commands:
         print(command)  # a failure's report ends with the command that failed
         checks = [check for pattern, check in _CHECKS.items() if re.search(pattern, command)]
         assert checks, "add this kind of command to _CHECKS"
@@ -187,14 +198,31 @@ def test_offline_commands_do_their_job(page, a_users_folder, tmp_path):
             check(command, done.stdout.decode(errors="replace"), written)
 
 
-@every_page
-def test_commands_and_settings_have_real_flags(page):
-    for language, block in blocks_of(page):
+def _assert_real_flags(blocks):
+    for language, block in blocks:
         if language == "toml":
             TrainConfig(**{key.replace("-", "_"): x for key, x in tomllib.loads(block).items()})
-        for name, rest in re.findall(r"-m (gpt2\.\w+)([^#\n]*)", "\n".join(lines_of(block))):
+        for name, rest in re.findall(r"-m gpt2\.(\w+)([^#\n]*)", "\n".join(lines_of(block))):
             used = {word for word in rest.split() if word.startswith("-")}
-            assert used <= set(flags_of(import_module(name))), name + rest
+            assert used <= flags_page.flags_of(name), name + rest
+
+
+@every_page
+def test_commands_and_settings_have_real_flags(page):
+    _assert_real_flags(blocks_of(page))
+
+
+@pytest.mark.parametrize("release", manuals.released())
+def test_the_flags_of_a_released_manual_are_still_taken(release):
+    manual = manuals.released()[release]
+    for blocks in manual["blocks"].values():
+        _assert_real_flags(blocks)
+    assert set(manual["flags"]) <= flags_page.all_flags()
+
+
+def test_the_page_of_flags_is_current():
+    written = flags_page.PATH.read_text(encoding="utf-8")
+    assert written == flags_page.page(), "run `python -m tests.flags_page`"
 
 
 def _anchors(page):

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpt2._ranks.launch import detect
-from gpt2._settings import IN_A_COMMAND
 from gpt2.errors import DeviceError, DivergedError, LostRankError, UserError
 
 
@@ -59,6 +58,8 @@ def command(run: Callable[[Sequence[str]], int]) -> Callable[..., int]:
 
 
 def _run_command(run: Callable[[Sequence[str]], int], argv: Sequence[str] | None = None) -> int:
+    from gpt2._settings import IN_A_COMMAND  # it imports NumPy, which may take a while
+
     _prepare_streams()
     loggers = [logging.getLogger(name) for name in ("gpt2", "kernels_cpu", "kernels_triton")]
     notices = _Notices()

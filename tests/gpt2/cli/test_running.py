@@ -98,16 +98,8 @@ def test_redirected_output_is_utf_8_in_any_locale(monkeypatch):
     assert "東京" in Path("out").read_text(encoding="utf-8")
 
 
-def test_ctrl_c_during_the_imports_gives_its_status():
-    code = """
-import sys
-class Interrupting:
-    def find_spec(self, name, *_):
-        if name == "numpy":
-            raise KeyboardInterrupt
-sys.meta_path.insert(0, Interrupting())
-from gpt2.__main__ import main
-sys.exit(main(["train"]))
-"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+@pytest.mark.parametrize("command", ["gpt2 train", "gpt2.train --steps 1"])
+def test_ctrl_c_during_the_imports_gives_its_status(command, in_an_empty_folder):
+    Path("numpy.py").write_text("raise KeyboardInterrupt")
+    done = subprocess.run([sys.executable, "-m", *command.split()], capture_output=True)
     assert (done.returncode, done.stderr) == (130, b"")
