@@ -9,7 +9,7 @@ RMSNorm is the same with no mean and no bias: pass None for both.
 import numpy as np
 
 from kernels_ref._support.blocks import Array, column_sums, over_rows, quietly, store, store_sum
-from kernels_ref._support.residual import add_rows
+from kernels_ref.branch import add_rows
 
 
 def _row_means(x_NC: Array) -> Array:

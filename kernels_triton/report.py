@@ -9,7 +9,7 @@ import argparse
 from collections.abc import Sequence
 
 from kernels_triton._tuning import stand_in, workloads
-from kernels_triton._tuning.survey import compile_all
+from kernels_triton._tuning.resources import compile_all
 
 
 def main(argv: Sequence[str] | None = None) -> None:

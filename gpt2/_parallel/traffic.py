@@ -3,8 +3,7 @@
 from gpt2._backend.choice import ITEMSIZES
 from gpt2._model.model import Model
 from gpt2._parallel.reducing import shares_token_gradients
-from gpt2._train.matrix_batches import batches_of
-from gpt2._train.muon import direction_dtype
+from gpt2._train.muon import batches_of, direction_dtype
 from gpt2._train.step import StepShape
 
 

@@ -1,13 +1,17 @@
 """What the compiler made of a kernel: registers, spills, shared memory and key instructions."""
 
+import dataclasses
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import triton
+
+from kernels_triton._tuning import stand_in, workloads
 
 
 @dataclass(frozen=True)
@@ -74,3 +78,19 @@ def _amd(kernel: Any) -> Resources:
         uses_tf32=bool(re.search(r"v_mfma\w*xf32", assembly)),
         fuses_multiply_add=kernel.metadata.enable_fp_fusion,
     )
+
+
+def compile_all(
+    target: str, shape: workloads.Shape, functions: Sequence[str] = workloads.NAMES
+) -> Iterator[tuple[str, Resources]]:
+    """The name and resources of each distinct kernel that these functions launch."""
+    if target == "sm_75" and shape.dtype == "bfloat16":
+        shape = dataclasses.replace(shape, dtype="float16")  # as the trainer does there
+    seen = set()
+    for function in functions:
+        with stand_in.compiling_for(stand_in.TARGETS[target]) as launches:
+            workloads.build(function, shape).run()
+        for launch in launches:
+            if launch.kernel.hash not in seen:
+                seen.add(launch.kernel.hash)
+                yield launch.kernel.name.lstrip("_"), inspect(launch.kernel)

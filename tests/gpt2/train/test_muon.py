@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._train import matrix_batches
+from gpt2._train import muon
 from gpt2._train.muon import is_block_matrix
 from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
@@ -143,7 +143,7 @@ def test_the_embeddings_rate_changes_its_update_alone(optimizer):
 
 def test_the_size_of_the_batches_changes_nothing(monkeypatch):
     _, together = steps_on(("numpy", "float32"))
-    monkeypatch.setattr(matrix_batches, "_BATCH_ELEMENTS", 3 * SMALL.n_embd**2)
+    monkeypatch.setattr(muon, "_BATCH_ELEMENTS", 3 * SMALL.n_embd**2)
     _, apart = steps_on(("numpy", "float32"))
     np.testing.assert_equal(apart[-1][1], together[-1][1])
 
@@ -192,7 +192,7 @@ def test_each_matrix_has_one_owner_and_each_message_a_taker(data, tensor, zero):
         model = model_for(SMALL, Ledger().backend("float32"), groups, mesh)
         buckets = [x for x in model.parameters.buckets if is_block_matrix(x.specs[0])]
         elements = 0
-        for number, batch in enumerate(matrix_batches.batches_of(buckets, mesh)):
+        for number, batch in enumerate(muon.batches_of(buckets, mesh)):
             owned += batch.owned_matrices
             filled = np.zeros(batch.buffer_size, int)
             for place in [x.in_buffer for x in (*batch.pieces, *batch.from_holders)]:
