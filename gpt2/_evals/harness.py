@@ -17,9 +17,9 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from gpt2._data.files import documents
-from gpt2._data.files.text import read_text
 from gpt2._evals.scorer import Report, Scorer
 from gpt2._inference.loaded_model import LoadedModel
+from gpt2._io.text import read_text
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpt2._data.files import documents, locations, sorting_files, text
+from gpt2._data.files import documents, locations, sorting_files
 from gpt2._data.files.documents import Documents, Reading
 from gpt2._data.files.locations import Found, Location
 from gpt2._data.files.shards import Shard
@@ -24,6 +24,7 @@ from gpt2._data.tokens.corpus import Corpus
 from gpt2._data.tokens.feed import Feed
 from gpt2._data.tokens.opener import Opener
 from gpt2._formats.format_2 import OldReading
+from gpt2._io import text
 from gpt2._settings import settings_of
 from gpt2._tokenizer.tokenizer_files import TokenizerFiles
 from gpt2._tokenizer.tokenizers import FileTokenizer

@@ -12,11 +12,11 @@ from gpt2._data.chat.account import Account
 from gpt2._data.chat.answers import AnswerFinder
 from gpt2._data.chat.conversations import Conversation, Form
 from gpt2._data.chat.example_files import MOST_BYTES, beyond_limits
-from gpt2._data.files import records, text
+from gpt2._data.files import records
 from gpt2._data.files.records import Record
 from gpt2._data.tokens.opener import Opener
 from gpt2._inference.loaded_model import LoadedModel, Prompt
-from gpt2._io import files
+from gpt2._io import files, text
 from gpt2.errors import UserError
 
 

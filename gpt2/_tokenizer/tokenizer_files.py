@@ -70,6 +70,14 @@ class TokenizerFiles:
             return {}
         return parse_json(f"the {name} of {self.origin}", self.contents[name])
 
+    def _text(self, name: str) -> str:
+        path = f"the {name} of {self.origin}"
+        refuse_lfs_pointer(path, self.contents[name])
+        try:
+            return self.contents[name].decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise UserError(f"{path} is not UTF-8 at byte {error.start:,}: save it so") from error
+
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         """tokenizer_config.json, merged with the special_tokens_map.json of older models."""
@@ -101,7 +109,7 @@ class TokenizerFiles:
     @property
     def chat_template(self) -> Any:
         if TEMPLATE in self.contents:
-            return self.contents[TEMPLATE].decode("utf-8-sig", "replace").replace("\r\n", "\n")
+            return self._text(TEMPLATE).replace("\r\n", "\n")
         return self.config.get("chat_template")
 
     def _extra_special_tokens(self) -> list[dict[str, Any]]:
@@ -145,8 +153,7 @@ class TokenizerFiles:
 
     @functools.cached_property
     def vocab_and_merges(self) -> tuple[dict[str, int], list[tuple[str, str]]]:
-        vocab, raw = self._json(VOCAB), self.contents[MERGES]
-        refuse_lfs_pointer(f"the {MERGES} of {self.origin}", raw)
+        vocab, text = self._json(VOCAB), self._text(MERGES)
         mismatch = f"the {VOCAB} of {self.origin} does not match its {MERGES}"
         if not all(type(number) is int and 0 <= number < 2**32 for number in vocab.values()):
             raise UserError(f"the {VOCAB} of {self.origin} must give each token a number")
@@ -156,7 +163,7 @@ class TokenizerFiles:
                 f"GPT-2's style: save the tokenizer as a {WHOLE}"
             )
         merges = []
-        for number, line in enumerate(raw.decode("utf-8-sig", "replace").split("\n"), 1):
+        for number, line in enumerate(text.split("\n"), 1):
             pair = line.split()
             if not pair or line.startswith("#version"):
                 continue
@@ -176,10 +183,9 @@ class TokenizerFiles:
             if tokenizer.token_to_id(END_OF_TEXT) is not None:
                 tokenizer.add_special_tokens([END_OF_TEXT])
             return tokenizer
-        name = f"the {WHOLE} of {self.origin}"
-        refuse_lfs_pointer(name, self.contents[WHOLE])
+        name, text = f"the {WHOLE} of {self.origin}", self._text(WHOLE)
         try:
-            tokenizer = Tokenizer.from_str(self.contents[WHOLE].decode("utf-8-sig"))
+            tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing more specific
             raise UserError(f"{name} is not a tokenizer: {error}") from error
         tokenizer.no_truncation()

@@ -1,4 +1,4 @@
-"""The datasets that `--data` knows by name."""
+"""The datasets that `--data` knows by name, and the text that a run takes without it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gpt2._tokenizer.tokenizer_files import END_OF_TEXT
 from gpt2._tokenizer.tokenizers import Tokenizer
+from gpt2.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -60,3 +61,16 @@ def shakespeare_ids(
         held_out = len(tokenizer.encode(*documents[: len(documents) // 10]))
     validation, training = np.split(tokenizer.encode(*documents), [held_out])
     return training, validation
+
+
+def builtin_text() -> str:
+    """About half a megabyte of English that every Python ships: the topics of `help()`."""
+    try:
+        from pydoc_data.topics import topics
+    except ImportError as error:
+        raise UserError(
+            "this Python lacks its pydoc_data, the default text: pass --data"
+        ) from error
+    # Several topics repeat whole paragraphs, which would leak into the validation split.
+    paragraphs = (part for name in sorted(topics) for part in topics[name].split("\n\n"))
+    return "\n\n".join(dict.fromkeys(paragraphs))

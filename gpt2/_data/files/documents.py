@@ -14,8 +14,8 @@ from typing import IO, Any, ClassVar
 
 from gpt2._data.files import records
 from gpt2._data.files.records import Header, Record
-from gpt2._data.files.text import decoded, refusing_junk
 from gpt2._io.files import reading
+from gpt2._io.text import decoded
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -83,6 +83,25 @@ def _clean_errors(name: str) -> Iterator[None]:
         raise UserError(f"cannot read {name} ({error}): copy or download it again") from error
 
 
+def _refusing_junk(pieces: Iterator[str], name: str) -> Iterator[str]:
+    """Pass text through, but refuse a server's login page or a long run of zero bytes."""
+    is_download = "://" in name and not re.search(r"\.(x?html?|php|aspx?)$", name, re.IGNORECASE)
+    seen = 0
+    for piece in pieces:
+        if not seen and is_download and re.match(r"\s*<(!doctype html|html)", piece, re.IGNORECASE):
+            raise UserError(
+                f"{name} answered with a web page, such as one to sign in, and not with the file. "
+                "Use the address of the raw file; to train on the page itself, save it first"
+            )
+        if (at := piece.find("\0" * 64)) >= 0:
+            raise UserError(
+                f"{name} has a run of zero bytes at character {seen + at:,}, as a broken copy "
+                "leaves: copy or download it again, or remove them"
+            )
+        seen += len(piece)
+        yield piece
+
+
 def _text_of(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str] | None:
     """The file's text in pieces, or None if it is Parquet."""
     start = file.read(16)
@@ -141,7 +160,7 @@ class Reading:
         return f'Only the "{self.field}" of {name} is read, and not its {", ".join(others[:30])}.'
 
     def _open_text(self, pieces: Iterator[str], name: str) -> Documents:
-        pieces, suffix = refusing_junk(pieces, name), suffix_of(name)
+        pieces, suffix = _refusing_junk(pieces, name), suffix_of(name)
         if suffix in JSON_SUFFIXES:
             return self._as_json(pieces, name)
         if suffix in TABLE_SUFFIXES:
@@ -197,7 +216,7 @@ class Reading:
             if (pieces := _text_of(file, name, self.encoding)) is None:
                 yield from records.from_parquet(records.open_parquet(file, name), name)
                 return
-            pieces, suffix = refusing_junk(pieces, name), suffix_of(name)
+            pieces, suffix = _refusing_junk(pieces, name), suffix_of(name)
             start = next(pieces, "")
             pieces = itertools.chain([start], pieces)
             # Excel gives its tab-separated tables the extension .txt.

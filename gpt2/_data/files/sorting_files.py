@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpt2._data.files import documents, text
+from gpt2._data.files import documents
 from gpt2._data.files.locations import Location, base_name, name_of
+from gpt2._io import text
 
 ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json", re.IGNORECASE

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt2._data.files import documents, llmc_header, shards, text
+from gpt2._data.files import documents, llmc_header, shards
 from gpt2._data.files.shards import Shard
+from gpt2._io import text
 from gpt2._io.files import reading
 from gpt2.config import DataConfig
 from gpt2.errors import UserError

@@ -10,22 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from gpt2._data.files import (
-    datasets,
-    documents,
-    locations,
-    megatron,
-    sorting_files,
-    text,
-    token_files,
-)
+from gpt2._data.files import datasets, documents, locations, megatron, sorting_files, token_files
 from gpt2._data.files.documents import Reading
 from gpt2._data.files.downloads import Downloads
 from gpt2._data.files.locations import Found, Location, base_name, describe, name_of
 from gpt2._data.files.shards import Shard
 from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, RemoteCorpus, SourceFile, TextCorpus
 from gpt2._data.tokens.token_store import TokenStore
-from gpt2._io import files
+from gpt2._io import files, text
 from gpt2._io.background import Background, Progress, Watcher
 from gpt2._settings import flag, shares
 from gpt2._tokenizer.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
@@ -109,7 +101,7 @@ class Opener:
         training, validation = Files(self.how), Files(self.how)
         if not patterns:
             name = "Python's help text"
-            shard = Shard.of(name, self.tokenizer.encode(text.builtin_text()))
+            shard = Shard.of(name, self.tokenizer.encode(datasets.builtin_text()))
             training.shards.append((SourceFile(name, None, name, documents.PLAIN_TEXT), shard))
         for pattern in patterns:
             if pattern == datasets.SHAKESPEARE:

@@ -20,13 +20,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.files import llmc_header, shards, text
+from gpt2._data.files import llmc_header, shards
 from gpt2._data.files.documents import Reading
 from gpt2._data.files.locations import Location, name_of
 from gpt2._data.files.shards import Shard
 from gpt2._data.tokens import chunks
 from gpt2._data.tokens.token_stream import Encoded, TokenStream
-from gpt2._io import files
+from gpt2._io import files, text
 from gpt2._io.background import Background, Progress
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._data.files import text
+from gpt2._io import text
 from gpt2.errors import UserError
 from tests import machine
 from tests.gpt2.data.builders import tokens_of

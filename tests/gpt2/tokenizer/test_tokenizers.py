@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpt2._tokenizer.tokenizer_files import TokenizerFiles
 from gpt2.errors import UserError
 from tests.gpt2.builders import (
     write_tokenizer,
@@ -72,3 +73,10 @@ def test_characters_print_whole(text, junk):
     stream = TextStream(ByteTokenizer())
     assert [piece for byte in text.encode() if (piece := stream.add(byte))] == list(text)
     assert "".join(map(stream.add, junk)) + stream.rest() == junk.decode("utf-8", "replace")
+
+
+@pytest.mark.parametrize("name", ["merges.txt", "chat_template.jinja"])
+def test_a_file_that_is_not_utf_8_is_refused(name):
+    files = TokenizerFiles("words", {**ByteTokenizer().files(), name: "café".encode("cp1252")})
+    with pytest.raises(UserError, match=f"the {name} of words is not UTF-8 at byte 3"):
+        _ = files.vocab_and_merges, files.chat_template

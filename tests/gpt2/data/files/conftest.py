@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpt2._data.files import text
+from gpt2._io import text
 
 
 @pytest.fixture

@@ -56,6 +56,14 @@ def test_text_gives_the_same_tokens_however_it_was_saved(tiny_pieces, saved_as, 
     assert tokens_of(path, encoding="cp1252" if saved_as == "cp1252" else None) == as_bytes(TEXT)
 
 
+@pytest.mark.parametrize(("saved_as", "named"), [("utf-8-sig", "UTF8"), ("utf-16", "utf-16-le")])
+def test_a_byte_order_mark_must_agree_with_the_flag(saved_as, named):
+    path = write("a.txt", TEXT.encode(saved_as))
+    assert tokens_of(path, encoding=named) == as_bytes(TEXT)
+    with pytest.raises(UserError, match="so it is not cp1252: drop --encoding"):
+        tokens_of(path, encoding="cp1252")
+
+
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\n \n\n", "\n\ufeff"])
 @pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_lines_give_the_same_tokens_however_they_were_saved(tiny_pieces, saved_as, line_end):
