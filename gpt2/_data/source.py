@@ -4,6 +4,7 @@
 chats.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,6 +18,8 @@ from gpt2._data.state import DataState, Piece
 from gpt2._ranks.mesh import Mesh
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +53,7 @@ class BatchSource(Protocol):
 
     plan: BatchPlan
     has_documents: bool  # whether the model has seen end-of-text tokens; known after `check`
-    logs_val_tokens: bool = True  # whether metrics.jsonl gives each validation's token count
+    has_other_tokens = False  # whether an upgraded run's data now reads otherwise; likewise
 
     def training_batch(self, step: int) -> Batch:
         """This data-parallel rank's rows of a step, which counts from 1."""
@@ -70,6 +73,13 @@ class BatchSource(Protocol):
 
     def check(self) -> None:
         """Wait for the first rows, and refuse bad or changed data. All ranks call it together."""
+
+    def _go_on_with_other_tokens(self) -> None:
+        self.has_other_tokens = True
+        log.warning(
+            "An earlier release began this run, and its data now gives other tokens: today's rules "
+            "read it differently, or it has changed. The run goes on with these tokens."
+        )
 
     def describe(self) -> str:
         """The lines about the data in the report at the start of a run."""

@@ -8,6 +8,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+ALL_FILES = -1  # as a piece's `last_file`: the start of all the data, in files yet to be counted
+
 
 class Piece(NamedTuple):
     """The first `tokens` tokens of the files `first_file` to `last_file`, read as one text."""
@@ -39,7 +41,7 @@ class FeedState:
 class DataState:
     """The state of all the data. It is empty for a `Trainer`, whose caller supplies the batches."""
 
-    began_in_format: int = 3  # the format version whose rules for reading and splitting apply
+    began_in_format: int = 3  # the format version whose rules for reading gave the checksums below
     is_field_named: bool = False  # whether the user gave --text-field
 
     # For a run on text or token ids:
@@ -49,11 +51,16 @@ class DataState:
 
     # For a run on questions or chats:
     examples_sha256: str = ""  # a checksum of all their tokens
-    holds_out_examples: bool = False
+    holds_out_examples: bool | list[int] = False  # an upgraded run lists their records' checksums
 
     @property
     def is_known(self) -> bool:
         return bool(self.feeds or self.examples_sha256)
+
+    @property
+    def is_upgraded(self) -> bool:
+        """Whether an earlier release read the data, by rules that may have given other tokens."""
+        return self.began_in_format < DataState.began_in_format
 
     @staticmethod
     def of(stored: dict[str, Any]) -> "DataState":

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.state import DataState
-from gpt2._formats import format_1
+from gpt2._formats import upgrades
 from gpt2._formats.tensor_file import TensorFiles
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, parse_json, read_small, sha256_of, sync
@@ -197,10 +197,7 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
     fields = _read_manifest(folder / MANIFEST)
     try:
         files, name = fields["files"], fields["tokenizer"]
-        if fields["format_version"] == 1:
-            fields = format_1.upgraded_manifest(fields)
-        fields = {"lora": None, "base": None, "replicas": []} | fields
-        fields = {"generation_config": {}, "validation_checksum": None, "began_as": None} | fields
+        fields = upgrades.upgrade(fields)
         stored = {each.name: fields[each.name] for each in dataclasses.fields(Manifest)}
         stored["data"] = DataState.of(fields["data"])
         stored["model"] = ModelConfig(**fields["model"])

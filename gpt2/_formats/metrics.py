@@ -105,9 +105,9 @@ class Validations:
 
     def comparable(self) -> list[Record]:
         """The records that scored the usual number of tokens. A run's last may score more."""
-        counts = Counter(record.get("val_tokens") for record in reversed(self.records))
+        counts = Counter(x["val_tokens"] for x in reversed(self.records) if "val_tokens" in x)
         usual = max(counts, key=counts.__getitem__, default=None)
-        return [record for record in self.records if record.get("val_tokens") == usual]
+        return [record for record in self.records if record.get("val_tokens", usual) == usual]
 
     def best_first(self) -> list[Record]:
         finite = [record for record in self.comparable() if math.isfinite(record["val_loss"])]

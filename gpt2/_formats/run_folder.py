@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpt2._formats import checkpoint, format_1
+from gpt2._formats import checkpoint, upgrades
 from gpt2._formats.metrics import Metrics, Validations
 from gpt2._io import files
 from gpt2.errors import UserError
@@ -105,7 +105,7 @@ class RunFolder:
         settings = files.read_json(self.settings_path)
         checkpoint.require_known_version(self.settings_path, settings)
         version = settings.pop("format_version")
-        return format_1.upgraded_settings(settings) if version == 1 else settings
+        return upgrades.upgrade_settings(settings) if version == 1 else settings
 
     def require_own(self) -> None:
         """Refuse a folder in which another program has put a settings.json."""
@@ -113,12 +113,8 @@ class RunFolder:
             self.read_settings()
 
     def require_no_lost_checkpoints(self) -> None:
-        """Refuse to restart a run whose folder of checkpoints has been moved away.
-
-        A run creates that folder when it starts. In format 1 it did so only at its first save.
-        """
-        version = files.read_json(self.settings_path).get("format_version")
-        if version != 1 and not (self.path / _CHECKPOINTS).is_dir() and self._has_steps():
+        """Refuse to restart a run whose folder of checkpoints, made at its start, has gone."""
+        if not (self.path / _CHECKPOINTS).is_dir() and self._has_steps():
             raise UserError(
                 f"{self.path / _CHECKPOINTS} is missing, though the run has taken steps. Put it "
                 "back; or to start again from step 0, make an empty folder of that name"

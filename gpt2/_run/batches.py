@@ -7,7 +7,6 @@ from gpt2._data.files.documents import Reading
 from gpt2._data.source import BatchPlan, BatchSource
 from gpt2._data.tokens.batches import TokenBatches
 from gpt2._data.tokens.opener import Opener
-from gpt2._formats import format_1, format_2
 from gpt2._formats.checkpoint import Manifest
 from gpt2._io.background import Watcher
 from gpt2._run.plan import RunPlan
@@ -18,12 +17,7 @@ def opener_for(plan: RunPlan, saved: Manifest | None, watcher: Watcher | None) -
     how = Reading.of(plan.settings)
     if saved is not None and saved.data.is_field_named:
         how = dataclasses.replace(how, is_field_named=True)
-    arguments = plan.tokenizer, plan.architecture.vocab_size, plan.settings, watcher
-    if saved is not None and saved.data.began_in_format == 1:
-        return format_1.OldOpener(*arguments, how=how)
-    if saved is not None and saved.data.began_in_format == 2:
-        how = format_2.OldReading(**dataclasses.asdict(how))
-    return Opener(*arguments, how=how)
+    return Opener(plan.tokenizer, plan.architecture.vocab_size, plan.settings, watcher, how=how)
 
 
 def open_batches(
@@ -35,8 +29,7 @@ def open_batches(
     if plan.examples is not None:
         batches = ExampleBatches(_batch_plan(plan, steps_done), plan.examples, state)
     else:
-        kind = format_1.OldBatches if isinstance(opener, format_1.OldOpener) else TokenBatches
-        batches = kind(_batch_plan(plan, steps_done), opener, state)
+        batches = TokenBatches(_batch_plan(plan, steps_done), opener, state)
         batches.has_documents = plan.source.weights is not None and plan.source.documents
     if plan.settings.epochs is not None:
         plan = plan.with_epochs(batches.rows_per_epoch(), steps_done)

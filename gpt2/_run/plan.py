@@ -19,11 +19,11 @@ from gpt2._data.chat.pairs import PairReader, are_pairs
 from gpt2._data.chat.record_files import are_examples
 from gpt2._data.state import DataState, Piece
 from gpt2._data.tokens.new_tokenizer import NewTokenizer, make_for_run
-from gpt2._data.tokens.opener import anchored
+from gpt2._data.tokens.opener import Opener, anchored
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.checkpoint import Base, Checkpoint
-from gpt2._formats.format_2 import OldExampleReader
 from gpt2._formats.sources import ModelSource, open_model
+from gpt2._formats.upgrades import with_held_out_examples
 from gpt2._io.background import Watcher
 from gpt2._model.architecture import ARCHITECTURES, INITIALISATION, ModelConfig
 from gpt2._model.layer_setup import Additions
@@ -246,8 +246,11 @@ def plan_run(
     examples, saved = None, checkpoint.manifest if checkpoint else None
     state = saved.data if saved else None
     if opens_data and (reader := reader_of_examples(config, state)):
-        sizes = architecture.vocab_size, architecture.context
-        examples = read_examples(config, tokenizer, *sizes, state, watcher, reader)
+        with Opener(tokenizer, architecture.vocab_size, config, watcher) as opener:
+            state = state and with_held_out_examples(state, opener, config)
+            examples = read_examples(
+                reader(opener, state is not None), config, architecture.context, state
+            )
         config, rows = examples.with_defaults(config), examples.batch_size(source.recipe.batch_size)
         recipe = dataclasses.replace(source.recipe, batch_size=rows)
         if examples.pairs and source.weights is not None:
@@ -358,9 +361,7 @@ def reader_of_examples(config: TrainConfig, saved: DataState | None) -> type[Exa
         return PairReader
     if saved is None:
         return ExampleReader if are_examples(config.data, config) else None
-    if not saved.examples_sha256:
-        return None
-    return OldExampleReader if saved.began_in_format == 2 else ExampleReader
+    return ExampleReader if saved.examples_sha256 else None
 
 
 def _scored_tokens(config: TrainConfig, examples: Examples | None) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpt2._data.batch import Batch
 from gpt2._data.state import DataState
-from gpt2._formats.checkpoint import FORMAT_VERSION, Checkpoint, Manifest
+from gpt2._formats.checkpoint import Checkpoint, Manifest
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io.background import Watcher
 from gpt2._parallel.drivers import model_for, step_for
@@ -102,11 +102,9 @@ class Run:
             self.preferences = PreferenceLoss(settings.dpo_beta, len(plan.examples.pairs))
             self._began_as = plan.source.identity() if plan.source.identity else None
         self.validation_checksum: int | None = None  # see `watching/best.py`
-        self.began_in_format = FORMAT_VERSION
         if start.checkpoint is not None:
             self.validation_checksum = start.checkpoint.manifest.validation_checksum
             self._began_as = start.checkpoint.manifest.began_as
-            self.began_in_format = start.checkpoint.manifest.data.began_in_format
             self.saver.restore(start.checkpoint)
             self.log.steps_done = start.checkpoint.manifest.step
             self.log.bad_steps = start.checkpoint.manifest.bad_steps
@@ -159,7 +157,7 @@ class Run:
             settings=self.plan.stored_settings(),
             optimizer=counters,
             replicas=of_other_replicas,
-            data=dataclasses.replace(data, began_in_format=self.began_in_format),
+            data=data,
             bad_steps=self.log.bad_steps,
             lora=self.plan.additions.lora,
             base=self._base,

@@ -129,8 +129,6 @@ class FileTokenizer:
     It loads on first use, so training on token files without samples needs no network.
     """
 
-    _parser = TokenizerFiles
-
     def __init__(self, source: Path | str, files: Mapping[str, bytes] | None = None) -> None:
         self.name = "gpt2" if source in hub.OPENAI_MODELS.values() else None
         self.source, self._files = source, files
@@ -153,7 +151,7 @@ class FileTokenizer:
 
     @functools.cached_property
     def _vocabulary(self) -> PlainVocabulary | LibraryVocabulary:
-        return vocabulary_of(self._parser(str(self.source), self.files()))
+        return vocabulary_of(TokenizerFiles(str(self.source), self.files()))
 
     @property
     def vocab_size(self) -> int:

@@ -7,6 +7,7 @@ turns, with --freeze, and with --keep-best. format_2_edges/ has runs by that com
 are now read in another way: with tools, reasoning, labels, their own end tokens, and so on.
 """
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -14,17 +15,28 @@ from pathlib import Path
 import pytest
 
 from gpt2._formats.checkpoint import FORMAT_VERSION
+from gpt2._formats.run_folder import RunFolder
+from gpt2._run.batches import open_batches, opener_for
+from gpt2._run.checkpoints.resume import resumed
+from gpt2._run.plan import plan_run
 from gpt2.config import TrainConfig
+from gpt2.errors import UserError
 from gpt2.exporting import export
 from gpt2.trainer import train
 from tests.gpt2.builders import history
+from tests.gpt2.data.builders import ids_in
 from tests.released.store import sample_of
 
-_RUNS = sorted(Path(__file__).parent.glob("format_*/expected/*.json"))
+_HERE = Path(__file__).parent
+_RUNS = sorted(_HERE.glob("format_*/expected/*.json"))
 every_run = pytest.mark.parametrize(
     ("stored", "name"),
     [pytest.param(x.parent.parent, x.stem, id=f"{x.parent.parent.name}-{x.stem}") for x in _RUNS],
 )
+
+# Today's rules read these runs' data into other tokens, so their later losses differ.
+_READ_OTHERWISE = ("table", "examples", "rows")
+_LATER_KEYS = ("val_tokens", "val_bits_per_byte", "exact_match", "val_examples")
 
 
 @pytest.fixture
@@ -39,23 +51,106 @@ def test_every_format_has_stored_runs():
     assert folders >= {f"format_{version}" for version in range(1, FORMAT_VERSION + 1)}
 
 
+def _resume(name, **changes):
+    return train(TrainConfig(out=name, resume=True, kernels="numpy", **changes))
+
+
+def _steps(records):
+    return [record for record in records if "loss" in record]
+
+
 @every_run
-def test_a_run_goes_on_as_it_would_have(name, expected):
-    assert 0 < len(history(name)) < len(expected["metrics"])
-    assert train(TrainConfig(out=name, resume=True, kernels="numpy")).finished
+def test_a_run_goes_on_as_it_would_have_or_says_why_not(name, expected, caplog):
+    before, wanted = history(name), expected["metrics"]
+    assert 0 < len(before) < len(wanted)
+    assert _resume(name).finished
     records = history(name)
-    if "val_bits_per_byte" not in expected["metrics"][0]:  # it came with format 3
-        records = [{key: r[key] for key in r if key != "val_bits_per_byte"} for r in records]
+    assert ("now gives other tokens" in caplog.text) == (name in _READ_OTHERWISE)
+    if name in _READ_OTHERWISE:
+        assert records[: len(before)] == before
+        assert [x["step"] for x in records if "new_validation" in x] == [20]
+        assert [x["lr"] for x in _steps(records)] == [x["lr"] for x in _steps(wanted)]
+        # The weights are those of step 20, and not new ones.
+        assert _steps(records)[20]["loss"] < _steps(before)[0]["loss"] - 1
+        return
+    added = [key for key in _LATER_KEYS if key not in wanted[0]]  # by a later format
+    records = [{key: r[key] for key in r if key not in added} for r in records]
     # Another CPU's BLAS rounds differently.
-    assert records == [pytest.approx(record, rel=1e-3) for record in expected["metrics"]]
+    assert records == [pytest.approx(record, rel=1e-3) for record in wanted]
 
 
 @every_run
-def test_a_run_can_stop_again_on_its_way(name, expected):
+def test_a_run_can_stop_again_on_its_way(name, expected, caplog):
+    wanted = expected["metrics"]
+    if name in _READ_OTHERWISE:
+        wanted = history(_resume(shutil.copytree(name, "at-once")))
+        caplog.clear()
     for steps in (32, 40):
-        train(TrainConfig(out=name, resume=True, kernels="numpy", steps=steps, decay_steps=40))
-    losses = [record for record in expected["metrics"] if "loss" in record]
-    assert [r for r in history(name) if "loss" in r] == [pytest.approx(r, rel=1e-3) for r in losses]
+        _resume(name, steps=steps, decay_steps=40)
+    assert caplog.text.count("now gives other tokens") == (name in _READ_OTHERWISE)
+    assert _steps(history(name)) == [pytest.approx(r, rel=1e-3) for r in _steps(wanted)]
+
+
+@contextlib.contextmanager
+def _batches_after_an_upgrade(name, saves):
+    if saves:
+        _resume(name, steps=21, decay_steps=40)
+    config, checkpoint = resumed(TrainConfig(kernels="numpy"), RunFolder(Path(name)), 1)
+    plan = plan_run(config, checkpoint)
+    with opener_for(plan, checkpoint.manifest, None) as opener:
+        yield open_batches(plan, opener, checkpoint.manifest)
+
+
+# What each run's own release held out, to its very end.
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize(
+    ("stored", "name", "held_out"),
+    [
+        (_HERE / "format_1", "gpt2", [f"the {n}th step" for n in range(7)]),
+        (_HERE / "format_1_tables", "table", ["listed", *(f"the {n}th," for n in range(5))]),
+        (_HERE / "format_2", "gpt2", [f"the {n}th step" for n in range(7)]),
+        (_HERE / "format_2_edges", "rows", ["the 0th s", "the 3th s", "row 0", "row 5<"]),
+    ],
+)
+def test_held_out_text_stays_held_out(name, expected, held_out, saves):
+    with _batches_after_an_upgrade(name, saves) as (plan, batches):
+        (feed,) = batches._feeds
+        training, validation = (
+            "".join(plan.tokenizer.decode(ids_in(part)) for part in parts)
+            for parts in ([feed.training], feed.validation())
+        )
+    assert len(training) > len(validation)
+    for text in held_out:
+        assert text in validation and text not in training
+
+
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize(
+    ("stored", "name", "lines"),
+    [
+        (_HERE / "format_2", "lora", [24, 25, 31, 38, 40, 52]),
+        (_HERE / "format_2_chats", "chats", [7, 14, 20, 36, 38, 55]),
+        # Lines 21, 38 and 39 were held out too. Today's rules leave them out altogether.
+        (_HERE / "format_2_edges", "examples", [4, 34, 5, 6]),
+    ],
+)
+def test_held_out_examples_stay_held_out(name, expected, lines, saves):
+    with _batches_after_an_upgrade(name, saves) as (plan, _):
+        validation, (found,) = plan.examples.validation, plan.examples.inputs
+    assert [int(example.where.split()[1]) for example in validation] == lines
+    trained = {example.where for example in found.training}
+    assert not trained & {example.where for example in validation}
+    if name == "examples":
+        assert not [x for x in trained if x.split()[1] in ("21", "38", "39") and "chats" in x]
+
+
+def test_an_upgraded_run_refuses_changed_examples_once_it_has_saved(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(_HERE / "format_2", tmp_path / "copy"))
+    _resume("lora", steps=21)
+    with Path("pairs.jsonl").open("a") as file:
+        file.write('\n{"prompt": "1", "completion": "2"}')
+    with pytest.raises(UserError, match="examples have changed"):
+        _resume("lora", steps=22)
 
 
 @every_run

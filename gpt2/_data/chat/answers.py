@@ -85,15 +85,15 @@ class AnswerFinder:
         """The text that keeps most of an answer, and where in it the answer is."""
         if _CALLS in self.messages[index]:
             return self._with_calls(index)
-        in_whole = self.located(whole, self.messages, index)
+        in_whole = self._located(whole, self.messages, index)
         if not self._missing_from_answer(index, *in_whole):
             return in_whole
         up_to_it = self.messages[: index + 1]
-        as_last = self.located(self.render(up_to_it), up_to_it, index)
+        as_last = self._located(self.render(up_to_it), up_to_it, index)
         places = [in_whole, as_last, self._written_out(index, *as_last)]
         return min(places, key=lambda place: len(self._missing_from_answer(index, *place)))
 
-    def located(self, text: str, messages: Sequence[Message], index: int) -> tuple[str, slice]:
+    def _located(self, text: str, messages: Sequence[Message], index: int) -> tuple[str, slice]:
         """The text of some messages, and where in it one answer is.
 
         If the template ends the last message with no special token, it gets end-of-text there.

@@ -78,8 +78,11 @@ class ExampleBatches(BatchSource):
     def check(self) -> None:
         if len(set(self.plan.mesh.world.gather(self._sha256))) > 1:
             raise UserError("the ranks have read different examples: give all the same files")
-        is_same = self._saved is None or self._saved.examples_sha256 == self._sha256
-        if not is_same and not self.plan.settings.accept_changed_data:
+        if self._saved is None or self._saved.examples_sha256 == self._sha256:
+            return
+        if self._saved.is_upgraded:
+            self._go_on_with_other_tokens()
+        elif not self.plan.settings.accept_changed_data:
             raise UserError(
                 "the run's examples have changed. Put them back as they were; or pass "
                 "--accept-changed-data to go on, in another order and with another split"

@@ -4,9 +4,9 @@ import dataclasses
 import datetime
 import functools
 import hashlib
+import json
 import zlib
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ class Example:
     last_answer: slice
     where: str  # as in "line 3 of a.jsonl"
     question: int = 0  # a checksum of all that comes before the record's last answer
+    record: int = 0  # a checksum of the record that it comes from
     # In a pair for DPO, all the above is of the chosen answer.
     rejected: "Example | None" = None
     number: int = 0  # among the run's pairs, from 1
@@ -118,10 +119,10 @@ def _fault(conversation: Conversation, form: Form) -> str | None:
 class ExampleReader:
     """Reads and tokenises files of examples, up to a limit on their total size."""
 
-    def __init__(self, opener: Opener) -> None:
-        self._opener, self._config, self._how = opener, opener.config, opener.how
+    def __init__(self, opener: Opener, is_resumed: bool = False) -> None:
+        self._opener, self._config, self._is_resumed = opener, opener.config, is_resumed
         self._tokens = self._bytes = 0
-        self.chat = ChatFormat(opener.tokenizer, _DATE)
+        self.tokenizer, self.chat = opener.tokenizer, ChatFormat(opener.tokenizer, _DATE)
 
     def read(self, patterns: Sequence[str]) -> Input:
         """The examples in the files that these patterns match."""
@@ -151,14 +152,18 @@ class ExampleReader:
         examples = []
         with files.reading(path), path.open("rb") as file:
             size = path.stat().st_size
-            for where, record in record_files.records_in(file, name, self._how, forms):
+            for where, record in record_files.records_in(
+                file, name, self._opener.how, forms, self._is_resumed
+            ):
                 background.report(Progress(f"tokenising {name}", file.tell(), size))
                 form = record_files.required_form((where, record), forms)
                 found.forms[form] = None
                 try:
-                    examples += self._examples_in((where, record), form, account)
+                    own = self._examples_in((where, record), form, account)
                 except UserError as error:
                     raise UserError(f"in {where}, {error}") from error
+                checksum = zlib.crc32(json.dumps(record, default=str).encode())
+                examples += [dataclasses.replace(example, record=checksum) for example in own]
         return examples
 
     def _forms(self) -> list[Form]:
@@ -166,12 +171,9 @@ class ExampleReader:
 
     def _examples_in(self, record: Record, form: Form, account: Account) -> list[Example]:
         where, fields = record
-        conversation = self._conversation(fields, form)
+        conversation = conversations.conversation_in(fields, form)
         account.add_record(conversation.unused)
         return self._examples(conversation, form, where, account)
-
-    def _conversation(self, record: Mapping[str, Any], form: Form) -> Conversation:
-        return conversations.conversation_in(record, form)
 
     def _examples(
         self, conversation: Conversation, form: Form, where: str, account: Account
@@ -181,16 +183,13 @@ class ExampleReader:
             account.leave_out('"label" is false (rename that field to keep them)', where)
         elif fault := _fault(conversation, form):
             account.leave_out(fault, where, is_fault=True)
-        elif excess := self._beyond_limits(conversation):
+        elif excess := beyond_limits(conversation):
             account.leave_out(excess, where)
         elif transcripts := self._transcripts(conversation, where, account):
             examples = [self._example(transcript, where) for transcript in transcripts]
             question = examples[-1].checksum(examples[-1].last_answer.start)
             return [dataclasses.replace(example, question=question) for example in examples]
         return []
-
-    def _beyond_limits(self, conversation: Conversation) -> str | None:
-        return beyond_limits(conversation)
 
     def _transcripts(
         self, conversation: Conversation, where: str, account: Account
@@ -229,18 +228,3 @@ class ExampleReader:
             return Example(ids, np.arange(len(ids)) > 0, first, last_answer, where)
         stop = last_answer.stop
         return Example(ids[:stop], is_answer[:stop], first, last_answer, where)
-
-    def split(self, examples: list[Example]) -> tuple[list[Example], list[Example]]:
-        """Training and held-out examples, up to a tenth. Copies of a question stay together."""
-        marks = [example.question for example in examples]
-        if len(set(marks)) == 1:  # as with "Write a poem", where only the answers differ
-            marks = [example.checksum() for example in examples]
-        room, held = min(len(examples) // 10, MOST_HELD_OUT), set()
-        for mark, count in sorted(Counter(marks).items()):
-            if count <= room:
-                held.add(mark)
-                room -= count
-        pairs = list(zip(examples, marks, strict=True))
-        return [x for x, mark in pairs if mark not in held], [
-            x for x, mark in pairs if mark in held
-        ]

@@ -3,13 +3,13 @@
 import dataclasses
 import logging
 import statistics
+from collections import Counter
 from dataclasses import dataclass
 
 from gpt2._data.chat import packing
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader, Input
 from gpt2._data.state import DataState
-from gpt2._data.tokens.opener import Opener
-from gpt2._io.background import Watcher
+from gpt2._data.tokens.feed import inputs_of
 from gpt2._tokenizer.tokenizer_files import TEMPLATE
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
@@ -29,7 +29,7 @@ class Examples:
 
     inputs: list[Input]  # one, unless --data-weights mixes several
     validation: list[Example]
-    are_held_out: bool  # whether the validation examples were taken from the inputs
+    are_held_out: bool | list[int]  # whether some were taken from the inputs, as in `DataState`
     seq_len: int
     tokenizer: Tokenizer  # with the plain chat template, if it had none
     has_plain_template: bool
@@ -88,24 +88,39 @@ def _warn_of_overlap(inputs: list[Input], validation: list[Example]) -> None:
         )  # fmt: skip
 
 
+def _held_out_marks(marks: list[int]) -> set[int]:
+    """The lowest marks, which up to a tenth of the examples have."""
+    room, held = min(len(marks) // 10, MOST_HELD_OUT), set()
+    for mark, count in sorted(Counter(marks).items()):
+        if count <= room:
+            held.add(mark)
+            room -= count
+    return held
+
+
+def _hold_out(found: Input, records: bool | list[int]) -> list[Example]:
+    """Take examples out of training: those of any listed records, or else a tenth."""
+    examples = found.training
+    if isinstance(records, list):
+        marks, held = [example.record for example in examples], set(records)
+    else:
+        marks = [example.question for example in examples]  # copies of a question stay together
+        if len(set(marks)) == 1:  # as with "Write a poem", where only the answers differ
+            marks = [example.checksum() for example in examples]
+        held = _held_out_marks(marks)
+    found.training = [x for x, mark in zip(examples, marks, strict=True) if mark not in held]
+    return [x for x, mark in zip(examples, marks, strict=True) if mark in held]
+
+
 def read_examples(
-    config: TrainConfig,
-    tokenizer: Tokenizer,
-    vocab_size: int,
-    context: int,
-    saved: DataState | None,
-    watcher: Watcher | None,
-    reader_type: type[ExampleReader] = ExampleReader,
+    reader: ExampleReader, config: TrainConfig, context: int, saved: DataState | None
 ) -> Examples:
     """Read all the examples, choose a row length for them, and hold some out for validation."""
-    with Opener(tokenizer, vocab_size, config, watcher) as opener:
-        reader = reader_type(opener)
-        patterns = [[each] for each in config.data] if config.data_weights else [config.data]
-        inputs = [reader.read(each) for each in patterns]
-        validation = [example for each in inputs for example in each.validation]
-        if config.val_data:
-            separate = reader.read(config.val_data)
-            validation = separate.validation or separate.training
+    inputs = [reader.read(patterns) for patterns in inputs_of(config)]
+    validation = [example for each in inputs for example in each.validation]
+    if config.val_data:
+        separate = reader.read(config.val_data)
+        validation = separate.validation or separate.training
 
     everything = [*validation, *(example for each in inputs for example in each.training)]
     seq_len = packing.row_length_for(everything, _STEP_TOKENS)
@@ -118,14 +133,9 @@ def read_examples(
         validation = packing.drop_too_long(validation, seq_len, "the validation data")
         _warn_of_overlap(inputs, validation)
 
-    holds_out = not validation and config.val_every != 0 and not config.overfit_single_batch
-    if saved is not None:
-        holds_out = saved.holds_out_examples
-    held_out: list[Example] = []
-    if holds_out:
-        for each in inputs:
-            each.training, own = reader.split(each.training)
-            held_out += own
+    is_needed = not validation and config.val_every != 0 and not config.overfit_single_batch
+    holds_out = is_needed if saved is None else saved.holds_out_examples
+    held_out = [x for each in inputs for x in _hold_out(each, holds_out)] if holds_out else []
 
     validation, pairs = validation or held_out, list[Example]()
     for listed in (validation, *(each.training for each in inputs)):
@@ -134,7 +144,7 @@ def read_examples(
                 listed[index] = dataclasses.replace(example, number=len(pairs) + 1)
                 pairs.append(listed[index])
 
-    template = reader.chat.template
+    tokenizer, template = reader.tokenizer, reader.chat.template
     if template.is_plain:
         tokenizer = tokenizer.with_files({TEMPLATE: template.source.encode()})
     return Examples(

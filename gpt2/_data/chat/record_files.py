@@ -53,11 +53,15 @@ def files_of(pattern: str, opener: Opener) -> Iterator[tuple[Path, str, str]]:
             yield path, name_of(location), split
 
 
-def records_in(file: IO[bytes], name: str, how: Reading, forms: Sequence[Form]) -> Iterator[Record]:
+def records_in(
+    file: IO[bytes], name: str, how: Reading, forms: Sequence[Form], is_resumed: bool = False
+) -> Iterator[Record]:
     """A file's records. A table's header is the line that names a column of one of the forms."""
     wanted = [field for form in forms for field in form.fields if field]
     columns = [form.fields[0] for form in forms]
-    return how.records(file, name, columns, unique=[*wanted, *conversations.FURTHER_FIELDS])
+    return how.records(
+        file, name, columns, None if is_resumed else [*wanted, *conversations.FURTHER_FIELDS]
+    )
 
 
 def required_form(record: Record, forms: Sequence[Form], needs_answer: bool = True) -> Form:

@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import IO, Any
 
 from gpt2._data.files import records
 from gpt2._data.files.records import Header, Record
@@ -122,12 +122,6 @@ class Reading:
     is_field_named: bool = False  # whether the user gave --text-field
     separator: str | None = None
 
-    # Runs from earlier releases keep other rules, in subclasses.
-    version: ClassVar[int] = 3  # of the rules that turn files into ids, for the token cache's key
-    skips_spaces: ClassVar[bool] = True  # after a table's commas, if its header has such spaces
-    unwraps_records: ClassVar[bool] = True  # of start and end tokens, which each gets anyway
-    number: ClassVar[type[float]] = records.AsTyped
-
     @staticmethod
     def of(config: DataConfig) -> "Reading":
         is_named = "text_field" in config.stated or config.text_field != DataConfig.text_field
@@ -185,7 +179,7 @@ class Reading:
     def _as_table(self, pieces: Iterator[str], name: str) -> Documents:
         lines = records.lines(pieces, name)
         first = list(itertools.islice(lines, records.HEADER_LINES))
-        header = records.find_header(first, self.field, self.skips_spaces)
+        header = records.find_header(first, self.field)
         if header is None:
             columns = re.split(r"\s*[,;\t]\s*", "".join(first).strip().partition("\n")[0][:2000])
             problem = records.missing_field(name, self.field, columns)
@@ -206,7 +200,7 @@ class Reading:
         return Documents(kind, fragments, " ".join(filter(None, notices)) or None)
 
     def records(
-        self, file: IO[bytes], name: str, columns: Sequence[str], unique: Sequence[str]
+        self, file: IO[bytes], name: str, columns: Sequence[str], unique: Sequence[str] | None
     ) -> Iterator[Record]:
         """A file's records with all their fields.
 
@@ -222,21 +216,23 @@ class Reading:
             # Excel gives its tab-separated tables the extension .txt.
             is_json = suffix in JSON_SUFFIXES or re.match(r"\s*([\[{]|$)", start)
             if is_json and suffix not in TABLE_SUFFIXES:
-                yield from records.from_json(pieces, name, self.number)
+                yield from records.from_json(pieces, name, records.AsTyped)
             else:
                 yield from self._table_records(records.lines(pieces, name), name, columns, unique)
 
     def _table_records(
-        self, lines: Iterator[str], name: str, columns: Sequence[str], unique: Sequence[str]
+        self, lines: Iterator[str], name: str, columns: Sequence[str], unique: Sequence[str] | None
     ) -> Iterator[Record]:
         first = list(itertools.islice(lines, records.HEADER_LINES))
-        headers = [records.find_header(first, column, self.skips_spaces) for column in columns]
+        headers = [records.find_header(first, column) for column in columns]
         header = min(filter(None, headers), key=lambda header: header.line, default=None)
         if header is None:
             names = "".join(first).strip().partition("\n")[0][:200]
             raise UserError(f'{name} has no column "{columns[0]}": its header is {names}')
         rows = itertools.chain(first[header.line :], lines)
-        return records.from_table(rows, name, self._checked(header, name, unique))
+        return records.from_table(
+            rows, name, header if unique is None else self._checked(header, name, unique)
+        )
 
     def _checked(self, header: Header, name: str, unique: Sequence[str]) -> Header:
         """The header with a name of its own for each column."""

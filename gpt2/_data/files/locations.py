@@ -5,7 +5,7 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -132,16 +132,12 @@ def _inode(path: Path) -> object:
     return (stat.st_dev, stat.st_ino) if stat.st_ino else path
 
 
-def expand_local(
-    pattern: str,
-    matching: Callable[[str], list[Path]] = _glob,
-    identity: Callable[[Path], object] = _inode,
-) -> Found:
-    """The files of a path, a folder or a glob. Those with the same `identity` count once."""
+def expand_local(pattern: str) -> Found:
+    """The files of a path, a folder or a glob. Several links to one file count once."""
     path = Path(pattern).expanduser()
     matches = [path] if pattern else []
     if pattern and not os.path.lexists(path):
-        matches = [match for each in _numbered(str(path)) for match in matching(each)]
+        matches = [match for each in _numbered(str(path)) for match in _glob(each)]
         matches = sorted(_without_runs(matches), key=lambda match: match.parts)
     if not matches:
         raise UserError(f"no such file: {pattern}")
@@ -159,7 +155,7 @@ def expand_local(
         for each in paths:
             if not each.is_file():
                 raise UserError(f"{each} is not a regular file: save the data to one first")
-            unique.setdefault(identity(each), each)
+            unique.setdefault(_inode(each), each)
     return Found(list(unique.values()), in_folder)
 
 

@@ -204,11 +204,11 @@ class Header:
         return replace(self, columns=list(names))
 
 
-def find_header(first_lines: list[str], field: str, skips_spaces: bool) -> Header | None:
+def find_header(first_lines: list[str], field: str) -> Header | None:
     """The first line in which some delimiter gives a column named `field`, in any case."""
     for number, line in enumerate(first_lines, 1):
         for delimiter in _DELIMITERS:
-            is_spaced = skips_spaces and line.count(delimiter) == line.count(f"{delimiter} ") > 0
+            is_spaced = line.count(delimiter) == line.count(f"{delimiter} ") > 0
             reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=is_spaced)
             row = next(reader, [])
             cells = [cell.strip() for cell in row]

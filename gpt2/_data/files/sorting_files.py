@@ -8,7 +8,7 @@ from gpt2._data.files import documents
 from gpt2._data.files.locations import Location, base_name, name_of
 from gpt2._io import text
 
-ABOUT_THE_DATA = re.compile(
+_ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json", re.IGNORECASE
 )
 _DATA_SUFFIXES = (".txt", *documents.RECORD_SUFFIXES)
@@ -18,7 +18,7 @@ _BINARY = re.compile(
     r"\.(png|jpe?g|gif|webp|bmp|tiff?|ico|mp[34]|wav|flac|ogg|webm|pdf|zip|tar|docx?|xlsx?|arrow"
     r"|pkl|pt|pth|safetensors|h5|npz|db|sqlite)"
 )
-VALIDATION = re.compile(r"(?<![a-z])val(id(ation)?)?(?![a-z])", re.IGNORECASE)
+_VALIDATION = re.compile(r"(?<![a-z])val(id(ation)?)?(?![a-z])", re.IGNORECASE)
 _TRAINING = re.compile(r"(?<![a-z ])train(ing)?(?![a-z ])", re.IGNORECASE)
 _TEST = re.compile(r"(?<![a-z ])test(?![a-z ])", re.IGNORECASE)
 
@@ -27,7 +27,7 @@ def is_text_to_train_on(location: Location, start: bytes | None, encoding: str |
     """Whether a file in a folder is data. `start` has its first bytes, unless it is remote."""
     name = base_name(location)
     suffix = documents.suffix_of(name)
-    if ABOUT_THE_DATA.fullmatch(name) or suffix in _PICTURES_IN_TEXT:
+    if _ABOUT_THE_DATA.fullmatch(name) or suffix in _PICTURES_IN_TEXT:
         return False
     if start is None:
         return not _BINARY.fullmatch(suffix)
@@ -52,7 +52,7 @@ def splits_of(locations: Sequence[Location], are_tokens: bool) -> list[str]:
             names.append(parts[-2])
         if not are_tokens and documents.suffix_of(parts[-1]) not in _DATA_SUFFIXES:
             names = []
-        if any(map(VALIDATION.search, names)):
+        if any(map(_VALIDATION.search, names)):
             splits.append("validation")
         elif any(map(_TRAINING.search, names)):
             splits.append("train")

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,6 @@ _SPREAD_TOKENS = 10_000_000
 class TokenBatches(BatchSource):
     """Finds a run's files, and starts to fetch them. `saved` is the state of a resumed run."""
 
-    _feed_type = Feed
-
     def __init__(self, plan: BatchPlan, opener: Opener, saved: DataState | None) -> None:
         self.plan, self._opener, self._saved = plan, opener, saved
         self.has_documents = False
@@ -60,7 +59,7 @@ class TokenBatches(BatchSource):
 
         share = share_to_hold_out(settings)
         self._feeds = [
-            self._feed_type(whole, own, plan.seq_len, share, state)
+            Feed(whole, own, plan.seq_len, share, state)
             for (whole, own), state in zip(opened, self._saved_states(len(opened)), strict=True)
         ]
         for feed, pieces in zip(self._feeds, plan.held_out, strict=False):
@@ -73,16 +72,19 @@ class TokenBatches(BatchSource):
         if saved is None:
             return [None] * count
         change = fingerprints.what_changed(saved.files, self._fingerprints) if saved.files else None
-        if not self.plan.settings.accept_changed_data:
-            if change is not None:
-                raise UserError(
-                    f"the run's data has changed: {change}. Put it back as it was; or pass "
-                    "--accept-changed-data to go on, in another order and with another split"
-                )
-            return saved.feeds
+        accepts_change = self.plan.settings.accept_changed_data
+        if change is not None and not accepts_change:
+            raise UserError(
+                f"the run's data has changed: {change}. Put it back as it was; or pass "
+                "--accept-changed-data to go on, in another order and with another split"
+            )
         if change is not None:
             return [None] * count
-        return [dataclasses.replace(state, shard_rows=[]) for state in saved.feeds]
+        # An upgraded run counts its rows again, unless that would only download token files.
+        may_differ = any(each.is_text or isinstance(each.location, Path) for each in self._sources)
+        if accepts_change or (saved.is_upgraded and may_differ):
+            return [dataclasses.replace(state, shard_rows=[]) for state in saved.feeds]
+        return saved.feeds
 
     @functools.cached_property
     def _fingerprints(self) -> list[Fingerprint]:
@@ -220,7 +222,9 @@ class TokenBatches(BatchSource):
         _ = self._fingerprints  # taken now, since the files may change before the first checkpoint
         if self._saved is not None:
             is_same = self._digest(rows) == self._saved.last_rows_sha256
-            if not is_same and not settings.accept_changed_data:
+            if not is_same and self._saved.is_upgraded:
+                self._go_on_with_other_tokens()
+            elif not is_same and not settings.accept_changed_data:
                 raise OtherDataError(name)
             return
 

@@ -1,8 +1,10 @@
 """A feed: one corpus of a run, split into training and validation data."""
 
 import functools
+from collections.abc import Sequence
 
-from gpt2._data.state import FeedState, Piece
+from gpt2._data.files import datasets
+from gpt2._data.state import ALL_FILES, FeedState, Piece
 from gpt2._data.tokens import holding_out, token_store
 from gpt2._data.tokens.corpus import Corpus, JoinedCorpus
 from gpt2._data.tokens.opener import Opener
@@ -41,9 +43,15 @@ class Feed:
         """The pieces that are held out for validation."""
         if not self.holds_out:
             return []
-        if self.saved is not None:
+        if self.saved is None:
+            return holding_out.choose_pieces(self.whole, self._seq_len, self._share, self._spared)
+        if (first := self.saved.held_out[0]).last_file != ALL_FILES:
             return self.saved.held_out
-        return holding_out.choose_pieces(self.whole, self._seq_len, self._share, self._spared)
+        # Only token files and named datasets had validation data of their own in format 1.
+        own = self.own_validation.sources if self.own_validation else ()
+        if any(not source.is_text or source.input in datasets.NAMES for source in own):
+            return []
+        return holding_out.start_of_all(self.whole, self._seq_len, first.tokens)
 
     @functools.cached_property
     def is_one_shard(self) -> bool:
@@ -75,12 +83,16 @@ class Feed:
         return parts
 
 
+def inputs_of(config: TrainConfig) -> list[Sequence[str]]:
+    """The patterns of `--data`: all as one input, or with `--data-weights` each as its own."""
+    return [[each] for each in config.data] if config.data_weights else [config.data]
+
+
 def open_inputs(
     opener: Opener, config: TrainConfig
 ) -> list[tuple[JoinedCorpus, JoinedCorpus | None]]:
     """The corpus of each feed, and any validation data that comes with it."""
-    inputs = [[each] for each in config.data] if config.data_weights else [config.data]
-    return [opener.open(patterns) for patterns in inputs]
+    return [opener.open(patterns) for patterns in inputs_of(config)]
 
 
 def share_to_hold_out(config: TrainConfig) -> float:

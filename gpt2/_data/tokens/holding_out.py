@@ -38,6 +38,31 @@ def choose_pieces(
     return pieces
 
 
+def start_of_all(corpus: Corpus, seq_len: int, at_least: int) -> list[Piece]:
+    """The first tenth of a whole corpus, which is what a run of format 1 holds out.
+
+    The run's own count was `at_least`, to within a row. If a tenth is now less, the text gives
+    fewer tokens than it did, and that count still covers all that was held out.
+    """
+    shards: list[Shard] = []
+    total, enough = 0, max(MAX_VAL_TOKENS, seq_len + 1) / VAL_FRACTION
+    while total < enough and (shard := corpus.shard(len(shards))) is not None:
+        shards.append(shard)
+        total += shard.count
+    tenth = int(total * VAL_FRACTION)
+    wanted = min(tenth if tenth >= at_least else at_least + seq_len, MAX_VAL_TOKENS)
+    wanted, pieces = max(wanted, seq_len + 1), []
+    for file, shard in enumerate(shards):  # token files come first, and each is a shard
+        if not wanted:
+            break
+        if corpus.joins_files(file):
+            return [*pieces, Piece(file, len(corpus.sources) - 1, wanted)]
+        if shard.rows(seq_len):
+            pieces.append(Piece(file, file, min(wanted, shard.count)))
+            wanted -= pieces[-1].tokens
+    return pieces
+
+
 def spread_pieces(
     corpus: Corpus, sizes: list[int], files: Sequence[int], wanted: int, least: int
 ) -> list[Piece]:

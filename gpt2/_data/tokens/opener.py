@@ -172,9 +172,6 @@ class Opener:
             return locations.expand_remote(pattern)
         if index := megatron.index_of(Path(pattern).expanduser()):
             return Found([index], in_folder=False)
-        return self._expand_local(pattern)
-
-    def _expand_local(self, pattern: str) -> Found:
         return locations.expand_local(pattern)
 
     def _add_files(self, pattern: str, training: Files, validation: Files, typed: str = "") -> None:
@@ -191,8 +188,8 @@ class Opener:
             start = token_files.first_bytes(location) if isinstance(location, Path) else None
             if opened := self._as_token_file(location, start):
                 tokens[location] = opened
-            elif not found.in_folder or self._is_text(
-                location, start and start[: text.START_BYTES]
+            elif not found.in_folder or sorting_files.is_text_to_train_on(
+                location, start and start[: text.START_BYTES], self.how.encoding
             ):
                 texts[location] = self.how.kind_by_name(name_of(location))
         if found.in_folder:
@@ -219,15 +216,9 @@ class Opener:
             kind = self._kind_of_text(location, texts[location])
             targets[split].texts.append(SourceFile(name_of(location), location, typed, kind))
 
-    def _is_text(self, location: Location, start: bytes | None) -> bool:
-        return sorting_files.is_text_to_train_on(location, start, self.how.encoding)
-
-    def _splits_of(self, found: list[Location], are_tokens: bool) -> list[str]:
-        return sorting_files.splits_of(found, are_tokens)
-
     def _without_tests(self, found: list[Location], are_tokens: bool) -> list[tuple[Location, str]]:
         """Each file with its split, "train" or "validation". The test split is left out."""
-        pairs = list(zip(found, self._splits_of(found, are_tokens), strict=True))
+        pairs = list(zip(found, sorting_files.splits_of(found, are_tokens), strict=True))
         if tests := [name_of(location) for location, split in pairs if split == "test"]:
             log.warning("Leaving out the test split: %s.", describe(tests))
         if not are_tokens and (unmarked := sorting_files.unmarked_beside_splits(pairs)):

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 SHARD_TOKENS = 20_000_000  # a few seconds of tokenising
 _HASHED_AT_ONCE_BYTES = 1 << 27
+_VERSION = 3  # of the rules that turn files into ids; raise it when one changes
 
 
 @dataclass
@@ -159,7 +160,7 @@ class TokenStore:
         # Leaving out the first of these keys would orphan the caches that users already have.
         how = {"as_in_format_1": False} | dataclasses.asdict(self._how)
         facts = [
-            *(self._how.version, self.shard_tokens, chunks.CHUNK_CHARACTERS, text.PIECE_BYTES, how),
+            *(_VERSION, self.shard_tokens, chunks.CHUNK_CHARACTERS, text.PIECE_BYTES, how),
             {name: hashlib.sha256(raw).hexdigest() for name, raw in vocabulary.items()},
             [self._how.kind_by_name(name_of(source)) for source in self.sources],
             [self._digest(n) if is_small or x is None else x for n, x in enumerate(self.sizes)],

@@ -85,7 +85,7 @@ class TokenStream:
         if documents.notice:
             self._notify(documents.kind, documents.notice)
         fragments, decode = documents.fragments, self._tokenizer.decode
-        if documents.kind != PLAIN_TEXT and self._how.unwraps_records:
+        if documents.kind != PLAIN_TEXT:
             start, end = decode(self._tokenizer.start_ids), decode([self._tokenizer.end_of_text])
             fragments = chunks.unwrapped(fragments, start, end)
         if self._how.separator:

@@ -50,6 +50,7 @@ class BestSoFar:
         if before is None:  # format 2 stored no checksum
             now, then = run.plan.stored_settings(), run.plan.source.settings
             is_new = _as_told_by(now) != _as_told_by(then) or run.settings.accept_changed_data
+            is_new |= batches.has_other_tokens
         if not (is_new and self._validations.comparable()):
             return False
         log.info(

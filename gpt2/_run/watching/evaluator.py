@@ -27,8 +27,6 @@ from gpt2.monitor import Monitor
 
 log = logging.getLogger(__name__)
 
-_SINCE_FORMAT_2 = ("val_tokens", "val_bits_per_byte")
-
 
 def load_hellaswag(plan: RunPlan, opener: Opener) -> list[hellaswag.Example]:
     """The examples that the run scores. It goes on without any if they cannot be downloaded."""
@@ -128,7 +126,7 @@ class Evaluator:
         """The held-out examples, at the start, and at each step that may give the final model."""
         run, examples = self._run, self._run.plan.examples
         may_be_final = step == run.settings.steps or run.settings.keep_best or run.settings.patience
-        if examples is None or run.began_in_format < 3 or not (step == 0 or may_be_final):
+        if examples is None or not (step == 0 or may_be_final):
             return []
         return examples.short_answers
 
@@ -140,11 +138,7 @@ class Evaluator:
         self._measured_ahead = None
         if record is None:  # the run will validate this step when it is resumed
             return None
-        stored = dict(record)
-        if not self._batches.logs_val_tokens:
-            stored = {key: x for key, x in record.items() if key not in _SINCE_FORMAT_2}
-        if is_new:
-            stored[IS_NEW] = 1
+        stored = record | {IS_NEW: 1} if is_new else record
         self._run.output.write(stored)
         self._monitor.replay([record])
         return stored
