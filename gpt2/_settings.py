@@ -17,7 +17,7 @@ import types
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Optional
 
 import numpy as np
 
@@ -138,6 +138,15 @@ def settings_of(config_class: type) -> dict[str, Setting]:
             choices=tuple(choices), is_optional=types.NoneType in alternatives, item_kind=item_kind,
         )  # fmt: skip
     return found
+
+
+def with_defaults_of_none(config_class: type) -> type:
+    """A dataclass with the same settings, each of which may be left out."""
+    fields = [
+        (x.name, Optional[x.type], dataclasses.field(default=None, metadata=x.metadata))  # noqa: UP045
+        for x in dataclasses.fields(config_class)
+    ]
+    return dataclasses.make_dataclass(config_class.__name__, fields, frozen=True, kw_only=True)
 
 
 def flag(name: str) -> str:

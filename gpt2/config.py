@@ -7,8 +7,9 @@ unless its `on_resume` says otherwise.
 import dataclasses
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+from gpt2._config_files import overridden, read_configs
 from gpt2._settings import (
     LENGTHS,
     NOT_EMPTY,
@@ -34,7 +35,9 @@ from gpt2._settings import (
     check_settings,
     flag,
     setting,
+    settings_of,
     shares,
+    with_defaults_of_none,
 )
 from gpt2.errors import UserError
 
@@ -173,7 +176,168 @@ class SampleConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(DataConfig):
+class ModelOptions:
+    """The options of an architecture, with GPT-2's values. `ModelConfig` builds on them."""
+
+    n_layer: int = _model(dataclasses.MISSING, "give a preset this many layers", at_least(1))
+    n_head: int = _model(
+        dataclasses.MISSING, "give a preset this many attention heads", at_least(1)
+    )
+    n_embd: int = _model(dataclasses.MISSING, "give a preset this width", at_least(1))
+    vocab_size: int = _model(
+        50257, "give a preset a vocabulary of this size (default: the tokenizer's)", at_least(1)
+    )
+    context: int = _model(
+        1024, "the most tokens that a preset can see at once (nanoGPT's block size)", at_least(1)
+    )
+    n_kv_head: int | None = _architecture(
+        None,
+        "how many heads of keys and values the heads of queries share (grouped-query attention; "
+        "default: one for each)",
+        at_least(1),
+    )
+    head_size: int | None = _architecture(
+        None, "the size of each attention head (default: --n-embd over --n-head)", at_least(1)
+    )
+    mlp_width: int | None = _architecture(
+        None,
+        "the width of the MLP's hidden layer (default: 4 times --n-embd, or about 8/3 times with "
+        "swiglu)",
+        at_least(1),
+    )
+    norm: NormKind = _architecture(
+        "layernorm", "the kind of norm; rmsnorm neither subtracts the mean nor adds a bias"
+    )
+    mlp: MLPKind = _architecture(
+        "gelu",
+        "the MLP's activation; swiglu multiplies one linear layer by the SiLU of another, and "
+        "geglu by its GELU",
+    )
+    qk_norm: bool = _architecture(
+        False, "apply RMSNorm to each head's queries and keys, as Qwen3 does"
+    )
+    branch_norms: bool = _architecture(
+        False, "normalise the output of attention and of the MLP too, as Gemma does"
+    )
+    scaled_embedding: bool = _architecture(
+        False, "multiply the embedding's output by the square root of --n-embd, as Gemma does"
+    )
+    query_scalar: int | None = _architecture(
+        None,
+        "divide attention's scores by the square root of this (default: the head size)",
+        between(1, 2**24),
+    )
+    sliding_window: int | None = _architecture(
+        None,
+        "let attention see only this many of the latest tokens, its own among them",
+        between(1, 2**24),
+    )
+    window_pattern: str = _architecture(
+        "S",
+        "which layers have --sliding-window (S) and which the whole length (L), repeated, such as "
+        "SSSSSL (default: S)",
+        Check(lambda pattern: "S" in pattern and not pattern.strip("SL"), "S and L, with an S"),
+        metavar="LETTERS",
+    )
+    biases: Biases = _architecture(
+        "all",
+        "which linear layers have a bias; qkv is attention's first one, and none also takes the "
+        "bias from layernorm",
+    )
+    norm_eps: float = _architecture(
+        1e-05, "the epsilon that the norms add to the variance", above_and_below(0, 1)
+    )
+    rotary_fraction: float = _architecture(
+        0.0,
+        "the share of each head that rotary positions rotate; 0 learns a position embedding, as "
+        "GPT-2 does",
+        between(0, 1),
+    )
+    rotary_base: float = _architecture(
+        10000.0,
+        "the base (theta) of the rotary positions' frequencies",
+        Check(lambda base: 1 <= base < float("inf"), "finite, from 1 up"),
+    )
+    sliding_rotary_base: float | None = _architecture(
+        None,
+        "another base for the layers with a sliding window, which are then not scaled",
+        Check(lambda base: 1 <= base < float("inf"), "finite, from 1 up"),
+    )
+    rotary_pattern: str = _architecture(
+        "R",
+        "which layers have rotary positions (R) and which none (N), repeated, such as RRRN "
+        "(default: R)",
+        Check(lambda pattern: pattern != "" and not pattern.strip("RN"), "the letters R and N"),
+        metavar="LETTERS",
+    )
+    rotary_scaling: float = _architecture(
+        1.0,
+        "slow the lowest rotary frequencies by this factor, as Llama 3 does for a longer context",
+        Check(lambda factor: 1 <= factor < float("inf"), "finite, from 1 up"),
+    )
+    rotary_scaling_kind: RotaryScaling = _architecture(
+        "llama3",
+        "how --rotary-scaling slows the rotary frequencies: linear slows all alike, and llama3 and "
+        "yarn leave the fastest alone",
+    )
+    rotary_magnitude: float | None = _architecture(
+        None,
+        "what YaRN multiplies queries and keys by (default: 1 + 0.1 ln of --rotary-scaling)",
+        POSITIVE,
+    )
+    rotary_original_context: int = _architecture(
+        8192, "the context that the model had before --rotary-scaling", between(1, 2**24)
+    )
+    rotary_low_turns: float = _architecture(
+        1.0,
+        "--rotary-scaling applies in full to pairs that turn fewer times than this over the "
+        "original context (low_freq_factor, or YaRN's beta_slow)",
+        POSITIVE,
+    )
+    rotary_high_turns: float = _architecture(
+        4.0,
+        "--rotary-scaling leaves pairs alone that turn more times than this over the original "
+        "context (high_freq_factor, or YaRN's beta_fast, which is usually 32)",
+        POSITIVE,
+    )
+    tied_head: bool = _architecture(
+        True, "use the token embedding as the output layer too, as GPT-2 does"
+    )
+    parallel_residual: bool = _architecture(
+        False, "run each block's attention and MLP side by side, as Pythia does"
+    )
+    gelu: Gelu = _architecture(
+        "tanh", "GELU's formula: tanh (GPT-2's approximation) or erf (exact)"
+    )
+    init: Init = _architecture(
+        "normal", "how the embeddings and most matrices get their random starting values"
+    )
+    output_init: Init = _architecture(
+        "scaled_normal",
+        "how the matrices that write into the residual stream get their starting values",
+    )
+    init_std: float = _architecture(
+        0.02,
+        "the standard deviation of the normal and scaled_normal initialisations",
+        above_and_below(0, 1),
+    )
+    embedding_std: float | None = _architecture(
+        None,
+        "the standard deviation of the token embedding's starting values (default: as --init "
+        "gives); large ones suit a model with --no-tied-head",
+        above_and_below(0, 100),
+    )
+
+
+# A run has the same options, but each is None unless it is to differ from the preset's.
+if TYPE_CHECKING:
+    _ChangedOptions = ModelOptions
+else:
+    _ChangedOptions = with_defaults_of_none(ModelOptions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(_ChangedOptions, DataConfig):
     """What `python -m gpt2.train` takes. A value of None is left to the model's recipe."""
 
     model: str = _model(
@@ -191,161 +355,16 @@ class TrainConfig(DataConfig):
         is_path=True,
         metavar="MODEL",
     )
-    n_layer: int | None = _model(None, "give a preset this many layers", at_least(1))
-    n_head: int | None = _model(None, "give a preset this many attention heads", at_least(1))
-    n_embd: int | None = _model(None, "give a preset this width", at_least(1))
-    vocab_size: int | None = _model(
-        None, "give a preset a vocabulary of this size (default: the tokenizer's)", at_least(1)
-    )
     vocab_multiple: int | None = _model(
         None,
         "round a preset's vocabulary up to a multiple of this; the added rows are trained too",
         at_least(1),
-    )
-    context: int | None = _model(
-        None, "the most tokens that a preset can see at once (nanoGPT's block size)", at_least(1)
     )
     architecture: Literal["gpt2", "llama", "qwen3", "gemma3"] | None = _architecture(
         None,
         "give a preset this block: llama has RMSNorm, SwiGLU, rotary positions and no "
         "biases, qwen3 adds --qk-norm, and gemma3 GeGLU, --branch-norms and --scaled-embedding; "
         "the other flags of this section override it",
-    )
-    n_kv_head: int | None = _architecture(
-        None,
-        "how many heads of keys and values the heads of queries share (grouped-query attention; "
-        "default: one for each)",
-        at_least(1),
-    )
-    head_size: int | None = _architecture(
-        None, "the size of each attention head (default: --n-embd over --n-head)", at_least(1)
-    )
-    mlp_width: int | None = _architecture(
-        None,
-        "the width of the MLP's hidden layer (default: 4 times --n-embd, or about 8/3 times with "
-        "swiglu)",
-        at_least(1),
-    )
-    norm: NormKind | None = _architecture(
-        None, "the kind of norm; rmsnorm neither subtracts the mean nor adds a bias"
-    )
-    mlp: MLPKind | None = _architecture(
-        None,
-        "the MLP's activation; swiglu multiplies one linear layer by the SiLU of another, and "
-        "geglu by its GELU",
-    )
-    qk_norm: bool | None = _architecture(
-        None, "apply RMSNorm to each head's queries and keys, as Qwen3 does"
-    )
-    branch_norms: bool | None = _architecture(
-        None, "normalise the output of attention and of the MLP too, as Gemma does"
-    )
-    scaled_embedding: bool | None = _architecture(
-        None, "multiply the embedding's output by the square root of --n-embd, as Gemma does"
-    )
-    query_scalar: int | None = _architecture(
-        None,
-        "divide attention's scores by the square root of this (default: the head size)",
-        between(1, 2**24),
-    )
-    sliding_window: int | None = _architecture(
-        None,
-        "let attention see only this many of the latest tokens, its own among them",
-        between(1, 2**24),
-    )
-    window_pattern: str | None = _architecture(
-        None,
-        "which layers have --sliding-window (S) and which the whole length (L), repeated, such as "
-        "SSSSSL (default: S)",
-        Check(lambda pattern: "S" in pattern and not pattern.strip("SL"), "S and L, with an S"),
-        metavar="LETTERS",
-    )
-    biases: Biases | None = _architecture(
-        None,
-        "which linear layers have a bias; qkv is attention's first one, and none also takes the "
-        "bias from layernorm",
-    )
-    norm_eps: float | None = _architecture(
-        None, "the epsilon that the norms add to the variance", above_and_below(0, 1)
-    )
-    rotary_fraction: float | None = _architecture(
-        None,
-        "the share of each head that rotary positions rotate; 0 learns a position embedding, as "
-        "GPT-2 does",
-        between(0, 1),
-    )
-    rotary_base: float | None = _architecture(
-        None,
-        "the base (theta) of the rotary positions' frequencies",
-        Check(lambda base: 1 <= base < float("inf"), "finite, from 1 up"),
-    )
-    sliding_rotary_base: float | None = _architecture(
-        None,
-        "another base for the layers with a sliding window, which are then not scaled",
-        Check(lambda base: 1 <= base < float("inf"), "finite, from 1 up"),
-    )
-    rotary_pattern: str | None = _architecture(
-        None,
-        "which layers have rotary positions (R) and which none (N), repeated, such as RRRN "
-        "(default: R)",
-        Check(lambda pattern: pattern != "" and not pattern.strip("RN"), "the letters R and N"),
-        metavar="LETTERS",
-    )
-    rotary_scaling: float | None = _architecture(
-        None,
-        "slow the lowest rotary frequencies by this factor, as Llama 3 does for a longer context",
-        Check(lambda factor: 1 <= factor < float("inf"), "finite, from 1 up"),
-    )
-    rotary_scaling_kind: RotaryScaling | None = _architecture(
-        None,
-        "how --rotary-scaling slows the rotary frequencies: linear slows all alike, and llama3 and "
-        "yarn leave the fastest alone",
-    )
-    rotary_magnitude: float | None = _architecture(
-        None,
-        "what YaRN multiplies queries and keys by (default: 1 + 0.1 ln of --rotary-scaling)",
-        POSITIVE,
-    )
-    rotary_original_context: int | None = _architecture(
-        None, "the context that the model had before --rotary-scaling", between(1, 2**24)
-    )
-    rotary_low_turns: float | None = _architecture(
-        None,
-        "--rotary-scaling applies in full to pairs that turn fewer times than this over the "
-        "original context (low_freq_factor, or YaRN's beta_slow)",
-        POSITIVE,
-    )
-    rotary_high_turns: float | None = _architecture(
-        None,
-        "--rotary-scaling leaves pairs alone that turn more times than this over the original "
-        "context (high_freq_factor, or YaRN's beta_fast, which is usually 32)",
-        POSITIVE,
-    )
-    tied_head: bool | None = _architecture(
-        None, "use the token embedding as the output layer too, as GPT-2 does"
-    )
-    parallel_residual: bool | None = _architecture(
-        None, "run each block's attention and MLP side by side, as Pythia does"
-    )
-    gelu: Gelu | None = _architecture(
-        None, "GELU's formula: tanh (GPT-2's approximation) or erf (exact)"
-    )
-    init: Init | None = _architecture(
-        None, "how the embeddings and most matrices get their random starting values"
-    )
-    output_init: Init | None = _architecture(
-        None, "how the matrices that write into the residual stream get their starting values"
-    )
-    init_std: float | None = _architecture(
-        None,
-        "the standard deviation of the normal and scaled_normal initialisations",
-        above_and_below(0, 1),
-    )
-    embedding_std: float | None = _architecture(
-        None,
-        "the standard deviation of the token embedding's starting values (default: as --init "
-        "gives); large ones suit a model with --no-tied-head",
-        above_and_below(0, 100),
     )
     tokenizer: str | None = _model(
         None,
@@ -798,9 +817,7 @@ class TrainConfig(DataConfig):
 
         TrainConfig.from_files("fast-cpu", data="book.txt", steps=200)
         """
-        from gpt2._cli.config_files import overridden, read_configs  # it imports this module
-
-        given = overridden(read_configs(as_texts(recipes_or_paths)), settings)
+        given = overridden(read_configs(as_texts(recipes_or_paths), settings_of(cls)), settings)
         return cls(**given, stated=frozenset(given))
 
     def __post_init__(self) -> None:

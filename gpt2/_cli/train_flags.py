@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from gpt2._cli.config_files import RECIPES, overridden, read_configs
 from gpt2._cli.parser import Parser, add_flag
+from gpt2._config_files import RECIPES, overridden, read_configs
 from gpt2._settings import settings_of
 from gpt2.config import DataConfig, TrainConfig
 
@@ -45,7 +45,8 @@ def add_all(parser: Parser, shown: Sequence[str] | None = None) -> None:
 
 def config_from(flags: dict[str, Any]) -> TrainConfig:
     """The TrainConfig of the parsed flags of `add_all`, over any --config files that they name."""
-    given = overridden(read_configs(flags.pop("config"), flags.pop("neox_era")), flags)
+    in_files = read_configs(flags.pop("config"), settings_of(TrainConfig), flags.pop("neox_era"))
+    given = overridden(in_files, flags)
     return TrainConfig(**given, stated=frozenset(given))
 
 

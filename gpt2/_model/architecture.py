@@ -7,17 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt2._settings import (
-    Biases,
-    Gelu,
-    Init,
-    MLPKind,
-    NormKind,
-    RotaryScaling,
-    checked,
+    check_settings,
     flag,
-    settings_of,
 )
-from gpt2.config import TrainConfig
+from gpt2.config import ModelOptions
 from gpt2.errors import UserError
 
 # Far past any real model, and small enough that planning a typo takes no time.
@@ -58,53 +51,11 @@ def vocabulary_padding(size: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    """An architecture. Each default is GPT-2's.
-
-    Each field is explained and checked by the setting of the same name in `gpt2/config.py`.
-    """
-
-    n_layer: int
-    n_head: int
-    n_embd: int
-    vocab_size: int = 50257
-    context: int = 1024
-    n_kv_head: int | None = None  # these three follow from the sizes above, if they are None
-    head_size: int | None = None
-    mlp_width: int | None = None
-    norm: NormKind = "layernorm"
-    mlp: MLPKind = "gelu"
-    qk_norm: bool = False
-    branch_norms: bool = False
-    scaled_embedding: bool = False
-    query_scalar: int | None = None
-    sliding_window: int | None = None
-    window_pattern: str = "S"
-    biases: Biases = "all"
-    norm_eps: float = 1e-5
-    rotary_fraction: float = 0.0
-    rotary_base: float = 10000.0
-    sliding_rotary_base: float | None = None
-    rotary_pattern: str = "R"
-    rotary_scaling: float = 1.0
-    rotary_scaling_kind: RotaryScaling = "llama3"
-    rotary_magnitude: float | None = None
-    rotary_original_context: int = 8192
-    rotary_low_turns: float = 1.0
-    rotary_high_turns: float = 4.0
-    tied_head: bool = True
-    parallel_residual: bool = False
-    gelu: Gelu = "tanh"
-    init: Init = "normal"
-    output_init: Init = "scaled_normal"
-    init_std: float = 0.02
-    embedding_std: float | None = None
+class ModelConfig(ModelOptions):
+    """An architecture: the options that `gpt2/config.py` declares, and what follows from them."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            declared = settings_of(TrainConfig)[field.name]
-            declared = dataclasses.replace(declared, is_optional=field.default is None)
-            object.__setattr__(self, field.name, checked(declared, getattr(self, field.name)))
+        check_settings(self)
         for name, most in _LARGEST.items():
             if (getattr(self, name) or 0) > most:
                 raise UserError(f"{flag(name)} must be at most {most:,}, not {getattr(self, name)}")

@@ -108,7 +108,7 @@ def test_both_of_llmcs_reference_series_are_met(capsys):
 @pytest.mark.parametrize("error", [0.002, float("nan")])
 def test_a_wrong_loss_exits_1(monkeypatch, capsys, error):
     monkeypatch.setattr(
-        "gpt2._cli.verify_command.our_losses", lambda s, _: [*s.losses[:-1], s.losses[-1] + error]
+        "gpt2.verify.our_losses", lambda s, _: [*s.losses[:-1], s.losses[-1] + error]
     )
     assert verify.main(["--kernels", "numpy"]) == 1
     assert "MISMATCH: 2 losses" in capsys.readouterr().out

@@ -6,31 +6,31 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpt2._cli import neox_yaml
-from gpt2._data.files.text import read_text
+from gpt2 import _neox_yaml as neox_yaml
 from gpt2._io.files import reading
-from gpt2._run.watching.idle_flags import warn_of_short_rows
-from gpt2._settings import LENGTHS, as_texts, checked, settings_of
-from gpt2.config import TrainConfig
+from gpt2._io.text import read_text
+from gpt2._settings import LENGTHS, Setting, as_texts, checked
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_FOLDER = Path(__file__).parent.with_name("recipes")
+_FOLDER = Path(__file__).with_name("recipes")
 RECIPES = {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
 _MAX_CONFIG_BYTES = 1 << 20
 
 
-def _checked(key: str, value: Any) -> tuple[str, Any]:
-    declared = settings_of(TrainConfig).get(key.replace("-", "_"))
+def _checked(key: str, value: Any, known: Mapping[str, Setting]) -> tuple[str, Any]:
+    declared = known.get(key.replace("-", "_"))
     if declared is None:
         raise UserError(f"{key} is not one of the options in `python -m gpt2.train --help-all`")
     return declared.name, checked(declared, value)
 
 
-def _checked_all(origin: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+def _checked_all(
+    origin: str, settings: Mapping[str, Any], known: Mapping[str, Setting]
+) -> dict[str, Any]:
     try:
-        return dict(_checked(key, value) for key, value in settings.items() if value is not None)
+        return dict(_checked(key, x, known) for key, x in settings.items() if x is not None)
     except UserError as error:
         raise UserError(f"in {origin}, {error}") from error
 
@@ -40,6 +40,13 @@ def _read(path: Path) -> str:
         if path.stat().st_size > _MAX_CONFIG_BYTES:
             raise UserError(f"{path} is past the limit of 1 MiB for --config")
     return read_text(path)
+
+
+def warn_of_short_rows(seq_len: int) -> None:
+    log.warning(
+        "--context only makes room: the model still trains on rows of %d tokens, and knows no "
+        "later positions. --seq-len is the flag for longer rows.", seq_len,
+    )  # fmt: skip
 
 
 def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
@@ -56,8 +63,10 @@ def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
     return {name: value for name, value in earlier.items() if name not in dropped} | later
 
 
-def read_configs(names: Sequence[str], neox_era: str | None = None) -> dict[str, Any]:
-    """The fields that these files and packaged recipes set."""
+def read_configs(
+    names: Sequence[str], known: Mapping[str, Setting], neox_era: str | None = None
+) -> dict[str, Any]:
+    """The values that these files and packaged recipes give to the `known` settings."""
     paths = [RECIPES.get(name) or Path(name).expanduser() for name in names]
     yaml = [path for path in paths if path.suffix.lower() in (".yml", ".yaml")]
     settings: dict[str, Any] = {}
@@ -70,10 +79,11 @@ def read_configs(names: Sequence[str], neox_era: str | None = None) -> dict[str,
             translated = neox_yaml.translate(merged, neox_era)
         except UserError as error:
             raise UserError(f"in {origin}, {error}") from error
-        settings = _checked_all(origin, translated)
+        settings = _checked_all(origin, translated, known)
     for path in (path for path in paths if path not in yaml):
         try:
-            settings = overridden(settings, _checked_all(str(path), tomllib.loads(_read(path))))
+            given = _checked_all(str(path), tomllib.loads(_read(path)), known)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path} is not valid TOML: {error}") from error
+        settings = overridden(settings, given)
     return settings
