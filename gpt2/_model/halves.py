@@ -2,8 +2,9 @@
 
 A small model's arrays are too small to share out one operation at a time: waking a thread takes as
 long as the operation. So each core makes a whole pass over half of the rows, with activations and
-gradients of its own, and the gradients are added up at the end. That makes the step of
-`nanogpt-cpu` about 1.2 times as fast. The compiled kernels have quicker threads, and do without it.
+gradients of its own, and the gradients are added up at the end. On two cores of a Zen 3
+that makes the steps of `tiny` and of `nanogpt-cpu` 1.27 times as fast (medians of seven alternating
+rounds). The compiled kernels have quicker threads, and do without it.
 
 Whether a batch is halved depends on shapes alone. One core does the halves in turn, and gets the
 same bits.
