@@ -15,8 +15,14 @@ each thread. It stops at a race, at a stray access, and at an instruction that i
     card.py        joins all that to the stand-in for CUDA, for whole commands
     jobs.py        has what the tests run, in a process of its own
 
-To add an instruction, write it in its maker's file under `runtime/`, with the published description
-that you followed, and name it in `amd.py` or `nvidia.py`.
+To add an instruction, write it in its maker's file under `runtime/`, and name the published
+description that you followed. It must call `pause_for(TO_ACCESS)` before it touches memory, do that
+through an `Access`, and reach other lanes through `exchange`. Then call it from `amd.py` or
+`nvidia.py`. Nothing checks that the two sides agree, so compare these, in which a list arrives as a
+pointer to its values, and a single integer as 64 bits:
+
+    stub.call("swizzle", [value], pattern)
+    INSTRUCTION gpu_swizzle(u32* result, const u32* value, u64 pattern)
 
 It needs g++, llvmlite, and Linux on x86-64 with AVX2. It cannot share a process with the
 interpreter. `docs/hardware.md` says what it cannot see.

@@ -86,7 +86,10 @@ class Gpu(stand_in.Driver):
         return torch.device("cpu")
 
     def load_binary(self, name, ir, *_):
-        """With no module, Triton loads a kernel for each launch, and never has one to unload."""
+        """Give Triton None as the kernel's module, so that it has nothing to unload at its exit.
+
+        It then calls this again for each launch, which lets a test swap the program.
+        """
         _, _, *limits = super().load_binary()
         return None, _program(name, ir, self.target.arch), *limits
 

@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
 import kernels_triton
-from kernels_triton._support import device, product, tiles
+from kernels_triton._support import device, launch, product, tiles
 from kernels_triton._support.many_tensors import TensorTable
 from tests.compare import assert_close
 from tests.emulated_gpu.program import Program
@@ -22,12 +22,21 @@ from tests.kernels_triton import parity
 from tests.kernels_triton.expected import assert_results_match
 
 
+class _PoisonedScratch(dict):
+    """The launchers' scratch memory, without the right values that an earlier launch has left."""
+
+    def __getitem__(self, key):
+        tensor = super().__getitem__(key)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
+
+
 @contextlib.contextmanager
 def _on(target):
     """With one processor, a persistent program takes several tiles even at a small shape."""
     from tests.emulated_gpu.driver import emulating
 
-    with emulating(target) as gpu, device.pretending(processors=1):
+    poisoning = mock.patch.object(launch, "_scratch", _PoisonedScratch())
+    with emulating(target) as gpu, device.pretending(processors=1), poisoning:
         yield gpu
 
 

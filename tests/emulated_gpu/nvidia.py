@@ -130,6 +130,7 @@ def inline_ptx(stub, text, constraints, values):
 
 
 def _statement(stub, registers, name, operands):
+    """The instructions that have no predicate. Any other is tried as one whose predicate holds."""
     read, read_all = registers.read, registers.read_all
     if re.fullmatch(r"mov\.[ub](16|32|64)", name):
         source = read(operands[1])
@@ -184,7 +185,7 @@ def _guarded_statement(stub, registers, name, operands, is_enabled):
         tensor_map, corner = split_at_commas(operand.strip("[]"))
         return read(tensor_map), read_all(corner)
 
-    # Bytes lie in registers of 16 bits, and so a vector of them would not be side by side.
+    # A vector of bytes is unknown, because its registers have 16 bits, and so lie with gaps.
     if (found := _LOAD_OR_STORE.fullmatch(name)) and not (found[3] and found[4] == "8"):
         space = GLOBAL if found[2] == "global" else SHARED
         size = int(found[3] or 1) * int(found[4]) // 8  # to which the address must be aligned too

@@ -89,7 +89,7 @@ class _Module:
             return access[0]
         kind = type_of(access["moved"])
         if space not in (GLOBAL, SHARED) or kind in ("atomic", "volatile"):
-            raise UnknownInstructionError(access[0].strip())
+            raise UnknownInstructionError(f"this kind of {name}")
 
         def write(stub, parameters):
             place = space, parameters[0], bytes_of(kind), alignment, True
@@ -118,7 +118,7 @@ class _Module:
             return self._instruction(site, call)
         if access := _ACCESS.fullmatch(line):
             return self._access(site, access)
-        raise UnknownInstructionError(line.strip())
+        raise UnknownInstructionError("this instruction")
 
     def ending(self):
         declarations = [f"declare void @{name}()" for name in sorted(self._callees)]
@@ -141,7 +141,10 @@ def retarget(ir, arch):
             signature = ", ".join(f"{kind} {name}" for kind, name in parameters)
             lines.append(f"define internal void @body({signature}) noinline {{")
         elif line.startswith(" "):
-            lines.append(module.rewritten(site, line))
+            try:
+                lines.append(module.rewritten(site, line))
+            except UnknownInstructionError as error:
+                raise UnknownInstructionError(f"{error}, as it is used in\n{line[:600]}") from None
         elif (
             not line.startswith("declare") or "@llvm." not in line
         ):  # LLVM knows its own intrinsics

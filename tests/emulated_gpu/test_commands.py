@@ -37,13 +37,13 @@ def _text(in_an_empty_folder):
 
 
 def _on(target, command, ranks=1, prelude=None):
-    """What rank 0 printed, and its exit status."""
+    """What rank 0 printed, and the worst exit status."""
     start = ["-m", "tests.emulated_gpu"]
     if prelude:
         start = ["-c", f"{prelude}\nrunpy.run_module('tests.emulated_gpu', run_name='__main__')"]
     alone = {} if ranks > 1 else {"variables": lambda *_: {"TRITON_INTERPRET": "0"}}
     with Job(ranks, [*start, target, *command.split()], **alone) as job:
-        status = max(job.statuses(seconds=900))
+        status = max(job.statuses(seconds=900), key=abs)
         return job.printed(), status
 
 

@@ -93,11 +93,21 @@ def test_a_missing_mask_is_caught(apart, target, file, old, new, builder, shape)
         )  # fmt: skip
 
 
-def test_programs_that_share_an_output_are_caught(apart):
-    old, path = "partials + tl.program_id(0)", _KERNELS / "reduce.py"
-    case = _case("sm_89", cases.sum_squares, N=30011, P=3)
-    with pytest.raises(Fault, match="two programs write one place"):
-        apart(jobs.with_line_changed, path, *_lines_with(old, path), old, "partials", *case)
+@pytest.mark.parametrize(
+    ("new", "finding"),
+    [
+        ("partials, ", "two programs write one place"),
+        ("partials + I, tl.load(partials + I - 1, I > 0) + ", "one program reads"),
+        ("partials + I, tl.load(partials + I + 1, I < 2) + ", "one program overwrites"),
+    ],
+)
+def test_a_race_between_programs_is_caught(apart, new, finding):
+    old, path = "partials + tl.program_id(0), ", _KERNELS / "reduce.py"
+    change = *_lines_with(old, path), old, new.replace("I", "tl.program_id(0)")
+    with pytest.raises(Fault, match=finding):
+        apart(
+            jobs.with_line_changed, path, *change, *_case("sm_89", cases.sum_squares, N=30011, P=3)
+        )
 
 
 _PING_PONG = tile_table.product(
@@ -118,6 +128,20 @@ def test_its_race_is_caught_if_its_loops_are_flattened(apart):
         apart(jobs.with_flattened_loops, *_PERSISTENT)
 
 
+def test_a_stored_box_that_is_not_waited_for_is_caught(apart):
+    tile = tile_table.product(64, 64, 32, 4, 2, TMA=1, programs_per_processor=1)
+    case = _case(
+        "sm_90", cases.linear_gelu_forward, {"linear_gelu_forward": tile}, N=128, C=64, F=64
+    )
+    apart(*case)
+    with pytest.raises(Fault, match="overwritten before its wait"):
+        apart(jobs.with_ir_changed, r".*call void @llvm.nvvm.cp.async.bulk.wait.*", "", *case)
+
+
+_SHARED = r"ptr addrspace\(3\) @global_smem"
+_SHARED_PLUS = "ptr addrspace(3) getelementptr (i8, ptr addrspace(3) @global_smem, i32 {})"
+
+
 @pytest.mark.parametrize(
     ("target", "pattern", "replacement", "finding"),
     [
@@ -127,9 +151,12 @@ def test_its_race_is_caught_if_its_loops_are_flattened(apart):
         ("sm_90", r".*mbarrier.try_wait.*", "", "does not wait"),
         ("sm_90", r".*mbarrier.arrive.expect_tx.*", "", "never ends"),
         ("sm_90", r"(wgmma.wait_group.sync.aligned) \d", r"\1 9", "overwritten before its wait"),
+        ("sm_89", r"(nvvm.cp.async.wait.group\(i32) \d", r"\1 9", "does not wait"),
+        ("sm_89", _SHARED, _SHARED_PLUS.format(1), "misaligned"),
+        ("gfx942", _SHARED, _SHARED_PLUS.format(65536), "outside the program's shared memory"),
     ],
 )
-def test_a_wait_that_the_compiler_forgets_is_caught(apart, target, pattern, replacement, finding):
+def test_a_fault_of_the_compiler_is_caught(apart, target, pattern, replacement, finding):
     case = _case(target, cases.attention_forward, B=1, T=384, H=1, D=128)
     with pytest.raises(Fault, match=finding):
         apart(jobs.with_ir_changed, pattern, replacement, *case)

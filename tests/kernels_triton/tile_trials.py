@@ -1,6 +1,6 @@
 """Every tile that the table or the tuner can choose for a device, with shapes that test it.
 
-At these shapes a pipelined loop has more turns than stages. On a device that pretends to have one
+At these shapes a pipelined loop has three turns or more. On a device that pretends to have one
 processor, a persistent program takes several tiles.
 """
 
@@ -34,7 +34,7 @@ _BUILDERS = {
     "resident_cross_entropy": cases.cross_entropy,
     "sum_rows": cases.bias_backward,
 }
-_HEAD_SIZES = {"d128": 128, "padded": 86, "d256": 256}
+_HEAD_SIZES = {"d64": 64, "d128": 128, "padded": 86, "d256": 256}
 _PERSISTENT = {
     cases.bias_backward: [dict(N=601, C=300, accumulate=True)],
     cases.gelu_backward: [dict(N=401, F=600, accumulate=True)],
@@ -42,29 +42,30 @@ _PERSISTENT = {
 }
 
 
-def _attention_shapes(facts):
-    """One of whole tiles, which the copy engine can load, and one of ragged ones."""
-    D = next((_HEAD_SIZES[fact] for fact in facts if fact in _HEAD_SIZES), 64)
-    whole, ragged = dict(B=1, T=384, H=1, D=D), dict(B=2, T=203, H=1, D=D)
+def _attention_shapes(facts, tile):
+    """One shape of whole tiles, which need no masks, and one of ragged tiles."""
+    sizes = next(([D, D] for fact, D in _HEAD_SIZES.items() if fact in facts), None)
+    if sizes is None:  # tiles for any head size take turns at the usual ones
+        sizes = [64, 128] if tile["num_stages"] % 2 else [128, 86]
+    whole, ragged = dict(B=1, T=384, H=1, D=sizes[0]), dict(B=2, T=203, H=1, D=sizes[1])
     if "32bit" in facts:  # whose tiles are small
         whole["T"], ragged["T"] = 96, 45
     if "masked" in facts:
         packed, sliding = dict(longest=whole["T"]), dict(window=ragged["T"] - 9, dropout=0.1)
         return [whole | packed, ragged | sliding | dict(G=2)]
-    if not any(fact in ("d64", *_HEAD_SIZES) for fact in facts):  # a tile for any other size
-        ragged["D"] = 128
     return [whole | dict(G=2 if "grouped" in facts else 1), ragged | dict(G=2)]
 
 
-def _shapes(builder, facts):
+def _shapes(builder, facts, tile):
     if builder in (cases.attention_forward, cases.attention_backward):
-        return _attention_shapes(facts)
+        return _attention_shapes(facts, tile)
     if builder in (cases.linear_gelu_forward, cases.linear_gelu_backward):
         return [dict(N=384, C=320, F=512), dict(N=259, C=328, F=328)]
     if builder is cases.linear_cross_entropy:
         return [dict(N=384, C=320, V=500, padding=12), dict(N=259, C=328, V=300, padding=84)]
     if builder in (cases.layernorm_forward, cases.layernorm_backward):
-        return [dict(N=101, C=int(facts[0][1:]) * 3 // 4 if facts else 6144)]
+        block = int(facts[0][1:]) if facts else 8192  # some tiles get a width that needs no mask
+        return [dict(N=101, C=block if tile["ROWS"] == 2 else block * 3 // 4)]
     if builder in (cases.cross_entropy, cases.draw_tokens):
         return [dict(N=6, V=8100 if "narrow" in facts else 50257, padding=47)]
     if builder is cases.attention_decode:
@@ -81,11 +82,13 @@ def _trial(device, key, tile, origin):
     builder, tiles = _BUILDERS.get(kernel) or getattr(cases, kernel), {kernel: tile}
     if kernel == "head_rows":  # which runs only beside the fused head
         tiles["linear_cross_entropy"] = tile_table.product(64, 64, 32, 4, 2)
+    if kernel == "sum_rows":  # which then has as many partial sums to add as on a large card
+        tiles["bias_backward"] = tile_table.patch(1, 512, 4, programs_per_processor=600)
     dtype = "bfloat16" if device.has_matrix_instructions else "float16"
     if "32bit" in facts and (device.has_matrix_instructions or "masked" not in facts):
         dtype = "float32"
     name = "-".join([origin, key, *(f"{option}{value}" for option, value in tile.items())])
-    return Trial(name, tiles, builder, dtype, _shapes(builder, facts))
+    return Trial(name, tiles, builder, dtype, _shapes(builder, facts, tile))
 
 
 def _can_be_launched(device, key, tile):
@@ -104,10 +107,8 @@ def of_the_table(device):
             origin = "portable" if table is tile_table.PORTABLE else "table"
             if key.startswith("linear_gelu"):  # many shapes share one tile
                 key = key.partition("/")[0]
-            if (
-                "32bit" in key and not device.has_matrix_instructions
-            ):  # or else PyTorch's kernel runs
-                key += "/masked"
+            if "32bit" in key and not device.has_matrix_instructions:
+                key += "/masked"  # since a T4 leaves all other attention to PyTorch
             trial = _trial(device, key, tile, origin)
             trials[trial.name] = trial
     return list(trials.values())

@@ -7,7 +7,8 @@
 // The hidden arguments of a kernel begin with the number of workgroups along each axis.
 // Source: LLVM's AMDGPULowerKernelAttributes.cpp.
 INSTRUCTION gpu_implicit_arguments(const u32** out) {
-  static u32 counts[3];
+  static u32 counts[64];
+  std::fill_n(counts, 64, ~0u);  // the other arguments are not known here
   std::copy_n(launch.grid, 3, counts);
   *out = counts;
 }

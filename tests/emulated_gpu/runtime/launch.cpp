@@ -2,6 +2,12 @@
 #include "amd.h"
 #include "hopper.h"
 
+static void run_thread() {
+  launch.kernel(launch.arguments);
+  finish_reads_at_exit();
+  pause_for(ENDED);
+}
+
 extern "C" __attribute__((visibility("default"))) Finding launch_kernel(const Launch* given) {
   launch = *given;
   finding = {};
@@ -12,7 +18,7 @@ extern "C" __attribute__((visibility("default"))) Finding launch_kernel(const La
     program_id[1] = index / across % down;
     program_id[2] = index / across / down;
     start_program_memory();
-    start_threads();
+    start_threads(run_thread);
     forget_pending();
     mbarriers.clear();
     while (run_to_barrier()) pass_barrier();

@@ -88,6 +88,7 @@ class Access {
 
   void write(const void* values) const {
     for_cells([&](History& cell, u64 at) {
+      cell.check_against_copy(((const u8*)values)[at]);
       cell.copy_site = 0;
       if (differs(values, at)) cell.change(*clock);
       else cell.confirm(*clock);
@@ -98,7 +99,9 @@ class Access {
   // An asynchronous copy may land at any time from now until its `write`.
   void announce(const void* values) const {
     for_cells([&](History& cell, u64 at) {
+      cell.check_against_copy(((const u8*)values)[at]);
       if (!differs(values, at)) return;
+      cell.coming = ((const u8*)values)[at];
       cell.check_change(*clock);
       cell.copy_site = gpu_site;
     });

@@ -127,15 +127,27 @@ static void finish_later(Queue which, std::function<void()> finish) {
   queue.operations.push_back({queue.committed, gpu_site, std::move(finish)});
 }
 
+static void finish_oldest(Pending& queue) {
+  gpu_site = queue.operations.front().site;
+  queue.operations.front().finish();
+  queue.operations.pop_front();
+}
+
+// What a thread has never waited for has been reading shared memory until the thread's end.
+static void finish_reads_at_exit() {
+  for (Queue which : {BULK_COPIES, PRODUCTS}) {
+    Pending& queue = pending[thread_id()][which];
+    while (!queue.operations.empty()) finish_oldest(queue);
+  }
+}
+
 INSTRUCTION gpu_commit_group(u64 which) { pending[thread_id()][which].committed++; }
 
 INSTRUCTION gpu_wait_group(u64 which, u64 left) {
   pause_for(TO_ACCESS);
-  auto& [operations, committed] = pending[thread_id()][which];
-  for (; !operations.empty() && committed - operations[0].group > left; operations.pop_front()) {
-    gpu_site = operations[0].site;
-    operations[0].finish();
-  }
+  Pending& queue = pending[thread_id()][which];
+  while (!queue.operations.empty() && queue.committed - queue.operations.front().group > left)
+    finish_oldest(queue);
 }
 
 using Chunk = std::array<u8, 16>;

@@ -23,6 +23,7 @@ struct History {
   u32 first_reader;   // its bit
   u32 earliest_read_epoch, earliest_read_site;
   u32 copy_site;  // of an asynchronous copy that is on its way here, or 0
+  u8 coming;      // what that copy brings
 
   void read(const Clock& clock) {
     if (copy_site) stop("a race: a read does not wait for an asynchronous copy", copy_site);
@@ -40,12 +41,19 @@ struct History {
     note_reader(clock);
   }
 
+  void check_against_copy(u8 value) const {
+    if (copy_site && value != coming)
+      stop("a race: a write does not wait for an asynchronous copy to that place", copy_site);
+  }
+
   void check_change(const Clock& clock) const {
-    if (read_epoch == clock.now && (readers & ~me()))
-      stop("a race: one wave overwrites what another has used, with no barrier between",
-           read_sites[first_reader == me()]);
     if (write_epoch == clock.now && !(informed & me()))
       stop("a race: two waves write one place, with no barrier between", write_site);
+    if (read_epoch == clock.now && (readers & ~me())) {
+      u32 site_of_another_wave = first_reader == me() ? read_sites[1] : read_sites[0];
+      stop("a race: one wave overwrites what another has used, with no barrier between",
+           site_of_another_wave);
+    }
     if (clock.is_of_another_program(write_epoch))
       stop("a race: two programs write one place", write_site);
     if (clock.is_of_another_program(earliest_read_epoch))
@@ -57,6 +65,7 @@ struct History {
     write_epoch = clock.now;
     write_site = gpu_site;
     informed = me();
+    note_reader(clock);  // a wave that only confirms this value must not go on to change it
   }
 
   static u32 me() { return 1u << wave; }

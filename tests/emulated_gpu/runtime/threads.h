@@ -110,12 +110,8 @@ static void take_from_lane(u32* out, u32 value, u32 source) {
   });
 }
 
-static void run_thread() {
-  launch.kernel(launch.arguments);
-  pause_for(ENDED);
-}
-
-static void start_threads() {
+// `run_thread` must never return, but pause as ENDED.
+static void start_threads(void (*run_thread)()) {
   static u8* stacks = (u8*)mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
                                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   for (u32 id = 0; id < launch.waves * launch.wave_size; id++) {
