@@ -51,6 +51,8 @@ def _attention(where: Device, shape: Shape) -> list[Search]:
     for (owned, warps), swept, depth, more in every(
         owners, (32, 64, 128), _stages(where), variants
     ):
+        if more.get("split_heads") and swept == 128 and where.arch.startswith("gfx"):
+            continue  # there Triton 3.6 reuses shared memory with no barrier, which races
         by_queries.append(table.attention(owned, swept, warps, depth, **more))
         by_keys.append(table.attention(swept, owned, warps, depth, **more))
     return [

@@ -128,6 +128,15 @@ def test_its_race_is_caught_if_its_loops_are_flattened(apart):
         apart(jobs.with_flattened_loops, *_PERSISTENT)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="the fault is Triton 3.6's")
+def test_the_split_head_that_the_tuner_leaves_out_races(apart):
+    tile = tile_table.attention(128, 128, 8, 2, matrix_instr_nonkdim=16, split_heads=1)
+    forced = {"attention_backward_queries": tile}
+    with pytest.raises(Fault, match="attention_backward_queries met a race"):
+        apart(*_case("gfx90a", cases.attention_backward, forced, B=1, T=384, H=1, D=86))
+
+
 def test_a_stored_box_that_is_not_waited_for_is_caught(apart):
     tile = tile_table.product(64, 64, 32, 4, 2, TMA=1, programs_per_processor=1)
     case = _case(
