@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from gpt2._backend.choice import select_backend
-from gpt2._data.chat.example_files import ExampleReader
-from gpt2._data.chat.pairs import PAIR, PairReader, are_pairs
-from gpt2._data.chat.record_files import are_examples, with_columns_of_run
+from gpt2._data.chat.conversations import PAIR
+from gpt2._data.chat.example_files import ExampleReader, PairReader
+from gpt2._data.chat.record_files import DataKind, kind_of, with_columns_of_run
 from gpt2._data.tokens.opener import Opener
 from gpt2._data.tokens.summary import describe_inputs
 from gpt2._evals import exact_match, hellaswag, perplexity
@@ -77,7 +77,8 @@ def evaluate(
     backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
     loaded = LoadedModel(model, tokenizer, backend, base_model, frozen_dtype)
     reading = with_columns_of_run(reading, loaded.source.settings, data)
-    if generate and not are_examples(data, reading):
+    kind = kind_of(data, reading)
+    if generate and kind != "examples":
         raise UserError(
             "--generate needs questions and answers in --data: --prompt-field and "
             "--completion-field name their fields"
@@ -90,7 +91,7 @@ def evaluate(
             examples = hellaswag.load(files.get(hellaswag.NAME), opener) if names != others else []
             if data:
                 report = _reporter(watch, "the data")
-                results["data"] = _loss_on_data(scorer, opener, data, limit, report)
+                results["data"] = _loss_on_data(scorer, opener, data, kind, limit, report)
             if generate:
                 questions = exact_match.questions_in(loaded, opener, data, limit)
                 report = _reporter(watch, "the answers")
@@ -130,16 +131,21 @@ def harness_model(
 
 
 def _loss_on_data(
-    scorer: Scorer, opener: Opener, data: list[str], limit: int | None, report: Report
+    scorer: Scorer,
+    opener: Opener,
+    data: list[str],
+    kind: DataKind,
+    limit: int | None,
+    report: Report,
 ) -> dict[str, float]:
     """Loss and perplexity on `--data`, or on the validation split that comes with it."""
     notice = "Scoring only the validation data that comes with it."
     counter = ByteCounter(opener.tokenizer)
-    if are_pairs(data, opener.config):
+    if kind == "pairs":
         found = PairReader(opener).read(data)
         _log.info("Read %s: %s. The loss is that of the chosen ones.", found.name, PAIR)
         return perplexity.of_pairs(scorer, counter, found, limit, report)
-    if are_examples(data, opener.config):
+    if kind == "examples":
         found = ExampleReader(opener).read(data)
         if found.validation:
             _log.info(notice)

@@ -19,12 +19,8 @@ class Start:
     settings: dict[str, Any]  # as in settings.json, with no choice left open
     data: str  # a description, with a line for each input
     step: int  # the step that the run resumes after, or 0
-    records: list[Record]  # the lines of metrics.jsonl up to that step
+    _metrics: Iterable[Record] = field(repr=False)  # metrics.jsonl, read anew for each use
     _plan: Any = field(repr=False)  # the whole plan, from which the console writes its report
-
-    def _each_record(self) -> Iterable[Record]:
-        """Iterate over `records`. A subclass may stream them from the disk."""
-        return self.records
 
 
 class Monitor:

@@ -34,7 +34,7 @@ from gpt2._run.run import Run, StartingPoint, find_start
 from gpt2._run.upkeep import Upkeep
 from gpt2._run.watching.evaluator import Evaluator, load_hellaswag, require_tokenizer_for_samples
 from gpt2._run.watching.idle_flags import warn_of_idle_flags
-from gpt2._run.watching.monitors import Monitors, StartOfLongRun
+from gpt2._run.watching.monitors import Monitors
 from gpt2._run.watching.network_watch import NetworkWatch
 from gpt2._run.watching.other_logs import TensorBoardLog
 from gpt2._settings import checked, settings_of
@@ -110,7 +110,7 @@ def _load(
         monitor.add(TensorBoardLog())
     require_tokenizer_for_samples(plan)
     saved = start.checkpoint.manifest if start.checkpoint else None
-    opener = stack.enter_context(opener_for(plan, saved, monitor.waiting))
+    opener = stack.enter_context(opener_for(plan, monitor.waiting))
     plan, batches = open_batches(plan, opener, saved)
     start, settings = dataclasses.replace(start, plan=plan), plan.settings
     examples = load_hellaswag(plan, opener)
@@ -140,12 +140,12 @@ def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
     """Open the folder and tell the monitors. Returns whether the latest step is validated."""
     step, settings = run.log.steps_done, run.plan.stored_settings()
     folder = run.begin()
-    start = StartOfLongRun(
+    start = Start(
         folder=folder.path,
         settings=settings,
         data=batches.describe(),
         step=step,
-        records=run.output.records(),  # type: ignore[arg-type]
+        _metrics=run.output.records(),
         _plan=run.plan,
     )
     batches.warn_if_unbalanced()
@@ -159,7 +159,7 @@ class _Recorder(Monitor):
 
     def started(self, start: Start) -> None:
         self.result = TrainResult(start.folder)
-        self.replay(start._each_record())
+        self.replay(start._metrics)
         self.result.step = start.step
 
     def stepped(self, record: Record) -> None:

@@ -53,7 +53,7 @@ class BatchSource(Protocol):
 
     plan: BatchPlan
     has_documents: bool  # whether the model has seen end-of-text tokens; known after `check`
-    has_other_tokens = False  # whether an upgraded run's data now reads otherwise; likewise
+    has_other_tokens: bool = False  # whether an upgraded run's tokens differ; known after `check`
 
     def training_batch(self, step: int) -> Batch:
         """This data-parallel rank's rows of a step, which counts from 1."""

@@ -16,9 +16,10 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
-from gpt2._data.files import documents
+from gpt2._data.files.records import read_records
 from gpt2._evals.scorer import Report, Scorer
 from gpt2._inference.loaded_model import LoadedModel
+from gpt2._io.files import reading
 from gpt2._io.text import read_text
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
@@ -94,7 +95,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
 def _examples(path: Path) -> list[dict[str, Any]]:
     """A task's examples in a local file. PIQA keeps its labels in a second file beside them."""
-    examples = [record for _, record in documents.all_records(path)]
+    with reading(path), path.open("rb") as file:
+        examples = [record for _, record in read_records(file, str(path))]
     if not examples:
         raise UserError(f"{path} holds no examples")
     beside = path.with_name(f"{path.stem}-labels.lst")

@@ -1,5 +1,6 @@
 """HellaSwag, by Zellers, Holtzman, Bisk, Farhadi and Choi, scored by llm.c's rule."""
 
+import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.files import documents, llmc_header
+from gpt2._data.files import llmc_header
+from gpt2._data.files.records import read_records
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals.scorer import Report, Scorer
 from gpt2._io.files import read_small
@@ -32,8 +34,8 @@ class Example:
     label: int
 
 
-def _from_records(path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
-    for where, record in documents.all_records(path):
+def _from_records(path: Path, raw: bytes, tokenizer: Tokenizer) -> Iterator[Example]:
+    for where, record in read_records(io.BytesIO(raw), str(path)):
         context, endings, label = (record.get(key) for key in ("ctx", "endings", "label"))
         texts = [context, *endings] if isinstance(endings, list) and endings else [None]
         if not all(isinstance(text, str) for text in texts):
@@ -84,7 +86,7 @@ def load(source: str | None, opener: Opener) -> list[Example]:
             "hellaswag_val.jsonl"
         ) from error
     if llmc_header.magic_of(raw := read_small(path)) != llmc_header.EVALUATION:
-        examples = list(_from_records(path, opener.tokenizer))
+        examples = list(_from_records(path, raw, opener.tokenizer))
     elif opener.tokenizer.vocab_size == GPT2_VOCAB_SIZE:
         examples = list(_from_llmc(path, raw))
     else:

@@ -11,9 +11,9 @@ from typing import Any
 
 from gpt2._data.chat import conversations, packing
 from gpt2._data.chat.account import Account
-from gpt2._data.chat.conversations import Fields, Form
+from gpt2._data.chat.conversations import Fields, Form, looks_like_messages, parsed
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader
-from gpt2._data.chat.messages import looks_like_messages, parsed
+from gpt2._data.chat.template import Message
 from gpt2._data.files.records import Record
 from gpt2._data.state import ALL_FILES, DataState
 from gpt2._data.tokens.feed import inputs_of
@@ -104,7 +104,9 @@ class _OpeningsOfFormat2(ExampleReader):
         read = {name: fields.peek(name) for name in (*form.fields, *further)}
         read |= {name: parsed(value) for name, value in read.items() if looks_like_messages(value)}
         whole = conversations.conversation_in(read, form)
-        plain = [{"role": each["role"], "content": each["content"]} for each in whole.messages]
+        plain: list[Message] = [
+            {"role": each["role"], "content": each["content"]} for each in whole.messages
+        ]
         account.add_record([])
         examples = self._examples(whole._replace(messages=plain), form, where, account)
         return sorted(examples, key=lambda example: example.answer_start)[:1]

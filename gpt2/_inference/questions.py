@@ -92,7 +92,7 @@ class QuestionReader:
                             yield f"line {number:,} of {name}", {"prompt": line.removesuffix("\n")}
                     return
         with files.reading(path), path.open("rb") as file:
-            yield from record_files.records_in(file, name, self._opener.how, self._forms)
+            yield from record_files.records_in(file, name, self._config, self._forms)
 
     def _question(self, record: Record, form: Form, account: Account) -> Question:
         where, fields = record

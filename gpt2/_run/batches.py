@@ -1,9 +1,6 @@
 """Opening the source of batches that a planned run trains on."""
 
-import dataclasses
-
 from gpt2._data.chat.batches import ExampleBatches
-from gpt2._data.files.documents import Reading
 from gpt2._data.source import BatchPlan, BatchSource
 from gpt2._data.tokens.batches import TokenBatches
 from gpt2._data.tokens.opener import Opener
@@ -12,12 +9,8 @@ from gpt2._io.background import Watcher
 from gpt2._run.plan import RunPlan
 
 
-def opener_for(plan: RunPlan, saved: Manifest | None, watcher: Watcher | None) -> Opener:
-    """An opener that reads the files as this run has always read them."""
-    how = Reading.of(plan.settings)
-    if saved is not None and saved.data.is_field_named:
-        how = dataclasses.replace(how, is_field_named=True)
-    return Opener(plan.tokenizer, plan.architecture.vocab_size, plan.settings, watcher, how=how)
+def opener_for(plan: RunPlan, watcher: Watcher | None) -> Opener:
+    return Opener(plan.tokenizer, plan.architecture.vocab_size, plan.settings, watcher)
 
 
 def open_batches(

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import gigabytes
-from gpt2._data.chat.example_files import ExampleReader
+from gpt2._data.chat.example_files import ExampleReader, PairReader
 from gpt2._data.chat.examples import Examples, read_examples
-from gpt2._data.chat.pairs import PairReader, are_pairs
-from gpt2._data.chat.record_files import are_examples
+from gpt2._data.chat.record_files import kind_of
 from gpt2._data.state import DataState, Piece
 from gpt2._data.tokens.new_tokenizer import NewTokenizer, make_for_run
 from gpt2._data.tokens.opener import Opener, anchored
@@ -357,11 +356,11 @@ def _settled(
 
 def reader_of_examples(config: TrainConfig, saved: DataState | None) -> type[ExampleReader] | None:
     """What reads the run's data, or None if that is text or token ids."""
-    if config.dpo_beta is not None or (saved is None and are_pairs(config.data, config)):
+    if config.dpo_beta is not None:
         return PairReader
-    if saved is None:
-        return ExampleReader if are_examples(config.data, config) else None
-    return ExampleReader if saved.examples_sha256 else None
+    if saved is not None:
+        return ExampleReader if saved.examples_sha256 else None
+    return {"examples": ExampleReader, "pairs": PairReader}.get(kind_of(config.data, config))
 
 
 def _scored_tokens(config: TrainConfig, examples: Examples | None) -> int:

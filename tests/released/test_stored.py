@@ -97,7 +97,7 @@ def _batches_after_an_upgrade(name, saves):
         _resume(name, steps=21, decay_steps=40)
     config, checkpoint = resumed(TrainConfig(kernels="numpy"), RunFolder(Path(name)), 1)
     plan = plan_run(config, checkpoint)
-    with opener_for(plan, checkpoint.manifest, None) as opener:
+    with opener_for(plan, None) as opener:
         yield open_batches(plan, opener, checkpoint.manifest)
 
 

@@ -1,23 +1,137 @@
-"""Finding the conversation in a record, in the OpenAI, ShareGPT, Alpaca and prompt formats."""
+"""The forms that a record may have, and the conversation that each holds. A new form goes here.
 
+They are those of OpenAI, ShareGPT, Alpaca, TRL and LLaMA-Factory. First come the values of fields:
+texts, lists of messages, tools and calls of them. Each comes out in the form that chat templates
+take, which is OpenAI's.
+"""
+
+import ast
+import contextlib
+import itertools
+import json
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpt2._data.chat.messages import (
-    Turn,
-    as_list,
-    as_text,
-    is_empty,
-    looks_like_messages,
-    parsed,
-    tools_in,
-    turns_in,
-)
 from gpt2._data.chat.template import Message
-from gpt2._data.files.records import QUESTIONS_AND_ANSWERS, Padded, Row
+from gpt2._data.files.documents import QUESTIONS_AND_ANSWERS
+from gpt2._data.files.records import Padded, Row
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
+
+Turn = tuple[dict[str, Any], bool]  # a message, and whether it is an answer to learn
+
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
+_ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
+_ROLES |= {"human": "user", "developer": "system"}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")  # OpenAI, Llama, LangChain, Anthropic
+_LIST_OF_MESSAGES = re.compile(r"""(?s)\s*\[\s*\{\s*["'](?=.*\b(role|from)["']\s*:)""")
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value in ("", [], {}) or value != value  # pandas writes NaN for none
+
+
+def as_text(value: Any, name: str) -> str:
+    if isinstance(value, list) and all(isinstance(x, dict) and "text" in x for x in value):
+        return "".join(as_text(part["text"], name) for part in value)  # OpenAI's parts
+    if is_empty(value):
+        return ""
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if not isinstance(value, str | int | float):
+        raise UserError(f'"{name}" is not text')
+    try:
+        str(value).encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f'"{name}" holds {str(value)[error.start]!a}, half of a character'
+        ) from error
+    return str(value)
+
+
+def parsed(value: Any) -> Any:
+    """The value that a string spells as JSON or as a Python literal, or else the value as it is."""
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value)
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(value.replace("}\n {", "},\n {"))  # pandas leaves the commas out
+    return value
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    if not isinstance(listed := parsed(value), list):
+        raise UserError(f'"{name}" is not a list, in JSON or in plain Python')
+    return listed
+
+
+def looks_like_messages(cell: Any) -> bool:
+    """Whether a table's cell is meant as a list of messages, even if it cannot be parsed."""
+    if not (isinstance(cell, str) and _LIST_OF_MESSAGES.match(cell)):
+        return False
+    if not isinstance(listed := parsed(cell), list):
+        return bool(re.search(r"""\b(content|value)["']\s*:""", cell))
+    keys = [set(each) if isinstance(each, dict) else set() for each in listed]
+    return all(x >= {"role", "content"} or x >= {"from", "value"} for x in keys)
+
+
+def tools_in(value: Any, name: str) -> list[Any]:
+    """A list of tools. LLaMA-Factory lists bare functions, which templates want wrapped."""
+    return [
+        {"type": "function", "function": tool}
+        if isinstance(tool, dict) and "name" in tool and tool.get("type") != "function"
+        else tool
+        for tool in as_list(value, name)
+    ]
+
+
+def _calls_in(value: Any) -> list[dict[str, Any]]:
+    """One call of a tool or several. Their arguments become objects, as servers pass them."""
+    calls, value = [], parsed(value)
+    for call in value if isinstance(value, list) else [value]:
+        if isinstance(call, dict) and "function" not in call:
+            call = {"function": call}
+        function = call["function"] if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise UserError('a call of a tool needs a "name" and "arguments", in JSON')
+        arguments: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
+        others = {key: value for key, value in function.items() if key not in _ARGUMENTS}
+        if not arguments and (unknown := sorted(others.keys() - {"name", "id", "type"})):
+            raise UserError(f'a call of a tool has "{unknown[0][:40]}", and no "arguments"')
+        function = others | {"arguments": parsed(arguments)}
+        calls.append({"type": "function"} | call | {"function": function})
+    return calls
+
+
+def turns_in(value: Any, name: str) -> list[Turn]:
+    """Each message, with all of its fields. An answer with a "weight" of 0 is not learnt."""
+    turns: list[Turn] = []
+    for number, turn in enumerate(as_list(value, name), 1):
+        is_sharegpt = isinstance(turn, dict) and "from" in turn
+        role_key, text_key = ("from", "value") if is_sharegpt else ("role", "content")
+        if not isinstance(turn, dict) or role_key not in turn:
+            raise UserError(f'message {number} of "{name}" needs a "role" and a "content"')
+        others = {str(key): each for key, each in turn.items() if not is_empty(each)}
+        speaker, content = str(others.pop(role_key, "")), others.pop(text_key, None)
+        if (role := _ROLES.get(speaker.lower())) is None:
+            raise UserError(
+                f"message {number} has the role {speaker[:40]!r}, which should be system, user, "
+                "assistant or tool"
+            )
+        calls = others.pop("tool_calls", None) or others.pop("function_call", None)
+        if speaker.lower() == "function_call":
+            calls, content = content, None
+        if role == "tool" and isinstance(content, dict):
+            content = json.dumps(content, ensure_ascii=False, default=str)
+        is_answer = parsed(others.pop("weight", 1)) != 0 and role == "assistant"
+        message = others | {"role": role, "content": as_text(content, text_key)}
+        turns.append((message | ({"tool_calls": _calls_in(calls)} if calls else {}), is_answer))
+    return turns
 
 
 class Conversation(NamedTuple):
@@ -37,12 +151,13 @@ class Form:
     def __str__(self) -> str:
         if len(self.fields) == 1:
             return f'chats in "{self.fields[0]}"'
-        if self.fields == ("chosen", "rejected"):
+        if self == PAIR:
             return 'pairs of answers in "chosen" and "rejected"'
         return 'questions in "{}" and answers in "{}"'.format(*self.fields)
 
 
 ALPACA = Form(("instruction", "output"))
+PAIR = Form(("chosen", "rejected"))
 USUAL_FORMS = [
     Form(("messages",)),
     Form(("conversations",)),
@@ -109,6 +224,16 @@ def form_of(
     return next(iter(filled or present), None)
 
 
+def is_only_a_pair(record: Mapping[str, Any], forms: Sequence[Form]) -> bool:
+    """Whether a record that has two answers is not also a text, or an example in one of `forms`."""
+    other = form_of(record, [*forms[: len(USUAL_FORMS)], Form(("text",))])
+    if other is None or len(other.fields) > 1 or other.fields == ("text",):
+        return other is None
+    # LLaMA-Factory has the question of a pair in "conversations", which then holds no answer.
+    turns = turns_in(Fields(record).peek(other.fields[0]) or [], other.fields[0])
+    return bool(turns) and turns[-1][0]["role"] != "assistant"
+
+
 def _text_or_turns(value: Any, name: str, role: str, is_cell: bool) -> list[Turn]:
     """The turns in a field that holds one text or a list of messages, which a cell spells out."""
     if isinstance(value, list) or (is_cell and looks_like_messages(value)):
@@ -173,3 +298,82 @@ def conversation_in(record: Mapping[str, Any], form: Form) -> Conversation:
         is_marked_bad=is_judged and str(fields.take("label")).lower() == "false",
         unused=fields.unused(),
     )
+
+
+# Preferences, for DPO: a question with a chosen answer and a rejected one. The forms are those of
+# TRL and of LLaMA-Factory.
+
+QUESTIONS_OF_PAIRS = (
+    "prompt",
+    "instruction",
+    "question",
+    "query",
+    "problem",
+    "conversations",
+    "messages",
+    "input",
+)
+_SPEAKER = re.compile(r"\n\n(Human|Assistant):")  # in the transcripts of Anthropic's HH-RLHF
+
+
+def _as_turns(value: Any, name: str, is_cell: bool) -> Any:
+    """One message, or a cell that spells some, as a list of messages. A text stays as it is."""
+    if isinstance(value, str) and _SPEAKER.match(value):
+        _, *parts = _SPEAKER.split(value)
+        turns = zip(parts[::2], parts[1::2], strict=True)
+        value = [{"role": speaker, "content": text.strip()} for speaker, text in turns]
+    if is_cell and isinstance(value, str) and looks_like_messages(f"[{value}]"):
+        value = parsed(value)
+    if isinstance(value, dict):
+        value = [value]
+    if isinstance(value, list) or (is_cell and looks_like_messages(value)):
+        return [message for message, _ in turns_in(value, name)]
+    return value
+
+
+def _count_shared(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
+    """How many messages two chats start with alike, leaving at least one to each."""
+    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _split_off_question(chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
+    """What two whole chats or two texts share, which is None if nothing, and the rest of each."""
+    shared: Any = None
+    if isinstance(chosen, list) and isinstance(rejected, list):
+        shared = chosen[: _count_shared(chosen, rejected)]
+    elif isinstance(chosen, str) and isinstance(rejected, str):
+        # The answers may start alike, so the question ends with the last whole word they share.
+        shared = re.sub(r"\S*$", "", os.path.commonprefix([chosen, rejected]))  # noqa: RUF071
+    if not shared:
+        return None, chosen, rejected
+    return shared, chosen[len(shared) :], rejected[len(shared) :]
+
+
+def pair_in(record: Mapping[str, Any], prompt_field: str | None) -> list[Conversation]:
+    """The conversation with the chosen answer, and that with the rejected one."""
+    fields, is_cell = Fields(record), isinstance(record, Row)
+    answers = [_as_turns(fields.take(name), name, is_cell) for name in PAIR.fields]
+    names = [prompt_field] if prompt_field else QUESTIONS_OF_PAIRS
+    present = [name for name in names if has_field(record, name)]
+    if prompt_field and not present:
+        raise UserError(f'there is no "{prompt_field}"')
+    name = next(filter(fields.peek, present), (present or names)[0])
+    question = _as_turns(fields.take(name), name, is_cell)
+    are_chats = [isinstance(x, list) and bool(x) and x[0]["role"] != "assistant" for x in answers]
+    if any(are_chats) and not all(are_chats):
+        raise UserError("one answer is a whole chat, and the other is not")
+    if all(are_chats) or not present:
+        shared, *answers = _split_off_question(*answers)
+        question = shared or question
+    elif isinstance(question, list) and question[-1:] == [{"role": "assistant", "content": ""}]:
+        question = question[:-1]  # a transcript that ends by calling on the assistant
+
+    others = {key: fields.peek(key) for key in fields.unused()}
+    chosen, rejected = (
+        conversation_in(others | {name: question, key: answer}, Form((name, key)))
+        for key, answer in zip(PAIR.fields, answers, strict=True)
+    )
+    # Earlier answers that the two have in common would cancel out of the margin.
+    start = _count_shared(chosen.messages, rejected.messages)
+    return [x._replace(answers=[n for n in x.answers if n >= start]) for x in (chosen, rejected)]

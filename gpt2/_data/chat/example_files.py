@@ -153,7 +153,7 @@ class ExampleReader:
         with files.reading(path), path.open("rb") as file:
             size = path.stat().st_size
             for where, record in record_files.records_in(
-                file, name, self._opener.how, forms, self._is_resumed
+                file, name, self._config, forms, self._is_resumed
             ):
                 background.report(Progress(f"tokenising {name}", file.tell(), size))
                 form = record_files.required_form((where, record), forms)
@@ -228,3 +228,33 @@ class ExampleReader:
             return Example(ids, np.arange(len(ids)) > 0, first, last_answer, where)
         stop = last_answer.stop
         return Example(ids[:stop], is_answer[:stop], first, last_answer, where)
+
+
+class PairReader(ExampleReader):
+    """Gives each record as the example of its chosen answer, which holds the rejected one."""
+
+    def _forms(self) -> list[Form]:
+        if self._config.loss_on == "all" or self._config.completion_field:
+            raise UserError(
+                "DPO scores the fields chosen and rejected: drop --completion-field and --loss-on"
+            )
+        return [conversations.PAIR]
+
+    def _examples_in(self, record: Record, form: Form, account: Account) -> list[Example]:
+        where, fields = record
+        chosen, rejected = conversations.pair_in(fields, self._config.prompt_field)
+        account.add_record(chosen.unused)
+        names = [self._config.prompt_field or "", *conversations.QUESTIONS_OF_PAIRS]
+        if not any(conversations.has_field(fields, name) for name in filter(None, names)):
+            account.note("With no prompt, the question is what both answers start with", where)
+        sides = []
+        for conversation in (chosen, rejected):
+            conversation = conversation._replace(is_marked_bad=False)
+            examples = self._examples(conversation, Form(("prompt", "answer")), where, account)
+            if not examples:
+                return []
+            sides.append(examples[-1])
+        if np.array_equal(sides[0].ids, sides[1].ids):
+            account.leave_out("the two answers are equal", where)
+            return []
+        return [dataclasses.replace(sides[0], rejected=sides[1])]

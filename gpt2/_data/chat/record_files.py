@@ -5,11 +5,11 @@ import io
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from gpt2._data.chat import conversations
-from gpt2._data.chat.conversations import Form
-from gpt2._data.files import datasets, documents, locations, sorting_files
+from gpt2._data.chat.conversations import PAIR, USUAL_FORMS, Form
+from gpt2._data.files import datasets, locations, records, sorting_files
 from gpt2._data.files.documents import Reading
 from gpt2._data.files.locations import Location, describe, name_of
 from gpt2._data.files.records import BadRowError, Record
@@ -19,6 +19,8 @@ from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
+
+DataKind = Literal["text", "examples", "pairs"]  # token ids count as text
 
 
 def _expand(pattern: str, config: DataConfig) -> tuple[list[Location], list[Location]]:
@@ -30,12 +32,8 @@ def _expand(pattern: str, config: DataConfig) -> tuple[list[Location], list[Loca
     tables, others = list[Location](), list[Location]()
     for location in found.locations:
         if sorting_files.is_text_to_train_on(location, None, config.encoding):
-            (tables if holds_records(location) else others).append(location)
+            (tables if sorting_files.holds_records(name_of(location)) else others).append(location)
     return tables, others
-
-
-def holds_records(location: Location) -> bool:
-    return documents.suffix_of(locations.base_name(location)) in documents.RECORD_SUFFIXES
 
 
 def files_of(pattern: str, opener: Opener) -> Iterator[tuple[Path, str, str]]:
@@ -54,44 +52,50 @@ def files_of(pattern: str, opener: Opener) -> Iterator[tuple[Path, str, str]]:
 
 
 def records_in(
-    file: IO[bytes], name: str, how: Reading, forms: Sequence[Form], is_resumed: bool = False
+    file: IO[bytes], name: str, config: DataConfig, forms: Sequence[Form], is_resumed: bool = False
 ) -> Iterator[Record]:
-    """A file's records. A table's header is the line that names a column of one of the forms."""
-    wanted = [field for form in forms for field in form.fields if field]
+    """A file's records. A table's header is the line that names a column of one of the forms.
+
+    Only a new run refuses a column that comes twice, since earlier releases took such tables.
+    """
     columns = [form.fields[0] for form in forms]
-    return how.records(
-        file, name, columns, None if is_resumed else [*wanted, *conversations.FURTHER_FIELDS]
-    )
+    wanted = [field for form in forms for field in form.fields if field]
+    unique = None if is_resumed else [*wanted, *conversations.FURTHER_FIELDS]
+    return records.read_records(file, name, config.encoding, columns, unique)
 
 
 def required_form(record: Record, forms: Sequence[Form], needs_answer: bool = True) -> Form:
     where, fields = record
     if form := conversations.form_of(fields, forms, needs_answer):
         return form
-    wanted = " or ".join(map(str, forms[: len(conversations.USUAL_FORMS)]))
+    wanted = " or ".join(map(str, forms[: len(USUAL_FORMS)]))
     present = ", ".join(key[:40] for key in list(fields)[:12]) or "none"
     remedy = "two with --prompt-field and --completion-field"
     if not needs_answer:
         remedy = "one with --prompt-field"
-    is_pair = "rejected" in forms[0].fields
-    advice = "" if is_pair else f": name {remedy}"
+    advice = "" if forms[0] == PAIR else f": name {remedy}"
     raise UserError(f"{where} has no {wanted}. Its fields are {present}{advice}")
 
 
-def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:
-    """Whether the data is questions or chats, by the flags or else by its first record.
-
-    A record that also has a "text" field counts as text, unless `--loss-on` is given.
-    """
-    if config.prompt_field or config.completion_field or config.loss_on == "answers":
-        return True
+def kind_of(patterns: Sequence[str], config: DataConfig) -> DataKind:
+    """What the data is, by the flags or else by its first record."""
+    if config.completion_field:
+        return "examples"
+    is_told = bool(config.prompt_field) or config.loss_on == "answers"  # that it is not text
     if Reading.of(config).is_field_named:
-        return False
-    name, record = first_record(patterns, config, conversations.USUAL_FORMS)
+        return "examples" if is_told else "text"
+    forms = conversations.forms_for(config)
+    wanted = [PAIR] if is_told else [PAIR, *USUAL_FORMS]
+    name, record = first_record(patterns, config, wanted, bool(config.prompt_field))
+    if conversations.form_of(record, [PAIR]):
+        if conversations.is_only_a_pair(record, forms):
+            return "pairs"
+        log.info("%s also has chosen and rejected answers. --dpo-beta 0.1 trains on those.", name)
+    if is_told:
+        return "examples"
     # A table with other columns trains as plain text, with a notice that gives the flags.
-    is_table = documents.suffix_of(name) in documents.TABLE_SUFFIXES
-    forms = conversations.USUAL_FORMS if is_table else conversations.forms_for(config)
-    form = conversations.form_of(record, forms)
+    is_table = records.format_by_name(name) == records.TABLE
+    form = conversations.form_of(record, USUAL_FORMS if is_table else forms)
     if form is not None and conversations.has_field(record, "text") and not config.loss_on:
         log.info(
             'The "text" of %s is read as it stands. With --loss-on answers, its other fields are '
@@ -99,8 +103,8 @@ def are_examples(patterns: Sequence[str], config: DataConfig) -> bool:
             name,
             form,
         )
-        return False
-    return form is not None
+        return "text"
+    return "text" if form is None else "examples"
 
 
 def with_columns_of_run(
@@ -135,7 +139,7 @@ def first_record(
         return "", {}
     try:
         found, _ = _expand(patterns[0], config)
-        if not found or not (of_any_file or holds_records(found[0])):
+        if not found or not (of_any_file or sorting_files.holds_records(name_of(found[0]))):
             return "", {}
         if isinstance(location := found[0], Path):
             file: IO[bytes] = location.open("rb")
@@ -143,7 +147,7 @@ def first_record(
             file = io.BufferedReader(http.RemoteFile(location, _give_up))
         with file:
             name = name_of(location)
-            _, record = next(records_in(file, name, Reading.of(config), forms), ("", {}))
+            _, record = next(records_in(file, name, config, forms), ("", {}))
     except BadRowError:  # as text, the whole table might silently be read as one document
         raise
     except (UserError, OSError):  # opening it in earnest will report the problem

@@ -1,33 +1,44 @@
-"""The records of a table or a JSON file, one at a time and in bounded memory."""
+"""Reading a data file, compressed or not: plain text, or the records of JSON, a table or Parquet.
 
+Everything is streamed, so memory does not grow with the file. `DataFile` tells the formats apart.
+"""
+
+import contextlib
 import csv
 import itertools
 import json
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import IO, Any
 
 from gpt2._extras import require_library
+from gpt2._io.files import refuse_lfs_pointer
+from gpt2._io.text import decoded
 from gpt2.errors import UserError
 
 Record = tuple[str, dict[str, Any]]  # its place, as in "line 3 of a.jsonl", and its fields
 
+PLAIN_TEXT, JSON, TABLE, PARQUET = "plain text", "JSON records", "a table", "Parquet"
+_FORMATS = dict.fromkeys((".jsonl", ".ndjson", ".json"), JSON)
+_FORMATS |= {".csv": TABLE, ".tsv": TABLE, ".parquet": PARQUET}
+_JSON_START = re.compile(r'\s*\[?\s*\{\s*"')  # for a file with no suffix, like Spark's part-00000
+_PARQUET = re.compile(rb"PAR1[\x00-\x1f]")
+_COMPRESSIONS = {
+    ".gz": re.compile(rb"\x1f\x8b\x08"),
+    ".zst": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # or a skippable frame
+    ".bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"),
+    ".xz": re.compile(rb"\xfd7zXZ\x00"),
+}
+
 MAX_RECORD_CHARACTERS = 1 << 26
-HEADER_LINES = 10  # a table's header may follow a title, a note or empty lines
+_HEADER_LINES = 10  # a table's header may follow a title, a note or empty lines
 _DELIMITERS = (",", ";", "\t")
 _BETWEEN_VALUES = re.compile(r"[ \n\t\ufeff]*")
-# Common names for the two fields. A table with these trains as plain text unless they are named.
-QUESTIONS_AND_ANSWERS = (
-    ("question", "answer"),
-    ("instruction", "response"),
-    ("prompt", "response"),
-    ("query", "response"),
-    ("problem", "solution"),
-    ("input", "output"),
-)
-
-Number = Callable[[str], float]  # parses a number with a point
 
 
 class Row(dict[str, Any]):
@@ -46,6 +57,184 @@ class AsTyped(float):
 
     def __str__(self) -> str:
         return self._text
+
+
+@dataclass(frozen=True)
+class Header:
+    """The line that names a table's columns."""
+
+    line: int  # counted from 1
+    delimiter: str
+    columns: list[str]
+    is_spaced: bool  # whether a space follows each delimiter, as people type them
+
+    def without_repeats(self) -> "Header":
+        """A name that comes again gets its column's number, so that a record keeps every cell."""
+        names: dict[str, None] = {}
+        for number, name in enumerate(self.columns, 1):
+            while name in names:
+                name = f"{name} (column {number})".lstrip()
+            names[name] = None
+        return replace(self, columns=list(names))
+
+
+class BadRowError(UserError):
+    """A table has the expected columns, but its header or one of its rows cannot be used."""
+
+
+def has_magic(start: bytes) -> bool:
+    """Whether a file that starts with these bytes is compressed, or is Parquet."""
+    return any(magic.match(start) for magic in (_PARQUET, *_COMPRESSIONS.values()))
+
+
+def suffix_of(name: str) -> str:
+    """A file's extension, ignoring any compression: for a.jsonl.gz it is ".jsonl"."""
+    # pathlib would take seconds over a folder of many files.
+    stem, suffix = os.path.splitext(name.lower())  # noqa: PTH122
+    if suffix in (*_COMPRESSIONS, ".zstd", ".gzip"):
+        return os.path.splitext(stem)[1]  # noqa: PTH122
+    return suffix
+
+
+def _decompressed(file: IO[bytes], start: bytes) -> Any:
+    kind = next((kind for kind, magic in _COMPRESSIONS.items() if magic.match(start)), None)
+    if kind == ".zst":
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+
+        return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+    if kind is None:
+        return file
+    module = import_module({".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}[kind])
+    return module.open(file)
+
+
+@contextlib.contextmanager
+def _clean_errors(name: str) -> Iterator[None]:
+    """Turn any failure to decode a file into a UserError that names it."""
+    try:
+        yield
+    except (UserError, CancelledError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor, and Arrow, has errors of its own
+        raise UserError(f"cannot read {name} ({error}): copy or download it again") from error
+
+
+def _refusing_junk(pieces: Iterator[str], name: str) -> Iterator[str]:
+    """Pass text through, but refuse a server's login page or a long run of zero bytes."""
+    is_download = "://" in name and not re.search(r"\.(x?html?|php|aspx?)$", name, re.IGNORECASE)
+    seen = 0
+    for piece in pieces:
+        if not seen and is_download and re.match(r"\s*<(!doctype html|html)", piece, re.IGNORECASE):
+            raise UserError(
+                f"{name} answered with a web page, such as one to sign in, and not with the file. "
+                "Use the address of the raw file; to train on the page itself, save it first"
+            )
+        if (at := piece.find("\0" * 64)) >= 0:
+            raise UserError(
+                f"{name} has a run of zero bytes at character {seen + at:,}, as a broken copy "
+                "leaves: copy or download it again, or remove them"
+            )
+        seen += len(piece)
+        yield piece
+
+
+def format_by_name(name: str) -> str:
+    return _FORMATS.get(suffix_of(name), PLAIN_TEXT)
+
+
+class DataFile:
+    """An opened file. Its `format` follows from its name, or else from how it starts.
+
+    Text that starts like JSON counts as that only if it `may_be_json`.
+    """
+
+    def __init__(self, file: IO[bytes], name: str, encoding: str | None, may_be_json: bool) -> None:
+        self.name, self.format = name, format_by_name(name)
+        self.first_lines: list[str] = []  # among which `find_header` has looked
+        with _clean_errors(name):
+            start = file.read(64)
+            file.seek(0)
+            refuse_lfs_pointer(name, start)
+            if _PARQUET.match(start):
+                require_library(f"{name} is Parquet, which", "pyarrow")
+                from pyarrow.parquet import ParquetFile
+
+                self.format = PARQUET
+                self._parquet = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                return
+            if self.format == PARQUET:
+                raise UserError(f"{name} is not a Parquet file: copy or download it again")
+            self._text = _refusing_junk(decoded(_decompressed(file, start), name, encoding), name)
+            if self.format == PLAIN_TEXT and may_be_json:
+                first = next(self._text, "")
+                self._text = itertools.chain([first], self._text)
+                self.format = JSON if _JSON_START.match(first) else PLAIN_TEXT
+
+    def text(self) -> Iterator[str]:
+        """The whole text, in pieces."""
+        with _clean_errors(self.name):
+            yield from self._text
+
+    def find_header(self, columns: Sequence[str]) -> Header | None:
+        """The first line that names one of `columns`, if the text is read as a table."""
+        rest = lines(self._text, self.name)
+        with _clean_errors(self.name):
+            self.first_lines = list(itertools.islice(rest, _HEADER_LINES))
+        self._text = itertools.chain(self.first_lines, rest)
+        headers = [_header_with(column, self.first_lines) for column in columns]
+        return min(filter(None, headers), key=lambda header: header.line, default=None)
+
+    @property
+    def first_line(self) -> str:
+        """The first line with any text, for a message about a table that has no such header."""
+        return "".join(self.first_lines).strip().partition("\n")[0]
+
+    @property
+    def parquet_columns(self) -> list[str]:
+        return list(self._parquet.schema_arrow.names)
+
+    def records(self, header: Header | None, only: str | None = None) -> Iterator[Record]:
+        """The records. A table needs its `header`. Asking for `only` one field is faster."""
+        with _clean_errors(self.name):
+            if self.format == PARQUET:
+                columns = [only] if only else None
+                batches = self._parquet.iter_batches(128, columns=columns, use_threads=False)
+                rows = (row for batch in batches for row in batch.to_pylist())
+                for number, row in enumerate(rows, 1):
+                    yield f"row {number:,} of {self.name}", Padded(row)
+            elif header is not None:
+                yield from _from_table(self._text, self.name, header)
+            else:
+                yield from _from_json(self._text, self.name, float if only else AsTyped)
+
+
+def read_records(
+    file: IO[bytes],
+    name: str,
+    encoding: str | None = None,
+    columns: Sequence[str] = (),
+    unique: Sequence[str] | None = None,
+) -> Iterator[Record]:
+    """A file's records with all their fields. It may be a table only if there are `columns`.
+
+    A table's header must name one of those. Of two columns with one name the last counts, unless
+    there is a list of names that must be `unique`: other repeats then get names of their own.
+    """
+    data, header = DataFile(file, name, encoding, may_be_json=True), None
+    if columns and data.format in (TABLE, PLAIN_TEXT):  # Excel's tab-separated tables end in .txt
+        header = data.find_header(columns)
+        if header is None and data.first_line:
+            found = data.first_line[:200]
+            raise UserError(f'{name} has no column "{columns[0]}": its header is {found}')
+    if header is not None and unique is not None:
+        for column in unique:
+            if [each.casefold() for each in header.columns].count(column.casefold()) > 1:
+                raise BadRowError(f'{name} has several columns named "{column}": rename one')
+        header = header.without_repeats()
+    return data.records(header)
 
 
 def lines(pieces: Iterable[str], name: str) -> Iterator[str]:
@@ -67,7 +256,7 @@ def lines(pieces: Iterable[str], name: str) -> Iterator[str]:
     yield "".join(open_line)
 
 
-def from_json(pieces: Iterable[str], name: str, number: Number = float) -> Iterator[Record]:
+def _from_json(pieces: Iterable[str], name: str, number: type[float]) -> Iterator[Record]:
     """The records of JSON Lines, of a JSON array, or of objects that span several lines."""
     pieces, start = iter(pieces), ""
     while len(start.lstrip()) < 2 and (piece := next(pieces, None)) is not None:
@@ -185,26 +374,7 @@ def _from_json_values(
                 )
 
 
-@dataclass(frozen=True)
-class Header:
-    """The line that names a table's columns."""
-
-    line: int  # counted from 1
-    delimiter: str
-    columns: list[str]
-    is_spaced: bool  # whether a space follows each delimiter, as people type them
-
-    def without_repeats(self) -> "Header":
-        """A name that comes again gets its column's number, so that a record keeps every cell."""
-        names: dict[str, None] = {}
-        for number, name in enumerate(self.columns, 1):
-            while name in names:
-                name = f"{name} (column {number})".lstrip()
-            names[name] = None
-        return replace(self, columns=list(names))
-
-
-def find_header(first_lines: list[str], field: str) -> Header | None:
+def _header_with(field: str, first_lines: list[str]) -> Header | None:
     """The first line in which some delimiter gives a column named `field`, in any case."""
     for number, line in enumerate(first_lines, 1):
         for delimiter in _DELIMITERS:
@@ -220,12 +390,9 @@ def find_header(first_lines: list[str], field: str) -> Header | None:
     return None
 
 
-class BadRowError(UserError):
-    """A table has the expected columns, but its header or one of its rows cannot be used."""
-
-
-def from_table(rows: Iterable[str], name: str, header: Header) -> Iterator[Record]:
-    """The records of a CSV or TSV file. `rows` has the lines after the header."""
+def _from_table(all_lines: Iterable[str], name: str, header: Header) -> Iterator[Record]:
+    """The records of a CSV or TSV file."""
+    rows = itertools.islice(all_lines, header.line, None)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     reader = csv.reader(
         rows, delimiter=header.delimiter, strict=True, skipinitialspace=header.is_spaced
@@ -249,33 +416,3 @@ def from_table(rows: Iterable[str], name: str, header: Header) -> Iterator[Recor
             )
         if any(cell.strip() for cell in cells):
             yield where, Row(zip(header.columns, cells, strict=False))
-
-
-def open_parquet(file: IO[bytes], name: str) -> Any:
-    require_library(f"{name} is Parquet, which", "pyarrow")
-    from pyarrow import parquet
-
-    return parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-
-
-def from_parquet(table: Any, name: str, field: str | None = None) -> Iterator[Record]:
-    """The rows of an opened Parquet file. With a `field`, only that column is read."""
-    if field and field not in table.schema_arrow.names:
-        raise missing_field(name, field, table.schema_arrow.names)
-    batches = table.iter_batches(128, columns=[field] if field else None, use_threads=False)
-    rows = (row for batch in batches for row in batch.to_pylist())
-    for number, row in enumerate(rows, 1):
-        yield f"row {number:,} of {name}", Padded(row)
-
-
-def missing_field(where: str, field: str, fields: Iterable[str]) -> UserError:
-    """The error for a record that lacks `field`, listing the `fields` that it has."""
-    fields = [name.strip('"') for name in itertools.islice(fields, 12)]
-    listed = ", ".join(name[:40] for name in fields) or "none"
-    remedy = "two with --prompt-field and --completion-field"
-    for question, answer in QUESTIONS_AND_ANSWERS:
-        if {question, answer} <= set(map(str.casefold, fields)):
-            remedy = f"learn the answers with --prompt-field {question} --completion-field {answer}"
-    return UserError(
-        f'{where} has no "{field}": name one with --text-field (it has {listed}), or {remedy}'
-    )

@@ -4,14 +4,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpt2._data.files import documents
+from gpt2._data.files import records
 from gpt2._data.files.locations import Location, base_name, name_of
 from gpt2._io import text
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json", re.IGNORECASE
 )
-_DATA_SUFFIXES = (".txt", *documents.RECORD_SUFFIXES)
 _PICTURES_IN_TEXT = (".svg", ".eps", ".ps", ".xpm", ".drawio", ".excalidraw")
 # Remote files are judged by their extension.
 _BINARY = re.compile(
@@ -23,17 +22,21 @@ _TRAINING = re.compile(r"(?<![a-z ])train(ing)?(?![a-z ])", re.IGNORECASE)
 _TEST = re.compile(r"(?<![a-z ])test(?![a-z ])", re.IGNORECASE)
 
 
+def holds_records(name: str) -> bool:
+    return records.format_by_name(name) != records.PLAIN_TEXT
+
+
 def is_text_to_train_on(location: Location, start: bytes | None, encoding: str | None) -> bool:
     """Whether a file in a folder is data. `start` has its first bytes, unless it is remote."""
     name = base_name(location)
-    suffix = documents.suffix_of(name)
+    suffix = records.suffix_of(name)
     if _ABOUT_THE_DATA.fullmatch(name) or suffix in _PICTURES_IN_TEXT:
         return False
     if start is None:
         return not _BINARY.fullmatch(suffix)
-    if suffix in (".txt", *documents.JSON_SUFFIXES, *documents.TABLE_SUFFIXES):
+    if suffix == ".txt" or records.format_by_name(name) in (records.JSON, records.TABLE):
         return True  # if it is not text after all, reading it gives an error that says so
-    return documents.has_magic(start) or not text.why_not_text(start, encoding)
+    return records.has_magic(start) or not text.why_not_text(start, encoding)
 
 
 def splits_of(locations: Sequence[Location], are_tokens: bool) -> list[str]:
@@ -50,7 +53,7 @@ def splits_of(locations: Sequence[Location], are_tokens: bool) -> list[str]:
         names = [parts[-1]]
         if has_folders and len(parts) > 1 and parts[-2].isalpha():
             names.append(parts[-2])
-        if not are_tokens and documents.suffix_of(parts[-1]) not in _DATA_SUFFIXES:
+        if not (are_tokens or holds_records(parts[-1]) or records.suffix_of(parts[-1]) == ".txt"):
             names = []
         if any(map(_VALIDATION.search, names)):
             splits.append("validation")

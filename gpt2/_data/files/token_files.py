@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt2._data.files import documents, llmc_header, shards
+from gpt2._data.files import llmc_header, records, shards
 from gpt2._data.files.shards import Shard
 from gpt2._io import text
 from gpt2._io.files import reading
@@ -45,7 +45,7 @@ def open_token_file(
         return TokenFile(_open_npy(path, name), "token ids in NumPy's format")
     if llmc_header.magic_of(start) in llmc_header.KINDS:
         raise UserError(f"{name} is one of llm.c's files, but not a token shard")
-    if documents.has_magic(start) or not _is_headerless(path, start, config):
+    if records.has_magic(start) or not _is_headerless(path, start, config):
         return None
     with reading(path):
         size = path.stat().st_size

@@ -51,7 +51,7 @@ def start_of_all(corpus: Corpus, seq_len: int, at_least: int) -> list[Piece]:
         total += shard.count
     tenth = int(total * VAL_FRACTION)
     wanted = min(tenth if tenth >= at_least else at_least + seq_len, MAX_VAL_TOKENS)
-    wanted, pieces = max(wanted, seq_len + 1), []
+    wanted, pieces = max(wanted, seq_len + 1), list[Piece]()
     for file, shard in enumerate(shards):  # token files come first, and each is a shard
         if not wanted:
             break

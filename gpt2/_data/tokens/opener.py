@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from gpt2._data.files import datasets, documents, locations, megatron, sorting_files, token_files
+from gpt2._data.files import datasets, locations, megatron, sorting_files, token_files
 from gpt2._data.files.documents import Reading
 from gpt2._data.files.downloads import Downloads
 from gpt2._data.files.locations import Found, Location, base_name, describe, name_of
+from gpt2._data.files.records import PLAIN_TEXT, TABLE, format_by_name
 from gpt2._data.files.shards import Shard
 from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, RemoteCorpus, SourceFile, TextCorpus
 from gpt2._data.tokens.token_store import TokenStore
@@ -71,10 +72,9 @@ class Opener:
         config: DataConfig = DataConfig(),  # noqa: B008  (it is frozen)
         watcher: Watcher | None = None,
         shard_tokens: int | None = None,  # of tokenised text
-        how: Reading | None = None,  # overrides `config`, for a resumed run
     ) -> None:
         self.tokenizer, self.vocab_size, self.config = tokenizer, vocab_size, config
-        self.how = how or Reading.of(config)
+        self.how = Reading.of(config)
         self.background, self._shard_tokens = Background(watcher), shard_tokens
         limit = None if config.cache_limit is None else int(config.cache_limit * 1e9)
         self._downloads = Downloads(self.background, limit)
@@ -102,7 +102,7 @@ class Opener:
         if not patterns:
             name = "Python's help text"
             shard = Shard.of(name, self.tokenizer.encode(datasets.builtin_text()))
-            training.shards.append((SourceFile(name, None, name, documents.PLAIN_TEXT), shard))
+            training.shards.append((SourceFile(name, None, name, PLAIN_TEXT), shard))
         for pattern in patterns:
             if pattern == datasets.SHAKESPEARE:
                 self._add_shakespeare(training, validation)
@@ -180,7 +180,7 @@ class Opener:
         found, typed = self._expand(pattern), locations.name_of_pattern(typed or pattern)
         indices = megatron.indices_among(found.locations)
         tokens: dict[Location, tuple[str, Shard | None]] = {}
-        texts: dict[Location, str] = {}
+        texts: list[Location] = []
         for done, location in enumerate(found.locations):
             self.background.report(Progress("opening", done, len(found.locations), False))
             if location in indices:
@@ -191,10 +191,10 @@ class Opener:
             elif not found.in_folder or sorting_files.is_text_to_train_on(
                 location, start and start[: text.START_BYTES], self.how.encoding
             ):
-                texts[location] = self.how.kind_by_name(name_of(location))
+                texts.append(location)
         if found.in_folder:
             if tokens or indices:
-                texts = {}
+                texts = []
             elif not texts:
                 raise UserError(f"{pattern} holds no text and no token files")
             taken = {*indices, *tokens, *texts}
@@ -212,8 +212,8 @@ class Opener:
                 targets[split].urls.append(source)
             else:
                 targets[split].shards.append((source, shard))
-        for location, split in self._without_tests(list(texts), are_tokens=False):
-            kind = self._kind_of_text(location, texts[location])
+        for location, split in self._without_tests(texts, are_tokens=False):
+            kind = self._kind_of_text(location)
             targets[split].texts.append(SourceFile(name_of(location), location, typed, kind))
 
     def _without_tests(self, found: list[Location], are_tokens: bool) -> list[tuple[Location, str]]:
@@ -266,19 +266,22 @@ class Opener:
                 )
         return None if opened is None else (opened.kind, opened.shard)
 
-    def _kind_of_text(self, location: Location, by_name: str) -> str:
+    def _kind_of_text(self, location: Location) -> str:
         """What a text file is read as. One in doubt is opened now, so that errors show early."""
-        kind, name = by_name, name_of(location)
-        is_table = documents.suffix_of(name) in documents.TABLE_SUFFIXES
-        may_be_records = self.how.is_field_named and by_name == documents.PLAIN_TEXT
-        if isinstance(location, Path) and (is_table or may_be_records):
+        name = name_of(location)
+        by_name = format_by_name(name)
+        kind, may_be_json = (
+            self.how.kind(by_name),
+            self.how.is_field_named and by_name == PLAIN_TEXT,
+        )
+        if isinstance(location, Path) and (by_name == TABLE or may_be_json):
             with files.reading(location), location.open("rb") as file:
                 opened = self.how.open(file, name)
             kind = opened.kind
             if opened.notice:
                 self._notify(kind, opened.notice)
         self._settings_in_use |= {"encoding", "document_separator"}
-        if kind != documents.PLAIN_TEXT or not isinstance(location, Path):
+        if kind != PLAIN_TEXT or not isinstance(location, Path):
             self._settings_in_use.add("text_field")
         return kind
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from gpt2._data.files import documents
+from gpt2._data.files import records
 from gpt2._data.files.locations import describe
 from gpt2._data.state import Piece
 from gpt2._data.tokens.corpus import Corpus, Size, SourceFile
@@ -20,7 +20,7 @@ def counted(count: float, noun: str, plural: str | None = None) -> str:
 def _kinds(sources: Sequence[SourceFile]) -> str:
     if len(sources) == 1:
         return sources[0].kind
-    counts = Counter((source.kind, documents.suffix_of(source.name)) for source in sources)
+    counts = Counter((source.kind, records.suffix_of(source.name)) for source in sources)
     parts = [
         f"{counted(count, f'{suffix} file'.strip())} as {kind}"
         for (kind, suffix), count in counts.most_common(5)

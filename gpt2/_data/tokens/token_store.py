@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from gpt2._data.files import llmc_header, shards
 from gpt2._data.files.documents import Reading
 from gpt2._data.files.locations import Location, name_of
+from gpt2._data.files.records import format_by_name
 from gpt2._data.files.shards import Shard
 from gpt2._data.tokens import chunks
 from gpt2._data.tokens.token_stream import Encoded, TokenStream
@@ -162,7 +163,7 @@ class TokenStore:
         facts = [
             *(_VERSION, self.shard_tokens, chunks.CHUNK_CHARACTERS, text.PIECE_BYTES, how),
             {name: hashlib.sha256(raw).hexdigest() for name, raw in vocabulary.items()},
-            [self._how.kind_by_name(name_of(source)) for source in self.sources],
+            [self._how.kind(format_by_name(name_of(source))) for source in self.sources],
             [self._digest(n) if is_small or x is None else x for n, x in enumerate(self.sizes)],
         ]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]

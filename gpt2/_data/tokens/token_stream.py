@@ -12,8 +12,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.files.documents import PLAIN_TEXT, Reading
+from gpt2._data.files.documents import Reading
 from gpt2._data.files.locations import Location, name_of
+from gpt2._data.files.records import PLAIN_TEXT
 from gpt2._data.tokens import chunks
 from gpt2._io import http
 from gpt2._io.background import Background, Progress

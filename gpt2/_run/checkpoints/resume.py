@@ -38,6 +38,8 @@ def resumed(
     if settings["epochs"] is not None:  # the data will show how many steps that is
         settings["steps"] = None
     stated = settings.keys() - {"text_field"} | given.keys()  # stating that one has a meaning
+    if checkpoint is not None and checkpoint.manifest.data.is_field_named:
+        stated.add("text_field")
     return TrainConfig(**settings, stated=frozenset(stated)), checkpoint
 
 

@@ -69,7 +69,7 @@ def plan_with_dial(
     plan = plan_run(_config_of(chosen), world=world, dry=dry, watcher=watcher, backend=backend)
     if plan.shortfall and not dry:
         raise UserError(plan.shortfall)
-    with without_notices(), opener_for(plan, None, watcher) as opener:
+    with without_notices(), opener_for(plan, watcher) as opener:
         plan, batches = open_batches(plan, opener, None)
         if dry:
             step_seconds = duration.seconds_of_a_step(plan)

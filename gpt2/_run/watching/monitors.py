@@ -1,32 +1,12 @@
 """Telling several monitors about a run."""
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Sequence
 
 from gpt2._formats.metrics import Record
 from gpt2._io.background import Progress
 from gpt2._ranks.world import StoppedError
 from gpt2.monitor import Monitor, Start
-
-
-class StartOfLongRun(Start):
-    """A Start whose `records` are read from the disk only if a monitor asks for their list."""
-
-    _stored: Iterable[Record]
-
-    @property
-    def records(self) -> list[Record]:
-        return list(self._each_record())
-
-    @records.setter
-    def records(self, stored: Iterable[Record]) -> None:
-        vars(self)["_stored"] = stored
-
-    def _each_record(self) -> Iterable[Record]:
-        # The file goes on growing, and what follows the start is not part of these records.
-        stored = self._stored if self.step > 0 else ()
-        return itertools.takewhile(lambda record: record["step"] <= self.step, stored)
 
 
 class Monitors(Monitor):

@@ -30,7 +30,7 @@ class TensorBoardLog(Monitor):
             remove(earlier)
         with writing(folder):
             self._writer = EventFileWriter(str(folder), flush_secs=5)
-        self.replay(start._each_record())
+        self.replay(start._metrics)
 
     def _add(self, step: float, values: list[Any]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -73,7 +73,7 @@ class LlmcLog(Monitor):
         self._last_checkpoint = RunFolder(start.folder).checkpoint_path(start.settings["steps"])
         with writing(self._path):
             self._path.write_bytes(b"")
-        self.replay(start._each_record())
+        self.replay(start._metrics)
 
     def _add(self, step: float, text: str) -> None:
         with writing(self._path), self._path.open("ab") as file:

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from gpt2.config import TrainConfig
-from gpt2.monitor import Monitor
 from gpt2.plotting import figure_of
 from gpt2.trainer import train
 from tests.gpt2.builders import run
@@ -35,16 +34,9 @@ def test_long_metrics_are_streamed():
     path.write_text(path.read_text().splitlines(keepends=True)[1] * 30_000)
     figure_of("a")  # and import matplotlib
 
-    class Counting(Monitor):
-        def started(self, start):
-            counts.append(len(start.records))
-
-    counts = []
     tracemalloc.start()
     assert len(train(TrainConfig(out="a", resume=True, val_every=0)).losses) == 30_000
     figure_of("a")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 12e6  # the records themselves would take 19 MB
-    train(TrainConfig(out="a", resume=True, val_every=0), Counting())
-    assert counts == [30_000]

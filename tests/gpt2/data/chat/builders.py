@@ -1,7 +1,7 @@
 """Reading examples as a run does."""
 
 from gpt2._data.chat.example_files import ExampleReader
-from gpt2._data.chat.record_files import are_examples
+from gpt2._data.chat.record_files import kind_of
 from gpt2.config import DataConfig
 from tests.gpt2.data.builders import opener_of
 from tests.gpt2.tokenizer.builders import open_tokenizer
@@ -10,7 +10,7 @@ from tests.gpt2.tokenizer.builders import open_tokenizer
 def marked_examples(name, tokenizer="byte", **reading):
     """Each example as text, with its scored parts in brackets."""
     opened, config = open_tokenizer(tokenizer), DataConfig(**reading)
-    assert are_examples([name], config)
+    assert kind_of([name], config) == "examples"
     with opener_of(opened, 999, **reading) as opener:
         examples = ExampleReader(opener).read([name]).training
     texts = []

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpt2._data.chat.example_files import ExampleReader
-from gpt2._data.chat.record_files import are_examples
+from gpt2._data.chat.record_files import kind_of
 from gpt2.chatting import Chat
 from gpt2.config import DataConfig, SampleConfig, TrainConfig
 from gpt2.errors import UserError
@@ -59,7 +59,7 @@ def test_each_form_is_known_by_its_fields_in_each_kind_of_file(record):
 
 def test_other_fields_are_named_and_every_token_may_be_scored():
     name = write_records([{"q": "Hi", "a": 42}])
-    assert not are_examples([name], DataConfig())
+    assert kind_of([name], DataConfig()) == "text"
     fields = dict(prompt_field="q", completion_field="a")
     assert marked_examples(name, **fields) == [_PLAIN.replace("Yo", "42")]
     assert marked_examples(name, **fields, loss_on="all") == [
@@ -69,7 +69,7 @@ def test_other_fields_are_named_and_every_token_may_be_scored():
 
 def test_a_record_with_a_text_field_stays_text_unless_asked():
     name = write_records([{"instruction": "H", "input": "i", "output": "Yo", "text": "Hi Yo"}])
-    assert not are_examples([name], DataConfig())
+    assert kind_of([name], DataConfig()) == "text"
     assert marked_examples(name, loss_on="answers") == [_PLAIN.replace("Hi", "H\n\ni")]
 
 

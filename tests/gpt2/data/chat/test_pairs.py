@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from gpt2._data.chat.pairs import are_pairs, pair_in
+from gpt2._data.chat.conversations import pair_in
+from gpt2._data.chat.record_files import kind_of
 from gpt2.config import DataConfig
 from tests.gpt2.builders import run
 from tests.gpt2.inference.builders import chat_model, write_records
@@ -47,7 +48,7 @@ _FORMS = {
 
 @pytest.mark.parametrize(("record", "question"), _FORMS.values(), ids=_FORMS)
 def test_each_form_is_recognised(record, question):
-    assert are_pairs([write_records([record])], DataConfig())
+    assert kind_of([write_records([record])], DataConfig()) == "pairs"
     chosen, rejected = pair_in(record, None)
     assert chosen.messages == [*question, _model("Blue")]
     assert rejected.messages == [*question, _model("Red")]
