@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import Batch
-from gpt2._data.chat.batches import ExampleBatches
+from gpt2._data.chat.batches import PairBatches
 from gpt2._data.source import BatchSource
 from gpt2._data.state import DataState
 from gpt2._evals.scorer import SCORED_TOKENS
@@ -126,8 +126,7 @@ def _load(
         if settings.val_every and not run.log.steps_done and batches.can_validate_while_waiting():
             evaluator.measure_ahead()
         batches.check()
-    if run.preferences is not None:
-        assert isinstance(batches, ExampleBatches)
+    if isinstance(batches, PairBatches):
         score_references(run, batches, start.checkpoint, monitor.waiting)
     if saved is None:
         warn_of_idle_flags(plan)

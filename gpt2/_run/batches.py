@@ -1,8 +1,6 @@
 """Opening the source of batches that a planned run trains on."""
 
-from gpt2._data.chat.batches import ExampleBatches
 from gpt2._data.source import BatchPlan, BatchSource
-from gpt2._data.tokens.batches import TokenBatches
 from gpt2._data.tokens.opener import Opener
 from gpt2._formats.checkpoint import Manifest
 from gpt2._io.background import Watcher
@@ -18,12 +16,8 @@ def open_batches(
 ) -> tuple[RunPlan, BatchSource]:
     """The run's batches, and its plan: under `--epochs`, the steps are known only now."""
     state, steps_done = (saved.data, saved.step) if saved else (None, 0)
-    batches: BatchSource
-    if plan.examples is not None:
-        batches = ExampleBatches(_batch_plan(plan, steps_done), plan.examples, state)
-    else:
-        batches = TokenBatches(_batch_plan(plan, steps_done), opener, state)
-        batches.has_documents = plan.source.weights is not None and plan.source.documents
+    batches = plan.kind.batches(_batch_plan(plan, steps_done), opener, state)
+    batches.has_documents |= plan.source.weights is not None and plan.source.documents
     if plan.settings.epochs is not None:
         plan = plan.with_epochs(batches.rows_per_epoch(), steps_done)
         batches.plan = _batch_plan(plan, steps_done)

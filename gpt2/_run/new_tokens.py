@@ -3,12 +3,11 @@
 import dataclasses
 import logging
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpt2._data.chat.conversations import Form
-from gpt2._data.chat.examples import Examples
-from gpt2._data.chat.record_files import first_record
 from gpt2._formats.sources import ModelSource
 from gpt2._model.lora import Lora
 from gpt2._model.sizes import specs
@@ -52,33 +51,14 @@ def added_tokens(source: ModelSource, tokenizer: Tokenizer) -> range:
     return range(rows, max(needed, default=0) + 1)
 
 
-def _special_tokens_in_use(
-    config: TrainConfig, tokenizer: Tokenizer, examples: Examples | None
-) -> list[int]:
-    """The special and added tokens in the examples, or in the first record of a text."""
-    if examples is None:
-        _, record = first_record(config.data, config, [Form((config.text_field,))])
-        if not isinstance(text := record.get(config.text_field), str):
-            return []
-        used = tokenizer.encode(text[:100_000])
-    else:
-        used = np.concatenate(
-            [x.ids for each in examples.inputs for y in each.training for x in y.sides]
-        )
-    special = set(tokenizer.special_ids.values())
-    ids: list[int] = np.unique(used).tolist()
-    return [token for token in ids if token in special or token >= tokenizer.size_without_added]
-
-
-def untrained_tokens(
-    config: TrainConfig, source: ModelSource, tokenizer: Tokenizer, examples: Examples | None
-) -> set[int]:
-    """The data's special tokens whose row in the embedding or the head is that of another token.
+def untrained_tokens(source: ModelSource, tokenizer: Tokenizer, used: NDArray[Any]) -> set[int]:
+    """The special and added tokens in `used` whose row in the embedding or head is another's too.
 
     Pretraining pushes the rows of all the tokens that never occur in one direction.
     """
-    rows = source.config.vocab_size
-    tokens = [x for x in _special_tokens_in_use(config, tokenizer, examples) if x < rows]
+    ids: list[int] = np.unique(used[used < source.config.vocab_size]).tolist()
+    special = set(tokenizer.special_ids.values()) if ids else set()  # it may have no files at hand
+    tokens = [token for token in ids if token in special or token >= tokenizer.size_without_added]
     if not tokens or source.weights is None:
         return set()
     read, untrained = source.weights(), set[int]()

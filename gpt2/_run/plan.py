@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -13,16 +14,13 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import gigabytes
-from gpt2._data.chat.example_files import ExampleReader, PairReader
-from gpt2._data.chat.examples import Examples, read_examples
-from gpt2._data.chat.record_files import kind_of
-from gpt2._data.state import DataState, Piece
-from gpt2._data.tokens.new_tokenizer import NewTokenizer, make_for_run
+from gpt2._data.chat.examples import Examples
+from gpt2._data.state import Piece
+from gpt2._data.tokens.new_tokenizer import make_for_run
 from gpt2._data.tokens.opener import Opener, anchored
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.checkpoint import Base, Checkpoint
 from gpt2._formats.sources import ModelSource, open_model
-from gpt2._formats.upgrades import with_held_out_examples
 from gpt2._io.background import Watcher
 from gpt2._model.architecture import ARCHITECTURES, INITIALISATION, ModelConfig
 from gpt2._model.layer_setup import Additions
@@ -32,6 +30,7 @@ from gpt2._model.spec import WeightReader, random_weights
 from gpt2._ranks.mesh import Mesh
 from gpt2._ranks.world import World
 from gpt2._run import layout, new_tokens, sizing
+from gpt2._run.kinds import OnText, kind_of_run, read_kind
 from gpt2._run.memory import MemoryPlan, MemoryPlanner
 from gpt2._settings import flag, given_in, values_of
 from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
@@ -44,7 +43,6 @@ log = logging.getLogger(__name__)
 
 BYTES_IN_A_SAMPLE = 256  # by default; a sample of larger tokens has fewer
 _WHOLE_VAL_TOKENS = 131_072  # enough for a tenth of Tiny Shakespeare in bytes
-_DPO_LR = 1e-6  # TRL's
 _LORA_LR_FACTOR = 10  # adapters learn best at about this many times the whole model's rate
 
 
@@ -74,16 +72,23 @@ class RunPlan:
     architecture: ModelConfig
     additions: Additions
     resumes: bool  # whether the source's own adapters and base are kept, as after --resume
-    examples: Examples | None  # if the data is questions or chats
-    tokenizer: Tokenizer
+    kind: OnText  # or one of its subclasses, for examples and pairs
     held_out: list[list[Piece]]  # what a tokenizer that has just been made was kept from seeing
     backend: Backend
     mesh: Mesh  # in a dry run, it is not connected to other ranks
     planner: MemoryPlanner
     memory: MemoryPlan
     memory_budget: int
-    shortfall: str | None  # if the run does not fit in memory, a message with the remedy
     notes: Sequence[str] = ()  # what `--minutes` has chosen, and why
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.kind.tokenizer
+
+    @property
+    def examples(self) -> Examples | None:
+        """They are None unless the data is questions or chats."""
+        return self.kind.examples
 
     @property
     def rows_per_step(self) -> int:
@@ -124,7 +129,7 @@ class RunPlan:
 
     @property
     def sample_window(self) -> int:
-        return _sample_window(self.settings, self.trained_length, self.examples)
+        return _sample_window(self.settings, self.trained_length, self.kind)
 
     @property
     def has_base(self) -> bool:
@@ -160,13 +165,27 @@ class RunPlan:
         sizes = settled.seq_len, settled.batch_size, settled.total_batch_size
         return dataclasses.replace(self, settings=_settled(config, self.source.recipe, *sizes))
 
+    def _remedy(self, budget: int) -> str:
+        rows = math.ceil(self.rows_per_step / self.mesh.data.size)
+        return self.planner.remedy(rows, self.settings.recompute, budget)
+
+    @functools.cached_property
+    def shortfall(self) -> str | None:
+        """If the run does not fit in memory, a message with the remedy."""
+        if self.memory.total <= self.memory_budget:
+            return None
+        where = " on a rank" if self.mesh.everyone.size > 1 else ""
+        return (
+            f"this run needs {gigabytes(self.memory.total)} of memory{where}, and "
+            f"{gigabytes(self.memory_budget)} is available. {self._remedy(self.memory_budget)}"
+        )
+
     @contextlib.contextmanager
     def explaining_lack_of_memory(self) -> Iterator[None]:
         """If memory runs out in spite of the plan, advise flags that halve the activations."""
         try:
             yield
         except MemoryError as error:
-            rows = math.ceil(self.rows_per_step / self.mesh.data.size)
             budget = self.memory.total - self.memory.activations // 2
             # The other ranks may be inside a step, where they cannot be told of a UserError.
             kind = UserError if self.mesh.world.size == 1 else LostRankError
@@ -174,7 +193,7 @@ class RunPlan:
                 f"{str(error) or 'memory ran out'}, although the run was planned to take "
                 f"{gigabytes(self.memory.total)} of {gigabytes(self.memory_budget)}. Close other "
                 "programs that use it, or make the run smaller. "
-                f"{self.planner.remedy(rows, self.settings.recompute, budget)}"
+                f"{self._remedy(budget)}"
             ) from error
 
     def holds_end_of_text(self, ids: NDArray[Any]) -> bool:
@@ -216,56 +235,41 @@ def plan_run(
     A `dry` plan may be for more ranks than there are, and keeps a 16-bit dtype with no GPU.
     Text is opened later. Questions and chats are read now, in a run that `opens_data`.
     """
-    world = world or World()
+    world, saved = world or World(), checkpoint.manifest if checkpoint else None
     if checkpoint is None:
         source = open_model(config.model, config.base_model)
     else:
         source = ModelSource.of(checkpoint, config.base_model)
-    config = dataclasses.replace(config, **{**source.recipe.others, **given_in(config)})
-    if config.data_weights and len(config.data_weights) != len(config.data):
-        raise UserError(
-            f"--data-weights needs a number for each of the {len(config.data)} inputs of --data, "
-            f"and has {len(config.data_weights)}. Quote a glob, or each of its files is an input"
-        )
-    tokenizer, held_out = source.tokenizer, []
-    if checkpoint is None and config.new_tokenizer:
-        made = _new_tokenizer(config, source, watcher)
-        tokenizer, held_out = made.tokenizer, made.held_out
-    elif checkpoint is None:
-        tokenizer = _tokenizer(config, source, dry)
-    added = range(0) if checkpoint else new_tokens.added_tokens(source, tokenizer)
-    if added:
-        log.info("The model gets new rows for %s.", new_tokens.in_words(added, tokenizer))
-        source = source.with_vocabulary(added.stop)
+    config = _with_recipe(config, source.recipe)
+
+    # The model and its tokens.
+    tokenizer, held_out, added = source.tokenizer, list[list[Piece]](), range(0)
+    if saved is None:
+        tokenizer, held_out = _tokenizer(config, source, dry, watcher)
+        if added := new_tokens.added_tokens(source, tokenizer):
+            log.info("The model gets new rows for %s.", new_tokens.in_words(added, tokenizer))
+            source = source.with_vocabulary(added.stop)
     architecture = _architecture(source, config, tokenizer)
     check_freezing(config, architecture)
-    lora = checkpoint.manifest.lora if checkpoint else lora_for(config, architecture, source)
-    seq_len = _seq_len(config, source, architecture)
+    lora = saved.lora if saved else lora_for(config, architecture, source)
 
-    examples, saved = None, checkpoint.manifest if checkpoint else None
-    state = saved.data if saved else None
-    if opens_data and (reader := reader_of_examples(config, state)):
+    # The kind of training, and the defaults that it brings.
+    kind = OnText(tokenizer, _seq_len(config, source, architecture))
+    if opens_data:
         with Opener(tokenizer, architecture.vocab_size, config, watcher) as opener:
-            state = state and with_held_out_examples(state, opener, config)
-            examples = read_examples(
-                reader(opener, state is not None), config, architecture.context, state
-            )
-        config, rows = examples.with_defaults(config), examples.batch_size(source.recipe.batch_size)
-        recipe = dataclasses.replace(source.recipe, batch_size=rows)
-        if examples.pairs and source.weights is not None:
-            recipe = dataclasses.replace(recipe, lr=_DPO_LR, lr_with_muon=None)
-        source = dataclasses.replace(source, recipe=recipe)
-        tokenizer, seq_len = examples.tokenizer, examples.seq_len
-
-    if checkpoint is None and (config.lora_rank or config.freeze):
-        untrained = set(added)
+            state = saved.data if saved else None
+            kind = read_kind(config, state, opener, kind.seq_len, architecture.context)
+    config = kind.with_defaults(config)
+    source = dataclasses.replace(source, recipe=kind.recipe(source))
+    if saved is None and (config.lora_rank or config.freeze):
+        untrained, tokenizer = set(added), kind.tokenizer
         if opens_data and not dry and world.leads:  # this reads the weights
-            untrained |= new_tokens.untrained_tokens(config, source, tokenizer, examples)
+            untrained |= new_tokens.untrained_tokens(source, tokenizer, kind.some_tokens(config))
         lora = new_tokens.with_rows(lora, world.broadcast(untrained), config, source, tokenizer)
     in_attention = config.dropout if config.attention_dropout is None else config.attention_dropout
-    has_pairs = bool(examples and examples.pairs)
-    additions = Additions(config.dropout, in_attention, lora, has_pairs, config.frozen_dtype)
+    additions = Additions(config.dropout, in_attention, lora, kind.sides > 1, config.frozen_dtype)
 
+    # The ranks and their kernels.
     mesh = layout.mesh_for(config, architecture, world, dry)
     backend = backend or layout.backend_for(config, world, dry, saved.settings if saved else None)
     backend = backend.with_range_for(architecture.outgrows_fp16 and config.dtype is None)
@@ -273,49 +277,50 @@ def plan_run(
     if not dry:  # before the free memory is measured, since NCCL takes some
         mesh = mesh.connected(world, backend.gpu is not None, backend.kernels.between_graphs)
 
+    # The batch that fits in memory.
     planner = MemoryPlanner(
         architecture,
         backend,
-        examples.row_length if examples else seq_len,
+        kind.sides * kind.seq_len,
         config,
         mesh,
-        rows=sizing.rows_of_a_rank(config, seq_len, mesh.data.size),
-        sample_window=_sample_window(config, max(source.trained_length, seq_len), examples),
-        scored_tokens=_scored_tokens(config, examples),
+        rows=sizing.rows_of_a_rank(config, kind.seq_len, mesh.data.size),
+        sample_window=_sample_window(config, max(source.trained_length, kind.seq_len), kind),
+        scored_tokens=_scored_tokens(config, kind),
         additions=additions,
-        sides=2 if has_pairs else 1,
+        sides=kind.sides,
         is_pretrained=source.weights is not None,
     )
     budget = sizing.memory_budget(config, backend, world, dry)
     batch_size = sizing.micro_batch_size(config, source.recipe.batch_size, planner, budget)
     rows = planner.rows or batch_size * (config.micro_batches or 1)
-    memory, shortfall = planner.plan(batch_size, config.recompute), None
-    if memory.total > budget:
-        where = " on a rank" if mesh.everyone.size > 1 else ""
-        shortfall = (
-            f"this run needs {gigabytes(memory.total)} of memory{where}, and {gigabytes(budget)} "
-            f"is available. {planner.remedy(rows, config.recompute, budget)}"
-        )
-
-    has_these_adapters = source.lora is not None and source.lora == additions.lora
-    total_batch_size = config.total_batch_size or rows * seq_len * mesh.data.size
+    total_batch_size = config.total_batch_size or rows * kind.seq_len * mesh.data.size
     return RunPlan(
-        settings=_settled(config, source.recipe, seq_len, batch_size, total_batch_size),
+        settings=_settled(config, source.recipe, kind.seq_len, batch_size, total_batch_size),
         config=config,
         source=source,
         architecture=architecture,
-        tokenizer=tokenizer,
         held_out=held_out,
         additions=additions,
-        examples=examples,
-        resumes=checkpoint is not None or has_these_adapters,
+        kind=kind,
+        resumes=saved is not None or (source.lora is not None and source.lora == lora),
         backend=backend,
         mesh=mesh,
         planner=planner,
-        memory=memory,
+        memory=planner.plan(batch_size, config.recompute),
         memory_budget=budget,
-        shortfall=shortfall,
     )
+
+
+def _with_recipe(config: TrainConfig, recipe: Recipe) -> TrainConfig:
+    """The user's settings, over any further ones that the model's recipe has."""
+    config = dataclasses.replace(config, **{**recipe.others, **given_in(config)})
+    if config.data_weights and len(config.data_weights) != len(config.data):
+        raise UserError(
+            f"--data-weights needs a number for each of the {len(config.data)} inputs of --data, "
+            f"and has {len(config.data_weights)}. Quote a glob, or each of its files is an input"
+        )
+    return config
 
 
 def _settled(
@@ -354,31 +359,22 @@ def _settled(
     return Settings(**values, stated=config.stated)
 
 
-def reader_of_examples(config: TrainConfig, saved: DataState | None) -> type[ExampleReader] | None:
-    """What reads the run's data, or None if that is text or token ids."""
-    if config.dpo_beta is not None:
-        return PairReader
-    if saved is not None:
-        return ExampleReader if saved.examples_sha256 else None
-    return {"examples": ExampleReader, "pairs": PairReader}.get(kind_of(config.data, config))
-
-
-def _scored_tokens(config: TrainConfig, examples: Examples | None) -> int:
+def _scored_tokens(config: TrainConfig, kind: OnText) -> int:
     """The tokens in a batch of a task that is scored during training, or 0 with no such task."""
     if config.hellaswag:
         return SCORED_TOKENS
-    return max(examples.seq_len, SCORED_TOKENS // 4) if examples and examples.short_answers else 0
+    return max(kind.seq_len, SCORED_TOKENS // 4) if kind.short_answers else 0
 
 
-def _sample_window(config: TrainConfig, trained_length: int, examples: Examples | None) -> int:
+def _sample_window(config: TrainConfig, trained_length: int, kind: OnText) -> int:
     """The positions that the samples' cache holds. A whole long context would take gigabytes."""
     if config.sample_every == 0:
         return 0
-    prompt = examples.shown.answer_start if examples else 1
+    prompt = len(kind.question) or 1
     return min(prompt + (config.sample_tokens or BYTES_IN_A_SAMPLE), trained_length)
 
 
-def _tokenizer(config: TrainConfig, source: ModelSource, dry: bool) -> Tokenizer:
+def _named_tokenizer(config: TrainConfig, source: ModelSource, dry: bool) -> Tokenizer:
     if not config.tokenizer:
         return source.tokenizer
     try:
@@ -396,20 +392,24 @@ def _tokenizer(config: TrainConfig, source: ModelSource, dry: bool) -> Tokenizer
     return source.tokenizer
 
 
-def _new_tokenizer(
-    config: TrainConfig, source: ModelSource, watcher: Watcher | None
-) -> NewTokenizer:
+def _tokenizer(
+    config: TrainConfig, source: ModelSource, dry: bool, watcher: Watcher | None
+) -> tuple[Tokenizer, list[list[Piece]]]:
+    """A new run's tokenizer. If that is made now, also the text that it was kept from seeing."""
+    if not config.new_tokenizer:
+        return _named_tokenizer(config, source, dry), []
     if source.weights is not None:
         raise UserError(
             f"{config.model} is trained, and knows only its own tokens: drop --new-tokenizer, or "
             "start from a preset such as tiny"
         )
-    if reader_of_examples(config, None):
+    if kind_of_run(config) != "text":
         raise UserError(
             "--new-tokenizer takes plain text, and the data is questions and answers: drop it"
         )
     seq_len = _seq_len(config, source, _architecture(source, config, source.tokenizer))
-    return make_for_run(config, seq_len, watcher)
+    made = make_for_run(config, seq_len, watcher)
+    return made.tokenizer, made.held_out
 
 
 def _architecture(source: ModelSource, config: TrainConfig, tokenizer: Tokenizer) -> ModelConfig:

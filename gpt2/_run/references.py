@@ -9,25 +9,26 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpt2._data.batch import Batch
-from gpt2._data.chat.batches import ExampleBatches
+from gpt2._data.chat.batches import PairBatches
 from gpt2._data.chat.packing import batch_of
 from gpt2._formats.checkpoint import REFERENCES, Checkpoint
 from gpt2._formats.sources import find_base, open_model
 from gpt2._io.background import Progress, Watcher
 from gpt2._model.lora import is_adapter
 from gpt2._model.spec import WeightReader, random_weights
+from gpt2._run.kinds import OnPairs
 from gpt2._run.run import Run
 from gpt2._train.preferences import score_pairs
 from gpt2.errors import UserError
 
 
 def score_references(
-    run: Run, batches: ExampleBatches, checkpoint: Checkpoint | None, watch: Watcher
+    run: Run, batches: PairBatches, checkpoint: Checkpoint | None, watch: Watcher
 ) -> None:
     """Give the run's loss a reference for each pair that is to come. All ranks call it."""
-    assert run.plan.examples is not None
-    assert run.preferences is not None
-    keys = [example.fingerprint() for example in run.plan.examples.pairs]
+    kind = run.plan.kind
+    assert isinstance(kind, OnPairs)
+    keys = [example.fingerprint() for example in kind.examples.pairs]
     known: dict[int, float] = {}
     if checkpoint is not None and checkpoint.holds(REFERENCES):
         stored = checkpoint.arrays(REFERENCES)
@@ -48,7 +49,7 @@ def score_references(
         if checkpoint is not None:
             run.model.parameters.load(run.plan.starting_weights())
 
-    run.preferences.references[:] = [known.get(key, np.nan) for key in keys]
+    kind.preferences.references[:] = [known.get(key, np.nan) for key in keys]
     pairs, preferences = np.array(list(known), np.int64), np.array(list(known.values()))
     run.saver.others[REFERENCES] = {"pairs": pairs, "preferences": preferences}
 

@@ -24,7 +24,6 @@ from gpt2._run.plan import RunPlan, plan_run
 from gpt2._run.self_check import checked_backend
 from gpt2._run.step_log import StepLog
 from gpt2._train.optimizer import Optimizer, parameter_groups
-from gpt2._train.preferences import PreferenceLoss
 from gpt2._train.schedules import scheduled_rate
 from gpt2._train.step import Loss
 from gpt2.config import TrainConfig
@@ -97,10 +96,8 @@ class Run:
         )
         self.saver = Saver(plan, self.model, self.optimizer, self.outer)
 
-        self.preferences, self._began_as = None, None
-        if settings.dpo_beta is not None and plan.examples is not None:
-            self.preferences = PreferenceLoss(settings.dpo_beta, len(plan.examples.pairs))
-            self._began_as = plan.source.identity() if plan.source.identity else None
+        identity = plan.source.identity if plan.kind.preferences else None
+        self._began_as = identity() if identity else None  # DPO may need that model again
         self.validation_checksum: int | None = None  # see `watching/best.py`
         if start.checkpoint is not None:
             self.validation_checksum = start.checkpoint.manifest.validation_checksum
@@ -123,7 +120,7 @@ class Run:
         with self.world.failing_alone():
             self.use_average(False)
             # Forward, backward, reduce, update: see _train/step.py.
-            self.step.run(own, lr, loss or self.preferences)
+            self.step.run(own, lr, loss or self.plan.kind.preferences)
             if self.optimizer.average:
                 self.optimizer.average.update(step, self.optimizer.status.plan_3)
         self.log.add(lr, rows_of_all * self.plan.row_length)

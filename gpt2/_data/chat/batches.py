@@ -24,6 +24,8 @@ _SHOWN_CHARACTERS = 300  # of each part of the example in the report
 class ExampleBatches(BatchSource):
     """Rows packed with examples. `saved` is the state of a resumed run."""
 
+    _noun, _one = "example", "an example"  # for the report
+
     def __init__(self, plan: BatchPlan, examples: Examples, saved: DataState | None) -> None:
         self.plan, self._examples, self._saved = plan, examples, saved
         self.has_documents = True
@@ -46,19 +48,6 @@ class ExampleBatches(BatchSource):
         ranks = self.plan.mesh.data
         batches = batch_of(self._validation_rows(is_last)).split(self.plan.batch_size)
         return itertools.islice(batches, ranks.rank, None, ranks.size)
-
-    def rows_to_come(self) -> Iterator[NDArray[Any]]:
-        """Each different row that the rest of the run trains or validates on."""
-        plan = self.plan
-        first, stop = (
-            mixing.rows_of_each(steps * plan.rows_per_step, self._shares)
-            for steps in (0 if plan.settings.overfit_single_batch else plan.steps_done, plan.steps)
-        )
-        for packed, start, end in zip(self._inputs, first, stop, strict=True):
-            rows = packed.rows(start, min(end - start, 2 * len(packed)))  # these hold a whole epoch
-            yield from {row_4T.tobytes(): row_4T for row_4T in rows}.values()
-        if plan.settings.val_every:
-            yield from self._validation_rows(is_last=True)
 
     def rows_per_epoch(self) -> int:
         return sum(map(len, self._inputs))
@@ -91,32 +80,26 @@ class ExampleBatches(BatchSource):
     def describe(self) -> str:
         """A few lines for each input, and one example as the model sees it."""
         plan, examples, lines = self.plan, self._examples, []
-        kind = "pair" if examples.pairs else "example"
         taken = mixing.rows_of_each(plan.steps * plan.rows_per_step, self._shares)
         for each, packed, rows in zip(examples.inputs, self._inputs, taken, strict=True):
             tokens = sum(example.length for example in each.training)
             scored = sum(int(x.is_scored.sum()) for example in each.training for x in example.sides)
             lines += [
                 f"{each.name}: {', '.join(map(str, each.forms))}",
-                f"  {counted(len(each.training), kind)} of {tokens:,} tokens, of which "
+                f"  {counted(len(each.training), self._noun)} of {tokens:,} tokens, of which "
                 f"{scored:,} are scored, packed into {counted(len(packed), 'row')}",
                 f"  training takes {rows / len(packed):,.3g} epochs (passes)",
             ]
         if examples.validation:
             is_held_out = examples.are_held_out and not plan.settings.val_data
             origin = " that are held out" if is_held_out else ""
-            lines.append(f"validation on {counted(len(examples.validation), kind)}{origin}")
+            lines.append(f"validation on {counted(len(examples.validation), self._noun)}{origin}")
         whose = "a plain chat template" if examples.has_plain_template else "its chat template"
-        one = "a pair" if examples.pairs else "an example"
-        lines.append(f"the model sees {one} through {whose}; [[this part]] is scored:")
-        sides = examples.inputs[0].training[0].sides
-        for title, side in zip(("chosen:", "rejected:"), sides, strict=False):
-            lines += [title] if examples.pairs else []
-            lines += [f"  | {line}" for line in self._marked(side).split("\n")]
-        return "\n".join(lines)
+        lines.append(f"the model sees {self._one} through {whose}; [[this part]] is scored:")
+        return "\n".join([*lines, *self._shown(examples.inputs[0].training[0])])
 
-    def _marked(self, example: Example) -> str:
-        """An example's text, with its scored parts in [[brackets]]."""
+    def _shown(self, example: Example) -> list[str]:
+        """The lines of an example's text, with its scored parts in [[brackets]]."""
         text, pairs = "", zip(example.ids.tolist(), example.is_scored.tolist(), strict=True)
         half = _SHOWN_CHARACTERS // 2
         for is_scored, stretch in itertools.groupby(pairs, lambda pair: pair[1]):
@@ -124,4 +107,27 @@ class ExampleBatches(BatchSource):
             if len(piece) > _SHOWN_CHARACTERS + 20:
                 piece = f"{piece[:half]} (...) {piece[-half:]}"
             text += f"[[{piece}]]" if is_scored else piece
-        return text
+        return [f"  | {line}" for line in text.split("\n")]
+
+
+class PairBatches(ExampleBatches):
+    """Rows packed with pairs, for DPO."""
+
+    _noun, _one = "pair", "a pair"
+
+    def _shown(self, example: Example) -> list[str]:
+        chosen, rejected = map(super()._shown, example.sides)
+        return ["chosen:", *chosen, "rejected:", *rejected]
+
+    def rows_to_come(self) -> Iterator[NDArray[Any]]:
+        """Each different row that the rest of the run trains or validates on."""
+        plan = self.plan
+        first, stop = (
+            mixing.rows_of_each(steps * plan.rows_per_step, self._shares)
+            for steps in (0 if plan.settings.overfit_single_batch else plan.steps_done, plan.steps)
+        )
+        for packed, start, end in zip(self._inputs, first, stop, strict=True):
+            rows = packed.rows(start, min(end - start, 2 * len(packed)))  # these hold a whole epoch
+            yield from {row_4T.tobytes(): row_4T for row_4T in rows}.values()
+        if plan.settings.val_every:
+            yield from self._validation_rows(is_last=True)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import statistics
 from collections import Counter
 from dataclasses import dataclass
 
@@ -13,19 +12,15 @@ from gpt2._data.tokens.feed import inputs_of
 from gpt2._tokenizer.tokenizer_files import TEMPLATE
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
-from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_EPOCHS = 3
-_DPO_BETA = 0.1
-_SHORT_ANSWER_TOKENS = 64
-_STEP_TOKENS = 2048  # by default, the most in a row and in a batch
+STEP_TOKENS = 2048  # by default, the most in a row and in a batch
 
 
 @dataclass(frozen=True, kw_only=True)
 class Examples:
-    """A run's training and validation examples, and what follows from them."""
+    """A run's training and validation examples."""
 
     inputs: list[Input]  # one, unless --data-weights mixes several
     validation: list[Example]
@@ -34,47 +29,6 @@ class Examples:
     tokenizer: Tokenizer  # with the plain chat template, if it had none
     has_plain_template: bool
     pairs: list[Example]  # if they are pairs for DPO: all of them, in the order of their numbers
-
-    @property
-    def shown(self) -> Example:
-        """The example whose question the samples answer."""
-        return (self.validation or self.inputs[0].training)[0]
-
-    @property
-    def short_answers(self) -> list[Example]:
-        """The validation examples for exact match: none, if most answers are too long to match."""
-        some = [] if self.pairs else self.validation[:MOST_HELD_OUT]
-        lengths = [example.last_answer.stop - example.last_answer.start for example in some]
-        return some if some and statistics.median(lengths) <= _SHORT_ANSWER_TOKENS else []
-
-    def with_defaults(self, config: TrainConfig) -> TrainConfig:
-        """The config with the defaults for fine-tuning on these examples."""
-        config = dataclasses.replace(
-            config,
-            loss_on=config.loss_on or "answers",
-            seq_len=self.seq_len,
-            epochs=config.epochs or (None if config.steps else _EPOCHS),
-        )
-        if self.pairs:
-            config = dataclasses.replace(config, dpo_beta=config.dpo_beta or _DPO_BETA)
-        if not self.validation:
-            if config.val_every or config.keep_best or config.patience:
-                raise UserError(
-                    "no examples are held out for validation, which takes at least ten different "
-                    "ones from the run's start: pass --val-data, or do without --val-every, "
-                    "--keep-best and --patience"
-                )
-            config = dataclasses.replace(config, val_every=0)
-        return config
-
-    @property
-    def row_length(self) -> int:
-        """Both answers of a pair lie in one row, and each may be as long as `seq_len`."""
-        return 2 * self.seq_len if self.pairs else self.seq_len
-
-    def batch_size(self, most: int) -> int:
-        """The default number of rows in a micro-batch."""
-        return max(min(most, _STEP_TOKENS // self.row_length), 1)
 
 
 def _warn_of_overlap(inputs: list[Input], validation: list[Example]) -> None:
@@ -123,7 +77,7 @@ def read_examples(
         validation = separate.validation or separate.training
 
     everything = [*validation, *(example for each in inputs for example in each.training)]
-    seq_len = packing.row_length_for(everything, _STEP_TOKENS)
+    seq_len = packing.row_length_for(everything, STEP_TOKENS)
     if config.total_batch_size:  # which is likely to be a power of two
         seq_len = 1 << (seq_len - 1).bit_length()
     seq_len = config.seq_len or min(seq_len, context)

@@ -22,7 +22,8 @@ from gpt2._ranks.world import World
 from gpt2._run import duration, layout
 from gpt2._run.batches import open_batches, opener_for
 from gpt2._run.dial import rule, timing
-from gpt2._run.plan import RunPlan, plan_run, reader_of_examples
+from gpt2._run.kinds import kind_of_run
+from gpt2._run.plan import RunPlan, plan_run
 from gpt2._settings import as_flags, given_in
 from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
 from gpt2.config import TrainConfig
@@ -59,7 +60,7 @@ def plan_with_dial(
     speed *= config.world_size or world.size
 
     budget, chosen = None, given
-    if config.model in PRESETS and not reader_of_examples(config, None):
+    if config.model in PRESETS and kind_of_run(config) == "text":
         chosen = _settings_that_are_implied(config, given) | given
         text_bytes, characters = _measure_text(config, chosen.get("tokenizer"), watcher)
         work = speed * world.broadcast(clock.seconds_for_steps())

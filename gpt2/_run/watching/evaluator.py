@@ -6,8 +6,6 @@ import logging
 
 import numpy as np
 
-from gpt2._data.batch import IGNORED, Batch
-from gpt2._data.chat.example_files import Example
 from gpt2._data.source import BatchSource
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals import hellaswag, perplexity
@@ -16,11 +14,8 @@ from gpt2._formats.conventions import conventions_of
 from gpt2._formats.metrics import IS_NEW, Record
 from gpt2._inference.generation import first_token, generate
 from gpt2._model.decoder import Decoder
-from gpt2._model.predictions import evaluate_loss
 from gpt2._run.plan import BYTES_IN_A_SAMPLE, RunPlan
 from gpt2._run.run import Run
-from gpt2._tokenizer.byte_counts import ByteCounter, bits_per_byte
-from gpt2._train.preferences import score_pairs
 from gpt2.config import SampleConfig
 from gpt2.errors import DivergedError, UserError
 from gpt2.monitor import Monitor
@@ -64,7 +59,6 @@ class Evaluator:
         self, run: Run, batches: BatchSource, examples: list[hellaswag.Example], monitor: Monitor
     ) -> None:
         self._run, self._batches, self._examples, self._monitor = run, batches, examples, monitor
-        self._bytes = ByteCounter(run.plan.tokenizer)
         self._decoder = None
         if writes_samples(run.plan):
             self._decoder = Decoder(run.model, 1, run.plan.sample_window)
@@ -86,49 +80,18 @@ class Evaluator:
         batches = list(itertools.takewhile(lambda _: not self._monitor._is_urgent(), unread))
         if run.world.any(self._monitor._is_urgent()):
             return None
-        record = {"step": step} | (self._pairs(batches) if run.preferences else self._loss(batches))
+        figures = run.plan.kind.validate(run.model, run.step.network, batches, self._is_interrupted)
+        record = {"step": step} | figures
         if self._examples and step > 0:
             scorer = Scorer(run.model, run.plan.trained_length, should_stop=self._is_interrupted)
             record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
-        if answers := self._answers_to_match(step):
+        may_be_final = step == run.settings.steps or run.settings.keep_best or run.settings.patience
+        if (answers := run.plan.kind.short_answers) and (step == 0 or may_be_final):
             sizes = run.plan.trained_length, run.plan.planner.scored_tokens
             scorer = Scorer(run.model, *sizes, should_stop=self._is_interrupted)
             record["exact_match"] = perplexity.share_of_exact_answers(scorer, answers)
             record["val_examples"] = len(answers)
         return None if run.world.any(self._monitor._is_urgent()) else record
-
-    def _loss(self, batches: list[Batch]) -> Record:
-        run = self._run
-        loss, tokens = evaluate_loss(run.model, run.step.network, batches, self._is_interrupted)
-        record = {"val_loss": loss, "val_tokens": tokens}
-        own_bytes = self._bytes.count(x.targets_BT[x.targets_BT != IGNORED] for x in batches)
-        text_bytes = sum(run.world.gather(own_bytes if run.plan.mesh.replica.rank == 0 else 0))
-        if text_bytes > 0:
-            record["val_bits_per_byte"] = bits_per_byte(loss, tokens, text_bytes)
-        return record
-
-    def _pairs(self, batches: list[Batch]) -> Record:
-        """DPO's loss, and the share of the pairs whose margin is above 0."""
-        run, preferences = self._run, self._run.preferences
-        assert preferences is not None
-        wanted = itertools.takewhile(lambda _: not self._is_interrupted(), batches)
-        numbers_P, preferences_P = score_pairs(run.model, run.step.network, wanted)
-        margins_P, count = preferences_P - preferences.references[numbers_P], len(numbers_P)
-        tokens = sum(x.scored_tokens for x in batches) if run.plan.mesh.replica.rank == 0 else 0
-        return {
-            "val_loss": float(preferences.losses(margins_P).sum() / max(count, 1)),
-            "val_tokens": sum(run.world.gather(tokens)),
-            "val_accuracy": float((margins_P > 0).sum() / max(count, 1)),
-            "val_pairs": count,
-        }
-
-    def _answers_to_match(self, step: int) -> list[Example]:
-        """The held-out examples, at the start, and at each step that may give the final model."""
-        run, examples = self._run, self._run.plan.examples
-        may_be_final = step == run.settings.steps or run.settings.keep_best or run.settings.patience
-        if examples is None or not (step == 0 or may_be_final):
-            return []
-        return examples.short_answers
 
     def validate(self, is_new: bool = False) -> Record | None:
         """Returns the record, unless a signal has cut it short. `is_new` marks other data."""
@@ -156,11 +119,9 @@ class Evaluator:
         conventions = conventions_of(tokenizer, plan.source.generation_config)
         config = SampleConfig(max_tokens=length, top_k=40, seed=settings.seed + step)
         config = dataclasses.replace(config, **conventions.sampling)
-        prompt = [first_token(tokenizer, plan.architecture.vocab_size, self._batches.has_documents)]
-        shown, ends = list[int](), set[int]()
-        if plan.examples is not None:  # the model answers a question
-            example, ends = plan.examples.shown, set(conventions.ends)
-            prompt = shown = example.ids[: example.answer_start].tolist()
+        shown = plan.kind.question
+        first = first_token(tokenizer, plan.architecture.vocab_size, self._batches.has_documents)
+        prompt, ends = (shown, conventions.ends) if shown else ([first], ())
         drawn = generate(self._decoder, {0: prompt}, config, vocab_size=tokenizer.vocab_size)
         try:
             tokens = (token for _, token in drawn)

@@ -57,9 +57,7 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
             reasons["zero"] = "with --local-steps each rank has an optimizer of its own"
     else:
         reasons["outer_lr"] = reasons["outer_momentum"] = "--local-steps is not given"
-    if plan.examples is not None:
-        for name in ("text_field", "document_separator", "token_dtype", "split", "cache_limit"):
-            reasons[name] = "the data is questions and answers"
+    reasons |= dict.fromkeys(plan.kind.idle_flags, "the data is questions and answers")
     if given.muon_lr is not None:
         reasons["muon_lr_factor"] = "--muon-lr is given too"
     if settings.optimizer != "muon":

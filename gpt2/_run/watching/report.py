@@ -1,6 +1,7 @@
 """A plan in words, as the start of a run and `--dry-run` print it."""
 
 import math
+from collections.abc import Sequence
 
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.tokens.summary import counted
@@ -28,6 +29,10 @@ def line(label: str, text: str) -> str:
     return f"{label:11}{text}"
 
 
+def _labelled(label: str, texts: Sequence[str]) -> list[str]:
+    return [line("" if index else label, text) for index, text in enumerate(texts)]
+
+
 def _rounded(count: int) -> str:
     for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "K")):
         if count >= size * 0.9995:
@@ -38,7 +43,7 @@ def _rounded(count: int) -> str:
 def describe_plan(plan: RunPlan) -> list[str]:
     backend, mesh = plan.backend, plan.mesh
     lines = [
-        *(line("" if index else "minutes", note) for index, note in enumerate(plan.notes)),
+        *_labelled("minutes", plan.notes),
         *_describe_model(plan),
         line("tokenizer", plan.tokenizer.description),
         line("kernels", f"{backend.name} on {backend.device}, in {backend.dtype}"),
@@ -56,22 +61,7 @@ def describe_plan(plan: RunPlan) -> list[str]:
         *_describe_tuning(plan),
         *_describe_steps(plan),
         *_describe_optimizer(plan),
-        *_describe_loss(plan),
-    ]
-
-
-def _describe_loss(plan: RunPlan) -> list[str]:
-    beta, vocab_size = plan.settings.dpo_beta, plan.architecture.vocab_size
-    if beta is not None:
-        return [
-            line("loss", f"DPO's, with beta {beta:g}; it starts at 0.69, and lower is better"),
-            line(
-                "", "a pair is ranked rightly if its chosen answer has gained on the rejected one"
-            ),
-        ]
-    return [
-        line("loss", "the model's surprise at each next token, in nats; lower is better"),
-        line("", f"guessing among {vocab_size:,} tokens would give {math.log(vocab_size):.2f}"),
+        *_labelled("loss", plan.kind.describe_loss(plan.architecture.vocab_size)),
     ]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpt2._formats.metrics import Validations
-from gpt2._run.watching import evaluator
+from gpt2._run import kinds
 from tests.gpt2.builders import history, read_metrics, run, weights_of
 from tests.gpt2.parallel.jobs import run_all
 
@@ -20,7 +20,7 @@ _LOSSES = [1.0, 5.0, 3.0, 4.0, np.nan, 3.0, 3.5, 3.6]  # from step 0, which has 
 @pytest.fixture
 def scripted(monkeypatch):
     losses = iter(_LOSSES)
-    monkeypatch.setattr(evaluator, "evaluate_loss", lambda *_: (next(losses), 100))
+    monkeypatch.setattr(kinds, "evaluate_loss", lambda *_: (next(losses), 100))
 
 
 def _saved_steps():

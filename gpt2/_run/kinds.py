@@ -1,0 +1,205 @@
+"""The three kinds of training: on text, on examples (SFT), and on pairs of answers (DPO).
+
+Each class has all that sets its kind apart: its defaults, its batches, its loss, its validation and
+its lines of the report. The rest of a run asks its kind, and does not need to know which it has.
+"""
+
+import dataclasses
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2._data.batch import IGNORED, Batch
+from gpt2._data.chat.batches import ExampleBatches, PairBatches
+from gpt2._data.chat.conversations import Form
+from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader, PairReader
+from gpt2._data.chat.examples import STEP_TOKENS, Examples, read_examples
+from gpt2._data.chat.record_files import DataKind, first_record, kind_of
+from gpt2._data.source import BatchPlan, BatchSource
+from gpt2._data.state import DataState
+from gpt2._data.tokens.batches import TokenBatches
+from gpt2._data.tokens.opener import Opener
+from gpt2._formats.metrics import Record
+from gpt2._formats.sources import ModelSource
+from gpt2._formats.upgrades import with_held_out_examples
+from gpt2._model.model import Model
+from gpt2._model.predictions import evaluate_loss
+from gpt2._model.presets import Recipe
+from gpt2._model.transformer import Transformer
+from gpt2._tokenizer.byte_counts import ByteCounter, bits_per_byte
+from gpt2._tokenizer.tokenizers import Tokenizer
+from gpt2._train.preferences import PreferenceLoss, score_pairs
+from gpt2.config import TrainConfig
+from gpt2.errors import UserError
+
+_EPOCHS = 3
+_SHORT_ANSWER_TOKENS = 64
+_DPO_BETA, _DPO_LR = 0.1, 1e-6  # TRL's
+
+
+def _summed(model: Model, own: float) -> Any:
+    """The sum over all copies of the model. The ranks that share one copy count once."""
+    return sum(model.mesh.world.gather(own if model.mesh.replica.rank == 0 else 0))
+
+
+class OnText:
+    """Pretraining: every token of a text, or of a file of token ids, is a target."""
+
+    examples: Examples | None = None
+    preferences: PreferenceLoss | None = None  # in place of cross-entropy
+    sides = 1  # how many sequences of `seq_len` tokens a row has room for
+    question: Sequence[int] = ()  # the tokens that samples answer; with none they write freely
+    short_answers: Sequence[Example] = ()  # the validation examples for exact match
+    idle_flags: Sequence[str] = ()  # the settings that do nothing for this kind
+
+    def __init__(self, tokenizer: Tokenizer, seq_len: int) -> None:
+        self.tokenizer, self.seq_len = tokenizer, seq_len
+        self._bytes = ByteCounter(tokenizer)
+
+    def with_defaults(self, config: TrainConfig) -> TrainConfig:
+        return config
+
+    def recipe(self, source: ModelSource) -> Recipe:
+        """The model's usual rates and sizes, as far as they suit this kind."""
+        return source.recipe
+
+    def some_tokens(self, config: TrainConfig) -> NDArray[Any]:
+        """Ids that show which special tokens the data uses. Of text, those of its first record."""
+        _, record = first_record(config.data, config, [Form((config.text_field,))])
+        text = record.get(config.text_field)
+        return self.tokenizer.encode(text[:100_000]) if isinstance(text, str) else np.empty(0, int)
+
+    def batches(self, plan: BatchPlan, opener: Opener, saved: DataState | None) -> BatchSource:
+        return TokenBatches(plan, opener, saved)
+
+    def validate(
+        self, model: Model, network: Transformer, batches: list[Batch], stops: Callable[[], bool]
+    ) -> Record:
+        """The figures of a validation, from this rank's batches. All ranks call it together."""
+        loss, tokens = evaluate_loss(model, network, batches, stops)
+        record = {"val_loss": loss, "val_tokens": tokens}
+        own_bytes = self._bytes.count(x.targets_BT[x.targets_BT != IGNORED] for x in batches)
+        if (text_bytes := _summed(model, own_bytes)) > 0:
+            record["val_bits_per_byte"] = bits_per_byte(loss, tokens, text_bytes)
+        return record
+
+    def describe_loss(self, vocab_size: int) -> list[str]:
+        return [
+            "the model's surprise at each next token, in nats; lower is better",
+            f"guessing among {vocab_size:,} tokens would give {math.log(vocab_size):.2f}",
+        ]
+
+
+class OnExamples(OnText):
+    """Supervised fine-tuning: the same loss, on the answers of questions and chats."""
+
+    examples: Examples
+    idle_flags = ("text_field", "document_separator", "token_dtype", "split", "cache_limit")
+
+    def __init__(self, examples: Examples) -> None:
+        super().__init__(examples.tokenizer, examples.seq_len)
+        self.examples = examples
+        shown = (examples.validation or examples.inputs[0].training)[0]
+        self.question = shown.ids[: shown.answer_start].tolist()
+        some = examples.validation[:MOST_HELD_OUT]
+        lengths = [example.last_answer.stop - example.last_answer.start for example in some]
+        if some and statistics.median(lengths) <= _SHORT_ANSWER_TOKENS:  # long ones never match
+            self.short_answers = some
+
+    def with_defaults(self, config: TrainConfig) -> TrainConfig:
+        validates = bool(self.examples.validation)
+        if not validates and (config.val_every or config.keep_best or config.patience):
+            raise UserError(
+                "no examples are held out for validation, which takes at least ten different "
+                "ones from the run's start: pass --val-data, or do without --val-every, "
+                "--keep-best and --patience"
+            )
+        return dataclasses.replace(
+            config,
+            loss_on=config.loss_on or "answers",
+            seq_len=self.seq_len,
+            epochs=config.epochs or (None if config.steps else _EPOCHS),
+            val_every=config.val_every if validates else 0,
+        )
+
+    def recipe(self, source: ModelSource) -> Recipe:
+        rows = min(source.recipe.batch_size, STEP_TOKENS // (self.sides * self.seq_len))
+        return dataclasses.replace(source.recipe, batch_size=max(rows, 1))
+
+    def some_tokens(self, config: TrainConfig) -> NDArray[Any]:
+        examples = [example for each in self.examples.inputs for example in each.training]
+        return np.concatenate([side.ids for example in examples for side in example.sides])
+
+    def batches(self, plan: BatchPlan, opener: Opener, saved: DataState | None) -> BatchSource:
+        return ExampleBatches(plan, self.examples, saved)
+
+
+class OnPairs(OnExamples):
+    """DPO: the model learns to prefer each pair's chosen answer to its rejected one."""
+
+    preferences: PreferenceLoss
+    sides = 2
+
+    def __init__(self, examples: Examples, beta: float | None) -> None:
+        super().__init__(examples)
+        self._beta, self.short_answers = beta or _DPO_BETA, ()
+        self.preferences = PreferenceLoss(self._beta, len(examples.pairs))
+
+    def with_defaults(self, config: TrainConfig) -> TrainConfig:
+        return dataclasses.replace(super().with_defaults(config), dpo_beta=self._beta)
+
+    def recipe(self, source: ModelSource) -> Recipe:
+        recipe = super().recipe(source)
+        if source.weights is None:
+            return recipe
+        return dataclasses.replace(recipe, lr=_DPO_LR, lr_with_muon=None)
+
+    def batches(self, plan: BatchPlan, opener: Opener, saved: DataState | None) -> BatchSource:
+        return PairBatches(plan, self.examples, saved)
+
+    def validate(
+        self, model: Model, network: Transformer, batches: list[Batch], stops: Callable[[], bool]
+    ) -> Record:
+        """DPO's loss, and the share of the pairs whose margin is above 0."""
+        wanted = itertools.takewhile(lambda _: not stops(), batches)
+        numbers_P, preferences_P = score_pairs(model, network, wanted)
+        margins_P, count = preferences_P - self.preferences.references[numbers_P], len(numbers_P)
+        return {
+            "val_loss": float(self.preferences.losses(margins_P).sum() / max(count, 1)),
+            "val_tokens": _summed(model, sum(batch.scored_tokens for batch in batches)),
+            "val_accuracy": float((margins_P > 0).sum() / max(count, 1)),
+            "val_pairs": count,
+        }
+
+    def describe_loss(self, vocab_size: int) -> list[str]:
+        return [
+            f"DPO's, with beta {self._beta:g}; it starts at 0.69, and lower is better",
+            "a pair is ranked rightly if its chosen answer has gained on the rejected one",
+        ]
+
+
+def kind_of_run(config: TrainConfig, saved: DataState | None = None) -> DataKind:
+    """What a run trains on. One that is resumed keeps its kind, whatever its files now hold."""
+    if config.dpo_beta is not None:
+        return "pairs"
+    if saved is not None:
+        return "examples" if saved.examples_sha256 else "text"
+    return kind_of(config.data, config)
+
+
+def read_kind(
+    config: TrainConfig, saved: DataState | None, opener: Opener, seq_len: int, context: int
+) -> OnText:
+    """Text is opened later. Examples and pairs are read now, since they decide the defaults."""
+    name = kind_of_run(config, saved)
+    if name == "text":
+        return OnText(opener.tokenizer, seq_len)
+    saved = saved and with_held_out_examples(saved, opener, config)
+    reader = (PairReader if name == "pairs" else ExampleReader)(opener, saved is not None)
+    examples = read_examples(reader, config, context, saved)
+    return OnPairs(examples, config.dpo_beta) if name == "pairs" else OnExamples(examples)
