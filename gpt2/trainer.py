@@ -17,26 +17,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import Batch
-from gpt2._data.chat.batches import PairBatches
-from gpt2._data.source import BatchSource
 from gpt2._data.state import DataState
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.metrics import Record
 from gpt2._model.predictions import evaluate_loss, logits_of, target_scores
 from gpt2._model.spec import reader_of
 from gpt2._run import own_rows
-from gpt2._run.batches import open_batches, opener_for
-from gpt2._run.dial.planning import plan_with_dial
 from gpt2._run.live_sampling import LiveSampler
-from gpt2._run.references import score_references
-from gpt2._run.rounds import train_in_rounds
-from gpt2._run.run import Run, StartingPoint, find_start
-from gpt2._run.upkeep import Upkeep
-from gpt2._run.watching.evaluator import Evaluator, load_hellaswag, require_tokenizer_for_samples
-from gpt2._run.watching.idle_flags import warn_of_idle_flags
+from gpt2._run.loop import run_training
+from gpt2._run.run import Run, find_start
 from gpt2._run.watching.monitors import Monitors
-from gpt2._run.watching.network_watch import NetworkWatch
-from gpt2._run.watching.other_logs import TensorBoardLog
 from gpt2._settings import checked, settings_of
 from gpt2._train.freezing import is_frozen
 from gpt2._train.own_loss import LossFunction, OwnLoss
@@ -70,87 +60,8 @@ def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
     """Train, and save checkpoints. Raises UserError for bad input, or DivergedError."""
     recorder = _Recorder()
     with contextlib.ExitStack() as stack:
-        monitor = Monitors([recorder, *monitors], stack)
-        start = find_start(config, stack, planner=plan_with_dial, watcher=monitor.waiting)
-        stack.enter_context(start.plan.explaining_lack_of_memory())
-        run, batches, evaluator = _load(start, monitor, stack)
-        is_validated = _begin(run, batches, monitor)
-        upkeep = Upkeep(run, batches, evaluator, monitor)
-        with upkeep.saving_at_the_end():
-            upkeep.before_first_step(is_validated)
-            if run.outer is None:
-                _training_loop(run, upkeep)
-            else:  # `--local-steps` has an outer optimizer, and a loop of its own
-                train_in_rounds(run, run.outer, upkeep)
-        run.update_copies()
-    result = recorder.result
-    result.finished = result.step == run.settings.steps or upkeep.best.is_out_of_patience
-    if result.finished and run.world.leads:
-        upkeep.best.report()
-    return result
-
-
-def _training_loop(run: Run, upkeep: Upkeep) -> None:
-    network = NetworkWatch(run)
-    for step in range(run.log.steps_done + 1, run.settings.steps + 1):
-        batches = upkeep.batches_for([step])
-        if not batches:  # a monitor, a signal or --patience has ended the run
-            return
-        run.take_step(batches[0], run.plan.rows_per_step)
-        network.after_step()
-        upkeep.after([step])  # saves, validates and samples, when those are due
-
-
-def _load(
-    start: StartingPoint, monitor: Monitors, stack: contextlib.ExitStack
-) -> tuple[Run, BatchSource, Evaluator]:
-    """Open the data and load the model, in the order that finds mistakes and starts soonest."""
-    plan, settings = start.plan, start.plan.settings
-    if settings.tensorboard and plan.mesh.world.leads:
-        monitor.add(TensorBoardLog())
-    require_tokenizer_for_samples(plan)
-    saved = start.checkpoint.manifest if start.checkpoint else None
-    opener = stack.enter_context(opener_for(plan, monitor.waiting))
-    plan, batches = open_batches(plan, opener, saved)
-    start, settings = dataclasses.replace(start, plan=plan), plan.settings
-    examples = load_hellaswag(plan, opener)
-
-    # Local data is checked before the weights, which may take long to download. Data that is
-    # still downloading is checked after them, and after the first validation if possible.
-    is_arriving = batches.is_arriving()
-    if not is_arriving:
-        batches.check()
-    run = Run(start)
-    evaluator = Evaluator(run, batches, examples, monitor)
-    if is_arriving:
-        if settings.val_every and not run.log.steps_done and batches.can_validate_while_waiting():
-            evaluator.measure_ahead()
-        batches.check()
-    if isinstance(batches, PairBatches):
-        score_references(run, batches, start.checkpoint, monitor.waiting)
-    if saved is None:
-        warn_of_idle_flags(plan)
-    if saved is None and plan.examples is None:
-        opener.warn_of_idle_flags()
-    return run, batches, evaluator
-
-
-def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
-    """Open the folder and tell the monitors. Returns whether the latest step is validated."""
-    step, settings = run.log.steps_done, run.plan.stored_settings()
-    folder = run.begin()
-    start = Start(
-        folder=folder.path,
-        settings=settings,
-        data=batches.describe(),
-        step=step,
-        _metrics=run.output.records(),
-        _plan=run.plan,
-    )
-    batches.warn_if_unbalanced()
-    monitor.started(start)
-    run.log.on_step = monitor.stepped
-    return run.world.any(run.output.is_validated)
+        is_finished = run_training(config, Monitors([recorder, *monitors], stack), stack)
+    return dataclasses.replace(recorder.result, finished=is_finished)
 
 
 class _Recorder(Monitor):

@@ -1,0 +1,250 @@
+"""The training loop, which is the rest of nanoGPT's train.py.
+
+`run_training` plans a run, loads it, and takes its steps. `Upkeep` does what comes between them:
+stopping, saving, validating and sampling. One step is in `_train/step.py`.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import statistics
+from collections.abc import Iterator, Sequence
+
+from gpt2._data.batch import Batch
+from gpt2._data.chat.batches import PairBatches
+from gpt2._data.source import BatchSource
+from gpt2._formats.metrics import Record
+from gpt2._parallel.local_steps import OuterOptimizer
+from gpt2._parallel.reducing import WATCHED_STEPS
+from gpt2._ranks.world import StoppedError
+from gpt2._run.batches import open_batches, opener_for
+from gpt2._run.dial.planning import plan_with_dial
+from gpt2._run.references import score_references
+from gpt2._run.run import Run, StartingPoint, find_start
+from gpt2._run.watching.best import BestSoFar
+from gpt2._run.watching.evaluator import Evaluator, load_hellaswag, require_tokenizer_for_samples
+from gpt2._run.watching.idle_flags import warn_of_idle_flags
+from gpt2._run.watching.monitors import Monitors
+from gpt2._run.watching.other_logs import TensorBoardLog
+from gpt2.config import TrainConfig
+from gpt2.errors import LostRankError, UserError
+from gpt2.monitor import Monitor, Start
+
+log = logging.getLogger(__name__)
+
+
+def run_training(config: TrainConfig, monitor: Monitors, stack: contextlib.ExitStack) -> bool:
+    """Do a whole run. Returns False if a monitor or a signal has stopped it before its end."""
+    start = find_start(config, stack, planner=plan_with_dial, watcher=monitor.waiting)
+    stack.enter_context(start.plan.explaining_lack_of_memory())
+    run, batches, evaluator = _load(start, monitor, stack)
+    is_validated = _begin(run, batches, monitor)
+    upkeep = Upkeep(run, batches, evaluator, monitor)
+    with upkeep.saving_at_the_end():
+        upkeep.before_first_step(is_validated)
+        if run.outer is None:
+            _training_loop(run, upkeep)
+        else:
+            _loop_of_local_steps(run, run.outer, upkeep)
+    run.update_copies()
+    is_finished = run.log.steps_done == run.settings.steps or upkeep.best.is_out_of_patience
+    if is_finished and run.world.leads:
+        upkeep.best.report()
+    return is_finished
+
+
+def _training_loop(run: Run, upkeep: "Upkeep") -> None:
+    network = NetworkWatch(run)
+    for step in range(run.log.steps_done + 1, run.settings.steps + 1):
+        batches = upkeep.batches_for([step])
+        if not batches:  # a monitor, a signal or --patience has ended the run
+            return
+        run.take_step(batches[0], run.plan.rows_per_step)
+        network.after_step()
+        upkeep.after([step])  # saves, validates and samples, when those are due
+
+
+def _loop_of_local_steps(run: Run, outer: OuterOptimizer, upkeep: "Upkeep") -> None:
+    """Each replica takes a round of steps alone. The ranks meet only between the rounds.
+
+    This is `--local-steps`, whose arithmetic is in `_parallel/local_steps.py`.
+    """
+    length, last = run.settings.local_steps, run.settings.steps
+    network = NetworkWatch(run)
+    while (done := run.log.steps_done) < last:
+        steps = range(done + 1, min((done // length + 1) * length, last) + 1)
+        batches = upkeep.batches_for(steps)
+        if not batches:
+            return
+        outer.begin_round()
+        for batch in batches:
+            run.take_step(batch, run.plan.rows_per_step)
+        outer.end_round()
+        network.after_round(run.log.read_round(own_rows=len(batches[0])))
+        upkeep.after(steps)
+
+
+class Upkeep:
+    """Checkpoints, validates and samples between the steps. Every rank must call its methods."""
+
+    def __init__(
+        self, run: Run, batches: BatchSource, evaluator: Evaluator, monitor: Monitors
+    ) -> None:
+        self._run, self._batches, self._evaluator, self._monitor = run, batches, evaluator, monitor
+        self._saves = False  # whether the ranks have agreed to save after the steps under way
+        self.best = BestSoFar(run)
+
+    def before_first_step(self, is_validated: bool) -> None:
+        """Make the validation that is due at the start, or that a resumed run has missed."""
+        run = self._run
+        if self.best.notice_new_data(self._batches):
+            self._consider(self._evaluator.validate(is_new=True))
+            is_validated = True
+        else:
+            self._consider(None)
+        before = run.log.steps_done - (run.settings.local_steps or 1)
+        if self._is_due(run.settings.val_every, since=before) and not is_validated:
+            self._consider(self._evaluator.validate())
+        run.log.restart_clock()
+
+    def batches_for(self, steps: Sequence[int]) -> list[Batch]:
+        """This rank's batch for each of the steps, or none at all if the run is to stop."""
+        if self.best.is_out_of_patience:
+            return []
+        stops = self._monitor.should_stop()
+        batches = [] if stops else [self._batches.training_batch(step) for step in steps]
+        # If one rank wants to stop or to save, all of them do.
+        stops, self._saves = self._run.world.any_of_each(stops, self._run.saver.is_due(steps[-1]))
+        return [] if stops else batches
+
+    def after(self, steps: Sequence[int]) -> None:
+        """Save, validate and sample, where that has come due during these steps."""
+        run, settings = self._run, self._run.settings
+        is_last = steps[-1] == settings.steps
+        validates = self._is_due(settings.val_every, since=steps[0] - 1)
+        samples = self._is_due(settings.sample_every, since=steps[0] - 1)
+        if not (is_last or self._saves or validates or samples):
+            return
+        run.log.read()  # waits for the device
+        # Checkpoints of a run that may be diverging would push out those that could rescue it.
+        if is_last or (self._saves and not run.log.bad_steps):
+            self.save()
+        if validates:
+            self._consider(self._evaluator.validate())
+        if samples:
+            self._evaluator.sample()
+        run.log.restart_clock()
+
+    def _consider(self, validation: Record | None) -> None:
+        if self.best.consider(validation):
+            self.save()
+
+    def _is_due(self, every: int, since: int) -> bool:
+        """Whether something that happens every so many steps, and after the last, has come due."""
+        step = self._run.log.steps_done
+        return every > 0 and (step // every > since // every or step == self._run.settings.steps)
+
+    def save(self) -> None:
+        run = self._run
+        if run.outer is not None and run.outer.is_in_round:  # only an error leads here
+            return
+        run.log.read()
+        run.world.meet()
+        if run.log.steps_done > run.saver.saved_step:
+            run.save(self._batches.state(run.log.steps_done), self._batches.has_documents)
+
+    @contextlib.contextmanager
+    def saving_at_the_end(self) -> Iterator[None]:
+        """Save when the block ends, even if a monitor stops it or the data or a monitor fails."""
+        try:
+            with self._run.world.sharing_errors():
+                yield
+                self.save()
+        except StoppedError:
+            self.save()
+        except (UserError, OSError):  # these leave the model as it was
+            self._monitor.silence()
+            if not self._run.saver.has_failed:
+                with contextlib.suppress(UserError, OSError, LostRankError):
+                    self.save()
+            raise
+
+
+def _load(
+    start: StartingPoint, monitor: Monitors, stack: contextlib.ExitStack
+) -> tuple[Run, BatchSource, Evaluator]:
+    """Open the data and load the model, in the order that finds mistakes and starts soonest."""
+    plan, settings = start.plan, start.plan.settings
+    if settings.tensorboard and plan.mesh.world.leads:
+        monitor.add(TensorBoardLog())
+    require_tokenizer_for_samples(plan)
+    saved = start.checkpoint.manifest if start.checkpoint else None
+    opener = stack.enter_context(opener_for(plan, monitor.waiting))
+    plan, batches = open_batches(plan, opener, saved)
+    start, settings = dataclasses.replace(start, plan=plan), plan.settings
+    examples = load_hellaswag(plan, opener)
+
+    # Local data is checked before the weights, which may take long to download. Data that is
+    # still downloading is checked after them, and after the first validation if possible.
+    is_arriving = batches.is_arriving()
+    if not is_arriving:
+        batches.check()
+    run = Run(start)
+    evaluator = Evaluator(run, batches, examples, monitor)
+    if is_arriving:
+        if settings.val_every and not run.log.steps_done and batches.can_validate_while_waiting():
+            evaluator.measure_ahead()
+        batches.check()
+    if isinstance(batches, PairBatches):
+        score_references(run, batches, start.checkpoint, monitor.waiting)
+    if saved is None:
+        warn_of_idle_flags(plan)
+    if saved is None and plan.examples is None:
+        opener.warn_of_idle_flags()
+    return run, batches, evaluator
+
+
+def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
+    """Open the folder and tell the monitors. Returns whether the latest step is validated."""
+    step, settings = run.log.steps_done, run.plan.stored_settings()
+    folder = run.begin()
+    start = Start(
+        folder=folder.path,
+        settings=settings,
+        data=batches.describe(),
+        step=step,
+        _metrics=run.output.records(),
+        _plan=run.plan,
+    )
+    batches.warn_if_unbalanced()
+    monitor.started(start)
+    run.log.on_step = monitor.stepped
+    return run.world.any(run.output.is_validated)
+
+
+class NetworkWatch:
+    """Warns if a run spends most of its time waiting for the network.
+
+    It judges once, after a few steps or rounds, since the first ones also compile and connect.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._seen = run, 0
+
+    def after_step(self) -> None:
+        self._seen += 1
+        if self._seen == WATCHED_STEPS and (waited := self._run.step.reducer.seconds_waited()):
+            share = statistics.median(waited) / statistics.median(self._run.log.latest_seconds)
+            self._judge(share, "--local-steps 50 would send a hundredth as much")
+
+    def after_round(self, share: float) -> None:
+        self._seen += 1
+        if self._seen == 2 and self._run.plan.mesh.data.size > 1:
+            self._judge(share, "A larger --local-steps would send less")
+
+    def _judge(self, share: float, remedy: str) -> None:
+        if share > 0.5:
+            log.warning(
+                "This run spends %.0f%% of its time waiting for the network, or for a slower rank. "
+                "%s.", 100 * min(share, 1), remedy,
+            )  # fmt: skip
