@@ -10,16 +10,15 @@ from gpt2._backend.choice import select_backend
 from gpt2._data.chat.conversations import PAIR
 from gpt2._data.chat.example_files import ExampleReader, PairReader
 from gpt2._data.chat.record_files import DataKind, kind_of, with_columns_of_run
+from gpt2._data.tokens.corpus import describe_inputs
 from gpt2._data.tokens.opener import Opener
-from gpt2._data.tokens.summary import describe_inputs
 from gpt2._evals import exact_match, hellaswag, perplexity
-from gpt2._evals.names import OLD_MMLU, task_names
+from gpt2._evals.perplexity import ByteCounter
 from gpt2._evals.scorer import SCORED_TOKENS, Report, Scorer
 from gpt2._extras import require_library
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._io.background import Progress, Watcher
 from gpt2._settings import DType, FrozenDType, KernelChoice, Name, as_text, as_texts
-from gpt2._tokenizer.byte_counts import ByteCounter
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -28,6 +27,11 @@ __all__ = ["evaluate", "harness_model"]
 _log = logging.getLogger(__name__)
 
 _GPU_BATCH_TOKENS = 16384
+
+_SUBJECTS = ["college_physics", "college_chemistry", "college_medicine", "college_computer_science"]
+_FORGE_TASKS = ["sciq", "arc_easy", "arc_challenge", "piqa", "openbookqa"]
+_FORGE_TASKS += [f"mmlu_{subject}" for subject in (*_SUBJECTS, "sociology")]
+_OLD_MMLU = "hendrycksTest-"
 
 
 def evaluate(
@@ -52,8 +56,8 @@ def evaluate(
 ) -> dict[str, dict[str, float]]:
     """Metrics by task, and those of `data` under "data". The arguments are the command's flags."""
     tasks, data = as_texts(tasks), as_texts(data) if data else []
-    files = {task_names([name])[0]: as_text(path) for name, path in (task_data or {}).items()}
-    names = task_names(tasks) or list(files)
+    files = {_task_names([name])[0]: as_text(path) for name, path in (task_data or {}).items()}
+    names = _task_names(tasks) or list(files)
     others = [name for name in names if name != hellaswag.NAME]
     if not names and not data:
         raise UserError("there is nothing to evaluate on: pass --tasks or --data")
@@ -69,7 +73,7 @@ def evaluate(
         raise UserError(f"{out} exists, and holds no earlier answers: give --out a new file")
     if others:
         require_library(others[0], "lm_eval")
-    if any(OLD_MMLU in name for name in tasks):
+    if any(_OLD_MMLU in name for name in tasks):
         _log.warning(
             "hendrycksTest is now mmlu, which scores the answer's letter and not its text: the "
             "results are not comparable with older ones."
@@ -171,3 +175,10 @@ def _scorer(loaded: LoadedModel, seq_len: int | None) -> Scorer:
 
 def _reporter(watch: Watcher, name: str) -> Report:
     return lambda done, total: watch(Progress(f"scoring {name}", done, total or None, False))
+
+
+def _task_names(given: Sequence[str]) -> list[str]:
+    """The harness's names for these tasks, each once. `forge` stands for FORGE's ten tasks."""
+    names = [name for each in given for name in each.split(",") if name]
+    names = [task for name in names for task in (_FORGE_TASKS if name == "forge" else [name])]
+    return list(dict.fromkeys(name.replace(_OLD_MMLU, "mmlu_") for name in names))

@@ -13,13 +13,13 @@ import numpy as np
 
 from gpt2._extras import require_library
 from gpt2._formats import (
-    folders,
     gguf_model,
     gguf_tokenizer,
     hf_families,
     huggingface,
     llmc_files,
     peft,
+    run_folder,
 )
 from gpt2._formats.conventions import conventions_of
 from gpt2._formats.sources import ModelSource, open_model
@@ -99,7 +99,7 @@ def _require_free(path: Path, as_typed: object, is_folder: bool, overwrite: bool
         return
     is_export = path.is_file()
     if is_folder:
-        is_export = path.is_dir() and folders.content_of(path) in ("model", "adapters")
+        is_export = path.is_dir() and run_folder.content_of(path) in ("model", "adapters")
     if not (is_export and overwrite):
         remedy = f"give {as_given('out')} a new {'or empty folder' if is_folder else 'file'}"
         if is_export:
@@ -154,7 +154,7 @@ def _write_peft(job: _Job) -> list[Path]:
         base = source.base()
         assert base.identity is not None
         identity = base.identity()
-        if identity.revision is None and folders.content_of(Path(identity.name)) != "model":
+        if identity.revision is None and run_folder.content_of(Path(identity.name)) != "model":
             _log.warning(
                 "PEFT cannot open the base, %s. Export that as hf, and load the adapters onto it.",
                 identity.name,

@@ -8,9 +8,8 @@ from pathlib import Path
 from gpt2._backend.choice import select_backend
 from gpt2._data.chat import record_files
 from gpt2._data.tokens.opener import Opener
-from gpt2._inference.answer_file import GENERATED, AnswerFile
 from gpt2._inference.loaded_model import ANSWERS_AT_ONCE, LoadedModel
-from gpt2._inference.questions import QuestionReader
+from gpt2._inference.questions import GENERATED, AnswerFile, QuestionReader
 from gpt2._io.background import Progress, Watcher
 from gpt2._settings import DType, FrozenDType, KernelChoice, Name, as_text
 from gpt2.config import DataConfig, SampleConfig

@@ -10,10 +10,9 @@ from pathlib import Path
 from gpt2._data.files import shards
 from gpt2._data.files.shards import Shard
 from gpt2._data.tokens import holding_out
-from gpt2._data.tokens.corpus import Corpus
+from gpt2._data.tokens.corpus import Corpus, describe_inputs
 from gpt2._data.tokens.holding_out import VAL_FRACTION
 from gpt2._data.tokens.opener import Opener
-from gpt2._data.tokens.summary import describe_inputs
 from gpt2._data.tokens.token_store import SHARD_TOKENS
 from gpt2._io import files
 from gpt2._io.background import Watcher

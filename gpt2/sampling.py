@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpt2._backend.choice import select_backend
-from gpt2._data.chat.template import ChatTemplate
+from gpt2._data.chat.chat_format import ChatTemplate
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._settings import DType, FrozenDType, KernelChoice, Name
 from gpt2.config import SampleConfig

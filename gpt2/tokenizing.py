@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpt2._data.tokens import chunks
+from gpt2._data.tokens import token_stream
+from gpt2._data.tokens.new_tokenizer import learn_byte_pairs
 from gpt2._data.tokens.opener import Opener
 from gpt2._data.tokens.token_stream import open_location
 from gpt2._io import files
 from gpt2._io.background import Progress, Watcher
 from gpt2._settings import Name, as_texts
 from gpt2._tokenizer import safe_cuts
-from gpt2._tokenizer.byte_pairs import learn_byte_pairs
 from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, WHOLE, TokenizerFiles
 from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.config import DataConfig
@@ -87,9 +87,9 @@ def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[st
             with open_location(source.location, opener.background, {}) as file:
                 fragments = training.how.open(file, source.name).fragments
                 if training.how.separator:
-                    fragments = chunks.separated(fragments, training.how.separator)
+                    fragments = token_stream.separated(fragments, training.how.separator)
                 cuts = safe_cuts.ANYWHERE if most is None else safe_cuts.LIKE_GPT2
-                for chunk in chunks.chunked(fragments, cuts, source.name):
+                for chunk in token_stream.chunked(fragments, cuts, source.name):
                     if limit is not None and total > limit:
                         was_cut = True
                         break

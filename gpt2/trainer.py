@@ -17,14 +17,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import Batch
-from gpt2._data.state import DataState
+from gpt2._data.source import DataState
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.metrics import Record
 from gpt2._model.predictions import evaluate_loss, logits_of, target_scores
 from gpt2._model.spec import reader_of
-from gpt2._run import own_rows
-from gpt2._run.live_sampling import LiveSampler
+from gpt2._run import own_loop
 from gpt2._run.loop import run_training
+from gpt2._run.own_loop import LiveSampler
 from gpt2._run.run import Run, find_start
 from gpt2._run.watching.monitors import Monitors
 from gpt2._settings import checked, settings_of
@@ -175,7 +175,7 @@ class Trainer:
         gradient of the sum of those by the logits.
         """
         run = self._open_run()
-        batch = own_rows.checked_batch(rows, scored, weights, run.plan)
+        batch = own_loop.checked_batch(rows, scored, weights, run.plan)
         if weights is not None and loss is not None:
             raise UserError("weights are for cross-entropy: apply them inside your loss function")
         first_row = run.plan.mesh.data.own(len(batch)).start
@@ -191,7 +191,7 @@ class Trainer:
         run.world.meet()
         run.log.restart_clock()
         with run.plan.explaining_lack_of_memory():
-            own = own_rows.own_share(batch, run.plan)
+            own = own_loop.own_share(batch, run.plan)
             run.take_step(own, len(batch), None if lr is None else float(lr), own_loss)
         self._gradient_scale, self._weights_were_set = loss_scale, False
         run.log.read()
@@ -202,8 +202,8 @@ class Trainer:
     ) -> float:
         """The mean loss on rows such as `step` takes. Nothing is learnt from them."""
         run = self._open_run()
-        batch = own_rows.own_share(
-            own_rows.checked_batch(rows, scored, weights, run.plan), run.plan
+        batch = own_loop.own_share(
+            own_loop.checked_batch(rows, scored, weights, run.plan), run.plan
         )
         run.world.meet()
         run.use_average()
@@ -214,7 +214,7 @@ class Trainer:
         """The logits of each next token, as (rows, T, vocab_size), for ids as (rows, T)."""
         run = self._open_run()
         tokens_BT, context = (
-            own_rows.checked_ids(tokens, "tokens", run.plan),
+            own_loop.checked_ids(tokens, "tokens", run.plan),
             run.model.config.context,
         )
         if tokens_BT.shape[1] > context:
@@ -226,7 +226,7 @@ class Trainer:
     def logprobs(self, rows: ArrayLike) -> NDArray[Any]:
         """Each target's log-probability, as (rows, T), for ids as (rows, T + 1)."""
         run = self._open_run()
-        ids, context = own_rows.checked_ids(rows, "rows", run.plan), run.model.config.context
+        ids, context = own_loop.checked_ids(rows, "rows", run.plan), run.model.config.context
         if not 2 <= ids.shape[1] <= context + 1:
             raise UserError(f"a row must have from 2 to {context + 1} tokens")
         run.world.meet()
@@ -267,7 +267,7 @@ class Trainer:
             for name, values in weights.items()
             if name not in frozen or not np.array_equal(values, present[name])
         }
-        new = own_rows.checked_weights(changes, trained)
+        new = own_loop.checked_weights(changes, trained)
         for is_average in (False, True) if run.optimizer.average else (True,):
             run.use_average(is_average)
             values = run.world.merged(parameters.weights()) | new

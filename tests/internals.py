@@ -8,7 +8,7 @@ from gpt2._backend.ledger import Ledger
 from gpt2._cli import train_flags
 from gpt2._data.batch import Batch
 from gpt2._data.files import datasets, records
-from gpt2._data.tokens import chunks, token_store
+from gpt2._data.tokens import token_store, token_stream
 from gpt2._data.tokens.loader import Loader
 from gpt2._evals.scorer import Scorer
 from gpt2._formats import huggingface

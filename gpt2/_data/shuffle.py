@@ -1,7 +1,11 @@
-"""Random permutations that take no memory, and do not depend on any library's version."""
+"""The order of rows: shuffling them, and mixing those of several inputs for `--data-weights`.
+
+Both take no memory, and depend on no library's version: a row's number alone decides what it is.
+"""
 
 import hashlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,3 +40,57 @@ def shuffled(start: int, stop: int, count: int, *key: int) -> NDArray[Any]:
         items[outside] = (left << half) | right
         outside = outside[items[outside] >= count]
     return items.astype(np.int64)
+
+
+_PRECISION = 2**24  # about the sum of the integer shares; integers keep rounding from drifting
+
+
+def whole_shares(weights: Sequence[float]) -> list[int]:
+    """The weights as integers in the same proportions."""
+    fractions = [weight / max(weights) for weight in weights]
+    return [max(round(each / sum(fractions) * _PRECISION), 1) for each in fractions]
+
+
+def rows_of_each(rows: int, shares: Sequence[int]) -> list[int]:
+    """How many of the mix's first rows come from each source."""
+    counts = []
+    for index, share in enumerate(shares):
+        counts.append(rows * share // sum(shares[index:]))
+        rows -= counts[-1]
+    return counts
+
+
+class Rows(Protocol):
+    """An endless list of rows."""
+
+    def rows(self, start: int, count: int) -> NDArray[Any]: ...
+
+
+_Rows = TypeVar("_Rows", bound=Rows)
+
+
+class Mix(Generic[_Rows]):
+    """An endless list of rows, drawn from several loaders in proportion to their shares.
+
+    Of the first n rows, the first loader gives n * share, rounded down. The remaining rows go to
+    the other loaders by the same rule. So a row's number alone decides where it comes from.
+    """
+
+    def __init__(self, loaders: Sequence[_Rows], shares: Sequence[int]) -> None:
+        self.loaders, self._shares = loaders, shares
+
+    def rows(self, start: int, count: int) -> NDArray[Any]:
+        """Rows `start` to `start + count` of the list."""
+        if len(self.loaders) == 1:
+            return self.loaders[0].rows(start, count)
+        rows = np.empty((count, *self.loaders[0].rows(0, 0).shape[1:]), np.int32)
+        open_places = np.arange(count)
+        for index, (loader, share) in enumerate(zip(self.loaders, self._shares, strict=True)):
+            total = sum(self._shares[index:])
+            first, carried = divmod(start * share, total)
+            # A row is this source's if it takes the source's count to the next whole number.
+            counts = (carried + share * np.arange(len(open_places) + 1)) // total
+            is_taken = np.diff(counts) > 0
+            rows[open_places[is_taken]] = loader.rows(first, int(counts[-1]))
+            open_places, start = open_places[~is_taken], start - first
+        return rows

@@ -10,9 +10,8 @@ from pathlib import Path
 from gpt2._data.chat import record_files
 from gpt2._data.tokens.opener import Opener, without_notices
 from gpt2._evals.scorer import Report
-from gpt2._inference.answer_file import GENERATED, line_of
 from gpt2._inference.loaded_model import LoadedModel
-from gpt2._inference.questions import Question, QuestionReader
+from gpt2._inference.questions import GENERATED, Question, QuestionReader, line_of
 from gpt2._io import files
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError

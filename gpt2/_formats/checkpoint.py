@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.state import DataState
+from gpt2._data.source import DataState
 from gpt2._formats import upgrades
 from gpt2._formats.tensor_file import TensorFiles
 from gpt2._io import hub

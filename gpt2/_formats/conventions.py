@@ -10,7 +10,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from gpt2._data.chat.template import ChatTemplate
+from gpt2._data.chat.chat_format import ChatTemplate
 from gpt2._settings import checked, settings_of
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import SampleConfig

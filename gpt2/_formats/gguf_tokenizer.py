@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from gpt2._data.chat.template import ChatTemplate
+from gpt2._data.chat.chat_format import ChatTemplate
 from gpt2._formats.conventions import Conventions
 from gpt2._tokenizer.tokenizer_files import LLAMA3_WORDS, QWEN_WORDS, SPACE, TokenizerFiles
 from gpt2._tokenizer.tokenizers import Tokenizer

@@ -1,4 +1,7 @@
-"""A run's folder: its settings, its metrics and its checkpoints. See docs/formats.md."""
+"""A run's folder: its settings, its metrics and its checkpoints. See docs/formats.md.
+
+`content_of` is the one place that decides what any folder holds, for all who read or write one.
+"""
 
 import contextlib
 import itertools
@@ -10,14 +13,17 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from gpt2._formats import checkpoint, upgrades
+from gpt2._formats import checkpoint, peft, upgrades
+from gpt2._formats.checkpoint import MANIFEST
 from gpt2._formats.metrics import Metrics, Validations
 from gpt2._io import files
+from gpt2._io.files import reading
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
+
 
 _SETTINGS, _METRICS, _CHECKPOINTS, _LOCK = "settings.json", "metrics.jsonl", "checkpoints", ".lock"
 _BASE = "base"
@@ -247,3 +253,32 @@ class RunFolder:
             if step != best_step and (not keep_every or step % keep_every):
                 with contextlib.suppress(OSError):  # the next save tries again
                     files.remove(path.rename(files.temporary_name(path)))
+
+
+Content = Literal["checkpoint", "adapters", "model", "run"]
+
+# The first of these files that is there decides. Axolotl puts a config.json beside its adapters.
+_MARKS: dict[str, Content] = {
+    MANIFEST: "checkpoint",
+    peft.CONFIG: "adapters",
+    "config.json": "model",
+}
+_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json")
+
+
+def content_of(folder: Path) -> Content | None:
+    """What `--model` means by this folder, or None if it holds none of these."""
+    with reading(folder):
+        marked = next((kind for name, kind in _MARKS.items() if (folder / name).exists()), None)
+        if marked == "model" and not any(path for x in _WEIGHTS for path in folder.glob(x)):
+            marked = None  # many a project has a config.json of its own
+    return marked or ("run" if RunFolder(folder).holds_run else None)
+
+
+def warn_of_hidden_run(folder: Path) -> None:
+    """For a folder of weights in Hugging Face's formats, into which someone has trained."""
+    if newest := RunFolder(folder).newest_checkpoint_path():
+        log.warning(
+            "%s holds both a model and a run, and it is the model that is used. For the trained "
+            "weights, pass --model %s.", folder, newest,
+        )  # fmt: skip

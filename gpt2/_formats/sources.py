@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._formats import folders, huggingface, llmc_files, peft
+from gpt2._formats import huggingface, llmc_files, peft, run_folder
 from gpt2._formats.checkpoint import Base, Checkpoint, read_checkpoint
 from gpt2._formats.run_folder import RunFolder
 from gpt2._formats.tensor_file import metadata_of
@@ -171,11 +171,11 @@ def _open(name: str, base_model: str | None = None) -> ModelSource:
 
 
 def _from_folder(path: Path, base_model: str | None) -> ModelSource:
-    content = folders.content_of(path)
+    content = run_folder.content_of(path)
     if content == "checkpoint":
         return ModelSource.of(read_checkpoint(path, with_optimizer=False), base_model)
     if content != "run":
-        folders.warn_of_hidden_run(path)
+        run_folder.warn_of_hidden_run(path)
         return _from_huggingface(path, base_model)
     if checkpoint := RunFolder(path).for_use():
         return ModelSource.of(checkpoint, base_model)
@@ -232,7 +232,7 @@ def _whole_model(source: Path | str, generation_config: Path | None) -> ModelSou
 def _named_base(stored: dict[str, Any]) -> ModelSource:
     """The model that an adapter_config.json names."""
     name, revision = str(stored.get("base_model_name_or_path") or ""), stored.get("revision")
-    if not name or name in PRESETS or folders.content_of(Path(name)) == "adapters":
+    if not name or name in PRESETS or run_folder.content_of(Path(name)) == "adapters":
         raise UserError("it must name a whole, trained model")
     if Path(name).exists():
         return _open(name)
@@ -317,7 +317,7 @@ def _places_of(base: Base, folder: Path) -> Iterator[Path]:
     for parent in folder.resolve().parents:
         for path in (parent.joinpath(*parts[start:]) for start in range(1, len(parts))):
             with contextlib.suppress(OSError, UserError):  # it may be out of bounds
-                if path.is_file() or (path.is_dir() and folders.content_of(path)):
+                if path.is_file() or (path.is_dir() and run_folder.content_of(path)):
                     yield path
 
 

@@ -10,13 +10,13 @@ import dataclasses
 from typing import Any
 
 from gpt2._data.chat import conversations, packing
-from gpt2._data.chat.account import Account
+from gpt2._data.chat.chat_format import Message
 from gpt2._data.chat.conversations import Fields, Form, looks_like_messages, parsed
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader
-from gpt2._data.chat.template import Message
+from gpt2._data.chat.record_files import Account
 from gpt2._data.files.records import Record
-from gpt2._data.state import ALL_FILES, DataState
-from gpt2._data.tokens.feed import inputs_of
+from gpt2._data.source import ALL_FILES, DataState
+from gpt2._data.tokens.holding_out import inputs_of
 from gpt2._data.tokens.opener import Opener, without_notices
 from gpt2._settings import settings_of
 from gpt2._tokenizer.tokenizer_files import TokenizerFiles

@@ -15,15 +15,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.batch import IGNORED, Batch
-from gpt2._data.chat.batches import ExampleBatches, PairBatches
+from gpt2._data.chat.batches import (
+    STEP_TOKENS,
+    ExampleBatches,
+    Examples,
+    PairBatches,
+    read_examples,
+)
 from gpt2._data.chat.conversations import Form
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader, PairReader
-from gpt2._data.chat.examples import STEP_TOKENS, Examples, read_examples
 from gpt2._data.chat.record_files import DataKind, first_record, kind_of
-from gpt2._data.source import BatchPlan, BatchSource
-from gpt2._data.state import DataState
+from gpt2._data.source import BatchPlan, BatchSource, DataState
 from gpt2._data.tokens.batches import TokenBatches
 from gpt2._data.tokens.opener import Opener
+from gpt2._evals.perplexity import ByteCounter, bits_per_byte
 from gpt2._formats.metrics import Record
 from gpt2._formats.sources import ModelSource
 from gpt2._formats.upgrades import with_held_out_examples
@@ -31,7 +36,6 @@ from gpt2._model.model import Model
 from gpt2._model.predictions import evaluate_loss
 from gpt2._model.presets import Recipe
 from gpt2._model.transformer import Transformer
-from gpt2._tokenizer.byte_counts import ByteCounter, bits_per_byte
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2._train.preferences import PreferenceLoss, score_pairs
 from gpt2.config import TrainConfig

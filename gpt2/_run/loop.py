@@ -17,15 +17,18 @@ from gpt2._formats.metrics import Record
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._parallel.reducing import WATCHED_STEPS
 from gpt2._ranks.world import StoppedError
-from gpt2._run.batches import open_batches, opener_for
 from gpt2._run.dial.planning import plan_with_dial
+from gpt2._run.plan import open_batches, opener_for
 from gpt2._run.references import score_references
 from gpt2._run.run import Run, StartingPoint, find_start
-from gpt2._run.watching.best import BestSoFar
-from gpt2._run.watching.evaluator import Evaluator, load_hellaswag, require_tokenizer_for_samples
+from gpt2._run.watching.evaluator import (
+    BestSoFar,
+    Evaluator,
+    load_hellaswag,
+    require_tokenizer_for_samples,
+)
 from gpt2._run.watching.idle_flags import warn_of_idle_flags
-from gpt2._run.watching.monitors import Monitors
-from gpt2._run.watching.other_logs import TensorBoardLog
+from gpt2._run.watching.monitors import Monitors, TensorBoardLog
 from gpt2.config import TrainConfig
 from gpt2.errors import LostRankError, UserError
 from gpt2.monitor import Monitor, Start

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import gigabytes
-from gpt2._data.chat.examples import Examples
-from gpt2._data.state import Piece
+from gpt2._data.chat.batches import Examples
+from gpt2._data.source import BatchPlan, BatchSource, Piece
 from gpt2._data.tokens.new_tokenizer import make_for_run
 from gpt2._data.tokens.opener import Opener, anchored
 from gpt2._evals.scorer import SCORED_TOKENS
-from gpt2._formats.checkpoint import Base, Checkpoint
+from gpt2._formats.checkpoint import Base, Checkpoint, Manifest
 from gpt2._formats.sources import ModelSource, open_model
 from gpt2._io.background import Watcher
 from gpt2._model.architecture import ARCHITECTURES, INITIALISATION, ModelConfig
@@ -29,7 +29,7 @@ from gpt2._model.presets import Recipe
 from gpt2._model.spec import WeightReader, random_weights
 from gpt2._ranks.mesh import Mesh
 from gpt2._ranks.world import World
-from gpt2._run import layout, new_tokens, sizing
+from gpt2._run import layout, new_tokens
 from gpt2._run.kinds import OnText, kind_of_run, read_kind
 from gpt2._run.memory import MemoryPlan, MemoryPlanner
 from gpt2._settings import flag, given_in, values_of
@@ -40,6 +40,7 @@ from gpt2.config import TrainConfig
 from gpt2.errors import LostRankError, UserError
 
 log = logging.getLogger(__name__)
+
 
 BYTES_IN_A_SAMPLE = 256  # by default; a sample of larger tokens has fewer
 _WHOLE_VAL_TOKENS = 131_072  # enough for a tenth of Tiny Shakespeare in bytes
@@ -284,15 +285,15 @@ def plan_run(
         kind.sides * kind.seq_len,
         config,
         mesh,
-        rows=sizing.rows_of_a_rank(config, kind.seq_len, mesh.data.size),
+        rows=layout.rows_of_a_rank(config, kind.seq_len, mesh.data.size),
         sample_window=_sample_window(config, max(source.trained_length, kind.seq_len), kind),
         scored_tokens=_scored_tokens(config, kind),
         additions=additions,
         sides=kind.sides,
         is_pretrained=source.weights is not None,
     )
-    budget = sizing.memory_budget(config, backend, world, dry)
-    batch_size = sizing.micro_batch_size(config, source.recipe.batch_size, planner, budget)
+    budget = layout.memory_budget(config, backend, world, dry)
+    batch_size = layout.micro_batch_size(config, source.recipe.batch_size, planner, budget)
     rows = planner.rows or batch_size * (config.micro_batches or 1)
     total_batch_size = config.total_batch_size or rows * kind.seq_len * mesh.data.size
     return RunPlan(
@@ -444,3 +445,39 @@ def _seq_len(config: TrainConfig, source: ModelSource, architecture: ModelConfig
             f"--seq-len {seq_len} is longer than the model's context of {context}: {remedy}"
         )
     return seq_len
+
+
+def opener_for(plan: RunPlan, watcher: Watcher | None) -> Opener:
+    return Opener(plan.tokenizer, plan.architecture.vocab_size, plan.settings, watcher)
+
+
+def open_batches(
+    plan: RunPlan, opener: Opener, saved: Manifest | None
+) -> tuple[RunPlan, BatchSource]:
+    """The run's batches, and its plan: under `--epochs`, the steps are known only now."""
+    state, steps_done = (saved.data, saved.step) if saved else (None, 0)
+    batches = plan.kind.batches(_batch_plan(plan, steps_done), opener, state)
+    batches.has_documents |= plan.source.weights is not None and plan.source.documents
+    if plan.settings.epochs is not None:
+        plan = plan.with_epochs(batches.rows_per_epoch(), steps_done)
+        batches.plan = _batch_plan(plan, steps_done)
+    return plan, batches
+
+
+def _batch_plan(plan: RunPlan, steps_done: int) -> BatchPlan:
+    settings = plan.settings
+    return BatchPlan(
+        settings=settings,
+        mesh=plan.mesh,
+        tokenizer=plan.tokenizer,
+        vocab_size=plan.architecture.vocab_size,
+        steps=settings.steps,
+        steps_done=steps_done,
+        seq_len=plan.row_length,
+        batch_size=settings.batch_size,
+        micro_batches=plan.shape.micro_batches,
+        rows_per_step=plan.rows_per_step,
+        val_tokens=settings.val_tokens,
+        whole_val_tokens=settings.whole_val_tokens,
+        held_out=plan.held_out,
+    )

@@ -16,9 +16,8 @@ import pytest
 
 from gpt2._formats.checkpoint import FORMAT_VERSION
 from gpt2._formats.run_folder import RunFolder
-from gpt2._run.batches import open_batches, opener_for
 from gpt2._run.checkpoints.resume import resumed
-from gpt2._run.plan import plan_run
+from gpt2._run.plan import open_batches, opener_for, plan_run
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.exporting import export

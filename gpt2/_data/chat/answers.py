@@ -16,9 +16,8 @@ import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpt2._data.chat.chat_format import ChatFormat
+from gpt2._data.chat.chat_format import ChatFormat, Message
 from gpt2._data.chat.conversations import Conversation
-from gpt2._data.chat.template import Message
 from gpt2.errors import UserError
 
 _CALLS = "tool_calls"

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpt2._data.chat.template import Message
+from gpt2._data.chat.chat_format import Message
 from gpt2._data.files.documents import QUESTIONS_AND_ANSWERS
 from gpt2._data.files.records import Padded, Row
 from gpt2.config import DataConfig

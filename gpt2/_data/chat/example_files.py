@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.chat import conversations, record_files
-from gpt2._data.chat.account import Account
 from gpt2._data.chat.answers import AnswerFinder, Transcript
 from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._data.chat.conversations import Conversation, Form
+from gpt2._data.chat.record_files import Account
 from gpt2._data.files import datasets, locations
 from gpt2._data.files.locations import describe
 from gpt2._data.files.records import Record

@@ -1,17 +1,21 @@
-"""Finding the files of questions and chats that `--data` names, and opening their records."""
+"""From the patterns of `--data` to records, and the kind of data that those are.
+
+An `Account` then notes all in the records that the model will not see, or not as it stands.
+"""
 
 import dataclasses
 import io
 import logging
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
 
 from gpt2._data.chat import conversations
 from gpt2._data.chat.conversations import PAIR, USUAL_FORMS, Form
-from gpt2._data.files import datasets, locations, records, sorting_files
+from gpt2._data.files import datasets, locations, records
 from gpt2._data.files.documents import Reading
-from gpt2._data.files.locations import Location, describe, name_of
+from gpt2._data.files.locations import Location, counted, describe, name_of
 from gpt2._data.files.records import BadRowError, Record
 from gpt2._data.tokens.opener import Opener
 from gpt2._io import http
@@ -19,6 +23,7 @@ from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
+
 
 DataKind = Literal["text", "examples", "pairs"]  # token ids count as text
 
@@ -31,8 +36,8 @@ def _expand(pattern: str, config: DataConfig) -> tuple[list[Location], list[Loca
         return list(found.locations), []
     tables, others = list[Location](), list[Location]()
     for location in found.locations:
-        if sorting_files.is_text_to_train_on(location, None, config.encoding):
-            (tables if sorting_files.holds_records(name_of(location)) else others).append(location)
+        if locations.is_text_to_train_on(location, None, config.encoding):
+            (tables if locations.holds_records(name_of(location)) else others).append(location)
     return tables, others
 
 
@@ -42,7 +47,7 @@ def files_of(pattern: str, opener: Opener) -> Iterator[tuple[Path, str, str]]:
     if others:
         names = describe([name_of(location) for location in others])
         log.warning("Leaving out what holds no records: %s.", names)
-    splits = sorting_files.splits_of(found, are_tokens=False)
+    splits = locations.splits_of(found, are_tokens=False)
     for location, split in zip(found, splits, strict=True):
         if split == "test":
             log.warning("Leaving out the test split: %s.", name_of(location))
@@ -139,7 +144,7 @@ def first_record(
         return "", {}
     try:
         found, _ = _expand(patterns[0], config)
-        if not found or not (of_any_file or sorting_files.holds_records(name_of(found[0]))):
+        if not found or not (of_any_file or locations.holds_records(name_of(found[0]))):
             return "", {}
         if isinstance(location := found[0], Path):
             file: IO[bytes] = location.open("rb")
@@ -153,3 +158,48 @@ def first_record(
     except (UserError, OSError):  # opening it in earnest will report the problem
         return "", {}
     return name, record
+
+
+_MOST_FAULTY = 0.1  # with a larger share of empty records, the wrong field is probably being read
+_MOST_NAMED = 30  # of the unused fields
+
+
+class Account:
+    """Counts things that are left out, and says each of them once, with its first place."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._records = name, 0
+        self._unused, self._notes, self._faults = Counter[str](), Counter[str](), 0
+        self._first_places: dict[str, str] = {}
+        self._first_fault = ""
+
+    def add_record(self, unused_fields: Iterable[str]) -> None:
+        self._records += 1
+        self._unused.update(unused_fields)
+
+    def note(self, sentence: str, where: str) -> None:
+        self._notes[sentence] += 1
+        self._first_places.setdefault(sentence, where)
+
+    def leave_out(self, reason: str, where: str, is_fault: bool = False) -> None:
+        self.note(f"Leaving out each record in which {reason}", where)
+        if is_fault:
+            self._faults += 1
+            self._first_fault = self._first_fault or f"in {where}, {reason}"
+
+    def report(self) -> None:
+        """Log the account. Raises UserError if too many records are faulty."""
+        if self._faults > _MOST_FAULTY * self._records:
+            raise UserError(
+                f"{self._first_fault}. {self._faults:,} of the {counted(self._records, 'record')} "
+                "have such a fault, and at most a tenth are left out: mend or remove them"
+            )
+        if self._unused:
+            named = self._unused.most_common(_MOST_NAMED)
+            fields = [f'"{name[:40]}" ({counted(count, "record")})' for name, count in named]
+            if more := len(self._unused) - len(named):
+                fields.append(f"and {more:,} more")
+            log.warning("These fields of %s are not used: %s.", self._name, ", ".join(fields))
+        for sentence, count in self._notes.most_common(_MOST_NAMED):
+            share = f"{count:,} of {counted(self._records, 'record')}"
+            log.warning("%s: %s, first at %s.", sentence, share, self._first_places[sentence])

@@ -1,4 +1,4 @@
-"""The batches of a run on text or token ids.
+"""The batches of a run on text or token ids, and noticing on a resume that its files have changed.
 
 The `Opener` turns each input into a `Corpus`, a `Feed` holds validation data out of it, and a
 `Loader` shuffles the rest into rows.
@@ -9,27 +9,28 @@ import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import mixing
+from gpt2._data import shuffle
 from gpt2._data.batch import IGNORED, Batch
 from gpt2._data.files import locations
-from gpt2._data.source import BatchPlan, BatchSource
-from gpt2._data.state import DataState, FeedState, Fingerprint
-from gpt2._data.tokens import fingerprints
-from gpt2._data.tokens.corpus import Corpus, JoinedCorpus
-from gpt2._data.tokens.feed import Feed, open_inputs, share_to_hold_out
+from gpt2._data.files.locations import describe
+from gpt2._data.source import BatchPlan, BatchSource, DataState, FeedState, Fingerprint
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, SourceFile, describe_inputs
+from gpt2._data.tokens.holding_out import Feed, open_inputs, share_to_hold_out
 from gpt2._data.tokens.loader import Loader, OtherDataError
 from gpt2._data.tokens.opener import Opener
-from gpt2._data.tokens.summary import describe_inputs
+from gpt2._io import files
+from gpt2._io.background import Background, Progress
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
+
 
 _MANY_EPOCHS = 4  # up to about here, a repeated token is worth almost as much as a new one
 # Validation data that must be fetched or tokenised is sampled from this much of its start.
@@ -50,7 +51,7 @@ class TokenBatches(BatchSource):
                 "with Trainer, or start a new run from its weights with --model and another --out"
             )
         opened = open_inputs(opener, settings)
-        self._shares = mixing.whole_shares(settings.data_weights or [1])
+        self._shares = shuffle.whole_shares(settings.data_weights or [1])
         self._val_data: Corpus | None = None
         if settings.val_data:
             whole, its_own_validation = opener.open(settings.val_data)
@@ -71,7 +72,7 @@ class TokenBatches(BatchSource):
         saved = self._saved
         if saved is None:
             return [None] * count
-        change = fingerprints.what_changed(saved.files, self._fingerprints) if saved.files else None
+        change = what_changed(saved.files, self._fingerprints) if saved.files else None
         accepts_change = self.plan.settings.accept_changed_data
         if change is not None and not accepts_change:
             raise UserError(
@@ -89,7 +90,7 @@ class TokenBatches(BatchSource):
     @functools.cached_property
     def _fingerprints(self) -> list[Fingerprint]:
         background = self._opener.background
-        return background.run(lambda: fingerprints.take(self._sources, background))
+        return background.run(lambda: fingerprints_of(self._sources, background))
 
     def _separate_validation(self) -> list[Corpus]:
         """The validation data that is not held out of the training files."""
@@ -116,10 +117,10 @@ class TokenBatches(BatchSource):
 
     def _rows_needed(self) -> list[int]:
         """How many rows the whole run takes from each feed."""
-        return mixing.rows_of_each(self.plan.steps * self.plan.rows_per_step, self._shares)
+        return shuffle.rows_of_each(self.plan.steps * self.plan.rows_per_step, self._shares)
 
     @functools.cached_property
-    def _training(self) -> mixing.Mix[Loader]:
+    def _training(self) -> shuffle.Mix[Loader]:
         plan, loaders, recuts = self.plan, [], self.plan.settings.recut
         seed = None if plan.settings.overfit_single_batch else plan.settings.seed
         for feed, needed in zip(self._feeds, self._rows_needed(), strict=True):
@@ -127,7 +128,7 @@ class TokenBatches(BatchSource):
             loaders.append(
                 Loader(feed.training, plan.seq_len, plan.vocab_size, seed, known, needed, recuts)
             )
-        return mixing.Mix(loaders, self._shares)
+        return shuffle.Mix(loaders, self._shares)
 
     @functools.cached_property
     def _validation(self) -> Loader:
@@ -274,3 +275,71 @@ class TokenBatches(BatchSource):
                     "large inputs in turn. --data-weights mixes them from the first step.",
                     locations.describe(unreached),
                 )
+
+
+# A resumed run checks its files without reading a large corpus. Small files are hashed whole. For a
+# large one only samples are, and its modification time shows whether the rest may have changed.
+_WHOLE_BYTES = 1 << 28  # how much is hashed whole in all, smallest files first
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+def _sampled_digest(path: Path, size: int) -> str:
+    digest = hashlib.sha256()
+    with files.reading(path), path.open("rb") as file:
+        for index in range(_SAMPLES):
+            file.seek(max(size - _SAMPLE_BYTES, 0) * index // (_SAMPLES - 1))
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def fingerprints_of(sources: Sequence[SourceFile], background: Background) -> list[Fingerprint]:
+    """The fingerprint of each file. It runs on the background thread."""
+    paths = {n: s.location for n, s in enumerate(sources) if isinstance(s.location, Path)}
+    stats = {}
+    for index, path in paths.items():
+        with files.reading(path):
+            stats[index] = path.stat()
+    found = [Fingerprint(source.name, None) for source in sources]
+    budget = _WHOLE_BYTES
+    for done, index in enumerate(sorted(paths, key=lambda index: stats[index].st_size)):
+        background.report(Progress("checking the files", done, len(paths), in_bytes=False))
+        path, size = paths[index], stats[index].st_size
+        name = str(path.absolute())
+        budget -= size
+        if budget >= 0 or size <= _SAMPLES * _SAMPLE_BYTES:
+            found[index] = Fingerprint(name, size, files.sha256_of(path)[:32])
+        else:
+            digest = _sampled_digest(path, size)[:32]
+            found[index] = Fingerprint(name, size, digest, stats[index].st_mtime_ns)
+    return found
+
+
+def _is_same(saved: Fingerprint, now: Fingerprint) -> bool:
+    if saved.size is None or now.size is None:
+        return True
+    # If other files have changed in size, this one may have gone from whole to sampled or back.
+    is_comparable = (saved.changed_at is None) == (now.changed_at is None)
+    return saved.size == now.size and (saved.digest == now.digest or not is_comparable)
+
+
+def what_changed(saved: Sequence[Fingerprint], now: Sequence[Fingerprint]) -> str | None:
+    """How the files differ from the saved ones, in words, or None. Moving a file is no change."""
+    if len(saved) == len(now):
+        pairs = list(zip(saved, now, strict=True))
+        if changed := [new.name for old, new in pairs if not _is_same(old, new)]:
+            return f"{describe(changed)} is not as it was"
+        touched = [b.name for a, b in pairs if a.changed_at and a.changed_at != b.changed_at]
+        if touched:
+            log.warning(
+                "%s has been copied or written to since the run stopped. Its size and samples of "
+                "it are the same, so it is taken to be unchanged.",
+                describe(touched),
+            )
+        return None
+
+    shorter, longer = sorted([saved, now], key=len)
+    names = {each.name for each in shorter}
+    contents = {(each.size, each.digest) for each in shorter if each.digest}
+    odd = [x.name for x in longer if x.name not in names and (x.size, x.digest) not in contents]
+    odd = odd or [longer[-1].name]
+    return f"{describe(odd)} is {'missing' if longer is saved else 'new'}"

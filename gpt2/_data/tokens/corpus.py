@@ -1,6 +1,10 @@
-"""A corpus: the tokens of some files, as a list of shards that may be produced on demand."""
+"""A corpus: the tokens of some files, as a list of shards that may be produced on demand.
+
+At the end come the lines that describe one in the report at the start of a run.
+"""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -9,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.files import shards
+from gpt2._data.files import records, shards
 from gpt2._data.files.downloads import Downloads, cached_path
-from gpt2._data.files.locations import Location
+from gpt2._data.files.locations import Location, counted, describe
 from gpt2._data.files.shards import Shard
-from gpt2._data.state import Piece
+from gpt2._data.source import Piece
 from gpt2._data.tokens.token_store import TokenStore
 from gpt2._io import files, http
 from gpt2._io.background import Background
@@ -338,3 +342,45 @@ class JoinedCorpus(Corpus):
 
 def sum_if_known(counts: list[int | None]) -> int | None:
     return None if None in counts else sum(count or 0 for count in counts)
+
+
+_MOST_INPUTS = 8  # a shell's glob may give thousands, which are then summed up on one line
+
+
+def _kinds(sources: Sequence[SourceFile]) -> str:
+    if len(sources) == 1:
+        return sources[0].kind
+    counts = Counter((source.kind, records.suffix_of(source.name)) for source in sources)
+    parts = [
+        f"{counted(count, f'{suffix} file'.strip())} as {kind}"
+        for (kind, suffix), count in counts.most_common(5)
+    ]
+    others = len(sources) - sum(count for _, count in counts.most_common(5))
+    return ", ".join([*parts, counted(others, "other file")] if others else parts)
+
+
+def _amount(sizes: Sequence[Size]) -> str:
+    exact = [size for size in sizes if size.is_exact]
+    tokens = counted(sum(size.tokens for size in exact), "token")
+    if exact and all(size.documents is not None for size in exact):
+        tokens = f"{counted(sum(size.documents or 0 for size in exact), 'document')}, {tokens}"
+    if len(exact) == len(sizes):
+        return tokens
+    return f"{tokens} so far, and more as it is needed" if exact else "read as it is needed"
+
+
+def describe_inputs(corpus: Corpus, held_out: Sequence[Piece] = ()) -> list[str]:
+    """A line for each input: how it is read, how large it is, and how much is held out of it."""
+    files_of: dict[str, list[int]] = {}
+    for file, source in enumerate(corpus.sources):
+        files_of.setdefault(source.input, []).append(file)
+    if len(files_of) > _MOST_INPUTS:
+        files_of = {describe(list(files_of)): list(range(len(corpus.sources)))}
+
+    sizes, lines = corpus.sizes(wait=False), []
+    for name, own in files_of.items():
+        kinds = _kinds([corpus.sources[file] for file in own])
+        line = f"{name}: {kinds}; {_amount([sizes[file] for file in own])}"
+        held = sum(piece.tokens for piece in held_out if piece.first_file in own)
+        lines.append(f"{line}; {held:,} held out" if held else line)
+    return lines

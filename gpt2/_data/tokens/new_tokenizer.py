@@ -1,24 +1,26 @@
-"""`--new-tokenizer`: a tokenizer that a run makes for itself, from its training text alone.
+"""Learning a byte-level BPE like GPT-2's, as a run does from its own text for `--new-tokenizer`.
 
 The text is first read as bytes, and validation is held out of those. So the same text is held out
 whatever the size of the vocabulary, and the tokenizer never sees it.
 """
 
 import itertools
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data.state import Piece
+from gpt2._data.source import Piece
 from gpt2._data.tokens.corpus import Corpus
-from gpt2._data.tokens.feed import Feed, open_feeds
+from gpt2._data.tokens.holding_out import Feed, open_feeds
 from gpt2._data.tokens.opener import Opener, without_notices
 from gpt2._io.background import Progress, Watcher
-from gpt2._tokenizer.byte_pairs import as_gpt2_files, learn_byte_pairs
+from gpt2._io.files import json_bytes
+from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, MERGES, VOCAB
 from gpt2._tokenizer.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -75,3 +77,27 @@ def _documents(byte_ids: NDArray[Any]) -> list[str]:
     # The byte 255 never occurs in UTF-8, so it can stand for the end of a text.
     raw = np.where(byte_ids == ByteTokenizer.end_of_text, 255, byte_ids).astype(np.uint8).tobytes()
     return [part.decode(errors="ignore") for part in raw.split(b"\xff")]
+
+
+def learn_byte_pairs(texts: Iterable[str], vocab_size: int) -> Any:
+    """A `tokenizers.Tokenizer`. It is smaller than `vocab_size` if the text has too few words."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def as_gpt2_files(tokenizer: Any) -> dict[str, bytes]:
+    """The vocab.json and merges.txt of such a tokenizer, with which tiktoken can run it."""
+    model = json.loads(tokenizer.to_str())["model"]
+    merges = "".join(f"{left} {right}\n" for left, right in model["merges"])
+    return {VOCAB: json_bytes(model["vocab"]), MERGES: f"#version: 0.2\n{merges}".encode()}

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from gpt2._data.files import datasets, locations, megatron, sorting_files, token_files
+from gpt2._data.files import datasets, locations, token_files
 from gpt2._data.files.documents import Reading
 from gpt2._data.files.downloads import Downloads
 from gpt2._data.files.locations import Found, Location, base_name, describe, name_of
@@ -170,7 +170,7 @@ class Opener:
     def _expand(self, pattern: str) -> Found:
         if locations.is_remote(pattern):
             return locations.expand_remote(pattern)
-        if index := megatron.index_of(Path(pattern).expanduser()):
+        if index := token_files.index_of(Path(pattern).expanduser()):
             return Found([index], in_folder=False)
         return locations.expand_local(pattern)
 
@@ -178,7 +178,7 @@ class Opener:
         """Classify the files of a pattern, and add each to `training` or to `validation`."""
         self.background.report(Progress(f"listing {locations.name_of_pattern(pattern)}", 0, None))
         found, typed = self._expand(pattern), locations.name_of_pattern(typed or pattern)
-        indices = megatron.indices_among(found.locations)
+        indices = token_files.indices_among(found.locations)
         tokens: dict[Location, tuple[str, Shard | None]] = {}
         texts: list[Location] = []
         for done, location in enumerate(found.locations):
@@ -188,7 +188,7 @@ class Opener:
             start = token_files.first_bytes(location) if isinstance(location, Path) else None
             if opened := self._as_token_file(location, start):
                 tokens[location] = opened
-            elif not found.in_folder or sorting_files.is_text_to_train_on(
+            elif not found.in_folder or locations.is_text_to_train_on(
                 location, start and start[: text.START_BYTES], self.how.encoding
             ):
                 texts.append(location)
@@ -218,10 +218,10 @@ class Opener:
 
     def _without_tests(self, found: list[Location], are_tokens: bool) -> list[tuple[Location, str]]:
         """Each file with its split, "train" or "validation". The test split is left out."""
-        pairs = list(zip(found, sorting_files.splits_of(found, are_tokens), strict=True))
+        pairs = list(zip(found, locations.splits_of(found, are_tokens), strict=True))
         if tests := [name_of(location) for location, split in pairs if split == "test"]:
             log.warning("Leaving out the test split: %s.", describe(tests))
-        if not are_tokens and (unmarked := sorting_files.unmarked_beside_splits(pairs)):
+        if not are_tokens and (unmarked := locations.unmarked_beside_splits(pairs)):
             log.warning(
                 "Beside the training split, this is also trained on: %s. If it holds the "
                 "validation data too, the validation will look too good.", describe(unmarked),
@@ -230,7 +230,7 @@ class Opener:
 
     def _add_megatron(self, index: Path, typed: str, *both: Files) -> None:
         self._settings_in_use.add("split")
-        parts = megatron.open_dataset(index, shares(self.config.split))
+        parts = token_files.open_megatron(index, shares(self.config.split))
         for found, shard in zip(both, parts, strict=True):
             if shard is not None:
                 source = SourceFile(

@@ -25,7 +25,7 @@ from gpt2._data.files.documents import Reading
 from gpt2._data.files.locations import Location, name_of
 from gpt2._data.files.records import format_by_name
 from gpt2._data.files.shards import Shard
-from gpt2._data.tokens import chunks
+from gpt2._data.tokens import token_stream
 from gpt2._data.tokens.token_stream import Encoded, TokenStream
 from gpt2._io import files, text
 from gpt2._io.background import Background, Progress
@@ -161,7 +161,7 @@ class TokenStore:
         # Leaving out the first of these keys would orphan the caches that users already have.
         how = {"as_in_format_1": False} | dataclasses.asdict(self._how)
         facts = [
-            *(_VERSION, self.shard_tokens, chunks.CHUNK_CHARACTERS, text.PIECE_BYTES, how),
+            *(_VERSION, self.shard_tokens, token_stream.CHUNK_CHARACTERS, text.PIECE_BYTES, how),
             {name: hashlib.sha256(raw).hexdigest() for name, raw in vocabulary.items()},
             [self._how.kind(format_by_name(name_of(source))) for source in self.sources],
             [self._digest(n) if is_small or x is None else x for n, x in enumerate(self.sizes)],

@@ -114,7 +114,7 @@ def _announce(changes: dict[str, Any], saved: dict[str, Any]) -> None:
 
 
 def _has_a_copy(checkpoint: Checkpoint) -> bool:
-    """Whether this node has the same checkpoint at the same path, as `copies.py` arranges."""
+    """Whether this node has the same checkpoint at the same path, as `Copies` arranges."""
     with contextlib.suppress(UserError):
         own = read_checkpoint(checkpoint.folder, with_optimizer=True)
         return own.sha256 == checkpoint.sha256

@@ -5,29 +5,106 @@ Then a few steps of that model are timed, which settles how many there is time f
 before the run begins, so the same settings always give the same bits.
 """
 
+import contextlib
 import dataclasses
 import math
 import shlex
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from gpt2._data.files.datasets import DATASETS
 from gpt2._data.source import BatchSource
-from gpt2._data.tokens.feed import open_inputs
+from gpt2._data.tokens.holding_out import open_inputs
 from gpt2._data.tokens.new_tokenizer import sample_of
 from gpt2._data.tokens.opener import Opener, without_notices
 from gpt2._formats.checkpoint import Checkpoint
 from gpt2._io.background import Watcher
 from gpt2._model.presets import PRESETS
+from gpt2._model.sizes import parameter_count
 from gpt2._ranks.world import World
 from gpt2._run import duration, layout
-from gpt2._run.batches import open_batches, opener_for
-from gpt2._run.dial import rule, timing
+from gpt2._run.checkpoints.output import Output
+from gpt2._run.dial import rule
 from gpt2._run.kinds import kind_of_run
-from gpt2._run.plan import RunPlan, plan_run
+from gpt2._run.plan import RunPlan, open_batches, opener_for, plan_run
+from gpt2._run.run import Run, StartingPoint
 from gpt2._settings import as_flags, given_in
 from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
+
+_PYTHON_SECONDS = 1.0  # to start the interpreter, import the modules, and exit
+_LOADING_SECONDS = 2.0  # for kernels that are already compiled; any more is put down to compiling
+LEAST_SHARE = 0.25  # of the time goes to the steps, however long the start has taken
+_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.05, 30.0
+
+# Measured on two cores with a solid-state disk, for each parameter: loading it and writing two
+# samples with it, and saving it with the optimizer's state.
+_SECONDS_TO_USE, _SECONDS_TO_SAVE = 3e-8, 3e-8
+
+
+class Clock:
+    """The time that a command has left."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._deadline = time.monotonic() + seconds - _PYTHON_SECONDS
+        self.is_late = False
+
+    def seconds_for_steps(self, other_seconds: float = 0.0) -> float:
+        left = self._deadline - time.monotonic() - other_seconds
+        self.is_late = left < LEAST_SHARE * self.seconds
+        return max(left, LEAST_SHARE * self.seconds)
+
+    def excuse_compiling(self, seconds: float) -> None:
+        """Compiling happens only once on a machine, and is not counted."""
+        self._deadline += max(seconds - _LOADING_SECONDS, 0)
+
+    @contextlib.contextmanager
+    def excusing_compilation(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.excuse_compiling(time.monotonic() - start)
+
+
+def time_a_step(plan: RunPlan, batches: BatchSource, clock: Clock) -> float:
+    """The mean seconds of a step, on a model that is then thrown away. All ranks call it."""
+    world = plan.mesh.world
+    unused_folder = Output(TrainConfig(), world, contextlib.ExitStack())
+    with plan.explaining_lack_of_memory():
+        run = Run(StartingPoint(plan, None, unused_folder, None))
+
+        def seconds_of_one() -> float:
+            start, batch = time.monotonic(), batches.training_batch(run.log.steps_done + 1)
+            world.meet()
+            run.take_step(batch, plan.rows_per_step, lr=0.0)
+            run.log.read()
+            return time.monotonic() - start
+
+        # The first step compiles the kernels, and a GPU then records its graphs.
+        first_steps = [seconds_of_one() for _ in range(3 if plan.backend.gpu else 1)]
+        allowed, timed = min(_TIMED_SHARE * clock.seconds, _MOST_TIMED_SECONDS), list[float]()
+        while world.broadcast(sum(timed) < allowed):
+            timed.append(seconds_of_one())
+    seconds = sum(timed) / len(timed)
+    clock.excuse_compiling(sum(first_steps) - len(first_steps) * seconds)
+    return float(world.broadcast(seconds))
+
+
+def validation_in_steps(plan: RunPlan, batches: BatchSource, is_last: bool) -> float:
+    """How many steps take as long as one validation."""
+    # A forward pass is a third of a step, or half of one whose frozen weights get no gradient.
+    forward_share = 1 / 2 if plan.settings.lora_rank else 1 / 3
+    own_rows = sum(len(batch) for batch in batches.validation_batches(is_last))
+    return own_rows * plan.mesh.data.size / plan.rows_per_step * forward_share
+
+
+def seconds_around_the_steps(plan: RunPlan) -> float:
+    """An estimate for loading the model, sampling from it and saving it."""
+    saving = 0 if plan.settings.lora_rank else _SECONDS_TO_SAVE
+    return parameter_count(plan.architecture) * (_SECONDS_TO_USE + saving)
+
 
 _USUAL_WIDTH = 100  # for the speed, which is needed before the model has been chosen
 _FINE_TUNING_EPOCHS = 3
@@ -52,7 +129,7 @@ def plan_with_dial(
         return plan_run(
             config, checkpoint, world=world, dry=dry, opens_data=opens_data, watcher=watcher
         )
-    world, clock = world or World(), timing.Clock(60 * config.minutes)
+    world, clock = world or World(), Clock(60 * config.minutes)
     given = {name: value for name, value in given_in(config).items() if name != "minutes"}
     with clock.excusing_compilation():
         backend = layout.backend_for(config, world, dry, None)
@@ -76,7 +153,7 @@ def plan_with_dial(
             step_seconds = duration.seconds_of_a_step(plan)
         else:
             batches.check()
-            step_seconds = timing.time_a_step(plan, batches, clock)
+            step_seconds = time_a_step(plan, batches, clock)
         if plan.settings.dpo_beta:  # the starting model scores each pair first
             step_seconds *= 1.5
         length = world.broadcast(_length(plan, batches, clock, step_seconds))
@@ -176,19 +253,17 @@ def _measure_text(
     return max(text_bytes, 1), rule.common_characters(sample)
 
 
-def _length(
-    plan: RunPlan, batches: BatchSource, clock: timing.Clock, step_seconds: float
-) -> rule.Choices:
+def _length(plan: RunPlan, batches: BatchSource, clock: Clock, step_seconds: float) -> rule.Choices:
     """The steps that there is time for, and the sizes of the validations that go with them."""
-    steps = clock.seconds_for_steps(timing.seconds_around_the_steps(plan)) / step_seconds
+    steps = clock.seconds_for_steps(seconds_around_the_steps(plan)) / step_seconds
     sizes = {}
     if plan.settings.val_every:
         sizes = _validation_sizes(plan, steps)
         batches.plan = dataclasses.replace(batches.plan, **sizes)
-        usual, last = (timing.validation_in_steps(plan, batches, x) for x in (False, True))
+        usual, last = (validation_in_steps(plan, batches, x) for x in (False, True))
         every = plan.config.val_every or max(steps / 4, 10)
         left = min((steps - last) / (1 + usual / every), steps - last - usual)
-        steps = max(left, timing.LEAST_SHARE * steps)
+        steps = max(left, LEAST_SHARE * steps)
     # With a multiple of four, the fourth validation is also the last.
     return {"steps": max(round(steps), 1) if steps < 40 else 4 * round(steps / 4)} | sizes
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2._data import mixing
+from gpt2._data import shuffle
 from tests.gpt2.data.builders import Numbered
 from tests.internals import Loader
 
@@ -22,7 +22,7 @@ def test_a_mix_keeps_its_shares_however_its_rows_are_batched(weights, start, cut
         for n, corpus in enumerate(corpora):  # source n has the ids from 1000 n + 1 on
             corpus._ready = corpus._ready[-1:]
             assert corpus.shard(0).open()[0] == 1000 * n + 1
-        return mixing.Mix([Loader(x, 1, 9999, 1) for x in corpora], mixing.whole_shares(weights))
+        return shuffle.Mix([Loader(x, 1, 9999, 1) for x in corpora], shuffle.whole_shares(weights))
 
     rows = mix().rows(start, 90)
     counts = np.bincount(rows[:, 0] // 1000, minlength=len(weights))

@@ -13,10 +13,9 @@ import torch
 
 from gpt2 import evaluate, llmc
 from gpt2._evals import hellaswag
-from gpt2._evals.names import task_names
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
-from gpt2.evaluation import harness_model
+from gpt2.evaluation import _task_names, harness_model
 from gpt2.sampling import Sampler
 from tests import machine, oracle
 from tests.gpt2.builders import (
@@ -181,7 +180,7 @@ def test_ranks_share_hellaswag():
 
 
 def test_forges_tasks_and_their_old_names():
-    names = task_names(["piqa,hendrycksTest-sociology", "forge"])
+    names = _task_names(["piqa,hendrycksTest-sociology", "forge"])
     assert names[:3] == ["piqa", "mmlu_sociology", "sciq"]
     assert len(names) == 10
 
@@ -235,9 +234,11 @@ def test_forges_ten_tasks_run_from_local_files(capsys):
     write_lines("all.jsonl", [record] * 3)
     mmlu = [{"question": "Why?", "choices": WORDS[:4], "answer": n} for n in range(4)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(mmlu), "mmlu.parquet")
-    files = [f"{n}={'mmlu.parquet' if 'mmlu' in n else 'all.jsonl'}" for n in task_names(["forge"])]
+    files = [
+        f"{n}={'mmlu.parquet' if 'mmlu' in n else 'all.jsonl'}" for n in _task_names(["forge"])
+    ]
     found = results_of(f"--tasks forge hendrycksTest-sociology --task-data {' '.join(files)}")
-    assert found.keys() == set(task_names(["forge"]))
+    assert found.keys() == set(_task_names(["forge"]))
     assert found["mmlu_sociology"]["acc"] == 0.25
     printed = capsys.readouterr()
     assert "not comparable" in printed.err

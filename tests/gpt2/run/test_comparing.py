@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from gpt2 import compare as compare_command
-from gpt2._tokenizer.byte_counts import ByteCounter
+from gpt2._evals.perplexity import ByteCounter
 from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.comparing import compare
 from gpt2.evaluation import evaluate

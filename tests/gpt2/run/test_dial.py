@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from gpt2 import export, train
 from gpt2._run import duration
-from gpt2._run.dial import rule, timing
+from gpt2._run.dial import planning, rule
 from gpt2.config import TrainConfig
 from tests.gpt2.builders import history, run, weights_of, write_shard
 from tests.gpt2.parallel.jobs import run_all
@@ -36,8 +36,8 @@ def step_takes(monkeypatch):
     """Makes believe that a step takes so many seconds, on a slow machine whose clock stands."""
 
     def set_seconds(seconds):
-        monkeypatch.setattr(timing, "time_a_step", lambda *_: seconds)
-        monkeypatch.setattr(timing, "time", SimpleNamespace(monotonic=lambda: 0.0))
+        monkeypatch.setattr(planning, "time_a_step", lambda *_: seconds)
+        monkeypatch.setattr(planning, "time", SimpleNamespace(monotonic=lambda: 0.0))
         monkeypatch.setattr(duration, "work_per_second", lambda *_: 1e9)
 
     return set_seconds

@@ -15,7 +15,7 @@ from tests.gpt2.tokenizer.builders import (
     open_tokenizer,
     trained_bpe,
 )
-from tests.internals import chunks
+from tests.internals import token_stream
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -82,7 +82,7 @@ def test_a_tokenizer_gives_its_ids_here_and_after_a_run_and_an_export(save, monk
     save()
     theirs, ours = AutoTokenizer.from_pretrained("model"), open_model("./model").tokenizer
     assert encode_prompt(ours, TEXT) == theirs.encode(TEXT)
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 1)
+    monkeypatch.setattr(token_stream, "CHUNK_CHARACTERS", 1)
     assert tokens_of(write("a.txt", TEXT * 20), tokenizer=ours) == theirs.encode(TEXT * 20)
 
     flags = "--kernels numpy --seq-len 16 --steps 1 --sample-tokens 3"

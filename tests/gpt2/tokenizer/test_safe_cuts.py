@@ -13,7 +13,7 @@ from gpt2.errors import UserError
 from tests import machine
 from tests.gpt2.data.builders import tokens_of
 from tests.gpt2.tokenizer.builders import open_tokenizer
-from tests.internals import chunks
+from tests.internals import token_stream
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 PIECES = [
@@ -83,14 +83,14 @@ def test_ids_are_those_of_each_whole_document(pair, files, separator, sizes, wor
     expected = [i for d in documents for i in (ours.end_of_text, *theirs.encode(d).ids)][1:]
     with (
         mock.patch.multiple(text, START_BYTES=4, PIECE_BYTES=sizes[0]),
-        mock.patch.object(chunks, "CHUNK_CHARACTERS", sizes[1]),
+        mock.patch.object(token_stream, "CHUNK_CHARACTERS", sizes[1]),
     ):
         options = dict(shard_tokens=sizes[2], workers=workers, document_separator=separator)
         assert tokens_of(*paths, tokenizer=ours, **options) == expected
 
 
 def test_text_with_no_safe_cut_has_a_limit(pair, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 10)
+    monkeypatch.setattr(token_stream, "CHUNK_CHARACTERS", 10)
     monkeypatch.setattr(chunks, "MAX_UNCUT_CHARACTERS", 100)
     Path("a.txt").write_text("a" * 200 + " b")
     with pytest.raises(UserError, match=r"a.txt has .* over 100 characters.*--document-separator"):
@@ -100,7 +100,7 @@ def test_text_with_no_safe_cut_has_a_limit(pair, monkeypatch):
 
 @pytest.mark.parametrize("line", ["ada\ngrace\n", "東に山。\n"])
 def test_lines_with_no_spaces_are_within_that_limit(line, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 10)
+    monkeypatch.setattr(token_stream, "CHUNK_CHARACTERS", 10)
     monkeypatch.setattr(chunks, "MAX_UNCUT_CHARACTERS", 100)
     theirs = _trained(Path(), "plain")
     Path("a.txt").write_text(line * 100, encoding="utf-8")
@@ -113,5 +113,5 @@ def test_gpt2s_tokenizer_gives_the_published_ids_in_batches_of_any_size(monkeypa
     tokenizer, path = open_tokenizer("gpt2"), machine.real_file("tinyshakespeare.txt")
     whole = tokenizer.encode(path.read_text()).tolist()
     assert (len(whole), whole[:6]) == (338_025, [5962, 22307, 25, 198, 8421, 356])
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 37)
+    monkeypatch.setattr(token_stream, "CHUNK_CHARACTERS", 37)
     assert tokens_of(path, tokenizer=tokenizer) == whole

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._data.tokens import fingerprints
+from gpt2._data.tokens import batches
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.monitor import Monitor
@@ -46,7 +46,7 @@ def test_a_change_is_refused_by_name_until_it_is_accepted(stopped, capsys, chang
 
 
 def test_a_large_file_is_known_by_samples_and_its_time(monkeypatch, capsys):
-    monkeypatch.setattr(fingerprints, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(batches, "_WHOLE_BYTES", 0)
     monkeypatch.setattr("gpt2._io.files.sha256_of", None)
     ids = np.arange(100_000) % 251
     write_shard(Path("a.bin"), ids)

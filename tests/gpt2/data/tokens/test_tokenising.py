@@ -17,7 +17,7 @@ from gpt2.errors import UserError
 from tests.gpt2.builders import read_metrics, run, write_tokenizer
 from tests.gpt2.data.builders import as_bytes, opener_of, tokens_of
 from tests.gpt2.tokenizer.builders import ByteTokenizer, open_tokenizer
-from tests.internals import chunks, token_store
+from tests.internals import token_store, token_stream
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder", "empty_cache")
 
@@ -45,7 +45,7 @@ def encoded(monkeypatch):
     monkeypatch.setattr(
         ByteTokenizer, "encode", lambda self, *t: counts.append(len("".join(t))) or encode(self, *t)
     )
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr(token_stream, "CHUNK_CHARACTERS", 100)
     return lambda: sum(counts.pop() for _ in counts[:])
 
 
@@ -98,7 +98,7 @@ def test_readers_that_share_a_cache_take_turns(encoded):
 
 def test_training_starts_before_a_late_fault_and_goes_on_once_that_is_mended(monkeypatch, capsys):
     monkeypatch.setattr(token_store, "SHARD_TOKENS", 1000)
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr(token_stream, "CHUNK_CHARACTERS", 100)
     monkeypatch.setattr("gpt2._data.tokens.holding_out.MAX_VAL_TOKENS", 100)
     lines = [json.dumps({"text": f"document number {n}"}) for n in range(400)]
     Path("a.jsonl").write_text("\n".join([*lines[:300], "oops", *lines[300:]]))
