@@ -91,7 +91,7 @@ def test_ids_are_those_of_each_whole_document(pair, files, separator, sizes, wor
 
 def test_text_with_no_safe_cut_has_a_limit(pair, monkeypatch):
     monkeypatch.setattr(token_stream, "CHUNK_CHARACTERS", 10)
-    monkeypatch.setattr(chunks, "MAX_UNCUT_CHARACTERS", 100)
+    monkeypatch.setattr(token_stream, "MAX_UNCUT_CHARACTERS", 100)
     Path("a.txt").write_text("a" * 200 + " b")
     with pytest.raises(UserError, match=r"a.txt has .* over 100 characters.*--document-separator"):
         tokens_of("a.txt", tokenizer=pair[0])
@@ -101,7 +101,7 @@ def test_text_with_no_safe_cut_has_a_limit(pair, monkeypatch):
 @pytest.mark.parametrize("line", ["ada\ngrace\n", "東に山。\n"])
 def test_lines_with_no_spaces_are_within_that_limit(line, monkeypatch):
     monkeypatch.setattr(token_stream, "CHUNK_CHARACTERS", 10)
-    monkeypatch.setattr(chunks, "MAX_UNCUT_CHARACTERS", 100)
+    monkeypatch.setattr(token_stream, "MAX_UNCUT_CHARACTERS", 100)
     theirs = _trained(Path(), "plain")
     Path("a.txt").write_text(line * 100, encoding="utf-8")
     ours = open_tokenizer("tokenizer.json")
