@@ -1,14 +1,25 @@
-"""Generating tokens from a model, and ending the text at a stop string."""
+"""Generating from a model: `generate` draws tokens, and `generate_texts` makes texts of them.
+
+`Sampler`, `Chat`, the command `generate` and `Trainer.generate` all write through these two.
+"""
 
 import contextlib
+import dataclasses
+import sys
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from gpt2._model.decoder import Decoder
-from gpt2._tokenizer.tokenizers import Tokenizer
+from gpt2._tokenizer.tokenizers import TextStream, Tokenizer
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    most_tokens: int = sys.maxsize  # in its continuation, whatever `max_tokens` allows
 
 
 def first_token(tokenizer: Tokenizer, vocab_size: int, documents: bool) -> int:
@@ -76,6 +87,34 @@ def _feed_last_tokens(decoder: Decoder, sequences: list[list[int]]) -> None:
     if restarted:
         decoder.fill(restarted)
     decoder.feed([tokens[-1] for tokens in sequences], [len(tokens) - 1 for tokens in sequences])
+
+
+def generate_texts(
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    prompts: Mapping[int, Prompt],
+    config: SampleConfig,
+    ends: Container[int],
+    reuse_cache: bool = False,
+) -> Iterator[tuple[int, str, bool]]:
+    """For each token, yield its prompt's number, the new text, and whether that is its last.
+
+    A text ends at a stop string, at its limit of tokens, or at one of the tokens in `ends`.
+    """
+    ended = set[int]()
+    ids = {number: prompt.ids for number, prompt in prompts.items()}
+    left = {number: min(x.most_tokens, config.max_tokens) for number, x in prompts.items()}
+    texts = {number: TextStream(tokenizer, ids[number]) for number in prompts}
+    filters = {number: StopFilter(config.stop) for number in prompts}
+    for number, token in generate(
+        decoder, ids, config, vocab_size=tokenizer.vocab_size, ended=ended, reuse_cache=reuse_cache
+    ):
+        left[number] -= 1
+        piece = "" if token in ends else filters[number].add(texts[number].add(token))
+        if token in ends or filters[number].has_stopped or not left[number]:
+            piece += filters[number].finish(texts[number].rest())
+            ended.add(number)
+        yield number, piece, number in ended
 
 
 class StopFilter:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 import math
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,24 +12,18 @@ from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._formats.conventions import NOT_FOLLOWED, Conventions, conventions_of
 from gpt2._formats.sources import open_model
-from gpt2._inference.generation import StopFilter, first_token, generate
+from gpt2._inference.generation import Prompt, first_token, generate_texts
 from gpt2._model.decoder import Decoder
 from gpt2._model.layer_setup import Additions
 from gpt2._model.model import Model
 from gpt2._settings import FrozenDType, Name, as_flags, as_text, checked, settings_of
-from gpt2._tokenizer.tokenizers import TextStream, encode_prompt, open_tokenizer
+from gpt2._tokenizer.tokenizers import encode_prompt, open_tokenizer
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
 ANSWERS_AT_ONCE = 64
-
-
-@dataclasses.dataclass(frozen=True)
-class Prompt:
-    ids: list[int]
-    most_tokens: int = sys.maxsize  # in its continuation, whatever `max_tokens` allows
 
 
 class LoadedModel:
@@ -179,23 +172,9 @@ class LoadedModel:
         config: SampleConfig,
         reuse_cache: bool = False,
     ) -> Iterator[tuple[int, str, bool]]:
-        """For each token, yield its prompt's number, the new text, and whether that is its last."""
-        tokenizer, ended = self.tokenizer, set[int]()
+        """`generate_texts`, after which the decoder is kept for the next call."""
         ends = self.conventions.ends if config.stop_at_end else ()
-        ids = {number: prompt.ids for number, prompt in prompts.items()}
-        left = {number: min(x.most_tokens, config.max_tokens) for number, x in prompts.items()}
-        texts = {number: TextStream(tokenizer, ids[number]) for number in prompts}
-        filters = {number: StopFilter(config.stop) for number in prompts}
         try:
-            for number, token in generate(
-                decoder, ids, config,
-                vocab_size=tokenizer.vocab_size, ended=ended, reuse_cache=reuse_cache,
-            ):  # fmt: skip
-                left[number] -= 1
-                piece = "" if token in ends else filters[number].add(texts[number].add(token))
-                if token in ends or filters[number].has_stopped or not left[number]:
-                    piece += filters[number].finish(texts[number].rest())
-                    ended.add(number)
-                yield number, piece, number in ended
+            yield from generate_texts(decoder, self.tokenizer, prompts, config, ends, reuse_cache)
         finally:
             self._decoder = decoder

@@ -18,7 +18,8 @@ from gpt2._data.chat.record_files import Account
 from gpt2._data.files import records
 from gpt2._data.files.records import Record
 from gpt2._data.tokens.opener import Opener
-from gpt2._inference.loaded_model import LoadedModel, Prompt
+from gpt2._inference.generation import Prompt
+from gpt2._inference.loaded_model import LoadedModel
 from gpt2._io import files, text
 from gpt2._settings import as_given
 from gpt2.errors import UserError

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import IGNORED, Batch
 from gpt2._formats.conventions import conventions_of
-from gpt2._inference.generation import StopFilter, first_token, generate
+from gpt2._inference.generation import Prompt, first_token, generate, generate_texts
 from gpt2._inference.loaded_model import ANSWERS_AT_ONCE
 from gpt2._model.decoder import Decoder
 from gpt2._model.spec import Spec
 from gpt2._run.layout import MAX_STEP_TOKENS
 from gpt2._run.plan import RunPlan
 from gpt2._run.run import Run
-from gpt2._tokenizer.tokenizers import TextStream, encode_prompt
+from gpt2._tokenizer.tokenizers import encode_prompt
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 
@@ -118,36 +118,37 @@ class LiveSampler:
             prompts = [encode_prompt(tokenizer, prompt) or [first] for prompt in prompts]
         ids = [checked_ids([x], "a prompt", run.plan)[0].tolist() for x in prompts]
         ids = [prompt for prompt in ids for _ in range(config.num_samples)]
-        written = self._written(ids, config, tokenizer.vocab_size if are_texts else None)
-        if not are_texts:
-            return written
-        return [self._text(*pair, config) for pair in zip(ids, written, strict=True)]
-
-    def _written(
-        self, prompts: list[list[int]], config: SampleConfig, vocab_size: int | None
-    ) -> list[list[int]]:
-        """Each continuation's ids, with any end token, which a model must learn to write too."""
-        run, ends = self._run, self._ends if config.stop_at_end else ()
         # Each step has random numbers of its own, which a resumed run gets again.
         config = dataclasses.replace(config, seed=config.seed + (run.log.steps_done << 32))
+        write = self._texts if are_texts else self._ids
+        return write(ids, config, self._ends if config.stop_at_end else ())
+
+    def _in_batches(
+        self, prompts: list[list[int]], max_tokens: int
+    ) -> Iterator[dict[int, list[int]]]:
+        """The numbered prompts, as many at once as the decoder is made to hold."""
         size = min(len(prompts), ANSWERS_AT_ONCE)
-        length = max(map(len, prompts), default=0) + config.max_tokens
-        window = min(length, run.plan.trained_length)
+        length = max(map(len, prompts), default=0) + max_tokens
+        window = min(length, self._run.plan.trained_length)
         if self._decoder.batch < size or self._decoder.window < window:
-            self._decoder = Decoder(run.model, size, window)
-        written: list[list[int]] = [[] for _ in prompts]
+            self._decoder = Decoder(self._run.model, size, window)
         for start in range(0, len(prompts), ANSWERS_AT_ONCE):
-            some, ended = dict(enumerate(prompts[start : start + size], start)), set[int]()
-            for number, token in generate(
-                self._decoder, some, config, vocab_size=vocab_size, ended=ended
-            ):
+            yield dict(enumerate(prompts[start : start + size], start))
+
+    def _texts(self, ids: list[list[int]], config: SampleConfig, ends: Sequence[int]) -> list[str]:
+        texts, tokenizer = [""] * len(ids), self._run.plan.tokenizer
+        for some in self._in_batches(ids, config.max_tokens):
+            prompts = {number: Prompt(each) for number, each in some.items()}
+            for number, piece, _ in generate_texts(self._decoder, tokenizer, prompts, config, ends):
+                texts[number] += piece
+        return texts
+
+    def _ids(self, ids: list[list[int]], config: SampleConfig, ends: Sequence[int]) -> list[Any]:
+        """Each continuation's ids, with any end token, which a model must learn to write too."""
+        written, ended = [list[int]() for _ in ids], set[int]()
+        for some in self._in_batches(ids, config.max_tokens):
+            for number, token in generate(self._decoder, some, config, ended=ended):
                 written[number].append(token)
                 if token in ends:
                     ended.add(number)
         return written
-
-    def _text(self, prompt: list[int], written: list[int], config: SampleConfig) -> str:
-        if config.stop_at_end and written and written[-1] in self._ends:
-            written = written[:-1]
-        stream = TextStream(self._run.plan.tokenizer, prompt)
-        return StopFilter(config.stop).finish("".join(map(stream.add, written)) + stream.rest())

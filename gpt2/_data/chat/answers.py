@@ -49,8 +49,7 @@ class AnswerFinder:
         self.left_out = {f'"{name}"' for name in chat.template.unread(self.messages, self._options)}
 
     def render(self, messages: Sequence[Message], as_prompt: bool = False) -> str:
-        options = self._options | {"add_generation_prompt": as_prompt}
-        return self._chat.marked(self._chat.template.render(messages, options))
+        return self._chat.render(messages, self._options, as_prompt)
 
     def transcripts(self) -> list[Transcript]:
         """The texts to train on, which mostly is just one. The last has the latest answer."""

@@ -167,10 +167,19 @@ class ChatFormat:
             raise UserError(f"the tokenizer cannot encode this conversation: {error}") from error
         return [self._real_ids.get(number, number) for number in encoding.ids], encoding.offsets
 
+    def render(
+        self, guarded: Sequence[Message], options: Mapping[str, Any], as_prompt: bool
+    ) -> str:
+        """The marked text of guarded messages. `as_prompt` adds the start of the model's turn.
+
+        Every prompt comes from here, in training as in inference.
+        """
+        variables = {**options, "add_generation_prompt": as_prompt}
+        return self.marked(self.template.render(guarded, variables))
+
     def prompt_text(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         """The marked text of a conversation, with the start of the model's turn after it."""
-        options = self.guarded(dict(options)) | {"add_generation_prompt": True}
-        return self.marked(self.template.render(self.guarded_messages(messages), options))
+        return self.render(self.guarded_messages(messages), self.guarded(dict(options)), True)
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         return self.encode_marked(self.prompt_text(messages, {}))[0]

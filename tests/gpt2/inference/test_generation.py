@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import kernels_ref
 from gpt2 import sample
-from gpt2._inference import loaded_model
+from gpt2._inference import generation
 from gpt2._inference.generation import StopFilter, generate
 from gpt2.config import SampleConfig
 from gpt2.sampling import Sampler
@@ -120,7 +120,7 @@ def test_each_sample_ends_alone_at_its_end_or_before_a_stop_string(model, monkey
         for column in zip(*rows, strict=True):
             yield from ((row, token) for row, token in enumerate(column) if row not in ended)
 
-    monkeypatch.setattr(loaded_model, "generate", scripted)
+    monkeypatch.setattr(generation, "generate", scripted)
     config = SampleConfig(max_tokens=8, num_samples=3, stop=["\n\n", "END"])
     assert Sampler(model, kernels="numpy").complete("", config) == ["ab", "x", "1\n234EN\n"]
 
@@ -146,7 +146,7 @@ def test_a_prompt_comes_from_a_file_or_from_standard_input(model, capsys, monkey
 def test_a_run_is_sampled_within_the_length_and_from_the_start_that_it_knows(tmp_path, monkeypatch):
     run(f"--steps 1 --out {tmp_path}")
     calls = []
-    monkeypatch.setattr(loaded_model, "generate", lambda *args, **_: calls.append(args) or [])
+    monkeypatch.setattr(generation, "generate", lambda *args, **_: calls.append(args) or [])
     Sampler(str(tmp_path), kernels="numpy").complete()
     ((decoder, prompt, _),) = calls
     assert (decoder.window, prompt) == (16, {0: [ord("\n")]})
