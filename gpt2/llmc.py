@@ -22,7 +22,7 @@ from gpt2._cli.parser import VERSION, as_typed
 from gpt2._cli.running import command
 from gpt2._ranks.launch import detect
 from gpt2._run.checkpoints.output import TakenError
-from gpt2._run.watching.other_logs import LlmcLog
+from gpt2._run.watching.monitors import LlmcLog
 from gpt2._settings import as_flags
 from gpt2.errors import UserError
 

@@ -38,6 +38,7 @@ def _timing(owner: Any, name: str) -> Iterator[None]:
 
 def _ours(model: str, data: str, out: str, batch_size: str) -> None:
     from gpt2 import trainer
+    from gpt2._run import loop
     from gpt2.config import TrainConfig
 
     config = TrainConfig(
@@ -50,7 +51,7 @@ def _ours(model: str, data: str, out: str, batch_size: str) -> None:
         out=out,
         batch_size=int(batch_size),
     )
-    with _timing(trainer, "score_references"), _timing(trainer, "_training_loop"):
+    with _timing(loop, "score_references"), _timing(loop, "_training_loop"):
         trainer.train(config)
 
 

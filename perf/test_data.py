@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._data.files.text import builtin_text
+from gpt2._data.files.datasets import builtin_text
 from gpt2._data.tokens.loader import Loader
 from gpt2._data.tokens.opener import Opener
 from gpt2._data.tokens.token_stream import cores

@@ -17,9 +17,9 @@ from gpt2._data.files.locations import name_of_pattern
 from gpt2._formats.run_folder import RunFolder
 from gpt2._ranks.launch import detect
 from gpt2._ranks.world import is_joined
-from gpt2._run.batches import open_batches, opener_for
 from gpt2._run.checkpoints.resume import resumed
 from gpt2._run.dial.planning import plan_with_dial
+from gpt2._run.plan import open_batches, opener_for
 from gpt2._run.watching.idle_flags import warn_of_idle_flags
 from gpt2._run.watching.report import describe_costs, describe_plan, line
 from gpt2.config import TrainConfig
@@ -96,7 +96,7 @@ def _print_plan(config: TrainConfig, launched: int) -> None:
     # Only the data can say how many steps an epoch is. Text is not downloaded just to be named.
     if plan.settings.epochs is not None or plan.examples is not None:
         saved = checkpoint.manifest if checkpoint else None
-        with opener_for(plan, saved, DataDisplay()) as opener:
+        with opener_for(plan, DataDisplay()) as opener:
             plan, batches = open_batches(plan, opener, saved)
             data = batches.describe().split("\n")
     elif plan.settings.data:

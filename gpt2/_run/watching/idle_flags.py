@@ -2,19 +2,13 @@
 
 import logging
 
+from gpt2._config_files import warn_of_short_rows
 from gpt2._model.architecture import INITIALISATION, ROTARY_SCALING
 from gpt2._run.plan import RunPlan
 from gpt2._settings import flag
 from gpt2.config import TrainConfig
 
 log = logging.getLogger(__name__)
-
-
-def warn_of_short_rows(seq_len: int) -> None:
-    log.warning(
-        "--context only makes room: the model still trains on rows of %d tokens, and knows no "
-        "later positions. --seq-len is the flag for longer rows.", seq_len,
-    )  # fmt: skip
 
 
 def warn_of_idle_flags(plan: RunPlan) -> None:
