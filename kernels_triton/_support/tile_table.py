@@ -162,6 +162,12 @@ BLACKWELL: Table = {
     "qk_norm_backward": strip(4096, 8, programs_per_processor=4),
 }
 
+# The T4. In fp32, four tiles of 16 heads of 256 would fill all of its 64 KiB of shared memory.
+TURING: Table = {
+    "attention_backward_queries/32bit/d256": attention(8, 16, 8, 1),
+    "attention_backward_keys/32bit/d256": attention(16, 8, 8, 1),
+}
+
 # AMD's data-centre GPUs. By the compiler's report, these leave room for two waves on each SIMD.
 CDNA: Table = {
     "attention_forward/16bit": attention(128, 32, 8, 1, matrix_instr_nonkdim=16),
@@ -186,12 +192,13 @@ RDNA: Table = {
     "attention_backward_keys/16bit/d256": attention(16, 16, 8, 1),
 }
 
-TABLES = (PORTABLE, HOPPER, BLACKWELL, CDNA, RDNA)
+_FAMILIES = {"sm_90": HOPPER, "sm_1": BLACKWELL, "sm_7": TURING, "gfx9": CDNA, "gfx": RDNA}
+TABLES = (PORTABLE, *_FAMILIES.values())
 
 
 def tables_for(where: Device) -> tuple[Table, ...]:
     """The tables to search, the most specific first."""
-    for family, table in (("sm_90", HOPPER), ("sm_1", BLACKWELL), ("gfx9", CDNA), ("gfx", RDNA)):
+    for family, table in _FAMILIES.items():
         if where.arch.startswith(family):
             return table, PORTABLE
     return (PORTABLE,)

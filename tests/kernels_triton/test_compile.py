@@ -133,7 +133,7 @@ _GEMMA_270M = ARCHITECTURES["gemma3"] | dict(
 @pytest.mark.parametrize("frozen_dtype", _exhaustive_but(["int4"], ["int4", None]))
 def test_a_step_of_gemma_3_270m_compiles(apart, target, frozen_dtype):
     """A layer of each kind: with LoRA on packed rows, or else in full on plain ones."""
-    dtype, options = "float16" if target == "sm_75" else "bfloat16", dict(changes=_GEMMA_270M)
+    dtype, options = "float32" if target == "sm_75" else "bfloat16", dict(changes=_GEMMA_270M)
     if frozen_dtype:
         lora = Lora(8, 8, frozenset({"h.0.attn.c_attn.q"}))
         options |= dict(additions=Additions(lora=lora, frozen_dtype=frozen_dtype), lora_rank=8)
