@@ -67,7 +67,7 @@ class DataConfig:
 
     encoding: str | None = _data(
         None,
-        "the encoding of text files that have no byte-order mark (default: utf-8)",
+        "the encoding of text files (default: their byte-order mark's, or utf-8)",
         NOT_EMPTY,
         on_resume=_ANNOUNCE,
     )

@@ -129,7 +129,7 @@ class ConsoleMonitor(Monitor):
                     text = (
                         f"step {step}: validation loss {loss:.4f} on {record['val_pairs']:,} pairs"
                     )
-                    text += f", of which {record['val_accuracy']:.1%} are ranked rightly"
+                    text += f", with an accuracy of {record['val_accuracy']:.1%}"
                 self._result(text)
             super().replay([record])
 

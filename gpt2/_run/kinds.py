@@ -183,7 +183,7 @@ class OnPairs(OnExamples):
     def describe_loss(self, vocab_size: int) -> list[str]:
         return [
             f"DPO's, with beta {self._beta:g}; it starts at 0.69, and lower is better",
-            "a pair is ranked rightly if its chosen answer has gained on the rejected one",
+            "accuracy is the share of pairs whose chosen answer has gained on the rejected one",
         ]
 
 

@@ -58,7 +58,7 @@ def _is_of_a_familys_own_table(target, trial):
     """CI takes each family's own tiles on one of its cards. The RTX 40's are the portable ones."""
     if target == "sm_89":  # all but attention's run in the other cards' cases too
         return "attention" in trial.name and "16bit" in trial.name
-    return target in (*_IN_CI, "sm_120") and trial.name.startswith("table")
+    return target in (*_IN_CI, "sm_75", "sm_120") and trial.name.startswith("table")
 
 
 @pytest.mark.parametrize(

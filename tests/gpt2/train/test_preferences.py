@@ -176,7 +176,7 @@ def test_the_export_prefers_the_chosen_answers_in_transformers(flags, capsys):
     assert run(f"{flags} --steps 30 --batch-size 2 --out run", base=_DPO) == 0
     printed = "".join(capsys.readouterr())
     assert "[[JK<|im_end|>]]" in printed.partition("rejected:")[2]
-    assert "100.0% are ranked rightly" in printed
+    assert "with an accuracy of 100.0%" in printed
     assert json.loads(Path("run/settings.json").read_text())["dpo_beta"] == 0.1
     export("run", "exported")
 
