@@ -52,7 +52,7 @@ def _is_served(*tensors: Tensor) -> bool:
 
 @functools.cache
 def _subclass(original: Any, ours: _Forward) -> Any:
-    """It has the original's name and signature, which transformers and its Trainer read."""
+    """A subclass with our forward, and the name and signature that transformers reads."""
 
     @functools.wraps(original.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -191,7 +191,7 @@ def replace_activation(model: Any) -> int:
 
 
 def _has_plain_head(model: Any) -> bool:
-    """PEFT, quantisers and users may change the head or the loss at any time."""
+    """Whether the head and loss are still transformers' own. PEFT or a user may change them."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or head.bias is not None or not _is_served(head.weight):
         return False

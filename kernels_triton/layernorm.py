@@ -122,7 +122,7 @@ def _layernorm_backward(
 
 
 def _check_affine(sizes: Sizes, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> None:
-    """They have the rows' type, or both are fp32."""
+    """Check that the weight and bias have the rows' type, or are both fp32."""
     sizes.check(
         torch.float32 if weight.dtype == torch.float32 else dtype, weight_C=weight, bias_C=bias
     )

@@ -212,7 +212,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float | None = None) 
 
 
 def _rows_to_normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[int, int]:
-    """How many there are, and their width."""
+    """The number of rows that a norm takes x to have, and their width."""
     require_served(x=x, weight=weight, bias=bias)
     given = [vector for vector in (weight, bias) if vector is not None]
     axes = given[0].ndim if given else 1
@@ -225,7 +225,7 @@ def _rows_to_normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None) ->
 def _widened_on_a_gpu(
     function: Callable[..., Tensor], dtype: torch.dtype, x: Tensor, *rest: Any
 ) -> Tensor:
-    """As PyTorch's own layer norm is."""
+    """Under autocast on a GPU, compute in fp32, as PyTorch's own layer norm does."""
     return function(*autocast_to(torch.float32, x, *rest)) if x.is_cuda else function(x, *rest)
 
 
@@ -265,7 +265,7 @@ def _reduced(losses: Tensor, targets_N: Tensor, shape: torch.Size, reduction: st
 
 
 def _weighted(losses_N: Tensor, weights: Tensor | None, targets: Tensor) -> Tensor:
-    """The backward kernel takes a gradient for each loss, so autograd hands it the weights."""
+    """Multiply the losses by their weights, which autograd then hands to the backward kernel."""
     if weights is None:
         return losses_N
     if weights.shape != targets.shape:

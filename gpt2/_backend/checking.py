@@ -97,7 +97,7 @@ def _describe(argument: Any) -> str:
 
 
 def versions() -> dict[str, Any]:
-    """All but the card and the shapes that decides which machine code the kernels run."""
+    """The versions and tuned tiles that, with the card and the shapes, decide the machine code."""
     return {
         "versions": f"torch {torch.__version__}, {tiles.fingerprint()}",
         "toolkit": torch.version.hip or torch.version.cuda,

@@ -37,7 +37,7 @@ class Ledger:
         return Backend(cast(Kernels, self), "plan", "nothing", dtype)
 
     def in_place_of(self, backend: Backend) -> Backend:
-        """A backend on which a model is built exactly as on this one."""
+        """A copy of `backend` whose allocations go to this ledger."""
         return dataclasses.replace(backend, kernels=cast(Kernels, self))
 
     def take(self) -> int:

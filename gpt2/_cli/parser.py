@@ -63,7 +63,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_sampling_flags(self, defaults: dict[str, Any], without: Sequence[str] = ()) -> None:
-        """Add the flags of SampleConfig. One that is not given is left to the model, if it says."""
+        """Add the flags of SampleConfig. One that is not given takes the model's own default."""
         for name, declared in settings_of(SampleConfig).items():
             if name not in without:
                 shown = dataclasses.replace(declared, default=defaults.get(name, declared.default))

@@ -32,7 +32,7 @@ def are_answers(path: Path) -> bool:
 def questions_in(
     model: LoadedModel, opener: Opener, patterns: Sequence[str], limit: int | None
 ) -> list[Question]:
-    """Those that have an answer. Scoring their loss has already said what is left out of them."""
+    """The questions that have an answer. What is left out was reported with their loss."""
     with without_notices():
         found = [each for pattern in patterns for each in record_files.files_of(pattern, opener)]
         found = [each for each in found if each[2] == "validation"] or found

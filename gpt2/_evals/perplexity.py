@@ -21,7 +21,7 @@ from gpt2.errors import UserError
 
 
 def bits_per_byte(loss: float, tokens: int, text_bytes: float) -> float:
-    """From a mean loss in nats a token. It is NaN if the bytes are not known, or are none."""
+    """Convert a mean loss in nats a token to bits a byte, or to NaN if no bytes are known."""
     return loss * tokens / math.log(2) / text_bytes if text_bytes else math.nan
 
 
@@ -34,7 +34,7 @@ class ByteCounter:
         self._has_failed = False
 
     def count(self, arrays_of_ids: Iterable[NDArray[Any]]) -> float:
-        """NaN if there is no tokenizer for these ids, as a run on token files may have none."""
+        """The bytes that these ids stand for, or NaN for token files that have no tokenizer."""
         total = 0.0
         for ids in arrays_of_ids:
             tokens, counts = np.unique(ids, return_counts=True)

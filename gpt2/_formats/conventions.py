@@ -31,7 +31,7 @@ class Conventions:
 
 
 def conventions_of(tokenizer: Tokenizer, stored: dict[str, Any]) -> Conventions:
-    """`stored` is the content of the model's generation_config.json."""
+    """Read a model's conventions from its tokenizer and its `stored` generation_config.json."""
     template, special = ChatTemplate(tokenizer), tokenizer.special_ids
     ends = [tokenizer.end_of_text]
     if not template.is_plain:

@@ -55,7 +55,7 @@ def _is_each_nth(marks: list[bool], period: int) -> bool:
 
 
 def _window_period(config: ModelConfig) -> int | None:
-    """n, if just each nth layer has no sliding window."""
+    """The n for which exactly every nth layer has no sliding window, or None."""
     is_whole = [config.window_of(layer) is None for layer in range(config.n_layer)]
     period = [*is_whole, True].index(True) + 1
     return period if _is_each_nth(is_whole, period) else None

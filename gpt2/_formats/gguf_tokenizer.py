@@ -101,7 +101,7 @@ def _is_sentencepiece(described: dict[str, Any]) -> bool:
 
 
 def _scores(model: dict[str, Any], tokens: list[str]) -> list[float]:
-    """The earlier a merge, the higher the score of the token that it makes."""
+    """Each token's score for llama.cpp, which is higher the earlier the merge that makes it."""
     ranks = {
         left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))
     }
@@ -118,7 +118,10 @@ def _scores(model: dict[str, Any], tokens: list[str]) -> list[float]:
 
 
 def _adds_spaces(tokenizer: Tokenizer, whole: Any, has_template: bool) -> bool:
-    """llama.cpp puts a space both before a text and after each special token, or else nowhere."""
+    """Whether llama.cpp should add spaces as SentencePiece does.
+
+    llama.cpp puts a space both before a text and after each special token, or else nowhere.
+    """
     end = tokenizer.decode([tokenizer.end_of_text])
     at_start = whole.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE)
     after_special = whole.encode(f"{end}a", add_special_tokens=False).tokens[1].startswith(SPACE)

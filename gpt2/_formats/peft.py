@@ -96,7 +96,7 @@ def _by_token(config: ModelConfig) -> dict[str, Spec]:
 
 
 def _rows_tensor(module: str) -> str:
-    """In spite of its name, this holds the tokens' whole rows, and not their change."""
+    """PEFT's name for the trained tokens' rows. It says "delta", but they are whole rows."""
     return f"base_model.model.{module}.token_adapter.trainable_tokens_delta"
 
 

@@ -276,7 +276,7 @@ def content_of(folder: Path) -> Content | None:
 
 
 def warn_of_hidden_run(folder: Path) -> None:
-    """For a folder of weights in Hugging Face's formats, into which someone has trained."""
+    """Warn if a folder of Hugging Face's weights also holds a run, which `--model` ignores."""
     if newest := RunFolder(folder).newest_checkpoint_path():
         log.warning(
             "%s holds both a model and a run, and it is the model that is used. For the trained "

@@ -60,7 +60,7 @@ class ModelSource:
 
     @staticmethod
     def of(checkpoint: Checkpoint, base_model: str | None = None) -> "ModelSource":
-        """`base_model` is one more place in which to look for the checkpoint's base."""
+        """The model in a checkpoint. `base_model` is one more place to look for its base."""
         saved, folder = checkpoint.manifest, checkpoint.folder
         base_model = base_model or saved.settings.get("base_model")
         base = None if saved.base is None else _once(find_base, saved.base, folder, base_model)
@@ -137,7 +137,7 @@ def _once(function: Callable[..., _T], *arguments: object) -> Callable[[], _T]:
 
 
 def open_model(name: str, base_model: str | None = None) -> ModelSource:
-    """`base_model` takes the place of the base that adapters name."""
+    """Open what `--model` names. `base_model` takes the place of the base that adapters name."""
     source = _open(name, base_model)
     if base_model and source.base is None:
         log.warning("--base-model has no effect: %s is a whole model.", name)
@@ -246,7 +246,7 @@ def _named_base(stored: dict[str, Any]) -> ModelSource:
 
 
 def _base_of_adapters(source: Path | str, stored: dict[str, Any], weights: Path) -> ModelSource:
-    """As in transformers, whole weights that lie beside the adapters are their base."""
+    """Open the adapters' base: any whole weights beside them, or else the model that they name."""
     if huggingface.is_folder_of_weights(source):
         return _whole_model(source, generation_config=None)
     remedy = "--base-model names another"

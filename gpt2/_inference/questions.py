@@ -46,7 +46,9 @@ def _with_answer_as_text(record: dict[str, Any], form: Form) -> dict[str, Any]:
 
 
 class QuestionReader:
-    """`uses_template` says whether a lone question goes through the chat template, as chats do.
+    """Reads the records of files as prompts for a model.
+
+    `uses_template` says whether a lone question goes through the chat template, as chats do.
 
     With None it does, unless it is a record's "text", which a model continues as in training.
     """
@@ -84,7 +86,7 @@ class QuestionReader:
         return questions
 
     def _records(self, path: Path, name: str) -> Iterator[Record]:
-        """In a plain text file, each line is a question. Excel's have a header, and tabs."""
+        """A file's records. Each line of a .txt is a question, unless it has a header and tabs."""
         is_named = self._config.prompt_field or self._opener.how.is_field_named
         with files.reading(path), path.open("rb") as file:
             if name.lower().endswith(".txt") and not is_named:
@@ -159,7 +161,9 @@ def line_of(record: dict[str, Any]) -> bytes:
 
 
 class AnswerFile:
-    """Has a line for each of the first `done` records. `origin` says what makes their answers.
+    """The file that `gpt2 generate` writes, which a later call can continue.
+
+    Has a line for each of the first `done` records. `origin` says what makes their answers.
 
     A hidden file beside it keeps that origin, so that no two models' answers are ever mixed.
     """

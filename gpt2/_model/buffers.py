@@ -45,7 +45,7 @@ class Buffers:
         self._constants: dict[str, Array] = {}
 
     def build(self, make_layers: Callable[[], _Layers]) -> _Layers:
-        """Call `make_layers` once to hear its claims, and then again to give it real arrays."""
+        """Call `make_layers` once to measure its scratch, and again to give it real arrays."""
         make_layers()
         self._is_measuring = False
         for name, (size, dtype) in self._claims.items():
@@ -53,13 +53,13 @@ class Buffers:
         return make_layers()
 
     def activation(self, name: str, cost: Cost, *shape: int, float32: bool = False) -> Array:
-        """For values that backward needs. It is shared if they will be recomputed."""
+        """An array for values that backward needs. Layers share it if they will be recomputed."""
         if cost not in _KEPT[self.recompute]:
             return self.scratch(name, *shape, float32=float32)
         return self._new(shape, self._dtype(float32))
 
     def scratch(self, name: str, *shape: int, float32: bool = False) -> Array:
-        """For values that are no longer needed when the next layer writes to this name."""
+        """An array that layers share. Its values last until the next one writes to this name."""
         size, dtype = math.prod(shape), self._dtype(float32)
         largest, claimed_dtype = self._claims.get(name, (0, dtype))
         if dtype != claimed_dtype:

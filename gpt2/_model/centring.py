@@ -88,7 +88,10 @@ class CentredParameters(Parameters):
         super().finish_update()
 
     def _centre_and_round(self) -> None:
-        """Any row near the mean will do, so the rows that ZeRO has cut are left out of it."""
+        """Subtract the mean row from the master weights, and round the result to 16 bits.
+
+        Any row near the mean will do, so the rows that ZeRO has cut are left out of it.
+        """
         if len(self._whole_rows_NC):
             self._kernels.bias_backward(self.mean_C, self._whole_rows_NC, accumulate=False)  # sums
         else:
@@ -125,7 +128,7 @@ def restore_logits(logits_NV: NDArray[Any], normed_NC: Array, parameters: Parame
 def restore_input_gradient(
     dnormed_NC: Array, dlogits_NV: NDArray[Any], parameters: Parameters
 ) -> None:
-    """Add what goes back through the mean row. It is 0 for cross-entropy, which ignores that."""
+    """Add the gradient through the mean row. For cross-entropy that is 0, so it needs no call."""
     if parameters.mean_C is not None:
         kernels = parameters.backend.kernels
         through_mean_NC = np.outer(dlogits_NV.sum(1), kernels.download(parameters.mean_C))

@@ -26,7 +26,7 @@ _FED_OVER_PREFILLED = 2  # a token takes longer if it is fed alone, by at least 
 
 @dataclass(frozen=True)
 class _NextToken:
-    """The cache as one new token in each of its first rows uses it."""
+    """The KV cache while decoding, when each of its first rows gets one new token."""
 
     kernels: Kernels
     keys_and_values: dict[str, Array]  # by the name of each attention layer, as (B, H, 2, S, D)
@@ -95,7 +95,7 @@ class Decoder:
         self._layers_by_size = {batch: self._layers}
 
     def start(self, prompts: Sequence[Sequence[int]], *, reuse_cache: bool = False) -> None:
-        """Begin a sequence with each prompt. `reuse_cache` spares one prompt its known start."""
+        """Begin a sequence with each prompt. `reuse_cache` skips a lone prompt's cached prefix."""
         if not all(0 < len(prompt) <= self.window for prompt in prompts):
             raise ValueError(f"a prompt does not fit a window of {self.window}")
         if reuse_cache:
@@ -123,7 +123,10 @@ class Decoder:
         self._seen_BS[target] = self._seen_BS[source]
 
     def _layers_for(self, rows: int) -> _Layers:
-        """A CPU pays for each row. A GPU pays for each size's graph, so it keeps a few sizes."""
+        """The layers that decode this many rows at once.
+
+        A CPU pays for each row. A GPU pays for each size's graph, so it keeps a few sizes.
+        """
         size = rows
         if not self.model.backend.is_on_host:
             size = min(1 << (rows - 1).bit_length(), self.batch)
@@ -249,7 +252,7 @@ class _Pass:
         self._lse_1HM = zeros((1, H * G, M), model.backend.full_dtype)
 
     def _padded(self, values: Sequence[int], filler: int) -> NDArray[Any]:
-        """A GPU compiles kernels for each length, so it gets only a few lengths."""
+        """Pad the values to one of a few lengths on a GPU, which compiles kernels for each."""
         missing = 0 if self._model.backend.is_on_host else padded_length(len(values)) - len(values)
         return np.array([*values, *[filler] * missing], np.int32)
 
@@ -259,7 +262,10 @@ class _Pass:
         return array
 
     def run(self) -> None:
-        """Each token is a row of the batch, since together they may be longer than the context."""
+        """Run the forward pass that fills the cache.
+
+        Each token is a row of the batch, since together they may be longer than the context.
+        """
         tokens_N, positions_N = self._padded(self._tokens, 0), self._padded(self._positions, 0)
         network = self._model.for_inference(len(tokens_N), 1, self)
         network.set_tokens(tokens_N[:, None], positions_N[:, None])

@@ -24,7 +24,7 @@ class Part:
 
 
 def parts_of(weight: Spec, config: ModelConfig) -> list[Part]:
-    """Where we join several of transformers' layers into one, each of those is a part."""
+    """A weight's parts, which get an adapter each. They are transformers' layers that it joins."""
     if not weight.name.startswith("h.") or len(weight.shape) != 2 or is_adapter(weight):
         return []
     layer, counts = weight.name.removesuffix(".weight"), {"": weight.stacked}
@@ -59,7 +59,7 @@ class Lora:
         return [part for part in parts_of(weight, config) if part.name in self.targets]
 
     def declare(self, weight: Spec, part: Part) -> tuple[Spec, Spec]:
-        """A and B. Tensor-parallel ranks divide the one that has the weight's divided axis."""
+        """Declare A and B. Tensor-parallel ranks divide the one with the weight's divided axis."""
         inputs, outputs = weight.shape[1], part.rows.stop - part.rows.start
         std = (3 * inputs) ** -0.5  # that of PEFT's uniform values
         divides_inputs = weight.axis == 1

@@ -236,7 +236,7 @@ class Parameters:
                 self._arriving[bucket] = self._mesh.data.start_gather(bucket.values)
 
     def wait_for(self, *modules: str) -> None:
-        """Call it before using these modules' weights. Later ones go on arriving meanwhile."""
+        """Wait until ZeRO has gathered these modules' weights. Later ones go on arriving."""
         if sharded := [x for module in modules for x in self._sharded.get(module, ())]:
             self._mesh.data.between_graphs(functools.partial(self._wait_now, sharded))
 

@@ -29,7 +29,7 @@ class OuterOptimizer:
         self.is_in_round = True
 
     def end_round(self) -> None:
-        """The changes travel in bf16. They are held where the gradients were."""
+        """Average the replicas' changes, in bf16 and in the gradients' memory, and apply them."""
         kernels, beta, lr = self._model.kernels, self._config.outer_momentum, self._config.outer_lr
         waits = []
         for bucket in self._buckets:

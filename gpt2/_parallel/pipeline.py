@@ -151,7 +151,7 @@ class PipelineStep(Step):
         count = in_flight(pipeline.rank, pipeline.size, shape.micro_batches)
 
         def make_slots(setup: LayerSetup) -> list[Stage]:
-            """Each micro-batch in flight has activations and masks. They share the scratch."""
+            """Give each micro-batch in flight its own activations and masks, and shared scratch."""
             return [Stage(model.mesh, dataclasses.replace(setup)) for _ in range(count)]
 
         # The last stage has only one slot, so the loss is always that of the first.
@@ -161,7 +161,7 @@ class PipelineStep(Step):
         self._backward = model.captured(Transformer.backward)
 
     def _compute_gradients(self, batch: Batch, loss: Loss | None) -> None:
-        """Between two moves, the result of the first leaves as the input of the second arrives."""
+        """Run this stage's 1F1B schedule. Each result is sent as the next input is received."""
         mesh, size = self.model.mesh, self.shape.batch_size
         if (count := batch.count(size)) > self.shape.micro_batches:
             raise UserError("a pipeline takes at most --total-batch-size tokens in a step")

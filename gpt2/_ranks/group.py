@@ -167,7 +167,10 @@ class Group:
         return torch.tensor(values, device="cuda" if on_gpu else "cpu")
 
     def greet_neighbours(self) -> None:
-        """NCCL connects two ranks at their first message, and blocks unless both mean the same."""
+        """Connect to the ranks before and after this one.
+
+        NCCL connects two ranks at their first message, and blocks unless both mean the same.
+        """
         if self.handle is not None:
             peers = [peer for peer in (self.rank - 1, self.rank + 1) if 0 <= peer < self.size]
             sends = [(self._placed(np.zeros(1)), peer) for peer in peers]

@@ -124,7 +124,7 @@ class World:
 
     @contextlib.contextmanager
     def failing_alone(self) -> Iterator[None]:
-        """For work on the devices, from inside which the other ranks cannot be told of an error.
+        """Guard work on the devices, during which the other ranks cannot be told of an error.
 
         This rank then exits at once, and the others notice that, instead of waiting for it.
         """
@@ -164,7 +164,7 @@ class World:
 
 @contextlib.contextmanager
 def _announcing_a_long_wait(launch: Launch) -> Iterator[None]:
-    """The notice has the level of an error, since ranks after the first print nothing less."""
+    """Say so if joining takes long. It is logged as an error, which every rank prints."""
     notice = (
         f"This is rank {launch.rank} of {launch.size}, and it is still waiting for the others to "
         f"meet at {launch.address}:{launch.port}."

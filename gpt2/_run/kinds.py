@@ -199,7 +199,7 @@ def kind_of_run(config: TrainConfig, saved: DataState | None = None) -> DataKind
 def read_kind(
     config: TrainConfig, saved: DataState | None, opener: Opener, seq_len: int, context: int
 ) -> OnText:
-    """Text is opened later. Examples and pairs are read now, since they decide the defaults."""
+    """Make the run's kind. Examples and pairs are read now, since they decide the defaults."""
     name = kind_of_run(config, saved)
     if name == "text":
         return OnText(opener.tokenizer, seq_len)

@@ -88,7 +88,7 @@ class RunPlan:
 
     @property
     def examples(self) -> Examples | None:
-        """They are None unless the data is questions or chats."""
+        """The run's examples, or None unless the data is questions or chats."""
         return self.kind.examples
 
     @property

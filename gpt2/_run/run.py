@@ -195,7 +195,7 @@ class _QueuedStep:
 
 
 def _mean_of(reports: Sequence[UpdateReport], weights: Sequence[int]) -> UpdateReport:
-    """One step of all the replicas. If one of them has skipped it, the rest is that one's."""
+    """The replicas' weighted mean loss and norm. The step counts as skipped if any skipped it."""
     pairs = list(zip(reports, weights, strict=True))
     return dataclasses.replace(
         min(reports, key=lambda report: report.applied),
@@ -255,7 +255,7 @@ class StepLog:
             self._record(step, report, step.after.seconds_since(step.before))
 
     def read_round(self, own_rows: int) -> float:
-        """After the outer step. Returns the share of the round's time that went to it."""
+        """Record a round of local steps, and return the outer step's share of its time."""
         steps, mesh = list(self._unread), self._model.mesh
         self.restart_clock()
         own = [UpdateReport.of(step.after.values()) for step in steps]

@@ -206,7 +206,10 @@ def _check(subject: _Subject, backend: Backend) -> bool:
 
 
 def _lively_weights(spec: Spec) -> NDArray[Any]:
-    """Real starting weights would hide faults: biases are zero, and attention is almost uniform."""
+    """Random weights that are large enough to show a kernel's faults.
+
+    Real starting weights would hide faults: biases are zero, and attention is almost uniform.
+    """
     values = np.random.default_rng(zlib.crc32(spec.name.encode())).random(spec.shape, np.float32)
     std = spec.shape[-1] ** -0.5 if spec.decays else 0.2
     return (values - 0.5) * (std * math.sqrt(12)) + spec.mean
@@ -276,7 +279,7 @@ def _batch(subject: _Subject, shape: StepShape, seed: int) -> Batch:
 
 
 def _score_at_full_vocabulary(subject: _Subject, backend: Backend) -> None:
-    """The kernels that read logits are compiled for one size of vocabulary."""
+    """Check the kernels that read logits at the real vocabulary, for which they are compiled."""
     kernels, V, N, rng = backend.kernels, subject.vocab_size, 4, np.random.default_rng(0)
 
     def array(values: NDArray[Any], dtype: str = "float32") -> Array:

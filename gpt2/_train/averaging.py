@@ -11,7 +11,7 @@ from gpt2._model.model import Model
 
 
 class MovingAverage:
-    """Where there are several ranks, all of them make the same calls."""
+    """Keeps the average beside the latest weights. All ranks make the same calls."""
 
     def __init__(self, model: Model, decay: float) -> None:
         self._kernels, self._parameters, self._decay = model.kernels, model.parameters, decay

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """A pattern names a weight, or a module with all that is in it."""
+    """Whether a pattern names this weight, or a module that holds it."""
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
 
 
@@ -44,7 +44,7 @@ def check_freezing(config: TrainConfig, model: ModelConfig) -> None:
 
 
 def lora_for(config: TrainConfig, model: ModelConfig, source: ModelSource) -> Lora | None:
-    """The adapters that the flags ask for. Any of this rank that the source has are the default."""
+    """The adapters that the flags ask for. The source's own are the default, at the same rank."""
     if not config.lora_rank:
         return None
     if config.lora_rank > model.n_embd:

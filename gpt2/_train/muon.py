@@ -57,7 +57,7 @@ class Message(NamedTuple):
 
 @dataclass
 class MatrixBatch:
-    """This rank's view of a batch.
+    """Matrices of one shape that are orthogonalised together, as this rank sees them.
 
     Its buffer has the matrices that this rank owns, and after them its pieces of the others.
     """
@@ -145,7 +145,7 @@ def _batch_of(
 def _pieces_of(
     matrix: _Matrix, holders: list[_Holder], mesh: Mesh
 ) -> Iterator[tuple[_Holder, slice]]:
-    """Those of the holders that update some of the matrix, and where that lies in their buckets."""
+    """Each holder that updates some of the matrix, with the place of that piece in its bucket."""
     for holder in holders:
         start, stop = matrix.place.start, matrix.place.stop
         if matrix.bucket.group.is_sharded:
@@ -215,7 +215,7 @@ class Muon:
         arrived[...] = side_by_side
 
     def _iterate(self, x_KRC: Array, other_KRC: Array, work_2KSS: Array) -> None:
-        """Each of the six calls writes to the other array, so the result ends up in `x_KRC`."""
+        """Orthogonalise `x_KRC` in place. The six calls alternate between it and `other_KRC`."""
         self.kernels.normalize_matrices(other_KRC, x_KRC, eps=_LEAST_NORM)
         source, target = other_KRC, x_KRC
         for _ in range(_NEWTON_SCHULZ_STEPS):

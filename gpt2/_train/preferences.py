@@ -35,7 +35,10 @@ class Pairs(NamedTuple):
 
 
 def pairs_in(batch: Batch, losses_N: NDArray[Any]) -> Pairs:
-    """`losses_N` has the cross-entropy of every position. Two rows may hold the same pair."""
+    """Find a batch's pairs, and their preferences from the cross-entropy of each position.
+
+    Two rows may hold the same pair.
+    """
     assert batch.pairs_BT is not None
     is_scored_BT = batch.targets_BT != IGNORED
     marks_N, rows_N = batch.pairs_BT[is_scored_BT], np.nonzero(is_scored_BT)[0]

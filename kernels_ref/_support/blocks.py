@@ -109,7 +109,7 @@ def column_sums(x_NC: Array) -> Array:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """As on a GPU, overflow gives inf and NaN without a warning. The optimizer looks for them."""
+    """Let overflow give inf and NaN with no warning, as on a GPU. The optimizer looks for them."""
     with np.errstate(all="ignore"):  # which also restores the buffer's size
         np.setbufsize(1024)  # NumPy copies rows that are much shorter than it, to broadcast
         yield
@@ -168,5 +168,5 @@ def _threads() -> int:
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a forked child inherits no threads."""
+    """This process's threads. A forked child inherits none, and so gets a pool of its own."""
     return ThreadPoolExecutor(_MAX_THREADS - 1, "kernels_ref")

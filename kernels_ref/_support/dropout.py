@@ -28,7 +28,7 @@ def _hashed(bits: Array) -> Array:
 
 
 def is_kept(seeds: Array, lines: Array, columns: Array, rate: float) -> Array:
-    """The three arrays of integers are broadcast against each other."""
+    """Whether dropout keeps each element. The three arrays of integers are broadcast together."""
     if not 0 <= rate < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {rate}")
     line_bits = _hashed(seeds.astype(np.uint32) + lines.astype(np.uint32) * _GOLDEN)

@@ -17,7 +17,7 @@ _DEGREES = {4: 9, 8: 22}  # by the bytes of a float
 
 @functools.cache
 def _coefficients(degree: int) -> list[float]:
-    """The highest first."""
+    """The coefficients of a polynomial fitted to the normal tail, the highest power first."""
 
     def factors(points: Array) -> Array:
         sizes = _KNEE * (1 - points) / (1 + points)

@@ -101,7 +101,7 @@ class _Batch:
         self, index: int, gradient: Tensor, lr_1: Tensor, plan_3: Tensor, settings: "Settings",
         is_lamb: bool,
     ) -> None:  # fmt: skip
-        """By the trainer's kernels: on a CPU, and for weights that are not contiguous."""
+        """Update one tensor with the trainer's kernels: on a CPU, or if it is not contiguous."""
         kernels, weights, (_, beta1, beta2, eps, decay) = (
             self._kernels,
             self._weights[index],
@@ -146,7 +146,7 @@ class AdamLike(WideOptimizer):
                 raise ValueError(f"{name}=True is not supported: use torch.optim.AdamW")
 
     def _where_all_lie(self, live: list[list[Tensor]]) -> list[Any]:
-        """It changes if a parameter gains or loses its gradient, or any tensor is replaced."""
+        """The addresses of all parameters and their state, which show if any has been replaced."""
         places: list[Any] = []
         for parameters in live:
             places.append(len(parameters))

@@ -11,7 +11,7 @@ from kernels_triton._torch.serving import Server, wide_type
 
 @inner
 def checked_targets(targets_N: Tensor, classes: int, ignore_index: int) -> Tensor:
-    """As int32. The kernels would ignore any target that is no class, and so hide a mistake."""
+    """The targets as int32. One that is no class is refused, since the kernels would ignore it."""
     targets_N = targets_N.long()
     ignored_N = targets_N == ignore_index
     fine_N = ignored_N | ((targets_N >= 0) & (targets_N < classes))

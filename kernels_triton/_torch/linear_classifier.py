@@ -27,7 +27,7 @@ def _lift(dtype: torch.dtype) -> float:
 def _empty_gradients(
     x_NC: Tensor, weight_VC: Tensor, with_dx: bool, with_dweight: bool
 ) -> tuple[Tensor, Tensor]:
-    """An operator cannot return None, so one that is not wanted has no elements."""
+    """Allocate dx and dweight. An operator cannot return None, so an unwanted one is empty."""
     dweight_VC = x_NC.new_empty(weight_VC.shape if with_dweight else 0, dtype=wide_type(x_NC.dtype))
     return x_NC.new_empty(x_NC.shape if with_dx else 0), dweight_VC
 
@@ -35,7 +35,7 @@ def _empty_gradients(
 def _weight_gradient(
     kernels: Server, dweight_VC: Tensor, dlogits_NV: Tensor, x_NC: Tensor, accumulate: bool
 ) -> None:
-    """The sum is lifted and not yet averaged, so fp16 cannot hold it, whatever the loss scale."""
+    """dweight = dlogits.T @ x, never summed in fp16: it is scaled up, and not yet averaged."""
     wide = kernels.sums_in_fp16
     size = _WIDENED_ROWS if wide else len(x_NC)
     for start in range(0, len(x_NC), size):

@@ -38,7 +38,7 @@ def _own_part(whole: Tensor, like: Any) -> Tensor:
 
 
 def _orthogonalised(x_KRC: Tensor, group: Group) -> Tensor:
-    """In bf16 on a GPU that has it, as PyTorch's is, and otherwise at full width."""
+    """Newton-Schulz's result, in bf16 on a GPU that has it, as PyTorch's Muon computes it."""
     if x_KRC.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         x_KRC = x_KRC.bfloat16()
     kernels, (K, R, C), (a, b, c) = Server(x_KRC), x_KRC.shape, group["ns_coefficients"]
@@ -87,7 +87,7 @@ class MuonLike(WideOptimizer):
             self._update(parameters, group)
 
     def _update(self, parameters: list[Tensor], group: Group) -> None:
-        """Each `_foreach` call is one launch for all the matrices."""
+        """Update matrices of one shape. Each `_foreach` call is one launch for all of them."""
         states = list(map(self._state_of, parameters))
         buffers = [state["momentum_buffer"] for state in states]
         momenta = list(map(local, buffers))

@@ -97,7 +97,7 @@ class WideOptimizer(torch.optim.Optimizer):
         return local(gradient)
 
     def _state_of(self, parameter: Tensor) -> State:
-        """Contiguous, wide and on the parameter's device, wherever it was loaded from."""
+        """A parameter's state, made contiguous, wide and local to its device after any loading."""
         state: State = self.state[parameter]
         wide, in_order = wide_type(parameter.dtype), torch.contiguous_format
         for name in self._MOMENTS:

@@ -11,7 +11,7 @@ from kernels_triton._torch.serving import Server
 
 @inner
 def rotated(x_BTHD: Tensor, turns_2SR: Tensor, backward: bool) -> Tensor:
-    """The table has a line for each time, or one for each time of each row."""
+    """A rotated copy of x. The table has a line for each time, or for each time of each row."""
     kernels, (B, T) = Server(x_BTHD), x_BTHD.shape[:2]
     out_BTHD, positions_BT = kernels.empty(*x_BTHD.shape).copy_(x_BTHD), None
     if turns_2SR.shape[1] != T:

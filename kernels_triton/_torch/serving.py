@@ -22,7 +22,7 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
-    """That of statistics, losses and moments."""
+    """The type of statistics, losses and moments for tensors of this type."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -78,18 +78,18 @@ class Server:
         return not device.blas_widens(self.device, self.dtype)
 
     def take(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
-        """As a kernel wants it. That may be the very memory, so only read it."""
+        """The tensor, contiguous and in the kernels' type. It may be no copy, so only read it."""
         return tensor.detach().to(self.wide if wide else self.dtype).contiguous()
 
     def empty(self, *shape: int, wide: bool = False) -> Tensor:
         return torch.empty(shape, dtype=self.wide if wide else self.dtype, device=self.device)
 
     def scalar(self, value: float) -> Tensor:
-        """Filled on the device, since a copy from the host would wait for it."""
+        """A tensor of one number, filled on the device, since a copy would make the host wait."""
         return self.empty(1, wide=True).fill_(value)
 
     def on_its_device(self) -> contextlib.AbstractContextManager[Any]:
-        """Triton launches on the current GPU."""
+        """Make the tensors' GPU the current one, since that is where Triton launches."""
         if self.device.type == "cuda":
             return torch.cuda.device(self.device)
         return contextlib.nullcontext()

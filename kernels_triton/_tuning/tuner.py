@@ -107,7 +107,10 @@ class _Check:
         self.comparison = Comparison(self.workload.arguments, getattr(reference, function))
 
     def problem(self) -> str | None:
-        """A full GPU shows races. But only few programs make a persistent kernel's loop turn."""
+        """What is wrong with the tile's results, or None.
+
+        A full GPU shows races. But only few programs make a persistent kernel's loop turn.
+        """
         problem = self.comparison.problem(self._launch)
         with device.pretending(processors=1):
             return problem or self.comparison.problem(self._launch, twice=False)

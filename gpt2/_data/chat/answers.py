@@ -144,7 +144,7 @@ class AnswerFinder:
         return text, slice(len(prompt), len(text))
 
     def _is_read(self, key: str) -> bool:
-        """Whether the messages' `key` changes the text. Its value may stand there by chance."""
+        """Whether the template reads this key of the messages: the text changes without it."""
         if key != "content":
             without = [{k: x for k, x in each.items() if k != key} for each in self.messages]
             with contextlib.suppress(UserError):  # a template that fails without it needs it

@@ -59,7 +59,7 @@ def _warn_of_overlap(inputs: list[Input], validation: list[Example]) -> None:
 
 
 def _held_out_marks(marks: list[int]) -> set[int]:
-    """The lowest marks, which up to a tenth of the examples have."""
+    """The lowest checksums, as many as belong to at most a tenth of the examples."""
     room, held = min(len(marks) // 10, MOST_HELD_OUT), set()
     for mark, count in sorted(Counter(marks).items()):
         if count <= room:

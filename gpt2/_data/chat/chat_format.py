@@ -135,7 +135,7 @@ class ChatFormat:
         self.any_marked = re.compile(f"{self._mark}(?:{self._special.pattern})")
 
     def guarded(self, value: Any, is_answer: bool = False) -> Any:
-        """A message or a variable in which special tokens are broken up, to get no marker."""
+        """Break up the special tokens that a message spells out, so that they stay plain text."""
 
         def split(found: re.Match[str]) -> str:
             gets_its_id = is_answer and found[0] not in self.reserved
@@ -147,7 +147,7 @@ class ChatFormat:
         return [self.guarded(dict(each), each.get("role") == "assistant") for each in messages]
 
     def marked(self, guarded_text: str) -> str:
-        """The text with the marker before each whole special token, and the others mended."""
+        """Put the marker before each whole special token, and rejoin those that were broken up."""
         text = self._special.sub(lambda found: self._mark + found[0], guarded_text)
         return text.replace(self._split, "")
 

@@ -190,7 +190,7 @@ class Fields:
             self._left = {name: _without_nulls(value) for name, value in record.items()}
 
     def _key(self, name: str) -> str:
-        """A spreadsheet's columns often start with a capital."""
+        """The record's key for this name, in any case: a spreadsheet's often has a capital."""
         matching = (key for key in self._left if key.casefold() == name.casefold())
         return name if name in self._left else next(matching, name)
 
@@ -338,7 +338,7 @@ def _count_shared(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
 
 
 def _split_off_question(chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
-    """What two whole chats or two texts share, which is None if nothing, and the rest of each."""
+    """Split two chats or texts into their shared start, or None, and the rest of each."""
     shared: Any = None
     if isinstance(chosen, list) and isinstance(rejected, list):
         shared = chosen[: _count_shared(chosen, rejected)]

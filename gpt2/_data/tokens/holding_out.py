@@ -183,7 +183,7 @@ def joined(parts: Sequence[Shard], name: str) -> Shard:
 
 
 class Feed:
-    """A run has one feed, or with `--data-weights` one for each input.
+    """One stream of training rows. A run has one, or with `--data-weights` one for each input.
 
     `own_validation` is validation data that came with the corpus, as a named dataset's does.
     `share_to_hold_out` is this feed's share of the limit on held-out tokens, or 0 to hold none out.

@@ -39,7 +39,7 @@ def anchored(pattern: str) -> str:
 
 @contextlib.contextmanager
 def without_notices() -> Iterator[None]:
-    """For a first look at data that will be opened again, so that nothing is said twice."""
+    """Silence the data's warnings during a first look, since opening it again will give them."""
     logger = logging.getLogger("gpt2._data")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -98,7 +98,10 @@ class Output:
 
 
 class Copies:
-    """All ranks make one, before rank 0 looks into its folder, and call its methods together."""
+    """Keeps a copy of the run's folder on each node that cannot see rank 0's.
+
+    All ranks make one, before rank 0 looks into its folder, and call its methods together.
+    """
 
     def __init__(self, world: World, folder: RunFolder, stack: contextlib.ExitStack) -> None:
         self._world, self._folder = world, folder
@@ -116,7 +119,7 @@ class Copies:
         self._are_needed = world.any(self._keeps and not world.leads)
 
     def _agree_on_the_run(self) -> None:
-        """Most folders that have a checkpoint decide which run this is."""
+        """Find the run that most nodes hold, and bring its newest checkpoint to the others."""
         world, folder, own_id, step = self._world, self._folder, None, 0
         if self._keeps and folder.has_checkpoints:
             # The first step's line has its seconds to many digits, so only a copy has the same.
@@ -147,7 +150,7 @@ class Copies:
 
     @contextlib.contextmanager
     def _as_keeper(self) -> Iterator[bool]:
-        """A copy that cannot be written does not stop the job. Rank 0's folder is no copy."""
+        """Yield whether this rank keeps a copy. A failed write stops the job only on rank 0."""
         try:
             yield self._keeps
         except (UserError, OSError) as error:

@@ -48,7 +48,7 @@ def _with_rule(rule: OnResume) -> set[str]:
 
 
 def _saved_settings(folder: RunFolder, checkpoint: Checkpoint | None, ranks: int) -> dict[str, Any]:
-    """What the machine decided is left open again, since this may be another machine."""
+    """The run's settings, without those that its machine decided, since this may be another."""
     stored = dict(checkpoint.manifest.settings) if checkpoint else folder.read_settings()
     try:
         dropped = _with_rule(OnResume.FORGET) | set(stored.pop("automatic"))

@@ -138,7 +138,7 @@ class Saver:
                     yield kind, modules.index(module) + 1, tensors
 
     def _narrow_parts(self) -> Iterator[tuple[str, int, Tensors]]:
-        """A preset's narrow matrices, as they were before their rounding. The seed gives that."""
+        """A preset's quantised matrices in full precision, drawn again from the run's seed."""
         settings, layout = self._plan.settings, self._model.layout
         read = random_weights(settings.seed)
         for number, spec in enumerate(itertools.chain(*layout.values()), len(layout) + 1):

@@ -58,7 +58,7 @@ class Clock:
         return max(left, LEAST_SHARE * self.seconds)
 
     def excuse_compiling(self, seconds: float) -> None:
-        """Compiling happens only once on a machine, and is not counted."""
+        """Move the deadline by the time spent compiling, which happens only once on a machine."""
         self._deadline += max(seconds - _LOADING_SECONDS, 0)
 
     @contextlib.contextmanager
@@ -198,7 +198,7 @@ def _reasons(budget: rule.Budget, rates: rule.Choices) -> list[str]:
 
 
 def _advice_on_fine_tuning(budget: rule.Budget | None) -> list[str]:
-    """For a model that starts from random weights. It has no budget if the data is examples."""
+    """Advise a pretrained model if that beats random weights. Examples give no `budget`."""
     if budget is None:
         return [
             "a model that starts from random weights can learn little from questions and answers: "
@@ -221,7 +221,7 @@ def _megabytes(size: float) -> str:
 
 
 def _settings_that_are_implied(config: TrainConfig, given: rule.Choices) -> rule.Choices:
-    """A preset that the user names brings its tokens and rows, and a named dataset its tokens."""
+    """The tokenizer and row length that a named preset or dataset brings with it."""
     implied: rule.Choices = {}
     if "model" in given:
         preset = PRESETS[config.model]
@@ -282,7 +282,7 @@ def _validation_sizes(plan: RunPlan, steps: float) -> rule.Choices:
 
 
 def _steps_per_epoch(plan: RunPlan, batches: BatchSource, steps: int) -> float:
-    """It is exact wherever the run would reach the end of its data."""
+    """The steps of an epoch: an estimate, unless the run would reach the end of its data."""
     rows = batches.rows_per_epoch_roughly()
     if steps * plan.rows_per_step > rows:
         rows = batches.rows_per_epoch()

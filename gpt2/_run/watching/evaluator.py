@@ -101,7 +101,7 @@ class Evaluator:
         return None if run.world.any(self._monitor._is_urgent()) else record
 
     def validate(self, is_new: bool = False) -> Record | None:
-        """Returns the record, unless a signal has cut it short. `is_new` marks other data."""
+        """Validate, and return the record unless a signal stops it. `is_new` marks other data."""
         self._run.world.meet()
         self._run.use_average()
         record = self._measured_ahead or self._measure()
@@ -145,7 +145,7 @@ class Evaluator:
 
 
 def _checksum(run: Run, batches: BatchSource) -> int:
-    """Of the rows that a validation scores, whatever their order and the layout of the ranks."""
+    """A checksum of the validation rows, whatever their order and the layout of the ranks."""
     own = 0
     for batch in batches.validation_batches():
         for inputs_T, targets_T in zip(batch.inputs_BT, batch.targets_BT, strict=True):
@@ -155,7 +155,7 @@ def _checksum(run: Run, batches: BatchSource) -> int:
 
 
 def _as_told_by(settings: dict[str, Any]) -> list[Any]:
-    """What the settings show of the validation data. Its files may have moved."""
+    """The validation data's size and file names, by the settings. Its folder may have moved."""
     return [settings.get("val_tokens"), *(Path(x).name for x in settings.get("val_data", ()))]
 
 

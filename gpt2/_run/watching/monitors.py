@@ -144,7 +144,7 @@ class LlmcLog(Monitor):
             self._add(step, f"eval:{accuracy:.4f}")
 
     def close(self) -> None:
-        """llm.c's scripts start the trainer again and again, until they find this file."""
+        """Write the DONE file, without which llm.c's scripts start the trainer again and again."""
         if self._last_checkpoint is not None and self._last_checkpoint.exists():
             done = self._path.with_name(self._last_checkpoint.name.replace("step", "DONE"))
             with writing(done):
