@@ -817,7 +817,8 @@ class TrainConfig(_ChangedOptions, DataConfig):
 
         TrainConfig.from_files("fast-cpu", data="book.txt", steps=200)
         """
-        given = overridden(read_configs(as_texts(recipes_or_paths), settings_of(cls)), settings)
+        known = settings_of(TrainConfig)
+        given = overridden(read_configs(as_texts(recipes_or_paths), known), settings)
         return cls(**given, stated=frozenset(given))
 
     def __post_init__(self) -> None:
