@@ -89,6 +89,8 @@ class Evaluator:
             return None
         figures = run.plan.kind.validate(run.model, run.step.network, batches, self._is_interrupted)
         record = {"step": step} | figures
+        if step == 0 and "val_accuracy" in record:  # DPO's margins are 0 then, but for rounding
+            record["val_accuracy"] = 0.0
         if self._examples and step > 0:
             scorer = Scorer(run.model, run.plan.trained_length, should_stop=self._is_interrupted)
             record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]

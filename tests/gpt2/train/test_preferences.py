@@ -26,6 +26,7 @@ from tests.gpt2.builders import (
     SMALL,
     history,
     model_on,
+    read_metrics,
     run,
     step_of,
     weights_of,
@@ -177,6 +178,7 @@ def test_the_export_prefers_the_chosen_answers_in_transformers(flags, capsys):
     printed = "".join(capsys.readouterr())
     assert "[[JK<|im_end|>]]" in printed.partition("rejected:")[2]
     assert "with an accuracy of 100.0%" in printed
+    assert read_metrics(Path("run"), "val_accuracy")[0] == 0
     assert json.loads(Path("run/settings.json").read_text())["dpo_beta"] == 0.1
     export("run", "exported")
 
