@@ -184,7 +184,7 @@ def all_stages(rehearse: bool) -> list[tuple[str, Lanes]]:
     """Each stage's phase, and its lanes. A stage ends before the next begins."""
     if rehearse:
         return [
-            ("smoke", [[_tests("packed LoRA", _SMOKE, "-k", "lora")]]),
+            ("smoke", [[_tests("packed LoRA", _SMOKE, "-k", "lora", limit=400)]]),
             ("tests", [_parity_jobs("gelu_forward")]),
             ("benchmarks", [[_benchmark("benchmarks", "perf", "--rehearse", limit=460)]]),
         ]

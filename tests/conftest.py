@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
 
     def kernel(item):
         builder = item.callspec.params.get("builder") if hasattr(item, "callspec") else None
-        return builder.__name__ if builder else "others"
+        return getattr(builder, "__name__", "others")
 
     if wanted := config.getoption("kernel", None):
         items[:] = [item for item in items if kernel(item) == wanted]

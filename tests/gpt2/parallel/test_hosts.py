@@ -31,7 +31,7 @@ class Paced(Monitor):
             pathlib.Path(f"../at{record['step']}").touch()
             for _ in range(1200):
                 time.sleep(0 if pathlib.Path(f"../past{record['step']}").exists() else 0.1)
-sys.exit(foreground.run_training(*train_flags.parse(None), Paced()))
+sys.exit(foreground.run_training(*train_flags.parse(sys.argv[1:]), Paced()))
 """
 
 
