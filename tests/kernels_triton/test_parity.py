@@ -41,12 +41,11 @@ def _awkward_cases():
     for (builder, shapes), dtype in itertools.product(SHAPES.items(), machine.DTYPES):
         for shape in shapes:
             is_quick = shape in quick_shapes(builder) and dtype == machine.DTYPES[-1]
-            marks, name = (
-                [] if is_quick else [pytest.mark.slow],
-                f"{case_name(builder, shape)}-{dtype}",
-            )
-            if is_quick or machine.ON_GPU or dtype == "float32":
-                yield pytest.param(builder, shape, dtype, marks=marks, id=name)
+            marks = [] if is_quick else [pytest.mark.slow]
+            if not is_quick and dtype != "float32":
+                marks.append(machine.needs_gpu)
+            name = f"{case_name(builder, shape)}-{dtype}"
+            yield pytest.param(builder, shape, dtype, marks=marks, id=name)
 
 
 @pytest.mark.parametrize(("builder", "shape", "dtype"), list(_awkward_cases()))
