@@ -10,7 +10,7 @@ from gpt2 import _neox_yaml as neox_yaml
 from gpt2._io.files import reading
 from gpt2._io.text import read_text
 from gpt2._settings import LENGTHS, Setting, as_texts, checked
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +29,8 @@ def _checked(key: str, value: Any, known: Mapping[str, Setting]) -> tuple[str, A
 def _checked_all(
     origin: str, settings: Mapping[str, Any], known: Mapping[str, Setting]
 ) -> dict[str, Any]:
-    try:
+    with explained(f"in {origin}, "):
         return dict(_checked(key, x, known) for key, x in settings.items() if x is not None)
-    except UserError as error:
-        raise UserError(f"in {origin}, {error}") from error
 
 
 def _read(path: Path) -> str:
@@ -75,10 +73,8 @@ def read_configs(
     if yaml:  # NeoX merges its files first, since each may hold only part of a run
         merged = {k: x for path in yaml for k, x in neox_yaml.parse(str(path), _read(path)).items()}
         origin = " and ".join(map(str, yaml))
-        try:
+        with explained(f"in {origin}, "):
             translated = neox_yaml.translate(merged, neox_era)
-        except UserError as error:
-            raise UserError(f"in {origin}, {error}") from error
         settings = _checked_all(origin, translated, known)
     for path in (path for path in paths if path not in yaml):
         try:

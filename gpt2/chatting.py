@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from gpt2._backend.choice import select_backend
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._settings import DType, FrozenDType, KernelChoice, Name
 from gpt2.config import SampleConfig
@@ -36,8 +35,9 @@ class Chat:
         frozen_dtype: FrozenDType | None = None,
         require_gpu: bool = False,
     ) -> None:
-        backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-        self._model = LoadedModel(model, tokenizer, backend, base_model, frozen_dtype)
+        self._model = LoadedModel(
+            model, tokenizer, base_model, kernels, dtype, frozen_dtype, require_gpu
+        )
         if self._model.chat_format.template.is_plain:
             _log.warning("%s has no chat template, so it may not know how to answer.", model)
         self.messages = [] if system is None else [{"role": "system", "content": system}]

@@ -1,5 +1,9 @@
 """The errors that commands report as one message, with no traceback."""
 
+import contextlib
+from collections.abc import Iterator
+from importlib.util import find_spec
+
 __all__ = ["DeviceError", "DivergedError", "LostRankError", "UserError"]
 
 
@@ -17,3 +21,20 @@ class DivergedError(Exception):
 
 class LostRankError(Exception):
     """Another process of the job has died, or has not answered in time."""
+
+
+@contextlib.contextmanager
+def explained(before: str = "", after: str = "") -> Iterator[None]:
+    """Add words to the message of a UserError in the block, such as its place or a remedy."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{before}{error}{after}") from error
+
+
+def require_library(feature: str, *names: str) -> None:
+    """Refuse a feature whose libraries are missing, with a pip command that works anywhere."""
+    if missing := [name for name in names if not find_spec(name)]:
+        raise UserError(
+            f"{feature} needs {' and '.join(missing)}: run `pip install {' '.join(missing)}`"
+        )

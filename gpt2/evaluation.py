@@ -6,21 +6,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpt2._backend.choice import select_backend
 from gpt2._data.chat.conversations import PAIR
 from gpt2._data.chat.example_files import ExampleReader, PairReader
-from gpt2._data.chat.record_files import DataKind, kind_of, with_columns_of_run
+from gpt2._data.chat.record_files import DataKind, kind_of, use_columns_of_run
 from gpt2._data.tokens.corpus import describe_inputs
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals import exact_match, hellaswag, perplexity
 from gpt2._evals.perplexity import ByteCounter
 from gpt2._evals.scorer import SCORED_TOKENS, Report, Scorer
-from gpt2._extras import require_library
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._io.background import Progress, Watcher
 from gpt2._settings import DType, FrozenDType, KernelChoice, Name, as_text, as_texts
 from gpt2.config import DataConfig
-from gpt2.errors import UserError
+from gpt2.errors import UserError, require_library
 
 __all__ = ["evaluate", "harness_model"]
 
@@ -78,24 +76,25 @@ def evaluate(
             "hendrycksTest is now mmlu, which scores the answer's letter and not its text: the "
             "results are not comparable with older ones."
         )
-    backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-    loaded = LoadedModel(model, tokenizer, backend, base_model, frozen_dtype)
-    reading = with_columns_of_run(reading, loaded.source.settings, data)
-    kind = kind_of(data, reading)
-    if generate and kind != "examples":
-        raise UserError(
-            "--generate needs questions and answers in --data: --prompt-field and "
-            "--completion-field name their fields"
-        )
+    loaded = LoadedModel(model, tokenizer, base_model, kernels, dtype, frozen_dtype, require_gpu)
     scorer = _scorer(loaded, seq_len)
     results: dict[str, dict[str, float]] = {}
     watch = watcher or (lambda progress: None)
     try:
-        with Opener(loaded.tokenizer, loaded.model.config.vocab_size, reading, watcher) as opener:
-            examples = hellaswag.load(files.get(hellaswag.NAME), opener) if names != others else []
+        with Opener(reading, watcher) as opener:
+            use_columns_of_run(opener, loaded.source.settings, data)
+            kind = kind_of(data, opener)
+            if generate and kind != "examples":
+                raise UserError(
+                    "--generate needs questions and answers in --data: --prompt-field and "
+                    "--completion-field name their fields"
+                )
+            examples = []
+            if hellaswag.NAME in names:
+                examples = hellaswag.load(files.get(hellaswag.NAME), opener, loaded.tokenizer)
             if data:
                 report = _reporter(watch, "the data")
-                results["data"] = _loss_on_data(scorer, opener, data, kind, limit, report)
+                results["data"] = _loss_on_data(loaded, scorer, opener, data, kind, limit, report)
             if generate:
                 questions = exact_match.questions_in(loaded, opener, data, limit)
                 report = _reporter(watch, "the answers")
@@ -129,12 +128,12 @@ def harness_model(
     require_library("harness_model", "lm_eval")
     from gpt2._evals.harness import HarnessModel
 
-    backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-    loaded = LoadedModel(model, tokenizer, backend, frozen_dtype=frozen_dtype)
+    loaded = LoadedModel(model, tokenizer, None, kernels, dtype, frozen_dtype, require_gpu)
     return HarnessModel(loaded, _scorer(loaded, None))
 
 
 def _loss_on_data(
+    loaded: LoadedModel,
     scorer: Scorer,
     opener: Opener,
     data: list[str],
@@ -144,19 +143,20 @@ def _loss_on_data(
 ) -> dict[str, float]:
     """Loss and perplexity on `--data`, or on the validation split that comes with it."""
     notice = "Scoring only the validation data that comes with it."
-    counter = ByteCounter(opener.tokenizer)
+    counter = ByteCounter(loaded.tokenizer)
+    words = loaded.tokenizer, loaded.model.config.vocab_size
     if kind == "pairs":
-        found = PairReader(opener).read(data)
+        found = PairReader(opener, *words).read(data)
         _log.info("Read %s: %s. The loss is that of the chosen ones.", found.name, PAIR)
         return perplexity.of_pairs(scorer, counter, found, limit, report)
     if kind == "examples":
-        found = ExampleReader(opener).read(data)
+        found = ExampleReader(opener, *words).read(data)
         if found.validation:
             _log.info(notice)
         metrics = perplexity.of_examples(scorer, counter, found, limit, report)
         _log.info("Read %s: %s.", found.name, ", ".join(map(str, found.forms)))
         return metrics
-    whole, validation = opener.open(data)
+    whole, validation = opener.open(data, *words)
     opener.warn_of_idle_flags()
     if validation:
         _log.info(notice)
@@ -169,7 +169,7 @@ def _loss_on_data(
 def _scorer(loaded: LoadedModel, seq_len: int | None) -> Scorer:
     if seq_len is not None and not 0 < seq_len <= loaded.model.config.context:
         raise UserError(f"--seq-len must be from 1 to {loaded.model.config.context}")
-    batch_tokens = _GPU_BATCH_TOKENS if loaded.backend.gpu else SCORED_TOKENS
+    batch_tokens = _GPU_BATCH_TOKENS if loaded.model.backend.gpu else SCORED_TOKENS
     return Scorer(loaded.model, seq_len or loaded.window, batch_tokens, requires_finite=True)
 
 

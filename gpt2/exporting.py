@@ -11,7 +11,6 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from gpt2._extras import require_library
 from gpt2._formats import (
     gguf_model,
     gguf_tokenizer,
@@ -31,13 +30,14 @@ from gpt2._settings import DType, Name, as_given, as_text
 from gpt2._tokenizer.tokenizer_files import FILE_NAMES
 from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
 from gpt2.config import TrainConfig
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained, require_library
 
 __all__ = ["export"]
 
 _log = logging.getLogger(__name__)
 
 _LLMC_TOKENIZER = "gpt2_tokenizer.bin"  # the name that llm.c looks for
+_WITHOUT_TOKENIZER = ". --tokenizer none exports without one"
 _FILES_OF_AN_EXPORT = (
     "config.json", peft.CONFIG, peft.WEIGHTS, huggingface.GENERATION_CONFIG,
     "model*.safetensors*", *FILE_NAMES,
@@ -108,15 +108,6 @@ def _require_free(path: Path, as_typed: object, is_folder: bool, overwrite: bool
 
 
 @contextlib.contextmanager
-def _checked_tokenizer(job: _Job) -> Iterator[Tokenizer | None]:
-    """The tokenizer to export, or None. Errors in the block suggest `--tokenizer none`."""
-    try:
-        yield None if job.tokenizer == "none" else _loaded_tokenizer(job.source, job.tokenizer)
-    except UserError as error:
-        raise UserError(f"{error}. --tokenizer none exports without one") from error
-
-
-@contextlib.contextmanager
 def _hf_folder(job: _Job) -> Iterator[tuple[Path, dict[str, Any]]]:
     """A temporary folder, which becomes the export after the block, and its generation config.
 
@@ -124,8 +115,8 @@ def _hf_folder(job: _Job) -> Iterator[tuple[Path, dict[str, Any]]]:
     """
     hf_families.require_expressible(job.config)
     contents, generation_config = {}, job.source.generation_config
-    with _checked_tokenizer(job) as chosen:
-        if chosen:
+    with explained(after=_WITHOUT_TOKENIZER):
+        if chosen := _tokenizer_of(job):
             contents = huggingface.tokenizer_files(job.config, chosen)
             generation_config = conventions_of(chosen, generation_config).generation_config
     if generation_config:
@@ -179,8 +170,8 @@ def _write_peft(job: _Job) -> list[Path]:
 def _write_gguf(job: _Job) -> list[Path]:
     gguf_model.require_runnable(job.config)
     vocabulary = None
-    with _checked_tokenizer(job) as chosen:
-        if chosen:
+    with explained(after=_WITHOUT_TOKENIZER):
+        if chosen := _tokenizer_of(job):
             conventions = conventions_of(chosen, job.source.generation_config)
             vocabulary = gguf_tokenizer.vocabulary_of(chosen, job.config.vocab_size, conventions)
     with files.replacing(job.path) as temporary:
@@ -191,7 +182,8 @@ def _write_gguf(job: _Job) -> list[Path]:
 
 def _write_llmc(job: _Job) -> list[Path]:
     llmc_files.require_expressible(job.config, job.dtype)
-    with _checked_tokenizer(job) as chosen:
+    with explained(after=_WITHOUT_TOKENIZER):
+        chosen = _tokenizer_of(job)
         content = llmc_files.tokenizer_file(chosen) if chosen else None
     with files.replacing(job.path) as temporary, temporary.open("wb") as file:
         llmc_files.write_model(file, job.config, _with_zeros_for_missing(job.source), job.dtype)
@@ -207,7 +199,10 @@ def _with_zeros_for_missing(source: ModelSource) -> WeightReader:
     return lambda spec: read(spec) if spec.name in present else np.zeros(spec.shape, np.float32)
 
 
-def _loaded_tokenizer(source: ModelSource, name: Name | None) -> Tokenizer:
+def _tokenizer_of(job: _Job) -> Tokenizer | None:
+    source, name = job.source, job.tokenizer
+    if name == "none":
+        return None
     tokenizer = open_tokenizer(as_text(name)) if name else source.tokenizer
     tokenizer.files()
     if max(tokenizer.size_without_added, tokenizer.end_of_text + 1) > source.config.vocab_size:

@@ -5,7 +5,6 @@ import logging
 import os
 from pathlib import Path
 
-from gpt2._backend.choice import select_backend
 from gpt2._data.chat import record_files
 from gpt2._data.tokens.opener import Opener
 from gpt2._inference.loaded_model import ANSWERS_AT_ONCE, LoadedModel
@@ -50,21 +49,20 @@ def generate(
         raise UserError("each record gets one answer: leave num_samples at 1")
     if batch_size < 1:
         raise UserError(f"--batch-size must be at least 1, not {batch_size}")
-    backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-    loaded = LoadedModel(model, tokenizer, backend, base_model, frozen_dtype)
+    loaded = LoadedModel(model, tokenizer, base_model, kernels, dtype, frozen_dtype, require_gpu)
     config = loaded.sample_config(_DEFAULTS, sampling)
     if template is None and system is None and loaded.chat_format.template.is_plain:
         template = False
 
-    path, pattern = Path(out).expanduser(), as_text(data)
-    reading = record_files.with_columns_of_run(reading, loaded.source.settings, [pattern])
-    with Opener(loaded.tokenizer, loaded.model.config.vocab_size, reading, watcher) as opener:
-        paths = [(each, name) for each, name, _ in record_files.files_of(pattern, opener)]
-        if not paths:
-            raise UserError(f"{pattern} holds no questions")
-        if path.exists() and any(path.samefile(each) for each, _ in paths):
+    path, patterns = Path(out).expanduser(), [as_text(data)]
+    with Opener(reading, watcher) as opener:
+        record_files.use_columns_of_run(opener, loaded.source.settings, patterns)
+        sources, reading = record_files.files_of(patterns, opener), opener.config
+        if path.exists() and any(path.samefile(opener.path_of(each)) for each in sources):
             raise UserError(f"{out} holds the questions: write the answers to another file")
-        questions = QuestionReader(loaded, opener, template, system).read(paths)
+        reader = QuestionReader(loaded, opener, template, system)
+        questions = reader.read(sources)
+    reader.account.report()
     if taken := next((each for each in questions if GENERATED in each.record), None):
         raise UserError(f'{taken.where} has a field "{GENERATED}" already: rename it')
 
@@ -81,14 +79,12 @@ def generate(
     if answers.done:
         _log.info("%s has %s answers already, which stay.", out, f"{answers.done:,}")
     watch = watcher or (lambda progress: None)
-    prompts = {
-        number: each.prompt for number, each in enumerate(questions) if number >= answers.done
-    }
+    left = list(enumerate(questions))[answers.done :]
+    written = loaded.answers({n: x.prompt for n, x in left if x.prompt}, config, batch_size)
     try:
-        watch(Progress("answering", answers.done, len(questions), in_bytes=False))
-        for answer in loaded.answers(prompts, config, batch_size):
-            answers.append(answer)
-            watch(Progress("answering", answers.done, len(questions), in_bytes=False))
+        for number, question in left:
+            watch(Progress("answering", number, len(questions), in_bytes=False))
+            answers.append(next(written).text if question.prompt else None)
     finally:
         watch(None)
     return len(questions)

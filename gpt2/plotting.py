@@ -11,12 +11,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._extras import require_library
 from gpt2._formats.metrics import Metrics
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io.files import replacing
 from gpt2._settings import Name, as_texts
-from gpt2.errors import UserError
+from gpt2.errors import UserError, require_library
 
 __all__ = ["figure_of", "plot"]
 

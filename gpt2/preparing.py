@@ -63,8 +63,8 @@ def prepare(
     if not re.fullmatch(r"\w[\w .-]*", name):
         raise UserError(f"--name {name} should be letters, digits, dots and dashes")
     words = open_tokenizer(as_text(tokenizer))
-    with Opener(words, words.vocab_size, reading, watcher, shard_tokens) as opener:
-        corpus, held_out = opener.open(patterns)
+    with Opener(reading, watcher) as opener:
+        corpus, held_out = opener.open(patterns, words, words.vocab_size, shard_tokens=shard_tokens)
         opener.warn_of_idle_flags()
         training = [part for shard in corpus for part in _cut(shard, shard_tokens)]
         validation = [part for shard in held_out or () for part in _cut(shard, shard_tokens)]

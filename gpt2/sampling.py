@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpt2._backend.choice import select_backend
 from gpt2._data.chat.chat_format import ChatTemplate
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._settings import DType, FrozenDType, KernelChoice, Name
@@ -32,8 +31,9 @@ class Sampler:
         frozen_dtype: FrozenDType | None = None,
         require_gpu: bool = False,
     ) -> None:
-        backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
-        self._model = LoadedModel(model, tokenizer, backend, base_model, frozen_dtype)
+        self._model = LoadedModel(
+            model, tokenizer, base_model, kernels, dtype, frozen_dtype, require_gpu
+        )
         if not ChatTemplate(self._model.tokenizer).is_plain:
             _log.info(
                 "%s has a chat template, which a sample does not use. To ask it questions, use "
@@ -48,17 +48,18 @@ class Sampler:
         self, prompt: str = "", config: SampleConfig = _DEFAULTS
     ) -> Iterator[tuple[int, str]]:
         """Yield (sample number, piece of text) as the continuations are generated."""
-        if config is _DEFAULTS:
-            config = dataclasses.replace(config, **self._model.conventions.sampling)
-        return self._model.stream(prompt, config)
+        pieces = self._model.stream(self._model.plain_prompt(prompt), self._or_own(config))
+        return ((row, piece) for row, piece in pieces if piece)
 
     def complete(
         self, prompt: str | Sequence[str] = "", config: SampleConfig = _DEFAULTS
     ) -> list[str]:
         """Each sample's continuation, without the prompt. Several prompts give theirs in turn."""
-        if not isinstance(prompt, str):
-            return [text for each in prompt for text in self.complete(each, config)]
-        texts = [""] * config.num_samples
-        for row, piece in self.stream(prompt, config):
-            texts[row] += piece
-        return texts
+        prompts = map(self._model.plain_prompt, [prompt] if isinstance(prompt, str) else prompt)
+        repeated = dict(enumerate(each for each in prompts for _ in range(config.num_samples)))
+        return [answer.text for answer in self._model.answers(repeated, self._or_own(config))]
+
+    def _or_own(self, config: SampleConfig) -> SampleConfig:
+        if config is _DEFAULTS:
+            return dataclasses.replace(config, **self._model.conventions.sampling)
+        return config

@@ -9,13 +9,11 @@ from typing import Any
 from gpt2._data.tokens import token_stream
 from gpt2._data.tokens.new_tokenizer import learn_byte_pairs
 from gpt2._data.tokens.opener import Opener
-from gpt2._data.tokens.token_stream import open_location
 from gpt2._io import files
 from gpt2._io.background import Progress, Watcher
 from gpt2._settings import Name, as_texts
 from gpt2._tokenizer import safe_cuts
 from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, WHOLE, TokenizerFiles
-from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -54,7 +52,7 @@ def make_tokenizer(
     if not files.is_new_folder(folder):
         raise UserError(f"{out} already exists: give --out a new or empty folder")
 
-    with Opener(ByteTokenizer(), 2**32, reading, watcher) as opener:
+    with Opener(reading, watcher) as opener:
         texts = _texts(opener, patterns, most=None if characters else _MOST_CHARACTERS)
         tokenizer = opener.background.run(
             lambda: learn_byte_pairs(texts, vocab_size) if vocab_size else _of_characters(texts)
@@ -72,22 +70,22 @@ def make_tokenizer(
 
 def _texts(opener: Opener, patterns: list[str], most: int | None) -> Iterator[str]:
     """The inputs' text in pieces. Past `most` characters, each file gives only its start."""
-    training, validation = opener.find(patterns)
+    sources = opener.files(patterns)
     opener.warn_of_idle_flags()
-    if ids := [*(source for source, _ in training.shards), *training.urls]:
-        raise UserError(f"{ids[0].name} is {ids[0].kind}: a tokenizer is made from files of text")
+    if others := [each.name for each in sources if not (each.is_text and each.location)]:
+        raise UserError(f"{others[0]} holds token ids: a tokenizer is made from files of text")
     # A character that only the validation data has needs a token too.
-    sources = training.texts + validation.texts if most is None else training.texts
+    sources = [source for source in sources if most is None or not source.is_validation]
 
     def pieces() -> Iterator[str]:
         total, was_cut = 0, False
         for done, source in enumerate(sources):
             limit = None if most is None else total + (most - total) // (len(sources) - done)
-            assert source.location is not None
-            with open_location(source.location, opener.background, {}) as file:
-                fragments = training.how.open(file, source.name).fragments
-                if training.how.separator:
-                    fragments = token_stream.separated(fragments, training.how.separator)
+            with opener.read(source) as file:
+                documents = opener.how.open(file, source.name)
+                fragments = documents.fragments
+                if separator := opener.how.separator_for(documents):
+                    fragments = token_stream.separated(fragments, separator)
                 cuts = safe_cuts.ANYWHERE if most is None else safe_cuts.LIKE_GPT2
                 for chunk in token_stream.chunked(fragments, cuts, source.name):
                     if limit is not None and total > limit:

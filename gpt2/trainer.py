@@ -20,11 +20,11 @@ from gpt2._data.batch import Batch
 from gpt2._data.source import DataState
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.metrics import Record
+from gpt2._inference.loaded_model import Writer
 from gpt2._model.predictions import evaluate_loss, logits_of, target_scores
 from gpt2._model.spec import reader_of
 from gpt2._run import own_loop
 from gpt2._run.loop import run_training
-from gpt2._run.own_loop import LiveSampler
 from gpt2._run.run import Run, find_start
 from gpt2._run.watching.monitors import Monitors
 from gpt2._settings import checked, settings_of
@@ -123,7 +123,10 @@ class Trainer:
         # Whether the model has met end-of-text tokens, after which a sample can then start.
         self._has_documents = run.plan.source.weights is not None and run.plan.source.documents
         self._gradient_scale: float | None = None  # None while the buckets hold no gradients
-        self._sampler: LiveSampler | None = None
+        self._writer: Writer | None = Writer(
+            run.model, run.plan.tokenizer, run.plan.source, run.plan.trained_length
+        )
+        self._drawn = 0  # how many continuations have been drawn since the last step
         self._weights_were_set = False  # since the last step
 
     def __enter__(self) -> Self:
@@ -136,7 +139,7 @@ class Trainer:
         traceback: TracebackType | None,
     ) -> None:
         self._steps_when_closed: int = self.steps_done
-        self._run = self._sampler = None  # this frees the model's memory
+        self._run = self._writer = None  # this frees the model's memory
         self._stack.__exit__(kind, error, traceback)
 
     def close(self) -> None:
@@ -193,7 +196,7 @@ class Trainer:
         with run.plan.explaining_lack_of_memory():
             own = own_loop.own_share(batch, run.plan)
             run.take_step(own, len(batch), None if lr is None else float(lr), own_loss)
-        self._gradient_scale, self._weights_were_set = loss_scale, False
+        self._gradient_scale, self._weights_were_set, self._drawn = loss_scale, False, 0
         run.log.read()
         return records[0]
 
@@ -243,15 +246,22 @@ class Trainer:
         """Continue each prompt with the present weights. `settings` change fields of `config`.
 
         A list of ids gets a list of ids, which includes any end token, and a text gets a text. With
-        `num_samples`, each prompt's continuations come in turn. They depend on the seed and on
-        `steps_done`.
+        `num_samples`, each prompt's continuations come in turn. Each call draws anew, unless it is
+        given a `seed`, and the same program draws the same again.
         """
         run = self._open_run()
         config = dataclasses.replace(config, **settings)
         run.world.meet()
         run.use_average()
-        self._sampler = self._sampler or LiveSampler(run)
-        return self._sampler.continuations(prompts, config)
+        assert self._writer is not None
+        self._writer.has_documents = self._has_documents
+        # Each step has random numbers of its own, which a resumed run gets again.
+        config = dataclasses.replace(config, seed=config.seed + (self.steps_done << 32))
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        first_number = 0 if "seed" in settings else self._drawn
+        written = own_loop.continuations(self._writer, listed, config, first_number, run.plan)
+        self._drawn += len(written)
+        return written
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         """Overwrite some or all weights, by name. The optimizer's state stays as it is.

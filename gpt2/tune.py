@@ -19,6 +19,7 @@ from gpt2._backend import tile_store
 from gpt2._cli import train_flags
 from gpt2._cli.parser import Parser
 from gpt2._cli.running import command
+from gpt2._data.tokens.opener import Opener
 from gpt2._run.plan import plan_run
 from gpt2._run.tuning import tune
 from gpt2.errors import UserError
@@ -42,7 +43,8 @@ def main(argv: Sequence[str]) -> int:
     config = train_flags.config_from(flags | {"require_gpu": True})
     # One process tunes for a job of many, at the shapes that each of its ranks will have.
     ranks = config.world_size or config.tensor_parallel * config.pipeline_parallel
-    plan = plan_run(config, dry=ranks > 1)
+    with Opener(config) as opener:
+        plan = plan_run(config, opener, dry=ranks > 1)
     if plan.shortfall:
         raise UserError(plan.shortfall)
 

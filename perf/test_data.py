@@ -89,8 +89,10 @@ def test_loader(batch, race, rehearsal, tmp_path):
     rows = 4 * len(ids) // 1024 // batch * batch  # into the second epoch
 
     def read():
-        with Opener(open_tokenizer("byte"), 50257) as opener:
-            loader = Loader(opener.open([str(tmp_path)])[0], 1024, 50257, seed=0)
+        with Opener() as opener:
+            loader = Loader(
+                opener.open([str(tmp_path)], open_tokenizer("byte"), 50257)[0], 1024, 50257, seed=0
+            )
             start = time.perf_counter()
             for row in range(0, rows, batch):
                 loader.rows(row, batch)

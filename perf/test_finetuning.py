@@ -18,6 +18,7 @@ import pytest
 import torch
 
 from gpt2._data.chat.packing import PackedRows, batch_of
+from gpt2._data.tokens.opener import Opener
 from gpt2._model.model import Model
 from gpt2._run.plan import plan_run
 from gpt2._train.optimizer import UpdateReport, parameter_groups
@@ -96,7 +97,8 @@ def test_scored_tokens_a_second(lora_rank, race, rehearsal):
         model=_MODEL, data=machine.real_file("gsm8k/train.jsonl.gz"), lora_rank=lora_rank,
         prompt_field="question", completion_field="answer", sample_every=0,
     )  # fmt: skip
-    plan = plan_run(config)
+    with Opener(config) as opener:
+        plan = plan_run(config, opener)
     by_length = sorted(plan.examples.inputs[0].training, key=lambda example: example.length)
     groups = [by_length[len(by_length) * quarters // 4 :][:8] for quarters in (1, 3)]
     examples = [example for group in groups for example in group]

@@ -122,14 +122,14 @@ def test_answering_a_file(peer, race, rehearsal):
     if rehearsal or on_gpu():
         pytest.skip("needs SmolLM2's weights, and a machine with no GPU")
     name, config = "HuggingFaceTB/SmolLM2-135M-Instruct", SampleConfig(max_tokens=64, temperature=0)
-    ours = LoadedModel(name, None, select_backend("auto", dtype="float32"))
+    ours = LoadedModel(name, dtype="float32")
     chats = [[{"role": "user", "content": question}] for question in _questions(64)]
     prompts = dict(enumerate(ours.chat_prompt(ours.chat_format.prompt_ids(x)) for x in chats))
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    expected = list(ours.answers(prompts, config))
+    expected = [answer.text for answer in ours.answers(prompts, config)]
 
     def in_batches_of(size):
-        assert list(ours.answers(prompts, config, size)) == expected
+        assert [answer.text for answer in ours.answers(prompts, config, size)] == expected
 
     def theirs(size):
         answers = []

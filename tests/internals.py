@@ -10,6 +10,7 @@ from gpt2._data.batch import Batch
 from gpt2._data.files import datasets, records
 from gpt2._data.tokens import token_store, token_stream
 from gpt2._data.tokens.loader import Loader
+from gpt2._data.tokens.opener import Opener
 from gpt2._evals.scorer import Scorer
 from gpt2._formats import huggingface
 from gpt2._formats.sources import open_model
@@ -27,7 +28,12 @@ from gpt2._parallel.drivers import model_for
 from gpt2._parallel.traffic import traffic
 from gpt2._ranks.group import Group
 from gpt2._ranks.mesh import Mesh
+from gpt2._run import plan
 from gpt2._run.memory import MemoryPlanner
-from gpt2._run.plan import plan_run
 from gpt2._train.optimizer import parameter_groups
 from gpt2._train.schedules import scheduled_rate
+
+
+def plan_run(config, **options):
+    with Opener(config) as opener:
+        return plan.plan_run(config, opener, **options)

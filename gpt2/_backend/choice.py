@@ -11,9 +11,8 @@ from typing import cast, get_args
 import kernels_ref
 from gpt2._backend import hardware, tile_store
 from gpt2._backend.interface import Kernels, SideBySide
-from gpt2._extras import require_library
 from gpt2._settings import DType, KernelChoice
-from gpt2.errors import DivergedError, UserError
+from gpt2.errors import DivergedError, UserError, require_library
 from kernels_ref._support.blocks import side_by_side
 
 log = logging.getLogger(__name__)

@@ -14,12 +14,13 @@ from gpt2._cli.console import ConsoleMonitor, DataDisplay
 from gpt2._cli.parser import as_typed
 from gpt2._cli.running import harmless
 from gpt2._data.files.locations import name_of_pattern
+from gpt2._data.tokens.opener import Opener
 from gpt2._formats.run_folder import RunFolder
 from gpt2._ranks.launch import detect
 from gpt2._ranks.world import is_joined
 from gpt2._run.checkpoints.resume import resumed
 from gpt2._run.dial.planning import plan_with_dial
-from gpt2._run.plan import open_batches, opener_for
+from gpt2._run.plan import open_batches
 from gpt2._run.watching.idle_flags import warn_of_idle_flags
 from gpt2._run.watching.report import describe_costs, describe_plan, line
 from gpt2.config import TrainConfig
@@ -91,16 +92,15 @@ def _print_plan(config: TrainConfig, launched: int) -> None:
         folder = RunFolder(Path(config.out).expanduser())
         if folder.holds_run:
             config, checkpoint = resumed(config, folder, ranks or 1)
-    plan = plan_with_dial(config, checkpoint, dry=True, watcher=DataDisplay())
-    data: list[str] = []
-    # Only the data can say how many steps an epoch is. Text is not downloaded just to be named.
-    if plan.settings.epochs is not None or plan.examples is not None:
-        saved = checkpoint.manifest if checkpoint else None
-        with opener_for(plan, DataDisplay()) as opener:
-            plan, batches = open_batches(plan, opener, saved)
+    saved, data = checkpoint.manifest if checkpoint else None, list[str]()
+    with Opener(config, DataDisplay(), saved.data if saved else None) as opener:
+        plan = plan_with_dial(config, opener, checkpoint, dry=True)
+        # Only the data can say how many steps an epoch is. Text is not downloaded just to be named.
+        if plan.settings.epochs is not None or plan.examples is not None:
+            plan, batches = open_batches(plan, opener, saved.step if saved else 0)
             data = batches.describe().split("\n")
-    elif plan.settings.data:
-        data = [f"{', '.join(map(name_of_pattern, plan.settings.data))}, as text or token ids"]
+        elif plan.settings.data:
+            data = [f"{', '.join(map(name_of_pattern, plan.settings.data))}, as text or token ids"]
     if checkpoint is None:
         warn_of_idle_flags(plan)
     data = [line("" if index else "data", text) for index, text in enumerate(data)]

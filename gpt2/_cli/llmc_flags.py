@@ -203,8 +203,8 @@ def _model(name: str, notes: list[str]) -> dict[str, Any]:
 
 def _tokens(pattern: str) -> int:
     """How many tokens the local token files of a pattern hold."""
-    with Opener(open_tokenizer("gpt2"), 2**18) as opener:
-        if (count := opener.open([pattern])[0].tokens()) is None:
+    with Opener() as opener:
+        if (count := opener.open([pattern], open_tokenizer("gpt2"))[0].tokens()) is None:
             raise UserError(f"-1 needs the length of {pattern}, which is no local token file")
     return count
 

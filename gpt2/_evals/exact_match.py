@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpt2._data.chat import record_files
-from gpt2._data.tokens.opener import Opener, without_notices
+from gpt2._data.tokens.opener import Opener
 from gpt2._evals.scorer import Report
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._inference.questions import GENERATED, Question, QuestionReader, line_of
@@ -33,11 +33,9 @@ def questions_in(
     model: LoadedModel, opener: Opener, patterns: Sequence[str], limit: int | None
 ) -> list[Question]:
     """The questions that have an answer. What is left out was reported with their loss."""
-    with without_notices():
-        found = [each for pattern in patterns for each in record_files.files_of(pattern, opener)]
-        found = [each for each in found if each[2] == "validation"] or found
-        reader = QuestionReader(model, opener, uses_template=None)
-        questions = reader.read([(path, name) for path, name, _ in found], limit)
+    found = record_files.files_of(patterns, opener)
+    found = [source for source in found if source.is_validation] or found
+    questions = QuestionReader(model, opener, uses_template=None).read(found, limit)
     if not (questions := [each for each in questions if each.expected and not each.is_marked_bad]):
         raise UserError("--generate needs records that end with an answer to compare with")
     return questions
@@ -64,10 +62,10 @@ def evaluate(
 
     lines, wrong = list[bytes](), list[tuple[Question, str]]()
     for question, answer in zip(questions, model.answers(prompts, config), strict=True):
-        is_right = (answer or "").strip() in question.expected
-        lines.append(line_of(question.record | {GENERATED: answer, "exact_match": is_right}))
+        is_right = answer.text.strip() in question.expected
+        lines.append(line_of(question.record | {GENERATED: answer.text, "exact_match": is_right}))
         if not is_right:
-            wrong.append((question, answer or ""))
+            wrong.append((question, answer.text))
         report(len(lines), len(questions))
     if out is not None:
         files.write_bytes(out, b"".join(lines))

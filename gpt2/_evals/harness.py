@@ -77,20 +77,16 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def _generate(self, context: str, options: Mapping[str, Any]) -> str:
         options = normalize_gen_kwargs(dict(options))
-        stops = [stop for stop in options["until"] if stop]
         config = SampleConfig(
             max_tokens=options["max_gen_toks"],
             temperature=float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0,
             top_k=int(options.get("top_k") or 0),
             top_p=float(options.get("top_p") or 1.0),
+            stop=tuple(stop for stop in options["until"] if stop),
             seed=next(self._seeds),
         )
-        text = ""
-        for _, piece in self._model.stream(context, config):
-            text += piece
-            if any(stop in text for stop in stops):
-                return text[: min(text.index(stop) for stop in stops if stop in text)]
-        return text
+        (answer,) = self._model.answers({0: self._model.plain_prompt(context)}, config)
+        return answer.text
 
 
 def _examples(path: Path) -> list[dict[str, Any]]:

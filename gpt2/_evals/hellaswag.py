@@ -75,7 +75,7 @@ def _from_llmc(path: Path, raw: bytes) -> Iterator[Example]:
         raise damaged
 
 
-def load(source: str | None, opener: Opener) -> list[Example]:
+def load(source: str | None, opener: Opener, tokenizer: Tokenizer) -> list[Example]:
     """The examples in JSON Lines, Parquet or llm.c's .bin. With no `source`, downloads them."""
     try:
         path = Path(source).expanduser() if source else opener.download(URL)
@@ -86,8 +86,8 @@ def load(source: str | None, opener: Opener) -> list[Example]:
             "hellaswag_val.jsonl"
         ) from error
     if llmc_header.magic_of(raw := read_small(path)) != llmc_header.EVALUATION:
-        examples = list(_from_records(path, raw, opener.tokenizer))
-    elif opener.tokenizer.vocab_size == GPT2_VOCAB_SIZE:
+        examples = list(_from_records(path, raw, tokenizer))
+    elif tokenizer.vocab_size == GPT2_VOCAB_SIZE:
         examples = list(_from_llmc(path, raw))
     else:
         raise UserError(f"{path} holds GPT-2's token ids: for this model, pass the JSON Lines")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.spec import Spec
 from gpt2._settings import Gelu
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 Stored = dict[str, Any]  # the content of a config.json
 
@@ -47,10 +47,8 @@ class Family(ABC):
                 raise unsupported(origin, stored, key, wanted)
         fields = {field: stored.get(*key) for field, key in cls.keys.items()}
         fields |= cls._other_fields(stored, origin)
-        try:
+        with explained(f"the config.json of {origin} describes no model: "):
             return ModelConfig(**fields)
-        except UserError as error:
-            raise UserError(f"the config.json of {origin} describes no model: {error}") from error
 
     @classmethod
     def _flattened(cls, stored: Stored, origin: str) -> Stored:

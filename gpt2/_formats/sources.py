@@ -30,7 +30,7 @@ from gpt2._model.presets import FINE_TUNING, PRESETS, Recipe
 from gpt2._model.spec import Spec, WeightReader, random_weights
 from gpt2._tokenizer.tokenizer_files import VOCAB, WHOLE
 from gpt2._tokenizer.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer, open_tokenizer
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 log = logging.getLogger(__name__)
 
@@ -250,13 +250,9 @@ def _base_of_adapters(source: Path | str, stored: dict[str, Any], weights: Path)
     if huggingface.is_folder_of_weights(source):
         return _whole_model(source, generation_config=None)
     remedy = "--base-model names another"
-    try:
+    where = f"the base_model_name_or_path in the {peft.CONFIG} of {source}"
+    with explained(f"cannot open {where}: ", f". {remedy}"):
         base = _named_base(stored)
-    except UserError as error:
-        raise UserError(
-            f"cannot open the base_model_name_or_path in the {peft.CONFIG} of {source}: {error}. "
-            + remedy
-        ) from error
     sha256 = metadata_of(weights).get(peft.BASE_SHA256)
     if sha256 and base.identity is not None and base.identity().sha256 != sha256:
         raise UserError(

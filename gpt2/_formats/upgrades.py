@@ -9,7 +9,7 @@ steps here turn each rule into the list that today's checkpoints have.
 import dataclasses
 from typing import Any
 
-from gpt2._data.chat import conversations, packing
+from gpt2._data.chat import conversations
 from gpt2._data.chat.chat_format import Message
 from gpt2._data.chat.conversations import Fields, Form, looks_like_messages, parsed
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader
@@ -17,9 +17,10 @@ from gpt2._data.chat.record_files import Account
 from gpt2._data.files.records import Record
 from gpt2._data.source import ALL_FILES, DataState
 from gpt2._data.tokens.holding_out import inputs_of
-from gpt2._data.tokens.opener import Opener, without_notices
+from gpt2._data.tokens.opener import Opener
 from gpt2._settings import settings_of
 from gpt2._tokenizer.tokenizer_files import TokenizerFiles
+from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
 
 Json = dict[str, Any]
@@ -69,7 +70,9 @@ def _with_held_out_start(manifest: Json) -> Json:
     return manifest | {"data": data | {"feeds": feeds}}
 
 
-def with_held_out_examples(saved: DataState, opener: Opener, config: TrainConfig) -> DataState:
+def with_held_out_examples(
+    saved: DataState, opener: Opener, config: TrainConfig, tokenizer: Tokenizer
+) -> DataState:
     """The state of a run of format 2, with a list of the records that it held out.
 
     They were the tenth of each input with the lowest checksums of the tokens before the first
@@ -80,9 +83,8 @@ def with_held_out_examples(saved: DataState, opener: Opener, config: TrainConfig
     assert config.seq_len is not None
     held_out: list[int] = []
     for patterns in inputs_of(config):
-        with without_notices():
-            found = _OpeningsOfFormat2(opener).read(patterns)
-            examples = packing.drop_too_long(found.training, config.seq_len, found.name)
+        found = _OpeningsOfFormat2(opener, tokenizer).read(patterns)
+        examples = [example for example in found.training if example.seq_len <= config.seq_len]
         marks = [example.checksum(example.answer_start) for example in examples]
         limit = sorted(marks)[min(len(marks) // 10, MOST_HELD_OUT)]
         held_out += [x.record for x, mark in zip(examples, marks, strict=True) if mark < limit]
@@ -92,9 +94,9 @@ def with_held_out_examples(saved: DataState, opener: Opener, config: TrainConfig
 class _OpeningsOfFormat2(ExampleReader):
     """Gives each record as one example, which is as format 2 had it up to its first answer."""
 
-    def __init__(self, opener: Opener) -> None:
-        super().__init__(opener, is_resumed=True)
-        tokenizer, tokens = opener.tokenizer, self.chat.template.tokens
+    def __init__(self, opener: Opener, tokenizer: Tokenizer) -> None:
+        super().__init__(opener, tokenizer, 2**32)
+        tokens = self.chat.template.tokens
         if not TokenizerFiles(tokenizer.description, tokenizer.files()).special_token("bos_token"):
             tokens["bos_token"] = tokenizer.decode(tokenizer.start_ids or [tokenizer.end_of_text])
 
@@ -107,6 +109,5 @@ class _OpeningsOfFormat2(ExampleReader):
         plain: list[Message] = [
             {"role": each["role"], "content": each["content"]} for each in whole.messages
         ]
-        account.add_record([])
-        examples = self._examples(whole._replace(messages=plain), form, where, account)
+        examples = self._examples(whole._replace(messages=plain), form, where, Account(where))
         return sorted(examples, key=lambda example: example.answer_start)[:1]

@@ -1,12 +1,13 @@
 """Generating from a model: `generate` draws tokens, and `generate_texts` makes texts of them.
 
-`Sampler`, `Chat`, the command `generate` and `Trainer.generate` all write through these two.
+A `Writer` brings the prompts, the decoder and the model's own end tokens.
 """
 
 import contextlib
 import dataclasses
 import sys
 from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from gpt2.errors import UserError
 class Prompt:
     ids: list[int]
     most_tokens: int = sys.maxsize  # in its continuation, whatever `max_tokens` allows
+
+
+FinishReason = Literal["stop", "length"]  # as in OpenAI's API: the text has ended, or was cut
 
 
 def first_token(tokenizer: Tokenizer, vocab_size: int, documents: bool) -> int:
@@ -96,8 +100,8 @@ def generate_texts(
     config: SampleConfig,
     ends: Container[int],
     reuse_cache: bool = False,
-) -> Iterator[tuple[int, str, bool]]:
-    """For each token, yield its prompt's number, the new text, and whether that is its last.
+) -> Iterator[tuple[int, str, FinishReason | None]]:
+    """For each token, yield its prompt's number, the new text, and if that is its last, why.
 
     A text ends at a stop string, at its limit of tokens, or at one of the tokens in `ends`.
     """
@@ -111,10 +115,13 @@ def generate_texts(
     ):
         left[number] -= 1
         piece = "" if token in ends else filters[number].add(texts[number].add(token))
-        if token in ends or filters[number].has_stopped or not left[number]:
+        has_stopped = token in ends or filters[number].has_stopped
+        if has_stopped or not left[number]:
             piece += filters[number].finish(texts[number].rest())
             ended.add(number)
-        yield number, piece, number in ended
+            yield number, piece, "stop" if has_stopped else "length"
+        else:
+            yield number, piece, None
 
 
 class StopFilter:

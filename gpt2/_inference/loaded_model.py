@@ -1,23 +1,34 @@
-"""A model that is loaded for sampling or scoring, with its tokenizer."""
+"""Writing with a model: `Writer` does it for one in training, and `LoadedModel` for a saved one."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from gpt2._backend.choice import Backend
+from gpt2._backend.choice import Backend, select_backend
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._formats.conventions import NOT_FOLLOWED, Conventions, conventions_of
-from gpt2._formats.sources import open_model
-from gpt2._inference.generation import Prompt, first_token, generate_texts
+from gpt2._formats.sources import ModelSource, open_model
+from gpt2._inference.generation import FinishReason, Prompt, first_token, generate, generate_texts
+from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
 from gpt2._model.layer_setup import Additions
 from gpt2._model.model import Model
-from gpt2._settings import FrozenDType, Name, as_flags, as_text, checked, settings_of
-from gpt2._tokenizer.tokenizers import encode_prompt, open_tokenizer
+from gpt2._settings import (
+    DType,
+    FrozenDType,
+    KernelChoice,
+    Name,
+    as_flags,
+    as_text,
+    checked,
+    settings_of,
+)
+from gpt2._tokenizer.tokenizers import Tokenizer, encode_prompt, open_tokenizer
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 
@@ -26,39 +37,24 @@ log = logging.getLogger(__name__)
 ANSWERS_AT_ONCE = 64
 
 
-class LoadedModel:
-    """A model on a backend. `model` and `tokenizer` take what `--model` and `--tokenizer` do."""
+class Answer(NamedTuple):
+    text: str
+    finish_reason: FinishReason
+
+
+class Writer:
+    """Builds prompts and continues them. With several ranks, all make the same calls."""
 
     def __init__(
         self,
-        model: Name,
-        tokenizer: Name | None,
-        backend: Backend,
-        base_model: Name | None = None,
-        frozen_dtype: FrozenDType | None = None,
+        model: Model,
+        tokenizer: Tokenizer,
+        source: ModelSource,
+        window: int,  # the most positions that the model may see
+        decoder: Decoder | None = None,
     ) -> None:
-        self.source = source = open_model(
-            as_text(model), as_text(base_model) if base_model else None
-        )
-        self.tokenizer = open_tokenizer(as_text(tokenizer)) if tokenizer else source.tokenizer
-        self._first = first_token(self.tokenizer, source.config.vocab_size, source.documents)
-        self.backend = backend.with_range_for(source.config.outgrows_fp16)
-        self.backend.check_sizes(source.config.head_dim, source.config.n_embd)
-        self.window = source.trained_length or source.config.context
-        # Adapters stay apart from narrow matrices, whose rounding would swallow their changes.
-        frozen_dtype = checked(settings_of(TrainConfig)["frozen_dtype"], frozen_dtype)
-        lora = source.lora if frozen_dtype else None
-        self._additions = Additions(lora=lora, frozen_dtype=frozen_dtype)
-        remedy = "choose a smaller --model"
-        if frozen_dtype is None:
-            remedy += ", or --frozen-dtype int8 or int4"
-        self._require_room(self._sampling_bytes(1, 1)[0], f"{model} needs", remedy)
-        if source.weights is None:
-            log.warning("%s is a preset, so its weights are random.", model)
-        read = source.unmerged() if lora and source.unmerged else source.reader(TrainConfig.seed)
-        self.model = Model(source.config, self.backend, additions=self._additions)
-        self.model.parameters.load(read)
-        self._decoder: Decoder | None = None
+        self.model, self.tokenizer, self.source, self.window = model, tokenizer, source, window
+        self.has_documents, self._decoder = source.documents, decoder
 
     @functools.cached_property
     def conventions(self) -> Conventions:
@@ -67,30 +63,6 @@ class LoadedModel:
     @functools.cached_property
     def chat_format(self) -> ChatFormat:
         return ChatFormat(self.tokenizer)
-
-    def sample_config(self, defaults: SampleConfig, given: Mapping[str, Any]) -> SampleConfig:
-        """The `given` settings, over the model's own, over `defaults`."""
-        if own := {name: x for name, x in self.conventions.sampling.items() if name not in given}:
-            log.info("The model's generation config sets %s.", " ".join(as_flags(own)))
-        if others := list(filter(self.source.generation_config.get, NOT_FOLLOWED)):
-            log.info("Ignoring the %s of the model's generation config.", " and ".join(others))
-        return dataclasses.replace(defaults, **own, **given)
-
-    def _sampling_bytes(self, batch: int, window: int) -> tuple[int, int]:
-        """The bytes that sampling needs: for the weights, and for the KV cache."""
-        ledger = Ledger()
-        model = Model(
-            self.source.config, ledger.in_place_of(self.backend), additions=self._additions
-        )
-        for_weights = ledger.take()
-        Decoder(model, batch, window)
-        return for_weights, ledger.take()
-
-    def _require_room(self, size: int, subject: str, remedy: str) -> None:
-        if size > (free := self.backend.free_bytes()):
-            raise UserError(
-                f"{subject} {gigabytes(size)} of memory, and {gigabytes(free)} is free: {remedy}"
-            )
 
     def _require_known(self, ids: list[int]) -> None:
         if max(ids) >= (size := self.model.config.vocab_size):
@@ -107,11 +79,23 @@ class LoadedModel:
     def plain_prompt(self, prompt: str) -> Prompt:
         if not isinstance(prompt, str):
             raise UserError(f"a prompt must be text, and not a {type(prompt).__name__}")
-        ids: list[int] = encode_prompt(self.tokenizer, prompt) or [self._first]
+        first = first_token(self.tokenizer, self.model.config.vocab_size, self.has_documents)
+        ids: list[int] = encode_prompt(self.tokenizer, prompt) or [first]
         self._require_known(ids)
         if len(ids) > self.window:
             log.info("The model sees the last %d of the prompt's %d tokens.", self.window, len(ids))
         return Prompt(ids)
+
+    def _cache_bytes(self, batch: int, window: int) -> int:
+        ledger = Ledger()
+        planned = _planned(self.model.config, self.model.backend, self.model.additions, ledger)
+        ledger.take()
+        Decoder(planned, batch, window)
+        return ledger.take()
+
+    def _free_bytes(self) -> int:
+        """Ranks would differ in this, and so in their calls. Their memory has been planned."""
+        return self.model.backend.free_bytes() if self.model.mesh.everyone.size == 1 else 2**62
 
     def _take_decoder(self, batch: int, length: int) -> Decoder:
         """A decoder of this size. The last is reused if it fits, to keep its captured graph."""
@@ -121,15 +105,30 @@ class LoadedModel:
             return kept
         del kept
         window = min(math.ceil(window / 128) * 128, self.window)
-        _, cache = self._sampling_bytes(batch, window)
-        self._require_room(cache, f"{batch} samples need", "lower --num-samples or --max-tokens")
+        remedy = "lower --num-samples or --max-tokens"
+        size = self._cache_bytes(batch, window)
+        _require_room(size, self._free_bytes(), f"{batch} samples need", remedy)
         return Decoder(self.model, batch, window)
 
-    def stream(self, prompt: str, config: SampleConfig) -> Iterator[tuple[int, str]]:
-        """Yield (sample number, piece of text) as the continuations are generated."""
-        prompts = dict.fromkeys(range(config.num_samples), self.plain_prompt(prompt))
-        decoder = self._take_decoder(len(prompts), len(prompts[0].ids) + config.max_tokens)
-        return ((row, piece) for row, piece, _ in self._pieces(decoder, prompts, config) if piece)
+    def _pieces(
+        self,
+        decoder: Decoder,
+        prompts: Mapping[int, Prompt],
+        config: SampleConfig,
+        reuse_cache: bool = False,
+    ) -> Iterator[tuple[int, str, FinishReason | None]]:
+        """`generate_texts`, after which the decoder is kept for the next call."""
+        ends = self.conventions.ends if config.stop_at_end else ()
+        try:
+            yield from generate_texts(decoder, self.tokenizer, prompts, config, ends, reuse_cache)
+        finally:
+            self._decoder = decoder
+
+    def stream(self, prompt: Prompt, config: SampleConfig) -> Iterator[tuple[int, str]]:
+        """Yield (sample number, piece of text) for each token, as it is generated."""
+        prompts = dict.fromkeys(range(config.num_samples), prompt)
+        decoder = self._take_decoder(len(prompts), len(prompt.ids) + config.max_tokens)
+        return ((row, piece) for row, piece, _ in self._pieces(decoder, prompts, config))
 
     def stream_reply(self, prompt: Prompt, config: SampleConfig) -> Iterator[str]:
         """Stream one continuation, reusing the last call's KV cache."""
@@ -138,43 +137,97 @@ class LoadedModel:
         pieces = self._pieces(decoder, {0: prompt}, config, reuse_cache=True)
         return (piece for _, piece, _ in pieces if piece)
 
-    def answers(
-        self,
-        prompts: Mapping[int, Prompt | None],
-        config: SampleConfig,
-        batch_size: int = ANSWERS_AT_ONCE,
-    ) -> Iterator[str | None]:
-        """Continue numbered prompts in batches. Yield the texts in order, or None for None."""
-        numbers = list(prompts)
-        lengths = [
-            len(x.ids) + min(config.max_tokens, x.most_tokens) for x in prompts.values() if x
-        ]
-        length = min(max(lengths, default=1), self.window)
-        row_bytes = self._sampling_bytes(2, length)[1] - self._sampling_bytes(1, length)[1]
-        size = max(min(batch_size, len(numbers), self.backend.free_bytes() // 2 // row_bytes), 1)
+    def _in_batches(
+        self, prompts: Mapping[int, Prompt], config: SampleConfig, batch_size: int
+    ) -> Iterator[tuple[Decoder, dict[int, Prompt]]]:
+        """The numbered prompts, as many at once as fit in memory, with a decoder for them."""
+        lengths = [len(x.ids) + min(config.max_tokens, x.most_tokens) for x in prompts.values()]
+        length, numbers = min(max(lengths, default=1), self.window), list(prompts)
+        row_bytes = self._cache_bytes(2, length) - self._cache_bytes(1, length)
+        size = max(min(batch_size, len(numbers), self._free_bytes() // 2 // row_bytes), 1)
         for start in range(0, len(numbers), size):
-            waiting = numbers[start : start + size]
-            asked = {number: prompt for number in waiting if (prompt := prompts[number])}
-            texts, unfinished = dict.fromkeys(asked, ""), set(asked)
-            if asked:
-                pieces = self._pieces(self._take_decoder(size, length), asked, config)
-                for number, piece, has_ended in pieces:
-                    texts[number] += piece
-                    unfinished -= {number} if has_ended else set()
-                    while waiting and waiting[0] not in unfinished:
-                        yield texts.get(waiting.pop(0))
-            yield from map(texts.get, waiting)
+            some = {number: prompts[number] for number in numbers[start : start + size]}
+            yield self._take_decoder(size, length), some
 
-    def _pieces(
-        self,
-        decoder: Decoder,
-        prompts: Mapping[int, Prompt],
-        config: SampleConfig,
-        reuse_cache: bool = False,
-    ) -> Iterator[tuple[int, str, bool]]:
-        """`generate_texts`, after which the decoder is kept for the next call."""
-        ends = self.conventions.ends if config.stop_at_end else ()
-        try:
-            yield from generate_texts(decoder, self.tokenizer, prompts, config, ends, reuse_cache)
-        finally:
+    def answers(
+        self, prompts: Mapping[int, Prompt], config: SampleConfig, batch_size: int = ANSWERS_AT_ONCE
+    ) -> Iterator[Answer]:
+        """Continue numbered prompts in batches. Yield each answer as soon as it is its turn."""
+        for decoder, some in self._in_batches(prompts, config, batch_size):
+            texts, reasons = dict.fromkeys(some, ""), dict[int, FinishReason | None]()
+            waiting = list(some)
+            for number, piece, reason in self._pieces(decoder, some, config):
+                texts[number], reasons[number] = texts[number] + piece, reason
+                while waiting and (reason := reasons.get(waiting[0])):
+                    yield Answer(texts[waiting.pop(0)], reason)
+            yield from (Answer("", "length") for _ in waiting)  # `max_tokens` is 0
+
+    def continued_ids(self, prompts: Mapping[int, Prompt], config: SampleConfig) -> list[list[int]]:
+        """Each continuation's ids, with any end token, which a model must learn to write too."""
+        ends: Sequence[int] = ()
+        with contextlib.suppress(UserError):  # a run on token ids needs no tokenizer
+            ends = self.conventions.ends if config.stop_at_end else ()
+        written, ended = {number: list[int]() for number in prompts}, set[int]()
+        for decoder, some in self._in_batches(prompts, config, ANSWERS_AT_ONCE):
+            ids = {number: prompt.ids for number, prompt in some.items()}
+            for number, token in generate(decoder, ids, config, ended=ended):
+                written[number].append(token)
+                if token in ends:
+                    ended.add(number)
             self._decoder = decoder
+        return list(written.values())
+
+
+class LoadedModel(Writer):
+    """A saved model on a backend. The arguments are the flags that load one."""
+
+    def __init__(
+        self,
+        model: Name,
+        tokenizer: Name | None = None,
+        base_model: Name | None = None,
+        kernels: KernelChoice = "auto",
+        dtype: DType | None = None,
+        frozen_dtype: FrozenDType | None = None,
+        require_gpu: bool = False,
+    ) -> None:
+        backend = select_backend(kernels, dtype=dtype, require_gpu=require_gpu)
+        source = open_model(as_text(model), as_text(base_model) if base_model else None)
+        words = open_tokenizer(as_text(tokenizer)) if tokenizer else source.tokenizer
+        backend = backend.with_range_for(source.config.outgrows_fp16)
+        backend.check_sizes(source.config.head_dim, source.config.n_embd)
+        # Adapters stay apart from narrow matrices, whose rounding would swallow their changes.
+        frozen_dtype = checked(settings_of(TrainConfig)["frozen_dtype"], frozen_dtype)
+        lora = source.lora if frozen_dtype else None
+        additions, ledger = Additions(lora=lora, frozen_dtype=frozen_dtype), Ledger()
+        _planned(source.config, backend, additions, ledger)
+        remedy = "choose a smaller --model"
+        if frozen_dtype is None:
+            remedy += ", or --frozen-dtype int8 or int4"
+        _require_room(ledger.take(), backend.free_bytes(), f"{model} needs", remedy)
+        if source.weights is None:
+            log.warning("%s is a preset, so its weights are random.", model)
+        read = source.unmerged() if lora and source.unmerged else source.reader(TrainConfig.seed)
+        loaded = Model(source.config, backend, additions=additions)
+        loaded.parameters.load(read)
+        super().__init__(loaded, words, source, source.trained_length or source.config.context)
+
+    def sample_config(self, defaults: SampleConfig, given: Mapping[str, Any]) -> SampleConfig:
+        """The `given` settings, over the model's own, over `defaults`."""
+        if own := {name: x for name, x in self.conventions.sampling.items() if name not in given}:
+            log.info("The model's generation config sets %s.", " ".join(as_flags(own)))
+        if others := list(filter(self.source.generation_config.get, NOT_FOLLOWED)):
+            log.info("Ignoring the %s of the model's generation config.", " and ".join(others))
+        return dataclasses.replace(defaults, **own, **given)
+
+
+def _planned(config: ModelConfig, backend: Backend, additions: Additions, ledger: Ledger) -> Model:
+    """A model whose arrays the ledger counts, without making them."""
+    return Model(config, ledger.in_place_of(backend), additions=additions)
+
+
+def _require_room(size: int, free: int, subject: str, remedy: str) -> None:
+    if size > free:
+        raise UserError(
+            f"{subject} {gigabytes(size)} of memory, and {gigabytes(free)} is free: {remedy}"
+        )

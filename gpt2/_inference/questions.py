@@ -13,16 +13,17 @@ from typing import Any
 from gpt2._data.chat import conversations, record_files
 from gpt2._data.chat.answers import AnswerFinder
 from gpt2._data.chat.conversations import Conversation, Form
-from gpt2._data.chat.example_files import MOST_BYTES, beyond_limits
+from gpt2._data.chat.example_files import beyond_limits
 from gpt2._data.chat.record_files import Account
 from gpt2._data.files import records
 from gpt2._data.files.records import Record
+from gpt2._data.tokens.corpus import SourceFile
 from gpt2._data.tokens.opener import Opener
 from gpt2._inference.generation import Prompt
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._io import files, text
 from gpt2._settings import as_given
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 
 @dataclass(frozen=True)
@@ -67,39 +68,31 @@ class QuestionReader:
         if not (self._config.prompt_field or self._config.completion_field):
             self._forms.append(self._text_form)
 
-    def read(self, paths: Sequence[tuple[Path, str]], limit: int | None = None) -> list[Question]:
-        """The first `limit` questions in files, which are given by their paths and their names."""
-        if sum(path.stat().st_size for path, _ in paths) > MOST_BYTES:
-            raise UserError("files of questions may have at most 1 GB in all")
-        questions, account = list[Question](), Account(paths[0][1])
-        for record in (record for path, name in paths for record in self._records(path, name)):
+    def read(self, sources: Sequence[SourceFile], limit: int | None = None) -> list[Question]:
+        """The first `limit` questions in these files. `account` then has what was left out."""
+        questions, self.account = list[Question](), Account(sources[0].name)
+        for record in itertools.islice(itertools.chain(*map(self._records, sources)), limit):
             form = record_files.required_form(record, self._forms, needs_answer=False)
-            try:
-                questions.append(self._question(record, form, account))
-            except UserError as error:
-                raise UserError(f"in {record[0]}, {error}") from error
-            if len(questions) == limit:
-                break
-        account.report()
+            with explained(f"in {record[0]}, "):
+                questions.append(self._question(record, form, self.account))
         if not questions:
-            raise UserError(f"{paths[0][1]} holds no questions")
+            raise UserError(f"{sources[0].name} holds no questions")
         return questions
 
-    def _records(self, path: Path, name: str) -> Iterator[Record]:
+    def _records(self, source: SourceFile) -> Iterator[Record]:
         """A file's records. Each line of a .txt is a question, unless it has a header and tabs."""
-        is_named = self._config.prompt_field or self._opener.how.is_field_named
-        with files.reading(path), path.open("rb") as file:
-            if name.lower().endswith(".txt") and not is_named:
-                lines = records.lines(text.decoded(file, name, self._config.encoding), name)
-                first = next(lines)
-                cells = dict.fromkeys(cell.strip() for cell in first.split("\t"))
-                if len(cells) == 1 or not conversations.form_of(cells, self._forms, False):
-                    for number, line in enumerate(itertools.chain([first], lines), 1):
-                        if line.strip():
-                            yield f"line {number:,} of {name}", {"prompt": line.removesuffix("\n")}
-                    return
-        with files.reading(path), path.open("rb") as file:
-            yield from record_files.records_in(file, name, self._config, self._forms)
+        name, is_named = source.name, self._config.prompt_field or self._opener.how.is_field_named
+        if name.lower().endswith(".txt") and not is_named:
+            with self._opener.read(source) as file:
+                lines = list(records.lines(text.decoded(file, name, self._config.encoding), name))
+            cells = dict.fromkeys(cell.strip() for cell in lines[0].split("\t"))
+            if len(cells) == 1 or not conversations.form_of(cells, self._forms, False):
+                return (
+                    (f"line {number:,} of {name}", {"prompt": line.removesuffix("\n")})
+                    for number, line in enumerate(lines, 1)
+                    if line.strip()
+                )
+        return record_files.records_in(source, self._opener, self._forms)
 
     def _question(self, record: Record, form: Form, account: Account) -> Question:
         where, fields = record

@@ -15,10 +15,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpt2._extras import require_library
 from gpt2._ranks.group import Group, talking
 from gpt2._ranks.launch import Launch, detect
-from gpt2.errors import DivergedError, LostRankError, UserError
+from gpt2.errors import DivergedError, LostRankError, UserError, require_library
 
 log = logging.getLogger(__name__)
 

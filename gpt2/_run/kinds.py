@@ -25,13 +25,14 @@ from gpt2._data.chat.batches import (
 from gpt2._data.chat.conversations import Form
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader, PairReader
 from gpt2._data.chat.record_files import DataKind, first_record, kind_of
-from gpt2._data.source import BatchPlan, BatchSource, DataState
+from gpt2._data.source import BatchPlan, BatchSource
 from gpt2._data.tokens.batches import TokenBatches
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals.perplexity import ByteCounter, bits_per_byte
 from gpt2._formats.metrics import Record
 from gpt2._formats.sources import ModelSource
 from gpt2._formats.upgrades import with_held_out_examples
+from gpt2._model.architecture import ModelConfig
 from gpt2._model.model import Model
 from gpt2._model.predictions import evaluate_loss
 from gpt2._model.presets import Recipe
@@ -46,7 +47,7 @@ _SHORT_ANSWER_TOKENS = 64
 _DPO_BETA, _DPO_LR = 0.1, 1e-6  # TRL's
 
 
-def _summed(model: Model, own: float) -> Any:
+def summed_over_copies(model: Model, own: float) -> Any:
     """The sum over all copies of the model. The ranks that share one copy count once."""
     return sum(model.mesh.world.gather(own if model.mesh.replica.rank == 0 else 0))
 
@@ -59,7 +60,6 @@ class OnText:
     sides = 1  # how many sequences of `seq_len` tokens a row has room for
     question: Sequence[int] = ()  # the tokens that samples answer; with none they write freely
     short_answers: Sequence[Example] = ()  # the validation examples for exact match
-    idle_flags: Sequence[str] = ()  # the settings that do nothing for this kind
 
     def __init__(self, tokenizer: Tokenizer, seq_len: int) -> None:
         self.tokenizer, self.seq_len = tokenizer, seq_len
@@ -72,14 +72,14 @@ class OnText:
         """The model's usual rates and sizes, as far as they suit this kind."""
         return source.recipe
 
-    def some_tokens(self, config: TrainConfig) -> NDArray[Any]:
+    def some_tokens(self, config: TrainConfig, opener: Opener) -> NDArray[Any]:
         """Ids that show which special tokens the data uses. Of text, those of its first record."""
-        _, record = first_record(config.data, config, [Form((config.text_field,))])
+        _, record = first_record(config.data, opener, [Form((config.text_field,))])
         text = record.get(config.text_field)
         return self.tokenizer.encode(text[:100_000]) if isinstance(text, str) else np.empty(0, int)
 
-    def batches(self, plan: BatchPlan, opener: Opener, saved: DataState | None) -> BatchSource:
-        return TokenBatches(plan, opener, saved)
+    def batches(self, plan: BatchPlan, opener: Opener) -> BatchSource:
+        return TokenBatches(plan, opener)
 
     def validate(
         self, model: Model, network: Transformer, batches: list[Batch], stops: Callable[[], bool]
@@ -88,7 +88,7 @@ class OnText:
         loss, tokens = evaluate_loss(model, network, batches, stops)
         record = {"val_loss": loss, "val_tokens": tokens}
         own_bytes = self._bytes.count(x.targets_BT[x.targets_BT != IGNORED] for x in batches)
-        if (text_bytes := _summed(model, own_bytes)) > 0:
+        if (text_bytes := summed_over_copies(model, own_bytes)) > 0:
             record["val_bits_per_byte"] = bits_per_byte(loss, tokens, text_bytes)
         return record
 
@@ -103,7 +103,6 @@ class OnExamples(OnText):
     """Supervised fine-tuning: the same loss, on the answers of questions and chats."""
 
     examples: Examples
-    idle_flags = ("text_field", "document_separator", "token_dtype", "split", "cache_limit")
 
     def __init__(self, examples: Examples) -> None:
         super().__init__(examples.tokenizer, examples.seq_len)
@@ -135,12 +134,12 @@ class OnExamples(OnText):
         rows = min(source.recipe.batch_size, STEP_TOKENS // (self.sides * self.seq_len))
         return dataclasses.replace(source.recipe, batch_size=max(rows, 1))
 
-    def some_tokens(self, config: TrainConfig) -> NDArray[Any]:
+    def some_tokens(self, config: TrainConfig, opener: Opener) -> NDArray[Any]:
         examples = [example for each in self.examples.inputs for example in each.training]
         return np.concatenate([side.ids for example in examples for side in example.sides])
 
-    def batches(self, plan: BatchPlan, opener: Opener, saved: DataState | None) -> BatchSource:
-        return ExampleBatches(plan, self.examples, saved)
+    def batches(self, plan: BatchPlan, opener: Opener) -> BatchSource:
+        return ExampleBatches(plan, self.examples, opener.saved)
 
 
 class OnPairs(OnExamples):
@@ -163,8 +162,8 @@ class OnPairs(OnExamples):
             return recipe
         return dataclasses.replace(recipe, lr=_DPO_LR, lr_with_muon=None)
 
-    def batches(self, plan: BatchPlan, opener: Opener, saved: DataState | None) -> BatchSource:
-        return PairBatches(plan, self.examples, saved)
+    def batches(self, plan: BatchPlan, opener: Opener) -> BatchSource:
+        return PairBatches(plan, self.examples, opener.saved)
 
     def validate(
         self, model: Model, network: Transformer, batches: list[Batch], stops: Callable[[], bool]
@@ -175,7 +174,7 @@ class OnPairs(OnExamples):
         margins_P, count = preferences_P - self.preferences.references[numbers_P], len(numbers_P)
         return {
             "val_loss": float(self.preferences.losses(margins_P).sum() / max(count, 1)),
-            "val_tokens": _summed(model, sum(batch.scored_tokens for batch in batches)),
+            "val_tokens": summed_over_copies(model, sum(batch.scored_tokens for batch in batches)),
             "val_accuracy": float((margins_P > 0).sum() / max(count, 1)),
             "val_pairs": count,
         }
@@ -187,23 +186,22 @@ class OnPairs(OnExamples):
         ]
 
 
-def kind_of_run(config: TrainConfig, saved: DataState | None = None) -> DataKind:
+def kind_of_run(config: TrainConfig, opener: Opener) -> DataKind:
     """What a run trains on. One that is resumed keeps its kind, whatever its files now hold."""
     if config.dpo_beta is not None:
         return "pairs"
-    if saved is not None:
-        return "examples" if saved.examples_sha256 else "text"
-    return kind_of(config.data, config)
+    if opener.saved is not None:
+        return "examples" if opener.saved.examples_sha256 else "text"
+    return kind_of(config.data, opener)
 
 
-def read_kind(
-    config: TrainConfig, saved: DataState | None, opener: Opener, seq_len: int, context: int
-) -> OnText:
-    """Make the run's kind. Examples and pairs are read now, since they decide the defaults."""
-    name = kind_of_run(config, saved)
+def read_kind(config: TrainConfig, opener: Opener, text: OnText, model: ModelConfig) -> OnText:
+    """The run's kind, which may be `text`. Examples are read now, since they decide defaults."""
+    name, saved = kind_of_run(config, opener), opener.saved
     if name == "text":
-        return OnText(opener.tokenizer, seq_len)
-    saved = saved and with_held_out_examples(saved, opener, config)
-    reader = (PairReader if name == "pairs" else ExampleReader)(opener, saved is not None)
-    examples = read_examples(reader, config, context, saved)
+        return text
+    saved = saved and with_held_out_examples(saved, opener, config, text.tokenizer)
+    reader_class = PairReader if name == "pairs" else ExampleReader
+    reader = reader_class(opener, text.tokenizer, model.vocab_size)
+    examples = read_examples(reader, config, model.context, saved)
     return OnPairs(examples, config.dpo_beta) if name == "pairs" else OnExamples(examples)

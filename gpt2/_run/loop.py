@@ -18,7 +18,7 @@ from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._parallel.reducing import WATCHED_STEPS
 from gpt2._ranks.world import StoppedError
 from gpt2._run.dial.planning import plan_with_dial
-from gpt2._run.plan import open_batches, opener_for
+from gpt2._run.plan import open_batches
 from gpt2._run.references import score_references
 from gpt2._run.run import Run, StartingPoint, find_start
 from gpt2._run.watching.evaluator import (
@@ -40,7 +40,7 @@ def run_training(config: TrainConfig, monitor: Monitors, stack: contextlib.ExitS
     """Do a whole run. Returns False if a monitor or a signal has stopped it before its end."""
     start = find_start(config, stack, planner=plan_with_dial, watcher=monitor.waiting)
     stack.enter_context(start.plan.explaining_lack_of_memory())
-    run, batches, evaluator = _load(start, monitor, stack)
+    run, batches, evaluator = _load(start, monitor)
     is_validated = _begin(run, batches, monitor)
     upkeep = Upkeep(run, batches, evaluator, monitor)
     with upkeep.saving_at_the_end():
@@ -173,17 +173,14 @@ class Upkeep:
             raise
 
 
-def _load(
-    start: StartingPoint, monitor: Monitors, stack: contextlib.ExitStack
-) -> tuple[Run, BatchSource, Evaluator]:
+def _load(start: StartingPoint, monitor: Monitors) -> tuple[Run, BatchSource, Evaluator]:
     """Open the data and load the model, in the order that finds mistakes and starts soonest."""
     plan, settings = start.plan, start.plan.settings
     if settings.tensorboard and plan.mesh.world.leads:
         monitor.add(TensorBoardLog())
     require_tokenizer_for_samples(plan)
-    saved = start.checkpoint.manifest if start.checkpoint else None
-    opener = stack.enter_context(opener_for(plan, monitor.waiting))
-    plan, batches = open_batches(plan, opener, saved)
+    opener, saved = start.opener, start.checkpoint
+    plan, batches = open_batches(plan, opener, saved.manifest.step if saved else 0)
     start, settings = dataclasses.replace(start, plan=plan), plan.settings
     examples = load_hellaswag(plan, opener)
 

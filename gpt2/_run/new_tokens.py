@@ -1,5 +1,6 @@
 """Fine-tuning with tokens that the model has no rows for, or whose rows were never trained."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Collection
@@ -30,25 +31,25 @@ def in_words(tokens: Collection[int], tokenizer: Tokenizer) -> str:
     return named if len(tokens) <= 8 else f"{named} and {len(tokens) - 8:,} more"
 
 
-def added_tokens(source: ModelSource, tokenizer: Tokenizer) -> range:
-    """The ids of the tokens that were added to a trained model's tokenizer, beyond its rows.
+def with_added_tokens(source: ModelSource, tokenizer: Tokenizer) -> ModelSource:
+    """A trained model, with new rows for the tokens that were added to its tokenizer.
 
     One that only has a role, as for padding, is in no text and needs no row.
     """
-    rows = source.config.vocab_size
-    try:
-        if (
-            source.weights is None
-            or not tokenizer.size_without_added <= rows < tokenizer.vocab_size
-        ):
-            return range(0)
-    except UserError:  # a run on token ids needs no tokenizer
-        return range(0)
+    rows, has_more = source.config.vocab_size, False
+    with contextlib.suppress(UserError):  # a run on token ids needs no tokenizer
+        has_more = (
+            bool(source.weights) and tokenizer.size_without_added <= rows < tokenizer.vocab_size
+        )
+    if not has_more:
+        return source
     roles = TokenizerFiles(tokenizer.description, tokenizer.files()).named_tokens()
     idle = {text for role, text in roles.items() if role not in ("bos_token", "eos_token")}
     idle -= {tokenizer.decode([tokenizer.end_of_text]), roles.get("bos_token", "")}
     needed = [n for n in range(rows, tokenizer.vocab_size) if tokenizer.decode([n]) not in idle]
-    return range(rows, max(needed, default=0) + 1)
+    if added := range(rows, max(needed, default=0) + 1):
+        log.info("The model gets new rows for %s.", in_words(added, tokenizer))
+    return source.with_vocabulary(added.stop)
 
 
 def untrained_tokens(source: ModelSource, tokenizer: Tokenizer, used: NDArray[Any]) -> set[int]:

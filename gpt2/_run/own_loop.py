@@ -1,23 +1,18 @@
 """What `Trainer` needs for a loop of your own: checks of your arrays, and sampling."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import IGNORED, Batch
-from gpt2._formats.conventions import conventions_of
-from gpt2._inference.generation import Prompt, first_token, generate, generate_texts
-from gpt2._inference.loaded_model import ANSWERS_AT_ONCE
-from gpt2._model.decoder import Decoder
+from gpt2._inference.generation import Prompt
+from gpt2._inference.loaded_model import Writer
 from gpt2._model.spec import Spec
 from gpt2._run.layout import MAX_STEP_TOKENS
 from gpt2._run.plan import RunPlan
-from gpt2._run.run import Run
-from gpt2._tokenizer.tokenizers import encode_prompt
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 
@@ -96,59 +91,18 @@ def own_share(batch: Batch, plan: RunPlan) -> Batch:
     return batch[plan.mesh.data.own(len(batch))]
 
 
-class LiveSampler:
-    """All ranks make the same calls, and get the same results."""
-
-    def __init__(self, run: Run) -> None:
-        self._run, self._decoder = run, Decoder(run.model, 1, 1)
-        self._ends: Sequence[int] = ()
-        with contextlib.suppress(UserError):  # a run on token ids needs no tokenizer
-            self._ends = conventions_of(run.plan.tokenizer, run.plan.source.generation_config).ends
-
-    def continuations(self, prompts: Sequence[Any], config: SampleConfig) -> list[Any]:
-        """`num_samples` for each prompt in turn: texts for texts, and lists of ids for ids."""
-        run, tokenizer = self._run, self._run.plan.tokenizer
-        if isinstance(prompts, str):
-            prompts = [prompts]
-        are_texts = all(isinstance(prompt, str) for prompt in prompts)
-        if config.stop and not are_texts:
-            raise UserError("stop is for prompts that are texts")
-        if are_texts:
-            first = first_token(tokenizer, run.model.config.vocab_size, run.plan.source.documents)
-            prompts = [encode_prompt(tokenizer, prompt) or [first] for prompt in prompts]
-        ids = [checked_ids([x], "a prompt", run.plan)[0].tolist() for x in prompts]
-        ids = [prompt for prompt in ids for _ in range(config.num_samples)]
-        # Each step has random numbers of its own, which a resumed run gets again.
-        config = dataclasses.replace(config, seed=config.seed + (run.log.steps_done << 32))
-        write = self._texts if are_texts else self._ids
-        return write(ids, config, self._ends if config.stop_at_end else ())
-
-    def _in_batches(
-        self, prompts: list[list[int]], max_tokens: int
-    ) -> Iterator[dict[int, list[int]]]:
-        """The numbered prompts, as many at once as the decoder is made to hold."""
-        size = min(len(prompts), ANSWERS_AT_ONCE)
-        length = max(map(len, prompts), default=0) + max_tokens
-        window = min(length, self._run.plan.trained_length)
-        if self._decoder.batch < size or self._decoder.window < window:
-            self._decoder = Decoder(self._run.model, size, window)
-        for start in range(0, len(prompts), ANSWERS_AT_ONCE):
-            yield dict(enumerate(prompts[start : start + size], start))
-
-    def _texts(self, ids: list[list[int]], config: SampleConfig, ends: Sequence[int]) -> list[str]:
-        texts, tokenizer = [""] * len(ids), self._run.plan.tokenizer
-        for some in self._in_batches(ids, config.max_tokens):
-            prompts = {number: Prompt(each) for number, each in some.items()}
-            for number, piece, _ in generate_texts(self._decoder, tokenizer, prompts, config, ends):
-                texts[number] += piece
-        return texts
-
-    def _ids(self, ids: list[list[int]], config: SampleConfig, ends: Sequence[int]) -> list[Any]:
-        """Each continuation's ids, with any end token, which a model must learn to write too."""
-        written, ended = [list[int]() for _ in ids], set[int]()
-        for some in self._in_batches(ids, config.max_tokens):
-            for number, token in generate(self._decoder, some, config, ended=ended):
-                written[number].append(token)
-                if token in ends:
-                    ended.add(number)
-        return written
+def continuations(
+    writer: Writer, prompts: Sequence[Any], config: SampleConfig, first_number: int, plan: RunPlan
+) -> list[Any]:
+    """`num_samples` for each prompt in turn: texts for texts, and lists of ids for ids."""
+    are_texts = all(isinstance(prompt, str) for prompt in prompts)
+    if config.stop and not are_texts:
+        raise UserError("stop is for prompts that are texts")
+    if are_texts:
+        asked = list(map(writer.plain_prompt, prompts))
+    else:
+        asked = [Prompt(checked_ids([ids], "a prompt", plan)[0].tolist()) for ids in prompts]
+    numbered = dict(enumerate((x for x in asked for _ in range(config.num_samples)), first_number))
+    if are_texts:
+        return [answer.text for answer in writer.answers(numbered, config)]
+    return writer.continued_ids(numbered, config)

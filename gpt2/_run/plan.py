@@ -19,9 +19,8 @@ from gpt2._data.source import BatchPlan, BatchSource, Piece
 from gpt2._data.tokens.new_tokenizer import make_for_run
 from gpt2._data.tokens.opener import Opener, anchored
 from gpt2._evals.scorer import SCORED_TOKENS
-from gpt2._formats.checkpoint import Base, Checkpoint, Manifest
+from gpt2._formats.checkpoint import Base, Checkpoint
 from gpt2._formats.sources import ModelSource, open_model
-from gpt2._io.background import Watcher
 from gpt2._model.architecture import ARCHITECTURES, INITIALISATION, ModelConfig
 from gpt2._model.layer_setup import Additions
 from gpt2._model.lora import is_adapter
@@ -223,18 +222,17 @@ class RunPlan:
 
 def plan_run(
     config: TrainConfig,
+    opener: Opener | None = None,  # None for a `Trainer`, which opens no data
     checkpoint: Checkpoint | None = None,
     *,
     world: World | None = None,
     dry: bool = False,
-    opens_data: bool = True,
-    watcher: Watcher | None = None,
     backend: Backend | None = None,  # if it has been chosen already
 ) -> RunPlan:
     """Decide everything. A `checkpoint` takes the place of the config's model and tokenizer.
 
     A `dry` plan may be for more ranks than there are, and keeps a 16-bit dtype with no GPU.
-    Text is opened later. Questions and chats are read now, in a run that `opens_data`.
+    Text is opened later. Questions and chats are read now.
     """
     world, saved = world or World(), checkpoint.manifest if checkpoint else None
     if checkpoint is None:
@@ -244,28 +242,31 @@ def plan_run(
     config = _with_recipe(config, source.recipe)
 
     # The model and its tokens.
-    tokenizer, held_out, added = source.tokenizer, list[list[Piece]](), range(0)
+    tokenizer, held_out, rows_before = (
+        source.tokenizer,
+        list[list[Piece]](),
+        source.config.vocab_size,
+    )
     if saved is None:
-        tokenizer, held_out = _tokenizer(config, source, dry, watcher)
-        if added := new_tokens.added_tokens(source, tokenizer):
-            log.info("The model gets new rows for %s.", new_tokens.in_words(added, tokenizer))
-            source = source.with_vocabulary(added.stop)
+        tokenizer, held_out = _tokenizer(config, source, opener, dry)
+        source = new_tokens.with_added_tokens(source, tokenizer)
     architecture = _architecture(source, config, tokenizer)
     check_freezing(config, architecture)
-    lora = saved.lora if saved else lora_for(config, architecture, source)
 
     # The kind of training, and the defaults that it brings.
     kind = OnText(tokenizer, _seq_len(config, source, architecture))
-    if opens_data:
-        with Opener(tokenizer, architecture.vocab_size, config, watcher) as opener:
-            state = saved.data if saved else None
-            kind = read_kind(config, state, opener, kind.seq_len, architecture.context)
+    if opener is not None:
+        kind = read_kind(config, opener, kind, architecture)
     config = kind.with_defaults(config)
     source = dataclasses.replace(source, recipe=kind.recipe(source))
+
+    # What is trained.
+    lora = saved.lora if saved else lora_for(config, architecture, source)
     if saved is None and (config.lora_rank or config.freeze):
-        untrained, tokenizer = set(added), kind.tokenizer
-        if opens_data and not dry and world.leads:  # this reads the weights
-            untrained |= new_tokens.untrained_tokens(source, tokenizer, kind.some_tokens(config))
+        untrained = set(range(rows_before, source.config.vocab_size))
+        if opener is not None and not dry and world.leads:  # this reads the weights
+            used = kind.some_tokens(config, opener)
+            untrained |= new_tokens.untrained_tokens(source, kind.tokenizer, used)
         lora = new_tokens.with_rows(lora, world.broadcast(untrained), config, source, tokenizer)
     in_attention = config.dropout if config.attention_dropout is None else config.attention_dropout
     additions = Additions(config.dropout, in_attention, lora, kind.sides > 1, config.frozen_dtype)
@@ -394,22 +395,22 @@ def _named_tokenizer(config: TrainConfig, source: ModelSource, dry: bool) -> Tok
 
 
 def _tokenizer(
-    config: TrainConfig, source: ModelSource, dry: bool, watcher: Watcher | None
+    config: TrainConfig, source: ModelSource, opener: Opener | None, dry: bool
 ) -> tuple[Tokenizer, list[list[Piece]]]:
     """A new run's tokenizer. If that is made now, also the text that it was kept from seeing."""
-    if not config.new_tokenizer:
+    if not config.new_tokenizer or opener is None:
         return _named_tokenizer(config, source, dry), []
     if source.weights is not None:
         raise UserError(
             f"{config.model} is trained, and knows only its own tokens: drop --new-tokenizer, or "
             "start from a preset such as tiny"
         )
-    if kind_of_run(config) != "text":
+    if kind_of_run(config, opener) != "text":
         raise UserError(
             "--new-tokenizer takes plain text, and the data is questions and answers: drop it"
         )
     seq_len = _seq_len(config, source, _architecture(source, config, source.tokenizer))
-    made = make_for_run(config, seq_len, watcher)
+    made = make_for_run(config, seq_len, opener)
     return made.tokenizer, made.held_out
 
 
@@ -447,16 +448,9 @@ def _seq_len(config: TrainConfig, source: ModelSource, architecture: ModelConfig
     return seq_len
 
 
-def opener_for(plan: RunPlan, watcher: Watcher | None) -> Opener:
-    return Opener(plan.tokenizer, plan.architecture.vocab_size, plan.settings, watcher)
-
-
-def open_batches(
-    plan: RunPlan, opener: Opener, saved: Manifest | None
-) -> tuple[RunPlan, BatchSource]:
+def open_batches(plan: RunPlan, opener: Opener, steps_done: int = 0) -> tuple[RunPlan, BatchSource]:
     """The run's batches, and its plan: under `--epochs`, the steps are known only now."""
-    state, steps_done = (saved.data, saved.step) if saved else (None, 0)
-    batches = plan.kind.batches(_batch_plan(plan, steps_done), opener, state)
+    batches = plan.kind.batches(_batch_plan(plan, steps_done), opener)
     batches.has_documents |= plan.source.weights is not None and plan.source.documents
     if plan.settings.epochs is not None:
         plan = plan.with_epochs(batches.rows_per_epoch(), steps_done)

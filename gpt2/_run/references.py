@@ -19,7 +19,7 @@ from gpt2._model.spec import WeightReader, random_weights
 from gpt2._run.kinds import OnPairs
 from gpt2._run.run import Run
 from gpt2._train.preferences import score_pairs
-from gpt2.errors import UserError
+from gpt2.errors import explained
 
 
 def score_references(
@@ -65,15 +65,11 @@ def _watched(rows: Batch, run: Run, watch: Watcher) -> Iterator[Batch]:
 def _starting_weights(run: Run, checkpoint: Checkpoint) -> WeightReader:
     """The weights that a resumed run began with. Fresh adapters on them change nothing."""
     began_as, settings = checkpoint.manifest.began_as, run.settings
-    try:
+    with explained("the run now has pairs that its starting model has not scored: "):
         if began_as is None:
             source = open_model(settings.model)  # a preset
         else:
             source = find_base(began_as, checkpoint.folder, settings.base_model)
-    except UserError as error:
-        raise UserError(
-            f"the run now has pairs that its starting model has not scored: {error}"
-        ) from error
     if source.unmerged is not None and source.lora and source.lora == run.plan.additions.lora:
         return source.unmerged()  # the run went on training these very adapters
     read = source.with_vocabulary(run.plan.architecture.vocab_size).reader(settings.seed)

@@ -16,6 +16,7 @@ from pathlib import Path
 from gpt2._backend.interface import Snapshot
 from gpt2._data.batch import Batch
 from gpt2._data.source import DataState
+from gpt2._data.tokens.opener import Opener
 from gpt2._formats.checkpoint import Checkpoint, Manifest
 from gpt2._formats.metrics import Record
 from gpt2._formats.run_folder import RunFolder
@@ -48,6 +49,7 @@ class StartingPoint:
     checkpoint: Checkpoint | None  # None unless the run is resumed
     output: Output
     copies: Copies | None
+    opener: Opener
 
 
 def find_start(
@@ -71,12 +73,15 @@ def find_start(
     if output.is_resumed and output.folder is not None:
         config, checkpoint = resumed(config, output.folder, world.size)
     config, checkpoint = world.broadcast(config), spread(world, checkpoint, stack)
-    plan = planner(config, checkpoint, world=world, opens_data=opens_data, watcher=watcher)
+    opener = stack.enter_context(
+        Opener(config, watcher, checkpoint.manifest.data if checkpoint else None)
+    )
+    plan = planner(config, opener if opens_data else None, checkpoint, world=world)
     if plan.shortfall:
         raise UserError(plan.shortfall)
     if output.overwrites and output.folder and plan.source.is_read_from(output.folder.path):
         raise UserError(f"--overwrite would delete {config.model}, which this run starts from")
-    return StartingPoint(plan, checkpoint, output, copies)
+    return StartingPoint(plan, checkpoint, output, copies, opener)
 
 
 class Run:

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import pytest
 
+from gpt2._data.tokens.opener import Opener
 from gpt2._formats.checkpoint import FORMAT_VERSION
 from gpt2._formats.run_folder import RunFolder
 from gpt2._run.checkpoints.resume import resumed
-from gpt2._run.plan import open_batches, opener_for, plan_run
+from gpt2._run.plan import open_batches, plan_run
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.exporting import export
@@ -95,9 +96,8 @@ def _batches_after_an_upgrade(name, saves):
     if saves:
         _resume(name, steps=21, decay_steps=40)
     config, checkpoint = resumed(TrainConfig(kernels="numpy"), RunFolder(Path(name)), 1)
-    plan = plan_run(config, checkpoint)
-    with opener_for(plan, None) as opener:
-        yield open_batches(plan, opener, checkpoint.manifest)
+    with Opener(config, saved=checkpoint.manifest.data) as opener:
+        yield open_batches(plan_run(config, opener, checkpoint), opener, checkpoint.manifest.step)
 
 
 # What each run's own release held out, to its very end.

@@ -2,13 +2,12 @@
 
 import dataclasses
 import datetime
-import functools
 import hashlib
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,16 +18,15 @@ from gpt2._data.chat.answers import AnswerFinder, Transcript
 from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._data.chat.conversations import Conversation, Form
 from gpt2._data.chat.record_files import Account
-from gpt2._data.files import datasets, locations
+from gpt2._data.files import locations
 from gpt2._data.files.locations import describe
 from gpt2._data.files.records import Record
 from gpt2._data.tokens.opener import Opener
-from gpt2._io import files
-from gpt2._io.background import Progress
-from gpt2.errors import UserError
+from gpt2._tokenizer.tokenizers import Tokenizer
+from gpt2.errors import UserError, explained
 
 # Examples are held in memory, and are tokenised at each start.
-MOST_BYTES, _MOST_TOKENS = 10**9, 2 * 10**8
+_MOST_TOKENS = 2 * 10**8
 # Tokenising takes hundreds of bytes a character, and each answer renders all the messages again.
 _MOST_CHARACTERS, _MOST_MESSAGES = 1_000_000, 1000
 MOST_HELD_OUT = 200  # examples of each input
@@ -119,51 +117,35 @@ def _fault(conversation: Conversation, form: Form) -> str | None:
 class ExampleReader:
     """Reads and tokenises files of examples, up to a limit on their total size."""
 
-    def __init__(self, opener: Opener, is_resumed: bool = False) -> None:
-        self._opener, self._config, self._is_resumed = opener, opener.config, is_resumed
-        self._tokens = self._bytes = 0
-        self.tokenizer, self.chat = opener.tokenizer, ChatFormat(opener.tokenizer, _DATE)
+    def __init__(self, opener: Opener, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._opener, self._config = opener, opener.config
+        self._vocab_size, self._tokens = vocab_size, 0
+        self.tokenizer, self.chat = tokenizer, ChatFormat(tokenizer, _DATE)
 
     def read(self, patterns: Sequence[str]) -> Input:
         """The examples in the files that these patterns match."""
-        if not patterns or any(pattern in datasets.NAMES for pattern in patterns):
-            raise UserError(
-                "--dpo-beta, --prompt-field, --completion-field and --loss-on are for files of "
-                "questions or chats: name one with --data"
-            )
+        sources = record_files.files_of(patterns, self._opener)
         found = Input(describe([locations.name_of_pattern(pattern) for pattern in patterns]))
-        planned = [x for pattern in patterns for x in record_files.files_of(pattern, self._opener)]
-        self._bytes += sum(path.stat().st_size for path, _, _ in planned)
-        if self._bytes > MOST_BYTES:
-            raise UserError("files of questions and chats may have at most 1 GB in all")
         account = Account(found.name)
-        for path, name, split in planned:
-            read = functools.partial(self._read, path, name, found, account)
-            examples = self._opener.background.run(read)
-            (found.validation if split == "validation" else found.training).extend(examples)
+        for source in sources:
+            records = record_files.records_in(source, self._opener, self._forms())
+            examples = self._opener.background.run(partial(self._read, records, found, account))
+            (found.validation if source.is_validation else found.training).extend(examples)
         account.report()
         if not found.training:
             raise UserError(f"{found.name} holds no questions or chats to learn from")
         return found
 
-    def _read(self, path: Path, name: str, found: Input, account: Account) -> list[Example]:
+    def _read(self, records: Iterable[Record], found: Input, account: Account) -> list[Example]:
         """One file's examples. It runs on the background thread."""
-        background, forms = self._opener.background, self._forms()
-        examples = []
-        with files.reading(path), path.open("rb") as file:
-            size = path.stat().st_size
-            for where, record in record_files.records_in(
-                file, name, self._config, forms, self._is_resumed
-            ):
-                background.report(Progress(f"tokenising {name}", file.tell(), size))
-                form = record_files.required_form((where, record), forms)
-                found.forms[form] = None
-                try:
-                    own = self._examples_in((where, record), form, account)
-                except UserError as error:
-                    raise UserError(f"in {where}, {error}") from error
-                checksum = zlib.crc32(json.dumps(record, default=str).encode())
-                examples += [dataclasses.replace(example, record=checksum) for example in own]
+        examples, forms = [], self._forms()
+        for where, record in records:
+            form = record_files.required_form((where, record), forms)
+            found.forms[form] = None
+            with explained(f"in {where}, "):
+                own = self._examples_in((where, record), form, account)
+            checksum = zlib.crc32(json.dumps(record, default=str).encode())
+            examples += [dataclasses.replace(example, record=checksum) for example in own]
         return examples
 
     def _forms(self) -> list[Form]:
@@ -214,10 +196,10 @@ class ExampleReader:
         in_each[:, :1] = False  # nothing comes before the first token to predict it from
         if not in_each[-1].any():
             raise UserError("the chat template leaves no answer to learn")
-        if ids.max() >= self._opener.vocab_size:
+        if ids.max() >= self._vocab_size:
             raise UserError(
                 f"token id {ids.max()} is beyond the model's vocabulary of "
-                f"{self._opener.vocab_size}: pass the --tokenizer that it was trained with"
+                f"{self._vocab_size}: pass the --tokenizer that it was trained with"
             )
         self._tokens += len(ids)
         if self._tokens > _MOST_TOKENS:

@@ -4,69 +4,64 @@ An `Account` then notes all in the records that the model will not see, or not a
 """
 
 import dataclasses
-import io
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import IO, Any, Literal
 
 from gpt2._data.chat import conversations
 from gpt2._data.chat.conversations import PAIR, USUAL_FORMS, Form
 from gpt2._data.files import datasets, locations, records
-from gpt2._data.files.documents import Reading
-from gpt2._data.files.locations import Location, counted, describe, name_of
+from gpt2._data.files.locations import counted, describe
 from gpt2._data.files.records import BadRowError, Record
+from gpt2._data.tokens.corpus import SourceFile
 from gpt2._data.tokens.opener import Opener
-from gpt2._io import http
-from gpt2.config import DataConfig
+from gpt2._io.background import Progress
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
+_MOST_BYTES = 10**9  # since examples are held in memory
+
 DataKind = Literal["text", "examples", "pairs"]  # token ids count as text
 
 
-def _expand(pattern: str, config: DataConfig) -> tuple[list[Location], list[Location]]:
-    """A pattern's files of records, and any other text files in its folder."""
-    expand = locations.expand_remote if locations.is_remote(pattern) else locations.expand_local
-    found = expand(pattern)
-    if not found.in_folder:
-        return list(found.locations), []
-    tables, others = list[Location](), list[Location]()
-    for location in found.locations:
-        if locations.is_text_to_train_on(location, None, config.encoding):
-            (tables if locations.holds_records(name_of(location)) else others).append(location)
-    return tables, others
+def files_of(patterns: Sequence[str], opener: Opener) -> list[SourceFile]:
+    """The files of records, all on this machine's disk. Other files beside those are left out."""
+    found = []
+    for pattern in patterns:
+        sources = opener.files([pattern])
+        tables = [each for each in sources if locations.holds_records(each.name)]
+        if tables and (others := [each.name for each in sources if each not in tables]):
+            opener.notify(f"Leaving out what holds no records: {describe(others)}.")
+        found += tables or sources
+    if not found or any(source.location is None or not source.is_text for source in found):
+        raise UserError(
+            "--dpo-beta, --prompt-field, --completion-field and --loss-on are for files of "
+            "questions or chats: name one with --data"
+        )
+    if sum(opener.path_of(source).stat().st_size for source in found) > _MOST_BYTES:
+        raise UserError("files of questions and chats may have at most 1 GB in all")
+    return found
 
 
-def files_of(pattern: str, opener: Opener) -> Iterator[tuple[Path, str, str]]:
-    """Yield each file's local path, its name and its split. Remote ones are downloaded."""
-    found, others = _expand(pattern, opener.config)
-    if others:
-        names = describe([name_of(location) for location in others])
-        log.warning("Leaving out what holds no records: %s.", names)
-    splits = locations.splits_of(found, are_tokens=False)
-    for location, split in zip(found, splits, strict=True):
-        if split == "test":
-            log.warning("Leaving out the test split: %s.", name_of(location))
-        else:
-            path = location if isinstance(location, Path) else opener.download(location)
-            yield path, name_of(location), split
+def records_in(source: SourceFile, opener: Opener, forms: Sequence[Form]) -> Iterator[Record]:
+    """The records in one of `files_of`. A table's header names a column of one of the forms."""
+    with opener.read(source) as file:
+        size = os.fstat(file.fileno()).st_size
+        for record in _read(file, source.name, opener, forms):
+            opener.background.report(Progress(f"reading {source.name}", file.tell(), size))
+            yield record
 
 
-def records_in(
-    file: IO[bytes], name: str, config: DataConfig, forms: Sequence[Form], is_resumed: bool = False
-) -> Iterator[Record]:
-    """A file's records. A table's header is the line that names a column of one of the forms.
-
-    Only a new run refuses a column that comes twice, since earlier releases took such tables.
-    """
+def _read(file: IO[bytes], name: str, opener: Opener, forms: Sequence[Form]) -> Iterator[Record]:
+    """Only a new run refuses a column that comes twice, since earlier releases took such tables."""
     columns = [form.fields[0] for form in forms]
     wanted = [field for form in forms for field in form.fields if field]
-    unique = None if is_resumed else [*wanted, *conversations.FURTHER_FIELDS]
-    return records.read_records(file, name, config.encoding, columns, unique)
+    unique = None if opener.saved else [*wanted, *conversations.FURTHER_FIELDS]
+    return records.read_records(file, name, opener.config.encoding, columns, unique)
 
 
 def required_form(record: Record, forms: Sequence[Form], needs_answer: bool = True) -> Form:
@@ -82,16 +77,17 @@ def required_form(record: Record, forms: Sequence[Form], needs_answer: bool = Tr
     raise UserError(f"{where} has no {wanted}. Its fields are {present}{advice}")
 
 
-def kind_of(patterns: Sequence[str], config: DataConfig) -> DataKind:
+def kind_of(patterns: Sequence[str], opener: Opener) -> DataKind:
     """What the data is, by the flags or else by its first record."""
+    config = opener.config
     if config.completion_field:
         return "examples"
     is_told = bool(config.prompt_field) or config.loss_on == "answers"  # that it is not text
-    if Reading.of(config).is_field_named:
+    if opener.how.is_field_named:
         return "examples" if is_told else "text"
     forms = conversations.forms_for(config)
     wanted = [PAIR] if is_told else [PAIR, *USUAL_FORMS]
-    name, record = first_record(patterns, config, wanted, bool(config.prompt_field))
+    name, record = first_record(patterns, opener, wanted, bool(config.prompt_field))
     if conversations.form_of(record, [PAIR]):
         if conversations.is_only_a_pair(record, forms):
             return "pairs"
@@ -112,52 +108,40 @@ def kind_of(patterns: Sequence[str], config: DataConfig) -> DataKind:
     return "text" if form is None else "examples"
 
 
-def with_columns_of_run(
-    config: DataConfig, settings: dict[str, Any], patterns: Sequence[str]
-) -> DataConfig:
-    """The config with the fields that a run was given, if it names none and the data has those."""
-    if config.prompt_field or config.completion_field or Reading.of(config).is_field_named:
-        return config
+def use_columns_of_run(opener: Opener, settings: dict[str, Any], patterns: Sequence[str]) -> None:
+    """Read the fields that a run was given, if the user names none and the data has those."""
+    config = opener.config
+    if config.prompt_field or config.completion_field or opener.how.is_field_named:
+        return
     for names in (("prompt_field", "completion_field"), ("text_field",)):
         columns = {name: settings.get(name) or getattr(config, name) for name in names}
         if all(value == getattr(config, name) for name, value in columns.items()):
             continue
         wanted = columns[names[0]] or "prompt"
-        _, record = first_record(patterns, config, [Form((wanted,))], of_any_file=True)
+        _, record = first_record(patterns, opener, [Form((wanted,))], of_any_file=True)
         if conversations.has_field(record, wanted):
             log.info("Reading the run's own fields: %s.", ", ".join(filter(None, columns.values())))
-            return dataclasses.replace(config, **columns)
-    return config
-
-
-def _give_up(seconds: float) -> None:
-    """A `Pause` that refuses to wait, so that a remote file is tried only once."""
-    if seconds:
-        raise UserError("the server does not answer")
+            opener.config = dataclasses.replace(config, **columns)
+            return
 
 
 def first_record(
-    patterns: Sequence[str], config: DataConfig, forms: Sequence[Form], of_any_file: bool = False
+    patterns: Sequence[str], opener: Opener, forms: Sequence[Form], of_any_file: bool = False
 ) -> Record:
-    """The first file's name and its first record, which is empty if there is none."""
+    """The first record of the first file that has records. It is empty if there is none."""
     if not patterns or patterns[0] in datasets.NAMES:
         return "", {}
     try:
-        found, _ = _expand(patterns[0], config)
-        if not found or not (of_any_file or locations.holds_records(name_of(found[0]))):
-            return "", {}
-        if isinstance(location := found[0], Path):
-            file: IO[bytes] = location.open("rb")
-        else:
-            file = io.BufferedReader(http.RemoteFile(location, _give_up))
-        with file:
-            name = name_of(location)
-            _, record = next(records_in(file, name, config, forms), ("", {}))
+        for source in opener.files(patterns[:1]):
+            if source.is_text and (of_any_file or locations.holds_records(source.name)):
+                with opener.read(source) as file:
+                    _, record = next(_read(file, source.name, opener, forms), ("", {}))
+                return source.name, record
     except BadRowError:  # as text, the whole table might silently be read as one document
         raise
-    except (UserError, OSError):  # opening it in earnest will report the problem
-        return "", {}
-    return name, record
+    except UserError:  # opening it in earnest reports that, and a dry run's data may be elsewhere
+        pass
+    return "", {}
 
 
 _MOST_FAULTY = 0.1  # with a larger share of empty records, the wrong field is probably being read

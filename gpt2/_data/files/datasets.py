@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._tokenizer.tokenizer_files import END_OF_TEXT
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError
 
@@ -18,7 +17,6 @@ class Dataset:
     training: str
     validation: str
     tokenizer: str | None = None  # the tokenizer that made it, if it holds token ids
-    document_separator: str | None = None
 
 
 _STORIES = "hf://datasets/roneneldan/TinyStories/TinyStoriesV2-GPT4"
@@ -26,9 +24,7 @@ _FINEWEB = "hf://datasets/kjj0/fineweb10B-gpt2/fineweb"
 _FINEWEB_EDU = "hf://datasets/karpathy/fineweb-edu-100B-gpt2-token-shards/edu_fineweb"
 
 DATASETS = {
-    "tinystories": Dataset(
-        f"{_STORIES}-train.txt", f"{_STORIES}-valid.txt", document_separator=END_OF_TEXT
-    ),
+    "tinystories": Dataset(f"{_STORIES}-train.txt", f"{_STORIES}-valid.txt"),
     "fineweb10b": Dataset(
         f"{_FINEWEB}_train_{{000001..000103}}.bin", f"{_FINEWEB}_val_000000.bin", "gpt2"
     ),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from gpt2._data.files.records import JSON, PARQUET, PLAIN_TEXT, TABLE, DataFile, Record
+from gpt2._tokenizer.tokenizer_files import END_OF_TEXT
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -52,6 +53,10 @@ class Reading:
         if file_format == PLAIN_TEXT:
             return PLAIN_TEXT
         return f'{file_format}, {"field" if file_format == JSON else "column"} "{self.field}"'
+
+    def separator_for(self, documents: Documents) -> str | None:
+        """The text that ends a document. In plain text, a spelt-out end-of-text token does."""
+        return self.separator or (END_OF_TEXT if documents.kind == PLAIN_TEXT else None)
 
     def open(self, file: IO[bytes], name: str) -> Documents:
         """A file's documents: one for plain text, and one per record for the other formats."""

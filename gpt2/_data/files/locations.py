@@ -6,6 +6,7 @@ The files of a folder or a glob are then sorted into training data, validation d
 import fnmatch
 import functools
 import glob
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,8 @@ from gpt2._data.files.downloads import file_name
 from gpt2._io import files, http, text
 from gpt2._io.hub import Repository
 from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
 
 Location = Path | str  # a str is a URL
 
@@ -262,9 +265,16 @@ def splits_of(locations: Sequence[Location], are_tokens: bool) -> list[str]:
     return ["train"] * len(locations)
 
 
-def unmarked_beside_splits(splits: Sequence[tuple[Location, str]]) -> list[str]:
-    """The files that are trained on though their names do not say so, as all.jsonl may be."""
-    if not any(split == "validation" for _, split in splits):
-        return []
-    names = [name_of(location) for location, split in splits if split == "train"]
-    return [name for name in names if not any(map(_TRAINING.search, Path(name).parts[-2:]))]
+def without_test_split(found: Sequence[Location], are_tokens: bool) -> list[tuple[Location, bool]]:
+    """Each file that is not of the test split, with whether it is of the validation split."""
+    pairs = list(zip(found, splits_of(found, are_tokens), strict=True))
+    if tests := [name_of(location) for location, split in pairs if split == "test"]:
+        log.warning("Leaving out the test split: %s.", describe(tests))
+    trained = [name_of(location) for location, split in pairs if split == "train"]
+    unmarked = [name for name in trained if not any(map(_TRAINING.search, Path(name).parts[-2:]))]
+    if unmarked and not are_tokens and any(split == "validation" for _, split in pairs):
+        log.warning(
+            "Beside the training split, this is also trained on: %s. If it holds the "
+            "validation data too, the validation will look too good.", describe(unmarked),
+        )  # fmt: skip
+    return [(location, split == "validation") for location, split in pairs if split != "test"]

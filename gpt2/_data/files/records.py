@@ -16,10 +16,9 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import IO, Any
 
-from gpt2._extras import require_library
 from gpt2._io.files import refuse_lfs_pointer
 from gpt2._io.text import decoded
-from gpt2.errors import UserError
+from gpt2.errors import UserError, require_library
 
 Record = tuple[str, dict[str, Any]]  # its place, as in "line 3 of a.jsonl", and its fields
 

@@ -5,31 +5,24 @@ import math
 import re
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from gpt2._data.files import llmc_header, records, shards
+from gpt2._data.files.locations import Location, base_name
 from gpt2._data.files.shards import Shard
 from gpt2._io import text
 from gpt2._io.files import reading, refuse_lfs_pointer
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
-SUFFIXES = (".bin", ".npy")
+_NUMPY = b"\x93NUMPY"
 _HEADERLESS_SUFFIXES = (".bin", ".dat", ".ids", ".tokens", "")
 _SAMPLE_BYTES = 1 << 16
 _PLAUSIBLE_IDS = 1 << 18  # more than any common vocabulary has
 _CONVINCING = 32  # how many non-zero ids a guess of the dtype needs
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
-
-
-@dataclass(frozen=True)
-class TokenFile:
-    shard: Shard
-    kind: str  # in words
-    has_no_header: bool = False
 
 
 def first_bytes(path: Path) -> bytes:
@@ -38,18 +31,35 @@ def first_bytes(path: Path) -> bytes:
         return file.read(_SAMPLE_BYTES)
 
 
-def open_token_file(
-    path: Path, name: str, start: bytes, config: DataConfig, vocab_size: int
-) -> TokenFile | None:
-    """Open a file of token ids, or return None if it is not one. `start` is `first_bytes`."""
-    if shards.is_llmc(start):
-        return TokenFile(shards.open_llmc(path, name), "token ids in llm.c's format")
-    if start.startswith(b"\x93NUMPY"):
-        return TokenFile(_open_npy(path, name), "token ids in NumPy's format")
+def holds_tokens(location: Location, start: bytes | None, config: DataConfig) -> bool:
+    """Whether a file holds token ids. `start` is its `first_bytes`, unless it is remote."""
+    suffix = Path(base_name(location)).suffix.lower()
+    if start is None:
+        return suffix in (".bin", ".npy")
+    if shards.is_llmc(start) or start.startswith(_NUMPY):
+        return True
     if llmc_header.magic_of(start) in llmc_header.KINDS:
-        raise UserError(f"{name} is one of llm.c's files, but not a token shard")
-    if records.has_magic(start) or not _is_headerless(path, start, config):
-        return None
+        raise UserError(f"{location} is one of llm.c's files, but not a token shard")
+    if records.has_magic(start):
+        return False
+    if suffix == ".bin" and (config.token_dtype or not start):
+        return True
+    if suffix not in _HEADERLESS_SUFFIXES and not config.token_dtype:
+        return False
+    if suffix != ".bin" and text.why_not_text(start, config.encoding) is None:
+        return False
+    return bool(_CONTROL_BYTES.search(start))
+
+
+def open_token_file(
+    path: Path, name: str, config: DataConfig, vocab_size: int
+) -> tuple[Shard, str]:
+    """The shard in a file that `holds_tokens`, and its kind in words."""
+    start = first_bytes(path)
+    if shards.is_llmc(start):
+        return shards.open_llmc(path, name), "token ids in llm.c's format"
+    if start.startswith(_NUMPY):
+        return _open_npy(path, name), "token ids in NumPy's format"
     with reading(path):
         size = path.stat().st_size
     dtype = np.dtype(config.token_dtype or _guess_type(name, start, size, vocab_size))
@@ -60,18 +70,7 @@ def open_token_file(
         )
     shard = shards.mapped(path, name, dtype.newbyteorder("<"), 0, size // dtype.itemsize)
     guess = "" if config.token_dtype else " (a guess, as there is no header; see --token-dtype)"
-    return TokenFile(shard, f"{dtype} token ids{guess}", has_no_header=True)
-
-
-def _is_headerless(path: Path, start: bytes, config: DataConfig) -> bool:
-    suffix = path.suffix.lower()
-    if suffix == ".bin" and (config.token_dtype or not start):
-        return True
-    if suffix not in _HEADERLESS_SUFFIXES and not config.token_dtype:
-        return False
-    if suffix != ".bin" and text.why_not_text(start, config.encoding) is None:
-        return False
-    return bool(_CONTROL_BYTES.search(start))
+    return shard, f"{dtype} token ids{guess}"
 
 
 def _guess_type(name: str, start: bytes, size: int, vocab_size: int) -> str:

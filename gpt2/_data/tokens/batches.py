@@ -22,7 +22,7 @@ from gpt2._data.files import locations
 from gpt2._data.files.locations import describe
 from gpt2._data.source import BatchPlan, BatchSource, DataState, FeedState, Fingerprint
 from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, SourceFile, describe_inputs
-from gpt2._data.tokens.holding_out import Feed, open_inputs, share_to_hold_out
+from gpt2._data.tokens.holding_out import Feed, inputs_of, share_to_hold_out
 from gpt2._data.tokens.loader import Loader, OtherDataError
 from gpt2._data.tokens.opener import Opener
 from gpt2._io import files
@@ -38,23 +38,28 @@ _SPREAD_TOKENS = 10_000_000
 
 
 class TokenBatches(BatchSource):
-    """Finds a run's files, and starts to fetch them. `saved` is the state of a resumed run."""
+    """Finds a run's files, and starts to fetch them."""
 
-    def __init__(self, plan: BatchPlan, opener: Opener, saved: DataState | None) -> None:
-        self.plan, self._opener, self._saved = plan, opener, saved
+    def __init__(self, plan: BatchPlan, opener: Opener) -> None:
+        self.plan, self._opener, self._saved = plan, opener, opener.saved
         self.has_documents = False
         self._recent_rows: dict[int, NDArray[Any]] = {}  # by step
         settings = plan.settings
-        if saved is not None and not saved.is_known:
+        if self._saved is not None and not self._saved.is_known:
             raise UserError(
                 "this run was trained by a loop of your own, so it does not know its data. Go on "
                 "with Trainer, or start a new run from its weights with --model and another --out"
             )
-        opened = open_inputs(opener, settings)
+        words, by_speeches = (plan.tokenizer, plan.vocab_size), bool(settings.new_tokenizer)
+        opened = [
+            opener.open(x, *words, splits_by_speeches=by_speeches) for x in inputs_of(settings)
+        ]
         self._shares = shuffle.whole_shares(settings.data_weights or [1])
         self._val_data: Corpus | None = None
         if settings.val_data:
-            whole, its_own_validation = opener.open(settings.val_data)
+            whole, its_own_validation = opener.open(
+                settings.val_data, *words, splits_by_speeches=by_speeches
+            )
             self._val_data = its_own_validation or whole
         self._sources = [source for whole, _ in opened for source in whole.sources]
 

@@ -35,6 +35,7 @@ class SourceFile:
     input: str  # the pattern of --data that matched it
     kind: str  # what it is read as, in words
     is_text: bool = True  # False for token ids
+    is_validation: bool = False
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,7 @@ class TextCorpus(Corpus):
         return self._store.shard(index, self.name)
 
     def has(self, index: int) -> bool:
-        return index < len(self._store.counts) or self._store.done
+        return index < len(self._store.state.counts) or self._store.state.done
 
     def prefetch(self, indices: Sequence[int]) -> None:
         for index in indices:
@@ -201,24 +202,26 @@ class TextCorpus(Corpus):
                 self._make(index)  # an error is raised again when the shard is asked for
 
     def length(self) -> int | None:
-        return len(self._store.counts) if self._store.done else None
+        return len(self._store.state.counts) if self._store.state.done else None
 
     def tokens(self) -> int | None:
-        return sum(self._store.counts) if self._store.done else None
+        return sum(self._store.state.counts) if self._store.state.done else None
 
     def sizes(self, wait: bool = True) -> list[Size]:
         store = self._store
         if wait:
             self.shard(0)
-        known_shards = 1 if wait else len(store.counts)
-        reached = sum(store.counts[:known_shards])
-        ends = [start for start in store.file_starts[1:] if start <= reached]
-        if store.done and known_shards == len(store.counts):
+        known_shards = 1 if wait else len(store.state.counts)
+        reached = sum(store.state.counts[:known_shards])
+        ends = [start for start in store.state.file_starts[1:] if start <= reached]
+        if store.state.done and known_shards == len(store.state.counts):
             ends.append(reached)
 
         sizes = [
             Size(end - start, documents=documents)
-            for start, end, documents in zip([0, *ends], ends, store.file_documents, strict=False)
+            for start, end, documents in zip(
+                [0, *ends], ends, store.state.file_documents, strict=False
+            )
         ]
         # The other sizes are estimates. The first of those files holds at least the rest of the
         # known shards, and a remote file is assumed to fill one shard.
@@ -234,11 +237,11 @@ class TextCorpus(Corpus):
 
     def read(self, piece: Piece) -> NDArray[Any]:
         store = self._store
-        starts, ready = store.file_starts, sum(store.counts)
+        starts, ready = store.state.file_starts, sum(store.state.counts)
         if piece.first_file < len(starts):
             start = starts[piece.first_file]
             stop = min([start + piece.tokens, *starts[piece.last_file + 1 : piece.last_file + 2]])
-            if stop <= ready or store.done:
+            if stop <= ready or store.state.done:
                 return self._stored(start, min(stop, ready))
         return self._background.run(lambda: store.read_ahead(*piece))
 
@@ -255,8 +258,8 @@ class TextCorpus(Corpus):
     def gaps(self, index: int, pieces: Sequence[Piece]) -> list[tuple[int, int]]:
         store, found = self._store, []
         for piece in pieces:
-            if piece.first_file < len(store.file_starts):
-                start = store.file_starts[piece.first_file] - index * store.shard_tokens
+            if piece.first_file < len(store.state.file_starts):
+                start = store.state.file_starts[piece.first_file] - index * store.shard_tokens
                 if start < store.shard_tokens and start + piece.tokens > 0:
                     found.append((max(start, 0), start + piece.tokens))
         return found

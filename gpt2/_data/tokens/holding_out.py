@@ -14,7 +14,6 @@ from gpt2._data.files.shards import Shard
 from gpt2._data.source import ALL_FILES, FeedState, Piece
 from gpt2._data.tokens import token_store
 from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, sum_if_known
-from gpt2._data.tokens.opener import Opener
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
@@ -259,21 +258,8 @@ def inputs_of(config: TrainConfig) -> list[Sequence[str]]:
     return [[each] for each in config.data] if config.data_weights else [config.data]
 
 
-def open_inputs(
-    opener: Opener, config: TrainConfig
-) -> list[tuple[JoinedCorpus, JoinedCorpus | None]]:
-    """The corpus of each feed, and any validation data that comes with it."""
-    return [opener.open(patterns) for patterns in inputs_of(config)]
-
-
 def share_to_hold_out(config: TrainConfig) -> float:
     """Each feed's share of the limit on held-out tokens."""
     if config.val_every == 0 or config.val_data or config.overfit_single_batch:
         return 0
     return 1 / (len(config.data_weights) or 1)
-
-
-def open_feeds(opener: Opener, config: TrainConfig, seq_len: int) -> list[Feed]:
-    """The feeds of a new run."""
-    share = share_to_hold_out(config)
-    return [Feed(whole, own, seq_len, share) for whole, own in open_inputs(opener, config)]

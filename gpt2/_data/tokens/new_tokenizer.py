@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from gpt2._data.source import Piece
 from gpt2._data.tokens.corpus import Corpus
-from gpt2._data.tokens.holding_out import Feed, open_feeds
-from gpt2._data.tokens.opener import Opener, without_notices
-from gpt2._io.background import Progress, Watcher
+from gpt2._data.tokens.holding_out import Feed, inputs_of, share_to_hold_out
+from gpt2._data.tokens.opener import Opener
+from gpt2._io.background import Progress
 from gpt2._io.files import json_bytes
 from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, MERGES, VOCAB
 from gpt2._tokenizer.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer
@@ -37,28 +37,28 @@ class NewTokenizer:
     held_out: list[list[Piece]]  # of each feed, counted in the new tokens
 
 
-def make_for_run(config: TrainConfig, seq_len: int, watcher: Watcher | None) -> NewTokenizer:
+def make_for_run(config: TrainConfig, seq_len: int, opener: Opener) -> NewTokenizer:
     assert config.new_tokenizer is not None
-    vocab_size = config.new_tokenizer
-    with without_notices(), Opener(ByteTokenizer(), 2**32, config, watcher) as opener:
-        feeds = open_feeds(opener, config, _LONG_TOKEN * seq_len)
-        for source in (source for feed in feeds for source in feed.whole.sources):
-            if not source.is_text:
-                raise UserError(
-                    f"{source.name} is {source.kind}, and a tokenizer is made from text: name the "
-                    "one that made these ids with --tokenizer"
-                )
-        sample_bytes = _SAMPLE_BYTES_PER_TOKEN * vocab_size / len(feeds)
-        texts = [text for feed in feeds for text in sample_of(feed.training, sample_bytes)]
-        opener.background.progress = Progress("making the tokenizer", 0, None)
-        learnt = opener.background.run(lambda: learn_byte_pairs(texts, vocab_size))
-        tokenizer = FileTokenizer("this run's checkpoints", as_gpt2_files(learnt))
+    vocab_size, share = config.new_tokenizer, share_to_hold_out(config)
+    for source in opener.files(config.data):
+        if not source.is_text:
+            raise UserError(
+                f"{source.name} holds token ids, and a tokenizer is made from text: name the one "
+                "that made these ids with --tokenizer"
+            )
+    opened = [opener.open(x, ByteTokenizer(), splits_by_speeches=True) for x in inputs_of(config)]
+    feeds = [Feed(whole, own, _LONG_TOKEN * seq_len, share) for whole, own in opened]
+    sample_bytes = _SAMPLE_BYTES_PER_TOKEN * vocab_size / len(feeds)
+    texts = [text for feed in feeds for text in sample_of(feed.training, sample_bytes)]
+    opener.background.progress = Progress("making the tokenizer", 0, None)
+    learnt = opener.background.run(lambda: learn_byte_pairs(texts, vocab_size))
+    tokenizer = FileTokenizer("this run's checkpoints", as_gpt2_files(learnt))
 
-        def in_new_tokens(feed: Feed, piece: Piece) -> Piece:
-            ids = tokenizer.encode(*_documents(feed.whole.read(piece)))
-            return piece._replace(tokens=max(len(ids), seq_len + 1))
+    def in_new_tokens(feed: Feed, piece: Piece) -> Piece:
+        ids = tokenizer.encode(*_documents(feed.whole.read(piece)))
+        return piece._replace(tokens=max(len(ids), seq_len + 1))
 
-        held_out = [[in_new_tokens(feed, piece) for piece in feed.pieces] for feed in feeds]
+    held_out = [[in_new_tokens(feed, piece) for piece in feed.pieces] for feed in feeds]
     return NewTokenizer(tokenizer, held_out)
 
 

@@ -1,33 +1,35 @@
 """Opening what `--data` names as corpora: datasets, files, folders, globs and URLs."""
 
-import contextlib
-import dataclasses
 import hashlib
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from gpt2._data.files import datasets, locations, token_files
 from gpt2._data.files.documents import Reading
-from gpt2._data.files.downloads import Downloads
-from gpt2._data.files.locations import Found, Location, base_name, describe, name_of
+from gpt2._data.files.downloads import Downloads, cached_path
+from gpt2._data.files.locations import Found, Location, describe, name_of
 from gpt2._data.files.records import PLAIN_TEXT, TABLE, format_by_name
 from gpt2._data.files.shards import Shard
+from gpt2._data.source import DataState
 from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, RemoteCorpus, SourceFile, TextCorpus
 from gpt2._data.tokens.token_store import TokenStore
+from gpt2._data.tokens.token_stream import TokenStream, open_location
 from gpt2._io import files, text
 from gpt2._io.background import Background, Progress, Watcher
 from gpt2._settings import flag, shares
 from gpt2._tokenizer.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
-from gpt2.config import DataConfig, TrainConfig
+from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _SCANNED_TOKENS = 1 << 26  # ids checked on opening; the loader checks the rest as it reads them
+_HELP_TEXT, _MEGATRON = "Python's help text", "a Megatron dataset"
+_TOKENS_TO_COME = "token ids, downloaded as they are needed"  # a local file tells more, once open
 
 
 def anchored(pattern: str) -> str:
@@ -37,157 +39,95 @@ def anchored(pattern: str) -> str:
     return str(Path(pattern).expanduser().absolute())
 
 
-@contextlib.contextmanager
-def without_notices() -> Iterator[None]:
-    """Silence the data's warnings during a first look, since opening it again will give them."""
-    logger = logging.getLogger("gpt2._data")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-
-
-@dataclass
-class Files:
-    """The files of one corpus. Text comes last, since its length in tokens is not known yet."""
-
-    how: Reading
-    shards: list[tuple[SourceFile, Shard]] = field(default_factory=list)
-    urls: list[SourceFile] = field(default_factory=list)  # of token files
-    texts: list[SourceFile] = field(default_factory=list)
-
-    def sources(self) -> list[SourceFile]:
-        return [*(source for source, _ in self.shards), *self.urls, *self.texts]
-
-
 class Opener:
-    """Opens corpora that share one background thread. Close it when they are no longer read."""
+    """Finds the files of each pattern once, and opens them on one background thread.
+
+    A command has one, which it closes when the data is no longer read.
+    """
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
-        vocab_size: int,
         config: DataConfig = DataConfig(),  # noqa: B008  (it is frozen)
         watcher: Watcher | None = None,
-        shard_tokens: int | None = None,  # of tokenised text
+        saved: DataState | None = None,  # of a run that is resumed
     ) -> None:
-        self.tokenizer, self.vocab_size, self.config = tokenizer, vocab_size, config
-        self.how = Reading.of(config)
-        self.background, self._shard_tokens = Background(watcher), shard_tokens
+        self.config, self.watcher, self.saved = config, watcher, saved
+        self.background = Background(watcher)
         limit = None if config.cache_limit is None else int(config.cache_limit * 1e9)
         self._downloads = Downloads(self.background, limit)
+        self._found: dict[str, list[SourceFile]] = {}  # by pattern
         self._stores: list[TokenStore] = []
         self._notices: set[str] = set()
-        self._settings_in_use: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         self.background.close([store.close for store in self._stores])
 
-    def open(self, patterns: Sequence[str]) -> tuple[JoinedCorpus, JoinedCorpus | None]:
-        """The training corpus and any validation corpus. No patterns mean the built-in text."""
-        training, validation = self.find(patterns)
-        return self._corpus(training), self._corpus(validation) if validation.sources() else None
+    @property
+    def how(self) -> Reading:
+        return Reading.of(self.config)
 
-    def find(self, patterns: Sequence[str]) -> tuple[Files, Files]:
-        """The files for training and for validation. No text is tokenised yet."""
-        training, validation = Files(self.how), Files(self.how)
-        if not patterns:
-            name = "Python's help text"
-            shard = Shard.of(name, self.tokenizer.encode(datasets.builtin_text()))
-            training.shards.append((SourceFile(name, None, name, PLAIN_TEXT), shard))
-        for pattern in patterns:
-            if pattern == datasets.SHAKESPEARE:
-                self._add_shakespeare(training, validation)
-            elif pattern in datasets.DATASETS:
-                self._add_dataset(pattern, training, validation, is_alone=len(patterns) == 1)
-            else:
-                self.background.run(partial(self._add_files, pattern, training, validation))
-        return training, validation
+    def path_of(self, source: SourceFile) -> Path:
+        """Where a file is on this machine's disk, if need be after a download."""
+        location = source.location
+        return location if isinstance(location, Path) else self.download(str(location))
+
+    def read(self, source: SourceFile) -> IO[bytes]:
+        """Open a file. One at a URL is read from its server, unless the cache has it."""
+        location = source.location
+        assert location is not None
+        if isinstance(location, str) and cached_path(location).exists():
+            location = cached_path(location)
+        return open_location(location, self.background, {})
 
     def download(self, url: str) -> Path:
         """The local path of the file at a URL, which is downloaded unless it is cached."""
         return self._downloads.get(self, url)
 
-    def warn_of_idle_flags(self) -> None:
-        """Warn of each reading flag that applies to none of the data opened so far."""
-        needs = {
-            "text_field": "JSON, a table or Parquet",
-            "prompt_field": "read as questions and answers",
-            "completion_field": "read as questions and answers",
-            "loss_on": "read as questions and answers",
-            "encoding": "a file of text",
-            "document_separator": "a file of text",
-            "token_dtype": "a token file with no header",
-            "split": "a Megatron dataset",
-            "cache_limit": "a token file at a URL",
-        }
-        for name, kind in needs.items():
-            is_given = getattr(self.config, name) is not None
-            if name == "text_field":
-                is_given = self.how.is_field_named
-            if is_given and name not in self._settings_in_use:
-                log.warning("%s has no effect: none of the data is %s.", flag(name), kind)
-
-    def _notify(self, key: str, notice: str) -> None:
-        """Log a warning, once for each `key`."""
-        if key not in self._notices:
-            self._notices.add(key)
+    def notify(self, notice: str, key: str = "") -> None:
+        """Log a warning, but only the first of those that have the same `key` or the same text."""
+        if (key or notice) not in self._notices:
+            self._notices.add(key or notice)
             log.warning("%s", notice)
 
-    def _add_shakespeare(self, *both: Files) -> None:
-        name, path = datasets.SHAKESPEARE, self.download(datasets.SHAKESPEARE_URL)
-        raw = files.read_small(path)
-        if hashlib.sha256(raw).hexdigest() != datasets.SHAKESPEARE_SHA256:
-            files.remove(path)
-            raise UserError(f"{datasets.SHAKESPEARE_URL} did not give the known text: try again")
-        source = SourceFile(name, None, name, "plain text with a document for each speech")
-        has_new_tokenizer = isinstance(self.config, TrainConfig) and bool(self.config.new_tokenizer)
-        parts = datasets.shakespeare_ids(raw.decode(), self.tokenizer, has_new_tokenizer)
-        for found, ids in zip(both, parts, strict=True):
-            found.shards.append((source, Shard.of(name, ids)))
+    def files(self, patterns: Sequence[str]) -> list[SourceFile]:
+        """The files for training and for validation. No patterns mean the built-in text."""
+        if not patterns:
+            return [SourceFile(_HELP_TEXT, None, _HELP_TEXT, PLAIN_TEXT)]
+        for pattern in patterns:
+            if pattern not in self._found:
+                self._found[pattern] = self.background.run(partial(self._find, pattern))
+        return [source for pattern in patterns for source in self._found[pattern]]
 
-    def _add_dataset(self, name: str, *both: Files, is_alone: bool) -> None:
-        dataset = datasets.DATASETS[name]
-        if dataset.tokenizer and self.tokenizer.vocab_size != GPT2_VOCAB_SIZE:
-            raise UserError(f"{name} holds GPT-2's token ids: pass --tokenizer {dataset.tokenizer}")
-        separator = self.how.separator or dataset.document_separator
-        if separator != self.how.separator and not is_alone:
-            raise UserError(
-                f"to join {name} with other data, pass --document-separator '{separator}'"
-            )
-        for found, pattern in zip(both, (dataset.training, dataset.validation), strict=True):
-            found.how = dataclasses.replace(self.how, separator=separator)
-            self.background.run(partial(self._add_files, pattern, found, found, name))
+    def _find(self, pattern: str) -> list[SourceFile]:
+        if pattern == datasets.SHAKESPEARE:
+            kind = "plain text with a document for each speech"
+            return [SourceFile(pattern, None, pattern, kind)]
+        if pattern not in datasets.DATASETS:
+            return self._matches(pattern)
+        dataset = datasets.DATASETS[pattern]
+        return [
+            replace(source, input=pattern, is_validation=is_validation)
+            for own, is_validation in ((dataset.training, False), (dataset.validation, True))
+            for source in self._matches(own)
+        ]
 
-    def _expand(self, pattern: str) -> Found:
-        if locations.is_remote(pattern):
-            return locations.expand_remote(pattern)
-        if index := token_files.index_of(Path(pattern).expanduser()):
-            return Found([index], in_folder=False)
-        return locations.expand_local(pattern)
-
-    def _add_files(self, pattern: str, training: Files, validation: Files, typed: str = "") -> None:
-        """Classify the files of a pattern, and add each to `training` or to `validation`."""
-        self.background.report(Progress(f"listing {locations.name_of_pattern(pattern)}", 0, None))
-        found, typed = self._expand(pattern), locations.name_of_pattern(typed or pattern)
+    def _matches(self, pattern: str) -> list[SourceFile]:
+        """The files that a path, a folder, a glob or a URL stands for, without a test split."""
+        typed = locations.name_of_pattern(pattern)
+        self.background.report(Progress(f"listing {typed}", 0, None))
+        found = _expand(pattern)
         indices = token_files.indices_among(found.locations)
-        tokens: dict[Location, tuple[str, Shard | None]] = {}
-        texts: list[Location] = []
+        tokens, texts = list[Location](), list[Location]()
         for done, location in enumerate(found.locations):
             self.background.report(Progress("opening", done, len(found.locations), False))
             if location in indices:
                 continue
             start = token_files.first_bytes(location) if isinstance(location, Path) else None
-            if opened := self._as_token_file(location, start):
-                tokens[location] = opened
+            if token_files.holds_tokens(location, start, self.config):
+                tokens.append(location)
             elif not found.in_folder or locations.is_text_to_train_on(
                 location, start and start[: text.START_BYTES], self.how.encoding
             ):
@@ -202,125 +142,156 @@ class Opener:
                 kind = "text to train on" if texts else "token files"
                 log.warning("Leaving out what is not %s: %s.", kind, describe(others))
 
-        for index in dict.fromkeys(indices.values()):
-            self._add_megatron(index, typed, training, validation)
-        targets = {"train": training, "validation": validation}
-        for location, split in self._without_tests(list(tokens), are_tokens=True):
-            kind, shard = tokens[location]
-            source = SourceFile(name_of(location), location, typed, kind, is_text=False)
-            if shard is None:
-                targets[split].urls.append(source)
+        data_files = [index.with_suffix(".bin") for index in dict.fromkeys(indices.values())]
+        sources = [SourceFile(str(x), x, typed, _MEGATRON, is_text=False) for x in data_files]
+        for some, is_text in ((tokens, False), (texts, True)):
+            for location, is_validation in locations.without_test_split(some, not is_text):
+                name = name_of(location)
+                kind = format_by_name(name) if is_text else _TOKENS_TO_COME
+                sources.append(SourceFile(name, location, typed, kind, is_text, is_validation))
+        return sources
+
+    def warn_of_idle_flags(self) -> None:
+        """Warn of each reading flag that applies to none of the files found so far."""
+        found = self.files(list(self._found))
+        texts = [self._with_true_kind(x) for x in found if x.is_text and x.location]
+        tokens = [source for source in found if source.kind == _TOKENS_TO_COME]
+        needs = {
+            "text_field": ("JSON, a table or Parquet", [x for x in texts if x.kind != PLAIN_TEXT]),
+            "prompt_field": ("read as questions and answers", []),
+            "completion_field": ("read as questions and answers", []),
+            "loss_on": ("read as questions and answers", []),
+            "encoding": ("a file of text", texts),
+            "document_separator": ("a file of text", texts),
+            "token_dtype": ("a token file with no header", tokens),
+            "split": ("a Megatron dataset", [x for x in found if x.kind == _MEGATRON]),
+            "cache_limit": ("a token file at a URL", [x for x in tokens if "://" in x.name]),
+        }
+        for name, (kind, such_files) in needs.items():
+            is_given = (
+                self.how.is_field_named if name == "text_field" else getattr(self.config, name)
+            )
+            if is_given and not such_files:
+                log.warning("%s has no effect: none of the data is %s.", flag(name), kind)
+
+    def open(
+        self,
+        patterns: Sequence[str],
+        tokenizer: Tokenizer,
+        vocab_size: int = 2**18,  # the model's, below which every id must be
+        *,
+        shard_tokens: int | None = None,  # of tokenised text
+        splits_by_speeches: bool = False,  # see `datasets.shakespeare_ids`
+    ) -> tuple[JoinedCorpus, JoinedCorpus | None]:
+        """The training corpus, and the validation corpus if the data comes with one."""
+        local: list[tuple[SourceFile, Shard]] = []
+        later: list[SourceFile] = []  # these are downloaded or tokenised as they are needed
+        for source in self.files(patterns):
+            dataset = datasets.DATASETS.get(source.input)
+            if dataset and dataset.tokenizer and tokenizer.vocab_size != GPT2_VOCAB_SIZE:
+                raise UserError(f"{source.input} holds GPT-2's token ids: pass --tokenizer gpt2")
+            if source.location is None:
+                local += self._built_in(source, tokenizer, splits_by_speeches)
+            elif source.is_text:
+                later.append(self._with_true_kind(source))
+            elif isinstance(source.location, Path):
+                local += self._token_file(source, source.location, tokenizer, vocab_size)
             else:
-                targets[split].shards.append((source, shard))
-        for location, split in self._without_tests(texts, are_tokens=False):
-            kind = self._kind_of_text(location)
-            targets[split].texts.append(SourceFile(name_of(location), location, typed, kind))
-
-    def _without_tests(self, found: list[Location], are_tokens: bool) -> list[tuple[Location, str]]:
-        """Each file with its split, "train" or "validation". The test split is left out."""
-        pairs = list(zip(found, locations.splits_of(found, are_tokens), strict=True))
-        if tests := [name_of(location) for location, split in pairs if split == "test"]:
-            log.warning("Leaving out the test split: %s.", describe(tests))
-        if not are_tokens and (unmarked := locations.unmarked_beside_splits(pairs)):
-            log.warning(
-                "Beside the training split, this is also trained on: %s. If it holds the "
-                "validation data too, the validation will look too good.", describe(unmarked),
-            )  # fmt: skip
-        return [(location, split) for location, split in pairs if split != "test"]
-
-    def _add_megatron(self, index: Path, typed: str, *both: Files) -> None:
-        self._settings_in_use.add("split")
-        parts = token_files.open_megatron(index, shares(self.config.split))
-        for found, shard in zip(both, parts, strict=True):
-            if shard is not None:
-                source = SourceFile(
-                    shard.name,
-                    index.with_suffix(".bin"),
-                    typed,
-                    "a Megatron dataset",
-                    is_text=False,
-                )
-                found.shards.append((source, shard))
-
-    def _as_token_file(
-        self, location: Location, start: bytes | None
-    ) -> tuple[str, Shard | None] | None:
-        """A token file's kind and its shard (None if remote). None for any other file."""
-        if not isinstance(location, Path) or start is None:
-            if not base_name(location).lower().endswith(token_files.SUFFIXES):
-                return None
-            self._settings_in_use |= {"cache_limit", "token_dtype"}
-            return "token ids, downloaded as they are needed", None
-        opened = token_files.open_token_file(
-            location, str(location), start, self.config, self.vocab_size
-        )
-        if opened is not None and opened.has_no_header:
-            self._settings_in_use.add("token_dtype")
-            if self.tokenizer.name is not None and location.with_name("meta.pkl").exists():
-                self._notify(
-                    "meta.pkl",
-                    f"The meta.pkl beside {location} is a pickle, which is never opened. These ids "
-                    "need their own tokenizer, or samples will be nonsense: make it from the text "
-                    "with `gpt2 tokenizer input.txt --characters --out chars`, and pass "
-                    "--tokenizer chars.",
-                )
-        return None if opened is None else (opened.kind, opened.shard)
-
-    def _kind_of_text(self, location: Location) -> str:
-        """What a text file is read as. One in doubt is opened now, so that errors show early."""
-        name = name_of(location)
-        by_name = format_by_name(name)
-        kind, may_be_json = (
-            self.how.kind(by_name),
-            self.how.is_field_named and by_name == PLAIN_TEXT,
-        )
-        if isinstance(location, Path) and (by_name == TABLE or may_be_json):
-            with files.reading(location), location.open("rb") as file:
-                opened = self.how.open(file, name)
-            kind = opened.kind
-            if opened.notice:
-                self._notify(kind, opened.notice)
-        self._settings_in_use |= {"encoding", "document_separator"}
-        if kind != PLAIN_TEXT or not isinstance(location, Path):
-            self._settings_in_use.add("text_field")
-        return kind
-
-    def _open_download(self, path: Path, url: str) -> Shard:
-        name, start = name_of(url), token_files.first_bytes(path)
-        files.refuse_lfs_pointer(name, start)
-        opened = token_files.open_token_file(path, name, start, self.config, self.vocab_size)
-        if opened is None:
-            raise UserError(f"{name} is not a token file: the server may have sent a web page")
-        return opened.shard
-
-    def _corpus(self, found: Files) -> JoinedCorpus:
+                later.append(source)
         budget = _SCANNED_TOKENS
-        for _, shard in found.shards:
+        for _, shard in local:
             if budget > 0:
-                shard.check(shard.open()[:budget], self.vocab_size)
+                shard.check(shard.open()[:budget], vocab_size)
             budget -= shard.count
 
-        name = describe([source.name for source in found.sources()])
-        parts: list[Corpus] = []
-        if found.shards:
-            sources, shards = zip(*found.shards, strict=True)
-            parts.append(Corpus(name, shards, sources))
-        if found.urls:
-            parts.append(RemoteCorpus(name, found.urls, self._downloads, self._open_download))
-        if found.texts:
-            self._stores.append(self.background.run(lambda: self._store_for(found)))
-            text_name = describe([source.name for source in found.texts])
-            parts.append(TextCorpus(text_name, found.texts, self._stores[-1], self.background))
-        return JoinedCorpus(name, parts)
+        def corpus_of(is_validation: bool) -> JoinedCorpus:
+            """Text comes last, since its length in tokens is not known yet."""
+            ready = [each for each in local if each[0].is_validation == is_validation]
+            urls = [x for x in later if x.is_validation == is_validation and not x.is_text]
+            texts = [x for x in later if x.is_validation == is_validation and x.is_text]
+            names = [source.name for source in (*(x for x, _ in ready), *urls, *texts)]
+            name, parts = describe(names or [""]), list[Corpus]()
+            if ready:
+                parts.append(Corpus(name, [x for _, x in ready], [x for x, _ in ready]))
+            if urls:
+                open_file = partial(self._open_download, vocab_size=vocab_size)
+                parts.append(RemoteCorpus(name, urls, self._downloads, open_file))
+            if texts:
+                parts.append(self._text_corpus(texts, tokenizer, shard_tokens))
+            return JoinedCorpus(name, parts)
 
-    def _store_for(self, found: Files) -> TokenStore:
-        texts = [source.location for source in found.texts if source.location is not None]
-        return TokenStore(
-            texts,
-            self.tokenizer,
-            found.how,
-            self.background,
-            notify=self._notify,
-            workers=self.config.workers,
-            shard_tokens=self._shard_tokens,
+        training, validation = corpus_of(False), corpus_of(True)
+        return training, validation if validation.sources else None
+
+    def _built_in(
+        self, source: SourceFile, tokenizer: Tokenizer, splits_by_speeches: bool
+    ) -> list[tuple[SourceFile, Shard]]:
+        if source.name == _HELP_TEXT:
+            return [(source, Shard.of(source.name, tokenizer.encode(datasets.builtin_text())))]
+        raw = files.read_small(path := self.download(datasets.SHAKESPEARE_URL))
+        if hashlib.sha256(raw).hexdigest() != datasets.SHAKESPEARE_SHA256:
+            files.remove(path)
+            raise UserError(f"{datasets.SHAKESPEARE_URL} did not give the known text: try again")
+        parts = datasets.shakespeare_ids(raw.decode(), tokenizer, splits_by_speeches)
+        return _as_splits(source, *(Shard.of(source.name, ids) for ids in parts))
+
+    def _token_file(
+        self, source: SourceFile, path: Path, tokenizer: Tokenizer, vocab_size: int
+    ) -> list[tuple[SourceFile, Shard]]:
+        if source.kind == _MEGATRON:
+            index = path.with_suffix(".idx")
+            return _as_splits(source, *token_files.open_megatron(index, shares(self.config.split)))
+        shard, kind = token_files.open_token_file(path, source.name, self.config, vocab_size)
+        if tokenizer.name is not None and path.with_name("meta.pkl").exists():
+            self.notify(
+                f"The meta.pkl beside {path} is a pickle, which is never opened. These ids "
+                "need their own tokenizer, or samples will be nonsense: make it from the text "
+                "with `gpt2 tokenizer input.txt --characters --out chars`, and pass "
+                "--tokenizer chars.",
+                key="meta.pkl",
+            )
+        return [(replace(source, kind=kind), shard)]
+
+    def _open_download(self, path: Path, url: str, vocab_size: int) -> Shard:
+        name, start = name_of(url), token_files.first_bytes(path)
+        files.refuse_lfs_pointer(name, start)
+        if not token_files.holds_tokens(path, start, self.config):
+            raise UserError(f"{name} is not a token file: the server may have sent a web page")
+        return token_files.open_token_file(path, name, self.config, vocab_size)[0]
+
+    def _with_true_kind(self, source: SourceFile) -> SourceFile:
+        """A file whose name leaves its format in doubt is opened now, so that errors show early."""
+        may_be_json = self.how.is_field_named and source.kind == PLAIN_TEXT
+        if not (isinstance(source.location, Path) and (source.kind == TABLE or may_be_json)):
+            return replace(source, kind=self.how.kind(source.kind))
+        with self.read(source) as file:
+            opened = self.how.open(file, source.name)
+        if opened.notice:
+            self.notify(opened.notice, key=opened.kind)
+        return replace(source, kind=opened.kind)
+
+    def _text_corpus(
+        self, texts: list[SourceFile], tokenizer: Tokenizer, shard_tokens: int | None
+    ) -> TextCorpus:
+        places = [source.location for source in texts if source.location is not None]
+        stream = TokenStream(
+            places, tokenizer, self.how, self.background, self.notify, self.config.workers
         )
+        self._stores.append(self.background.run(lambda: TokenStore(stream, shard_tokens)))
+        name = describe([source.name for source in texts])
+        return TextCorpus(name, texts, self._stores[-1], self.background)
+
+
+def _expand(pattern: str) -> Found:
+    if locations.is_remote(pattern):
+        return locations.expand_remote(pattern)
+    if index := token_files.index_of(Path(pattern).expanduser()):
+        return Found([index], in_folder=False)
+    return locations.expand_local(pattern)
+
+
+def _as_splits(
+    source: SourceFile, training: Shard, validation: Shard | None
+) -> list[tuple[SourceFile, Shard]]:
+    held_out = [] if validation is None else [(replace(source, is_validation=True), validation)]
+    return [(source, training), *held_out]

@@ -22,9 +22,8 @@ from gpt2._data.files.records import PLAIN_TEXT
 from gpt2._io import http
 from gpt2._io.background import Background, Progress
 from gpt2._io.files import reading
-from gpt2._tokenizer.tokenizer_files import END_OF_TEXT
 from gpt2._tokenizer.tokenizers import Tokenizer
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 CHUNK_CHARACTERS = 1 << 18
 MAX_UNCUT_CHARACTERS = 1 << 22  # tokenizers take about a hundred bytes of memory for each
@@ -56,18 +55,6 @@ def separated(fragments: Iterable[Fragment], separator: str) -> Iterator[Fragmen
         yield last[:sure]
         held = last[sure:]
     yield held
-
-
-def watching_for_end_of_text(
-    fragments: Iterable[Fragment], found: Callable[[], None]
-) -> Iterator[Fragment]:
-    """Pass fragments through, and call `found` at each literal "<|endoftext|>"."""
-    tail, reach = "", len(END_OF_TEXT)
-    for fragment in fragments:
-        if fragment and (END_OF_TEXT in fragment or END_OF_TEXT in tail + fragment[:reach]):
-            found()
-        tail = "" if fragment is None else (tail + fragment[-reach:])[-reach:]
-        yield fragment
 
 
 def chunked(
@@ -123,6 +110,15 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def stamp_of(file: Location) -> list[int]:
+    """A file's size, inode and times, which change whenever it does. Empty for a URL."""
+    if not isinstance(file, Path):
+        return []
+    with reading(file):
+        stat = file.stat()
+    return [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
 def open_location(file: Location, background: Background, versions: dict[str, str]) -> IO[bytes]:
     """Open a file or a URL for reading. `versions` holds the ETag of each URL read before."""
     if isinstance(file, Path):
@@ -138,55 +134,50 @@ def open_location(file: Location, background: Background, versions: dict[str, st
 class TokenStream:
     """The token ids of some files, with an end-of-text id between documents and between files.
 
-    `notify(key, text)` is called with each warning about a file. The key names the kind of warning.
+    `notify(text, key)` is called with each warning about a file. The key names its kind.
     """
 
     def __init__(
         self,
         files: Sequence[Location],
-        sizes: Sequence[int | None],  # in bytes, where known
         tokenizer: Tokenizer,
         how: Reading,
         background: Background,
         notify: Callable[[str, str], None],
         workers: int | None = None,
     ) -> None:
-        self._files, self._sizes, self._tokenizer, self._how = files, sizes, tokenizer, how
-        self._background, self._notify, self._workers = background, notify, workers or cores()
+        self.files, self.tokenizer, self.how, self.background = files, tokenizer, how, background
+        self.notify, self._workers = notify, workers or cores()
+        self.stamps = [stamp_of(file) for file in files]
+        self.sizes = [stamp[0] if stamp else None for stamp in self.stamps]  # in bytes
         self.skip_to: Place = (0, 0)  # chunks before this are skipped; the caller may advance it
         self.versions: dict[str, str] = {}
+        self.notices: dict[str, str] = {}  # by their keys
 
     def _chunks_of(self, file: IO[bytes], name: str) -> Iterator[Chunk]:
-        def on_literal() -> None:
-            self._notify(
-                "literal",
-                f"{name} spells out {END_OF_TEXT}, which stays text. To end a document there, "
-                f"pass --document-separator '{END_OF_TEXT}'.",
-            )
-
-        documents = self._how.open(file, name)
+        documents = self.how.open(file, name)
         if documents.notice:
-            self._notify(documents.kind, documents.notice)
-        fragments, decode = documents.fragments, self._tokenizer.decode
+            self.notices.setdefault(documents.kind, documents.notice)
+            self.notify(documents.notice, documents.kind)
+        fragments, decode = documents.fragments, self.tokenizer.decode
         if documents.kind != PLAIN_TEXT:
-            start, end = decode(self._tokenizer.start_ids), decode([self._tokenizer.end_of_text])
+            start, end = decode(self.tokenizer.start_ids), decode([self.tokenizer.end_of_text])
             fragments = unwrapped(fragments, start, end)
-        if self._how.separator:
-            fragments = separated(fragments, self._how.separator)
-        fragments = watching_for_end_of_text(fragments, on_literal)
-        return chunked(fragments, self._tokenizer.cuts, name)
+        if separator := self.how.separator_for(documents):
+            fragments = separated(fragments, separator)
+        return chunked(fragments, self.tokenizer.cuts, name)
 
     def _chunks(self) -> Iterator[tuple[Place, Chunk]]:
-        total = None if None in self._sizes else sum(size or 0 for size in self._sizes)
+        total = None if None in self.sizes else sum(size or 0 for size in self.sizes)
         before = 0
-        for index, location in enumerate(self._files):
-            read = self._sizes[index] or 0
+        for index, location in enumerate(self.files):
+            read = self.sizes[index] or 0
             if index >= self.skip_to[0]:
-                with open_location(location, self._background, self.versions) as file:
+                with open_location(location, self.background, self.versions) as file:
                     for number, chunk in enumerate(self._chunks_of(file, name_of(location))):
-                        self._background.pause(0)
+                        self.background.pause(0)
                         read = file.tell()
-                        self._background.progress = Progress("tokenising", before + read, total)
+                        self.background.progress = Progress("tokenising", before + read, total)
                         if (index, number) >= self.skip_to:
                             yield (index, number), chunk
                         elif index < self.skip_to[0]:
@@ -213,12 +204,10 @@ class TokenStream:
         encoded = []
         for (file, number), chunk in job:
             starts_file = number == 0
-            try:
-                ids = self._tokenizer.encode(*["", *chunk] if starts_file and file > 0 else chunk)
-            except UserError as error:
-                raise UserError(f"in {name_of(self._files[file])}, {error}") from error
+            with explained(f"in {name_of(self.files[file])}, "):
+                ids = self.tokenizer.encode(*["", *chunk] if starts_file and file > 0 else chunk)
             if starts_file and file == 0:
-                ids = np.concatenate([np.array(self._tokenizer.start_ids, ids.dtype), ids])
+                ids = np.concatenate([np.array(self.tokenizer.start_ids, ids.dtype), ids])
             documents = len(chunk) if starts_file else len(chunk) - 1
             encoded.append(Encoded((file, number), ids, documents))
         return encoded

@@ -15,11 +15,10 @@ from typing import Any
 
 from gpt2._data.files.datasets import DATASETS
 from gpt2._data.source import BatchSource
-from gpt2._data.tokens.holding_out import open_inputs
+from gpt2._data.tokens.holding_out import inputs_of
 from gpt2._data.tokens.new_tokenizer import sample_of
-from gpt2._data.tokens.opener import Opener, without_notices
+from gpt2._data.tokens.opener import Opener
 from gpt2._formats.checkpoint import Checkpoint
-from gpt2._io.background import Watcher
 from gpt2._model.presets import PRESETS
 from gpt2._model.sizes import parameter_count
 from gpt2._ranks.world import World
@@ -27,7 +26,7 @@ from gpt2._run import duration, layout
 from gpt2._run.checkpoints.output import Output
 from gpt2._run.dial import rule
 from gpt2._run.kinds import kind_of_run
-from gpt2._run.plan import RunPlan, open_batches, opener_for, plan_run
+from gpt2._run.plan import RunPlan, open_batches, plan_run
 from gpt2._run.run import Run, StartingPoint
 from gpt2._settings import as_flags, given_in
 from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
@@ -73,7 +72,7 @@ def time_a_step(plan: RunPlan, batches: BatchSource, clock: Clock) -> float:
     world = plan.mesh.world
     unused_folder = Output(TrainConfig(), world, contextlib.ExitStack())
     with plan.explaining_lack_of_memory():
-        run = Run(StartingPoint(plan, None, unused_folder, None))
+        run = Run(StartingPoint(plan, None, unused_folder, None, Opener()))
 
         def seconds_of_one() -> float:
             start, batch = time.monotonic(), batches.training_batch(run.log.steps_done + 1)
@@ -117,18 +116,15 @@ _WORK_TO_RIVAL = 1e19  # about that of GPT-2's own size on FineWeb
 
 def plan_with_dial(
     config: TrainConfig,
+    opener: Opener,
     checkpoint: Checkpoint | None = None,
     *,
     world: World | None = None,
     dry: bool = False,
-    opens_data: bool = True,
-    watcher: Watcher | None = None,
 ) -> RunPlan:
     """`plan_run`, for a config that may have `minutes`. A `dry` plan estimates a step's time."""
     if config.minutes is None:
-        return plan_run(
-            config, checkpoint, world=world, dry=dry, opens_data=opens_data, watcher=watcher
-        )
+        return plan_run(config, opener, checkpoint, world=world, dry=dry)
     world, clock = world or World(), Clock(60 * config.minutes)
     given = {name: value for name, value in given_in(config).items() if name != "minutes"}
     with clock.excusing_compilation():
@@ -137,28 +133,27 @@ def plan_with_dial(
     speed *= config.world_size or world.size
 
     budget, chosen = None, given
-    if config.model in PRESETS and kind_of_run(config) == "text":
+    if config.model in PRESETS and kind_of_run(config, opener) == "text":
         chosen = _settings_that_are_implied(config, given) | given
-        text_bytes, characters = _measure_text(config, chosen.get("tokenizer"), watcher)
+        text_bytes, characters = _measure_text(config, chosen.get("tokenizer"), opener)
         work = speed * world.broadcast(clock.seconds_for_steps())
         budget = rule.Budget(work, text_bytes, characters)
         chosen = rule.sizes(budget, chosen)
     chosen = chosen | {"steps": 1}
-    plan = plan_run(_config_of(chosen), world=world, dry=dry, watcher=watcher, backend=backend)
+    plan = plan_run(_config_of(chosen), opener, world=world, dry=dry, backend=backend)
     if plan.shortfall and not dry:
         raise UserError(plan.shortfall)
-    with without_notices(), opener_for(plan, watcher) as opener:
-        plan, batches = open_batches(plan, opener, None)
-        if dry:
-            step_seconds = duration.seconds_of_a_step(plan)
-        else:
-            batches.check()
-            step_seconds = time_a_step(plan, batches, clock)
-        if plan.settings.dpo_beta:  # the starting model scores each pair first
-            step_seconds *= 1.5
-        length = world.broadcast(_length(plan, batches, clock, step_seconds))
-        most_epochs = rule.MOST_EPOCHS if budget else _FINE_TUNING_EPOCHS
-        steps_per_epoch = _steps_per_epoch(plan, batches, length["steps"])
+    plan, batches = open_batches(plan, opener)
+    if dry:
+        step_seconds = duration.seconds_of_a_step(plan)
+    else:
+        batches.check()
+        step_seconds = time_a_step(plan, batches, clock)
+    if plan.settings.dpo_beta:  # the starting model scores each pair first
+        step_seconds *= 1.5
+    length = world.broadcast(_length(plan, batches, clock, step_seconds))
+    most_epochs = rule.MOST_EPOCHS if budget else _FINE_TUNING_EPOCHS
+    steps_per_epoch = _steps_per_epoch(plan, batches, length["steps"])
 
     steps = min(length["steps"], math.ceil(most_epochs * steps_per_epoch))
     epochs = steps / steps_per_epoch
@@ -236,17 +231,16 @@ def _settings_that_are_implied(config: TrainConfig, given: rule.Choices) -> rule
 
 
 def _measure_text(
-    config: TrainConfig, tokenizer_name: str | None, watcher: Watcher | None
+    config: TrainConfig, tokenizer_name: str | None, opener: Opener
 ) -> tuple[float, int]:
     """About how many bytes the text has, and its common characters, from its first shards."""
     tokenizer = open_tokenizer(tokenizer_name) if tokenizer_name else ByteTokenizer()
     sizes, sample = [], ""
-    with without_notices(), Opener(tokenizer, 2**32, config, watcher) as opener:
-        inputs = open_inputs(opener, config)
-        for whole, _ in inputs:
-            sizes += whole.sizes()
-            if tokenizer_name is None and all(source.is_text for source in whole.sources):
-                sample += "".join(sample_of(whole, rule.SAMPLE_BYTES / len(inputs)))
+    for patterns in (inputs := inputs_of(config)):
+        whole, _ = opener.open(patterns, tokenizer)
+        sizes += whole.sizes()
+        if tokenizer_name is None and all(source.is_text for source in whole.sources):
+            sample += "".join(sample_of(whole, rule.SAMPLE_BYTES / len(inputs)))
     known = sum(size.tokens for size in sizes if size.is_exact)
     guessed = sum(size.tokens for size in sizes if not size.is_exact)  # at four bytes a token
     text_bytes = known * rule.bytes_per_token(tokenizer.vocab_size) + 4 * guessed

@@ -17,14 +17,15 @@ from gpt2._data.source import BatchSource
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals import hellaswag, perplexity
 from gpt2._evals.scorer import Scorer
-from gpt2._formats.conventions import conventions_of
 from gpt2._formats.metrics import IS_NEW, Record, Validations
-from gpt2._inference.generation import first_token, generate
+from gpt2._inference.generation import Prompt
+from gpt2._inference.loaded_model import Writer
 from gpt2._model.decoder import Decoder
+from gpt2._run.kinds import summed_over_copies
 from gpt2._run.plan import BYTES_IN_A_SAMPLE, RunPlan
 from gpt2._run.run import Run
 from gpt2.config import SampleConfig
-from gpt2.errors import DivergedError, UserError
+from gpt2.errors import DivergedError, explained
 from gpt2.monitor import Monitor
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ def load_hellaswag(plan: RunPlan, opener: Opener) -> list[hellaswag.Example]:
     if not settings.hellaswag:
         return []
     try:
-        examples = hellaswag.load(settings.hellaswag_data, opener)
+        examples = hellaswag.load(settings.hellaswag_data, opener, plan.tokenizer)
     except hellaswag.UnavailableError as error:
         problem = str(error)
     if problems := [each for each in plan.mesh.world.gather(problem) if each]:
@@ -52,11 +53,9 @@ def writes_samples(plan: RunPlan) -> bool:
 
 def require_tokenizer_for_samples(plan: RunPlan) -> None:
     """Fail now, rather than at the first sample."""
-    try:
-        if writes_samples(plan):
+    if writes_samples(plan):
+        with explained(after=". Only samples need it: --sample-every 0 does without"):
             plan.tokenizer.encode("")
-    except UserError as error:
-        raise UserError(f"{error}. Only samples need it: --sample-every 0 does without") from error
 
 
 class Evaluator:
@@ -66,9 +65,10 @@ class Evaluator:
         self, run: Run, batches: BatchSource, examples: list[hellaswag.Example], monitor: Monitor
     ) -> None:
         self._run, self._batches, self._examples, self._monitor = run, batches, examples, monitor
-        self._decoder = None
-        if writes_samples(run.plan):
-            self._decoder = Decoder(run.model, 1, run.plan.sample_window)
+        plan, self._writer = run.plan, None
+        if writes_samples(plan):
+            decoder = Decoder(run.model, 1, plan.sample_window)
+            self._writer = Writer(run.model, plan.tokenizer, plan.source, decoder.window, decoder)
         self._measured_ahead: Record | None = None
 
     def measure_ahead(self) -> None:
@@ -119,25 +119,22 @@ class Evaluator:
         plan, step = self._run.plan, self._run.log.steps_done
         self._run.world.meet()
         self._run.use_average()
-        if self._decoder is None:
+        writer, settings, question = self._writer, plan.settings, list(plan.kind.question)
+        if writer is None:
             return
-        tokenizer, settings = plan.tokenizer, plan.settings
-        length = settings.sample_tokens or (
-            BYTES_IN_A_SAMPLE if tokenizer.vocab_size <= 257 else 64
+        length = BYTES_IN_A_SAMPLE if plan.tokenizer.vocab_size <= 257 else 64
+        config = SampleConfig(
+            max_tokens=settings.sample_tokens or length,
+            top_k=40,
+            seed=settings.seed + step,
+            stop_at_end=bool(question),
         )
-        conventions = conventions_of(tokenizer, plan.source.generation_config)
-        config = SampleConfig(max_tokens=length, top_k=40, seed=settings.seed + step)
-        config = dataclasses.replace(config, **conventions.sampling)
-        shown = plan.kind.question
-        first = first_token(tokenizer, plan.architecture.vocab_size, self._batches.has_documents)
-        prompt, ends = (shown, conventions.ends) if shown else ([first], ())
-        drawn = generate(self._decoder, {0: prompt}, config, vocab_size=tokenizer.vocab_size)
+        config = dataclasses.replace(config, **writer.conventions.sampling)
+        writer.has_documents = self._batches.has_documents
+        pieces = writer.stream(Prompt(question) if question else writer.plain_prompt(""), config)
         try:
-            tokens = (token for _, token in drawn)
-            written = itertools.takewhile(
-                lambda x: not (self._is_interrupted() or x in ends), tokens
-            )
-            text = tokenizer.decode([*shown, *written])
+            written = itertools.takewhile(lambda _: not self._is_interrupted(), pieces)
+            text = plan.tokenizer.decode(question) + "".join(piece for _, piece in written)
         except DivergedError:
             if step == settings.steps:
                 raise
@@ -153,7 +150,7 @@ def _checksum(run: Run, batches: BatchSource) -> int:
         for inputs_T, targets_T in zip(batch.inputs_BT, batch.targets_BT, strict=True):
             if (targets_T != IGNORED).any():  # or else the row is padding
                 own += zlib.crc32(np.concatenate([inputs_T, targets_T]).astype("<i4").data)
-    return sum(run.world.gather(own if run.plan.mesh.replica.rank == 0 else 0))
+    return int(summed_over_copies(run.model, own))
 
 
 def _as_told_by(settings: dict[str, Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Warnings for settings that the user has given, and that do nothing in this run."""
 
 import logging
+from collections.abc import Sequence
 
 from gpt2._config_files import warn_of_short_rows
 from gpt2._model.architecture import INITIALISATION, ROTARY_SCALING
@@ -10,55 +11,59 @@ from gpt2.config import TrainConfig
 
 log = logging.getLogger(__name__)
 
+_FOR_TEXT = ("text_field", "document_separator", "token_dtype", "split", "cache_limit")
+
 
 def warn_of_idle_flags(plan: RunPlan) -> None:
     """For a new run. Those about reading files are left to the opener, which knows the files."""
     given, settings, model = plan.config, plan.settings, plan.architecture
     if settings.dpo_beta and plan.additions.has_dropout:
         log.warning("Dropout adds noise to DPO's margins, so DPO is usually run without it.")
-    reasons = {}
-    if plan.source.weights is not None:
-        for name in (*INITIALISATION, "vocab_multiple"):
-            reasons[name] = "the model is already trained"
-    if not model.rotary_fraction:
-        for name in ("rotary_base", "sliding_rotary_base", "rotary_pattern", "rotary_scaling"):
-            reasons[name] = "positions are learned unless --rotary-fraction is given"
-    if model.rotary_scaling == 1:
-        reasons |= dict.fromkeys(ROTARY_SCALING, "--rotary-scaling is 1")
-    if model.sliding_window is None:
-        reasons["window_pattern"] = reasons["sliding_rotary_base"] = "no window slides"
-    if not (settings.lora_rank or settings.freeze):
-        reasons["frozen_dtype"] = "no weight is frozen without --lora-rank or --freeze"
-    if model.mlp == "swiglu":
-        reasons["gelu"] = f"the MLP's activation is {model.mlp}"
-    if settings.lr_schedule == "constant":
-        reasons["warmup_steps"] = reasons["decay_steps"] = "the learning rate is constant"
-    if given.total_batch_size is not None:
-        reasons["micro_batches"] = "--total-batch-size decides how many there are"
-    if given.val_tokens is not None:
-        reasons["val_steps"] = "--val-tokens is given too"
-    if not settings.val_every:
-        reasons["val_data"] = reasons["hellaswag"] = "--val-every is 0"
-    if not settings.hellaswag:
-        reasons["hellaswag_data"] = "--hellaswag is not given"
-    if not settings.lora_rank:
-        reasons["lora_alpha"] = reasons["lora_targets"] = "--lora-rank is not given"
-    else:
-        reasons["embedding_lr_factor"] = "LoRA freezes the embedding"
-    if settings.local_steps:
-        reasons["reduce_dtype"] = "with --local-steps no gradients are sent"
-        if "zero" not in plan.source.recipe.others:
-            reasons["zero"] = "with --local-steps each rank has an optimizer of its own"
-    else:
-        reasons["outer_lr"] = reasons["outer_momentum"] = "--local-steps is not given"
-    reasons |= dict.fromkeys(plan.kind.idle_flags, "the data is questions and answers")
-    if given.muon_lr is not None:
-        reasons["muon_lr_factor"] = "--muon-lr is given too"
-    if settings.optimizer != "muon":
-        for name in ("muon_lr", "muon_lr_factor", "muon_momentum"):
-            reasons[name] = "--optimizer is not muon"
-    if plan.backend.name != "triton":
-        reasons["self_check"] = "it checks the Triton kernels, which this run does not use"
+    is_partial, has_muon = settings.lora_rank or settings.freeze, settings.optimizer == "muon"
+    # Each row has a condition, the flags that do nothing under it, and that condition in words.
+    table: list[tuple[object, Sequence[str], str]] = [
+        (plan.source.weights, [*INITIALISATION, "vocab_multiple"], "the model is already trained"),
+        (
+            not model.rotary_fraction,
+            ["rotary_base", "sliding_rotary_base", "rotary_pattern", "rotary_scaling"],
+            "positions are learned unless --rotary-fraction is given",
+        ),
+        (model.rotary_scaling == 1, ROTARY_SCALING, "--rotary-scaling is 1"),
+        (not model.sliding_window, ["window_pattern", "sliding_rotary_base"], "no window slides"),
+        (not is_partial, ["frozen_dtype"], "no weight is frozen without --lora-rank or --freeze"),
+        (model.mlp == "swiglu", ["gelu"], "the MLP's activation is swiglu"),
+        (
+            settings.lr_schedule == "constant",
+            ["warmup_steps", "decay_steps"],
+            "the learning rate is constant",
+        ),
+        (
+            given.total_batch_size,
+            ["micro_batches"],
+            "--total-batch-size decides how many there are",
+        ),
+        (given.val_tokens, ["val_steps"], "--val-tokens is given too"),
+        (not settings.val_every, ["val_data", "hellaswag"], "--val-every is 0"),
+        (not settings.hellaswag, ["hellaswag_data"], "--hellaswag is not given"),
+        (not settings.lora_rank, ["lora_alpha", "lora_targets"], "--lora-rank is not given"),
+        (settings.lora_rank, ["embedding_lr_factor"], "LoRA freezes the embedding"),
+        (settings.local_steps, ["reduce_dtype"], "with --local-steps no gradients are sent"),
+        (
+            settings.local_steps and "zero" not in plan.source.recipe.others,
+            ["zero"],
+            "with --local-steps each rank has an optimizer of its own",
+        ),
+        (not settings.local_steps, ["outer_lr", "outer_momentum"], "--local-steps is not given"),
+        (plan.examples, _FOR_TEXT, "the data is questions and answers"),
+        (given.muon_lr is not None, ["muon_lr_factor"], "--muon-lr is given too"),
+        (not has_muon, ["muon_lr", "muon_lr_factor", "muon_momentum"], "--optimizer is not muon"),
+        (
+            plan.backend.name != "triton",
+            ["self_check"],
+            "it checks the Triton kernels, which this run does not use",
+        ),
+    ]
+    reasons = {name: reason for holds, names, reason in table if holds for name in names}
     for name, reason in reasons.items():
         if getattr(given, name) and getattr(given, name) != getattr(TrainConfig, name):
             log.warning("%s has no effect: %s.", flag(name), reason)

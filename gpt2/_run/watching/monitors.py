@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpt2._extras import require_library
 from gpt2._formats.metrics import Record
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io.background import Progress
 from gpt2._io.files import remove, writing
 from gpt2._ranks.world import StoppedError
+from gpt2.errors import require_library
 from gpt2.monitor import Monitor, Start
 
 

@@ -1,5 +1,6 @@
 """Writing data files, and opening them as training does."""
 
+import functools
 import os
 import struct
 from itertools import pairwise
@@ -18,9 +19,11 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and sig
 
 
 def opener_of(tokenizer=None, vocab_size=257, shard_tokens=None, **config):
-    return Opener(
-        tokenizer or ByteTokenizer(), vocab_size, DataConfig(**config), None, shard_tokens
-    )
+    """An opener whose `open` knows the tokenizer already."""
+    opener = Opener(DataConfig(**config))
+    words = {"tokenizer": tokenizer or ByteTokenizer(), "vocab_size": vocab_size}
+    opener.open = functools.partial(opener.open, **words, shard_tokens=shard_tokens)
+    return opener
 
 
 def ids_in(corpus):

@@ -137,7 +137,7 @@ def test_llmcs_hellaswag_file_is_read_and_a_cut_one_refused():
     raw = llmc_header(20240522, 1, 2, 38) + np.array(body * 2, "<u2").tobytes()
     with opener_of(open_tokenizer("gpt2"), 50257) as opener:
         Path("h.bin").write_bytes(raw)
-        example = hellaswag.load("h.bin", opener)[1]
+        example = hellaswag.load("h.bin", opener, open_tokenizer("gpt2"))[1]
         assert (example.label, [x.tolist() for x in (example.context, *example.endings)]) == (
             2,
             runs,
@@ -145,7 +145,7 @@ def test_llmcs_hellaswag_file_is_read_and_a_cut_one_refused():
         for size in (500, *range(1024, len(raw))):
             Path("h.bin").write_bytes(raw[:size])
             with pytest.raises(UserError, match="cut off"):
-                hellaswag.load("h.bin", opener)
+                hellaswag.load("h.bin", opener, open_tokenizer("gpt2"))
 
 
 def test_training_scores_hellaswag_as_the_command_does():

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2._run.plan import open_batches, opener_for
+from gpt2._data.tokens.opener import Opener
+from gpt2._run.plan import open_batches
 from gpt2.config import TrainConfig
 from tests import oracle
 from tests.gpt2.builders import assert_same_history, history, read_metrics, run, weights_of
@@ -92,8 +93,8 @@ def test_losses_and_weights_are_those_of_a_plain_implementation(folder):
     stored = json.loads((folder / "adamw/settings.json").read_text())
     names = ("n_layer", "n_head", "n_embd", "context", "seq_len", "steps", "total_batch_size", "lr")
     plan = plan_run(TrainConfig(kernels="numpy", **{name: stored[name] for name in names}))
-    with opener_for(plan, None) as opener:
-        losses, shared = _plain_diloco(*open_batches(plan, opener, None))
+    with Opener(plan.settings) as opener:
+        losses, shared = _plain_diloco(*open_batches(plan, opener))
     assert list(read_metrics(folder / "adamw", "loss").values()) == pytest.approx(losses, abs=1e-4)
     for name, values in weights_of("adamw").items():
         # A change of 0.03 that is nearly a tie may round the other way in bf16, by 2e-4.

@@ -77,9 +77,7 @@ def test_ids_are_those_of_each_whole_document(pair, files, separator, sizes, wor
     paths = [Path(f"{index}.txt") for index in range(len(files))]
     for path, content in zip(paths, files, strict=True):
         path.write_bytes(content.encode())
-    documents = [
-        d for content in files for d in (content.split(separator) if separator else [content])
-    ]
+    documents = [d for content in files for d in content.split(separator or "<|endoftext|>")]
     expected = [i for d in documents for i in (ours.end_of_text, *theirs.encode(d).ids)][1:]
     with (
         mock.patch.multiple(text, START_BYTES=4, PIECE_BYTES=sizes[0]),

@@ -2,17 +2,16 @@
 
 from gpt2._data.chat.example_files import ExampleReader
 from gpt2._data.chat.record_files import kind_of
-from gpt2.config import DataConfig
 from tests.gpt2.data.builders import opener_of
 from tests.gpt2.tokenizer.builders import open_tokenizer
 
 
 def marked_examples(name, tokenizer="byte", **reading):
     """Each example as text, with its scored parts in brackets."""
-    opened, config = open_tokenizer(tokenizer), DataConfig(**reading)
-    assert kind_of([name], config) == "examples"
-    with opener_of(opened, 999, **reading) as opener:
-        examples = ExampleReader(opener).read([name]).training
+    opened = open_tokenizer(tokenizer)
+    with opener_of(**reading) as opener:
+        assert kind_of([name], opener) == "examples"
+        examples = ExampleReader(opener, opened, 999).read([name]).training
     texts = []
     for example in examples:
         pieces = [opened.decode([token]) for token in example.ids.tolist()]

@@ -10,8 +10,9 @@ import pytest
 
 from gpt2._data.chat.example_files import ExampleReader
 from gpt2._data.chat.record_files import kind_of
+from gpt2._tokenizer.tokenizers import ByteTokenizer
 from gpt2.chatting import Chat
-from gpt2.config import DataConfig, SampleConfig, TrainConfig
+from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
 from gpt2.evaluation import evaluate
 from gpt2.exporting import export
@@ -59,7 +60,7 @@ def test_each_form_is_known_by_its_fields_in_each_kind_of_file(record):
 
 def test_other_fields_are_named_and_every_token_may_be_scored():
     name = write_records([{"q": "Hi", "a": 42}])
-    assert kind_of([name], DataConfig()) == "text"
+    assert kind_of([name], opener_of()) == "text"
     fields = dict(prompt_field="q", completion_field="a")
     assert marked_examples(name, **fields) == [_PLAIN.replace("Yo", "42")]
     assert marked_examples(name, **fields, loss_on="all") == [
@@ -69,7 +70,7 @@ def test_other_fields_are_named_and_every_token_may_be_scored():
 
 def test_a_record_with_a_text_field_stays_text_unless_asked():
     name = write_records([{"instruction": "H", "input": "i", "output": "Yo", "text": "Hi Yo"}])
-    assert kind_of([name], DataConfig()) == "text"
+    assert kind_of([name], opener_of()) == "text"
     assert marked_examples(name, loss_on="answers") == [_PLAIN.replace("Hi", "H\n\ni")]
 
 
@@ -111,7 +112,7 @@ def test_each_answer_is_scored_through_the_end_of_its_turn(turn, expected):
 def test_a_special_token_in_a_message_stays_text():
     with opener_of() as opener:
         name = write_records([{"prompt": "<|endoftext|>", "completion": "a<|endoftext|>b"}])
-        (example,) = ExampleReader(opener).read([name]).training
+        (example,) = ExampleReader(opener, ByteTokenizer(), 257).read([name]).training
     assert example.ids[example.is_scored].tolist() == [*b"a<|endoftext|>b", 256]
     assert example.ids.tolist().count(256) == 1
 

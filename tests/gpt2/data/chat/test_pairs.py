@@ -6,8 +6,8 @@ import pytest
 
 from gpt2._data.chat.conversations import pair_in
 from gpt2._data.chat.record_files import kind_of
-from gpt2.config import DataConfig
 from tests.gpt2.builders import run
+from tests.gpt2.data.builders import opener_of
 from tests.gpt2.inference.builders import chat_model, write_records
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -48,7 +48,7 @@ _FORMS = {
 
 @pytest.mark.parametrize(("record", "question"), _FORMS.values(), ids=_FORMS)
 def test_each_form_is_recognised(record, question):
-    assert kind_of([write_records([record])], DataConfig()) == "pairs"
+    assert kind_of([write_records([record])], opener_of()) == "pairs"
     chosen, rejected = pair_in(record, None)
     assert chosen.messages == [*question, _model("Blue")]
     assert rejected.messages == [*question, _model("Red")]

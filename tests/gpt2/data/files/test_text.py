@@ -146,11 +146,9 @@ def test_a_cut_file_is_refused_and_a_damaged_one_gives_only_clean_errors(kind, d
         tokens_of(write(f"a.jsonl{kind}", raw[:at] + bytes([raw[at] ^ 0x55]) + raw[at + 1 :]))
 
 
-def test_a_literal_end_of_text_stays_text_with_one_notice_also_when_cached(tiny_pieces, caplog):
+def test_a_literal_end_of_text_ends_a_document_of_plain_text(tiny_pieces):
     story = "one<|endoftext|>two<|endoftext|>"
-    for _ in range(2):
-        assert tokens_of(write("a.txt", story), "a.txt") == as_bytes(story, story)
-        assert caplog.text.count("a.txt spells out <|endoftext|>") == 1
-        caplog.clear()
-    assert tokens_of("a.txt", document_separator="<|endoftext|>") == as_bytes("one", "two", "")
-    assert not caplog.text
+    assert tokens_of(write("a.txt", story)) == as_bytes("one", "two", "")
+    assert tokens_of("a.txt", document_separator="\f") == as_bytes(story)
+    record = write("a.jsonl", '{"text": "one<|endoftext|>two"}')
+    assert tokens_of(record) == as_bytes("one<|endoftext|>two")
