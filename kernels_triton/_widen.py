@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
-from kernels_triton._support.launch import Sizes, kernel
+from kernels_triton._support.launch import Sizes, count_tiles, kernel
 
 
 @kernel
@@ -50,7 +50,6 @@ def widen(
     sizes.check(torch.int32, words_FW=words_FW, rows_N=rows_N)
     sizes.check(torch.float32, scales_FP=scales_FP, mean_row_C=mean_row_C)
     codes, tile = words_FW.view(torch.bfloat16 if bits == 16 else torch.int8), tiles.choose("widen")
-    programs = triton.cdiv(N, tile["ROWS"]) * triton.cdiv(C, tile["COLUMNS"])
-    _widen[(programs,)](
+    _widen[(count_tiles(tile, N, C),)](
         out_NC, codes, scales_FP, rows_N, mean_row_C, N, sizes["F"], C, groups, bits, **tile
     )

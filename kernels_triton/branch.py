@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernels_triton._support import device, tiles
+from kernels_triton._support import tiles
 from kernels_triton._support.dropout import checked_rate, dropped, row_length
-from kernels_triton._support.launch import Sizes, kernel, scratch
+from kernels_triton._support.launch import Sizes, count_tiles, kernel, scratch, take_programs
 from kernels_triton._support.sum_rows import sum_rows
 
 
@@ -63,7 +63,7 @@ def add_branch(
         bias_C=bias_C,
     )  # fmt: skip
     N, C, tile = sizes["N"], sizes["C"], tiles.choose("add_branch")
-    _add_branch[(triton.cdiv(N, tile["ROWS"]) * triton.cdiv(C, tile["COLUMNS"]),)](
+    _add_branch[(count_tiles(tile, N, C),)](
         stream_NC, residual_NC, branch_NC, bias_C, seeds_B, N, row_length(seeds_B, N), C,
         checked_rate(seeds_B, dropout), **tile,
     )  # fmt: skip
@@ -77,8 +77,7 @@ def _sum_columns(
     sizes.check(torch.float32, dbias_C=dbias_C)
     N, C, tile = sizes["N"], sizes["C"], tiles.choose("bias_backward")
     across = triton.cdiv(C, tile["COLUMNS"])
-    resident = device.current().processors * tile.pop("programs_per_processor")
-    parts = min(max(resident // across, 1), triton.cdiv(N, tile["ROWS"]))
+    parts = take_programs(tile, triton.cdiv(N, tile["ROWS"]), across)
     partials_1PC = scratch("partials", 1, parts, C)
     _bias_backward[across, parts](
         partials_1PC, dbranch_NC, dout_NC, seeds_B, N, row_length(seeds_B, N), C,

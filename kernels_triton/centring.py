@@ -1,12 +1,11 @@
 """Taking one row out of each row of an fp32 matrix, before rounding it. Memory limits it."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import tiles
-from kernels_triton._support.launch import Sizes, kernel
+from kernels_triton._support.launch import Sizes, count_tiles, kernel
 
 
 @kernel
@@ -25,5 +24,6 @@ def subtract_row(out_NC: Tensor, x_NC: Tensor, row_C: Tensor) -> None:
     """Overwrite `out_NC`, of any type, with the difference of the fp32 `x_NC` and `row_C`."""
     sizes = Sizes().check(out_NC.dtype, out_NC=out_NC).check(torch.float32, x_NC=x_NC, row_C=row_C)
     tile = tiles.choose("subtract_row")
-    programs = triton.cdiv(sizes["N"], tile["ROWS"]) * triton.cdiv(sizes["C"], tile["COLUMNS"])
-    _subtract_row[(programs,)](out_NC, x_NC, row_C, sizes["N"], sizes["C"], **tile)
+    _subtract_row[(count_tiles(tile, *x_NC.shape),)](
+        out_NC, x_NC, row_C, sizes["N"], sizes["C"], **tile
+    )

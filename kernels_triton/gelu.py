@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernels_triton._support import device, tiles
+from kernels_triton._support import tiles
 from kernels_triton._support.gelu_forms import form, gelu, gelu_slope
-from kernels_triton._support.launch import Sizes, kernel, scratch
+from kernels_triton._support.launch import Sizes, count_tiles, kernel, scratch, take_programs
 from kernels_triton._support.sum_rows import sum_rows
 
 
@@ -60,8 +60,7 @@ def gelu_forward(out_NF: Tensor, x_NF: Tensor, bias_F: Tensor | None, *, erf: bo
     """Overwrite `out_NF` with gelu(x + bias)."""
     sizes = Sizes().check(x_NF.dtype, out_NF=out_NF, x_NF=x_NF, bias_F=bias_F)
     tile = tiles.choose("gelu_forward")
-    programs = triton.cdiv(sizes["N"], tile["ROWS"]) * triton.cdiv(sizes["F"], tile["COLUMNS"])
-    _gelu_forward[(programs,)](
+    _gelu_forward[(count_tiles(tile, *x_NF.shape),)](
         out_NF, x_NF, bias_F, sizes["N"], sizes["F"], form(x_NF.dtype, erf), **tile
     )
 
@@ -75,8 +74,7 @@ def gelu_backward(
     sizes.check(torch.float32, dbias_F=dbias_F)
     tile = tiles.choose("gelu_backward")
     across = triton.cdiv(sizes["F"], tile["COLUMNS"])
-    resident = device.current().processors * tile.pop("programs_per_processor")
-    parts = min(max(resident // across, 1), triton.cdiv(sizes["N"], tile["ROWS"]))
+    parts = take_programs(tile, triton.cdiv(sizes["N"], tile["ROWS"]), across)
     partials_1PF = None if dbias_F is None else scratch("partials", 1, parts, sizes["F"])
     _gelu_backward[across, parts](
         grad_NF, partials_1PF, x_NF, bias_F, sizes["N"], sizes["F"], form(x_NF.dtype, erf), **tile

@@ -15,9 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernels_triton._support import device, tiles
+from kernels_triton._support import tiles
 from kernels_triton._support.dropout import checked_rate, dropped, row_length
-from kernels_triton._support.launch import Sizes, kernel, scratch
+from kernels_triton._support.launch import Sizes, kernel, scratch, take_programs
 from kernels_triton._support.limits import MAX_WIDTH
 from kernels_triton._support.sum_rows import sum_rows
 
@@ -186,8 +186,7 @@ def layernorm_backward(
     sizes.check(torch.float32, dweight_C=dweight_C, dbias_C=dbias_C, mean_N=mean_N, rstd_N=rstd_N)
     _check_affine(sizes, dout_NC.dtype, weight_C, bias_C)
     tile = _tile("layernorm_backward", sizes, dout_NC.dtype)
-    resident = device.current().processors * tile.pop("programs_per_processor")
-    programs = min(resident, triton.cdiv(sizes["N"], tile["ROWS"]))
+    programs = take_programs(tile, triton.cdiv(sizes["N"], tile["ROWS"]))
     # A barrier stops Triton from pipelining the loop, so only tiles that need one get it: those
     # with under 8 elements for each thread of a wave of 64.
     tile["NARROW"] = tile["ROWS"] * tile["BLOCK_C"] < 8 * 64 * tile["num_warps"]

@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernels_triton._support import device, tiles
-from kernels_triton._support.launch import Sizes, kernel, scratch
+from kernels_triton._support import tiles
+from kernels_triton._support.launch import Sizes, kernel, scratch, take_programs
 from kernels_triton._support.sum_rows import sum_rows
 from kernels_triton.rotary import rotary
 
@@ -196,8 +196,7 @@ def qk_norm_backward(
     if turns_2SR is not None and fused_2SR is None:
         rotary(dqkv_BT3HD, turns_2SR, backward=True, positions_BT=positions_BT)
     constants, count = _constants("qk_norm_backward", sizes), qkv_BT3HD.numel() // sizes["D"]
-    resident = device.current().processors * constants.pop("programs_per_processor")
-    programs = min(resident, triton.cdiv(count, constants["HEADS"]))
+    programs = take_programs(constants, triton.cdiv(count, constants["HEADS"]))
     sums = [out for out in (dq_weight_D, dk_weight_D) if out is not None]
     partials_2PD = scratch("partials", 2, programs, sizes["D"])
     _qk_norm_backward[(programs,)](

@@ -15,7 +15,7 @@ from torch import Tensor
 from kernels_triton._support import gelu_forms, tiles
 from kernels_triton._support.gelu_forms import gelu as gelu_of
 from kernels_triton._support.gelu_forms import gelu_slope
-from kernels_triton._support.launch import Sizes, kernel
+from kernels_triton._support.launch import Sizes, count_tiles, kernel
 
 
 @triton.jit
@@ -66,15 +66,11 @@ def _form(x: Tensor, gelu: str | None) -> str | None:
     return None if gelu is None else gelu_forms.form(x.dtype, gelu == "erf")
 
 
-def _grid(sizes: Sizes, tile: tiles.Tile) -> tuple[int]:
-    return (triton.cdiv(sizes["N"], tile["ROWS"]) * triton.cdiv(sizes["F"], tile["COLUMNS"]),)
-
-
 def swiglu_forward(out_NF: Tensor, x_N2F: Tensor, *, gelu: str | None = None) -> None:
     """Overwrite `out_NF` with silu(x[:, 0]) * x[:, 1]. `gelu` names a form to use for the gate."""
     sizes = Sizes().check(x_N2F.dtype, out_NF=out_NF, x_N2F=x_N2F)
     tile, form = tiles.choose("swiglu_forward"), _form(x_N2F, gelu)
-    _swiglu_forward[_grid(sizes, tile)](
+    _swiglu_forward[(count_tiles(tile, sizes["N"], sizes["F"]),)](
         out_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], form, **tile
     )
 
@@ -85,7 +81,7 @@ def swiglu_backward(
     """Overwrite `dx_N2F` with the gradients of the gate and of the values."""
     sizes = Sizes().check(x_N2F.dtype, dx_N2F=dx_N2F, dout_NF=dout_NF, x_N2F=x_N2F)
     tile, form = tiles.choose("swiglu_backward"), _form(x_N2F, gelu)
-    _swiglu_backward[_grid(sizes, tile)](
+    _swiglu_backward[(count_tiles(tile, sizes["N"], sizes["F"]),)](
         dx_N2F, dx_N2F, dout_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], form, **tile
     )
 
@@ -94,7 +90,9 @@ def silu_times_forward(out_NF: Tensor, gate_NF: Tensor, up_NF: Tensor) -> None:
     """Overwrite `out_NF` with silu(gate) * up."""
     sizes = Sizes().check(gate_NF.dtype, out_NF=out_NF, gate_NF=gate_NF, up_NF=up_NF)
     tile = tiles.choose("swiglu_forward")
-    _swiglu_forward[_grid(sizes, tile)](out_NF, gate_NF, up_NF, *out_NF.shape, 0, None, **tile)
+    _swiglu_forward[(count_tiles(tile, sizes["N"], sizes["F"]),)](
+        out_NF, gate_NF, up_NF, *out_NF.shape, 0, None, **tile
+    )
 
 
 def silu_times_backward(
@@ -103,4 +101,6 @@ def silu_times_backward(
     """Overwrite `dgate_NF` and `dup_NF`."""
     tensors = dict(dgate_NF=dgate_NF, dup_NF=dup_NF, dout_NF=dout_NF, gate_NF=gate_NF, up_NF=up_NF)
     sizes, tile = Sizes().check(gate_NF.dtype, **tensors), tiles.choose("swiglu_backward")
-    _swiglu_backward[_grid(sizes, tile)](*tensors.values(), *up_NF.shape, 0, None, **tile)
+    _swiglu_backward[(count_tiles(tile, sizes["N"], sizes["F"]),)](
+        *tensors.values(), *up_NF.shape, 0, None, **tile
+    )

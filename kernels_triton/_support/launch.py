@@ -1,4 +1,4 @@
-"""What every launcher needs: compiler options, argument checks and scratch memory."""
+"""What every launcher needs: compiler options, argument checks, grids and scratch memory."""
 
 import contextlib
 import contextvars
@@ -11,6 +11,7 @@ import triton
 from torch import Tensor
 
 from kernels_triton._support import device
+from kernels_triton._support.tile_table import Tile
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -79,6 +80,21 @@ class Sizes(dict[str, int]):
         )
         if shape != expected:
             raise ValueError(f"{name} must have shape {expected}, but has {shape}")
+
+
+def count_tiles(tile: Tile, rows: int, columns: int) -> int:
+    """How many tiles cover a matrix of this size."""
+    return int(triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"]))
+
+
+def take_programs(tile: Tile, blocks: int, across: int = 1) -> int:
+    """How many programs share `blocks` blocks of rows, in a kernel that loops over them.
+
+    There are just enough to fill the GPU, if the grid is also `across` tiles wide. This takes
+    `programs_per_processor` out of `tile`, since it is no argument of the kernel.
+    """
+    resident = device.current().processors * tile.pop("programs_per_processor")
+    return min(max(resident // across, 1), blocks)
 
 
 _scratch: dict[tuple[str, int, torch.dtype, torch.device], Tensor] = {}

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from kernels_triton._support import device
+from kernels_triton._support.launch import count_tiles
 from kernels_triton._support.tile_table import Tile
 from kernels_triton._support.window import load_window
 
@@ -43,7 +44,7 @@ def may_flatten() -> bool:
 
 def take_grid(tile: Tile, N: int, F: int) -> int:
     """The number of programs for a product of N by F. Notes in `tile` how each of them loops."""
-    count = triton.cdiv(N, tile["ROWS"]) * triton.cdiv(F, tile["COLUMNS"])
+    count = count_tiles(tile, N, F)
     resident = tile.pop("programs_per_processor") * device.current().processors
     tile |= {"PERSISTENT": resident > 0, "FLATTEN": may_flatten()}
     return min(count, resident or count)
