@@ -19,7 +19,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
 
 from kernels_triton import ops
-from kernels_triton._support.limits import MAX_HEAD_SIZE, MAX_WIDTH
+from kernels_triton._support import MAX_HEAD_SIZE, MAX_WIDTH
 
 _NAME = "kernels_triton"
 _FAMILIES = {"gpt2": "GPT2", "gpt_neox": "GPTNeoX", "llama": "Llama", "qwen2": "Qwen2"}

@@ -15,10 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernels_triton._support import tiles
+from kernels_triton._support import MAX_WIDTH, tiles
 from kernels_triton._support.dropout import checked_rate, dropped, row_length
 from kernels_triton._support.launch import Sizes, kernel, scratch, take_programs
-from kernels_triton._support.limits import MAX_WIDTH
 from kernels_triton._support.sum_rows import sum_rows
 
 

@@ -14,12 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kernels_triton._support import device, tiles
-from kernels_triton._support.gelu_forms import form, gelu, gelu_slope
 from kernels_triton._support.launch import Sizes, kernel, scratch
 from kernels_triton._support.product import product_halves, take_grid
 from kernels_triton._support.sum_rows import sum_rows
 from kernels_triton._support.window import describable, load_window, store_window, windows
-from kernels_triton.gelu import gelu_backward, gelu_forward
+from kernels_triton.gelu import form, gelu, gelu_backward, gelu_forward, gelu_slope
 from kernels_triton.linear import linear_backward_input, linear_forward
 
 

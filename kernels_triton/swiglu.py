@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernels_triton._support import gelu_forms, tiles
-from kernels_triton._support.gelu_forms import gelu as gelu_of
-from kernels_triton._support.gelu_forms import gelu_slope
+from kernels_triton._support import tiles
 from kernels_triton._support.launch import Sizes, count_tiles, kernel
+from kernels_triton.gelu import form, gelu_slope
+from kernels_triton.gelu import gelu as gelu_of
 
 
 @triton.jit
@@ -63,15 +63,15 @@ def _swiglu_backward(
 
 
 def _form(x: Tensor, gelu: str | None) -> str | None:
-    return None if gelu is None else gelu_forms.form(x.dtype, gelu == "erf")
+    return None if gelu is None else form(x.dtype, gelu == "erf")
 
 
 def swiglu_forward(out_NF: Tensor, x_N2F: Tensor, *, gelu: str | None = None) -> None:
     """Overwrite `out_NF` with silu(x[:, 0]) * x[:, 1]. `gelu` names a form to use for the gate."""
     sizes = Sizes().check(x_N2F.dtype, out_NF=out_NF, x_N2F=x_N2F)
-    tile, form = tiles.choose("swiglu_forward"), _form(x_N2F, gelu)
+    tile, gelu_form = tiles.choose("swiglu_forward"), _form(x_N2F, gelu)
     _swiglu_forward[(count_tiles(tile, sizes["N"], sizes["F"]),)](
-        out_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], form, **tile
+        out_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], gelu_form, **tile
     )
 
 
@@ -80,9 +80,9 @@ def swiglu_backward(
 ) -> None:
     """Overwrite `dx_N2F` with the gradients of the gate and of the values."""
     sizes = Sizes().check(x_N2F.dtype, dx_N2F=dx_N2F, dout_NF=dout_NF, x_N2F=x_N2F)
-    tile, form = tiles.choose("swiglu_backward"), _form(x_N2F, gelu)
+    tile, gelu_form = tiles.choose("swiglu_backward"), _form(x_N2F, gelu)
     _swiglu_backward[(count_tiles(tile, sizes["N"], sizes["F"]),)](
-        dx_N2F, dx_N2F, dout_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], form, **tile
+        dx_N2F, dx_N2F, dout_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], gelu_form, **tile
     )
 
 

@@ -92,7 +92,7 @@ def numpy_backend(dtype: str = "float32") -> Backend:
 def triton_backend(dtype: str, device: str) -> Backend:
     """The Triton kernels, on whatever Triton's driver or interpreter provides."""
     from gpt2._backend.guard import GuardedKernels
-    from kernels_triton._support.limits import MAX_HEAD_SIZE, MAX_WIDTH
+    from kernels_triton._support import MAX_HEAD_SIZE, MAX_WIDTH
 
     peak = None if dtype == "float32" else hardware.peak_flops(device)
     kernels = cast(Kernels, GuardedKernels())

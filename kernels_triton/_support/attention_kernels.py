@@ -19,6 +19,7 @@ results on Hopper with Triton 3.6 when the tile came from the copy engine.
 import triton
 import triton.language as tl
 
+from kernels_triton._support import MAX_HEAD_SIZE
 from kernels_triton._support.dropout import is_kept
 from kernels_triton._support.heads import (
     add_weighted,
@@ -30,7 +31,6 @@ from kernels_triton._support.heads import (
     zero_head,
 )
 from kernels_triton._support.launch import kernel
-from kernels_triton._support.limits import MAX_HEAD_SIZE
 
 _LN_2 = tl.constexpr(0.6931471805599453)
 

@@ -21,10 +21,10 @@ from gpt2._parallel.drivers import step_for
 from gpt2._train.optimizer import Optimizer, parameter_groups
 from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
-from kernels_triton import optim
+from kernels_triton import optim, report
 from kernels_triton._support import device, tile_table, tiles
 from kernels_triton._torch import attention, classifier, layernorm, linear_classifier
-from kernels_triton._tuning import candidates, resources, stand_in, workloads
+from kernels_triton._tuning import candidates, stand_in, workloads
 from perf import machine_code
 from tests.kernels_triton import cases, parity
 from tests.kernels_triton.shapes import SHAPES
@@ -45,7 +45,7 @@ MAIN_JOBS = {
 
 def _kernels_of(launches):
     distinct = {launch.kernel.hash: launch.kernel for launch in launches}.values()
-    return [(kernel.name.lstrip("_"), resources.inspect(kernel)) for kernel in distinct]
+    return [(kernel.name.lstrip("_"), report.inspect(kernel)) for kernel in distinct]
 
 
 def _launches_of_a_run(
@@ -138,7 +138,7 @@ def weighted_losses(target, dtype):
 
 
 def production(target, functions=workloads.NAMES, **shape):
-    return list(resources.compile_all(target, workloads.Shape(**shape), functions))
+    return list(report.compile_all(target, workloads.Shape(**shape), functions))
 
 
 def least_spilling(target, kernel, mark, compiled):
@@ -149,7 +149,7 @@ def least_spilling(target, kernel, mark, compiled):
     marked = [tile for tile in search.tiles if mark in tile]
     for tile in sorted(marked, key=lambda tile: -tile["num_warps"]):  # the likeliest first
         with tiles.forced({kernel: tile}), contextlib.suppress(OutOfResources):
-            fitting.append(dict(resources.compile_all(target, shape, [search.function]))[compiled])
+            fitting.append(dict(report.compile_all(target, shape, [search.function]))[compiled])
             if not fitting[-1].spilled_bytes or target == "gfx1100":  # where most tiles spill
                 break
     return min(fitting, key=lambda used: used.spilled_bytes)
