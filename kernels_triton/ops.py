@@ -19,7 +19,6 @@ from kernels_triton._torch import (
     classifier,
     layernorm,
     linear_classifier,
-    rmsnorm,
 )
 from kernels_triton._torch import rotary as rotation
 from kernels_triton._torch.registration import autocast_to, operator
@@ -207,7 +206,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float | None = None) 
     N, C = _rows_to_normalise(x, weight, None)
     weight_C = x.new_ones(C) if weight is None else weight.reshape(C)
     eps = torch.finfo(wide_type(x.dtype)).eps if eps is None else eps
-    out_NC: Tensor = rmsnorm.rmsnorm(x.reshape(N, C), weight_C, eps)[0]
+    out_NC: Tensor = layernorm.rmsnorm(x.reshape(N, C), weight_C, eps)[0]
     return out_NC.reshape(x.shape)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernels_triton._torch.registration import inner
@@ -9,7 +10,7 @@ from kernels_triton._torch.serving import Server
 
 
 def _as_rows(*tensors: Tensor) -> list[Tensor]:
-    return [x.view(-1, x.shape[-1] if x.ndim else 1) for x in tensors]
+    return [torch.atleast_2d(x).flatten(0, -2) for x in tensors]
 
 
 def _like(x: Tensor, *_: Any) -> Tensor:
@@ -20,8 +21,7 @@ def _like(x: Tensor, *_: Any) -> Tensor:
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     kernels = Server(gate)
     out = kernels.empty(*gate.shape)
-    if out.numel():
-        kernels.silu_times_forward(*_as_rows(out, kernels.take(gate), kernels.take(up)))
+    kernels.silu_times_forward(*_as_rows(out, kernels.take(gate), kernels.take(up)))
     return out.to(gate.dtype)
 
 
@@ -29,8 +29,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def swiglu_backward(dout: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     kernels = Server(gate)
     dgate, dup = kernels.empty(*gate.shape), kernels.empty(*gate.shape)
-    if dout.numel():
-        kernels.silu_times_backward(*_as_rows(dgate, dup, *map(kernels.take, (dout, gate, up))))
+    kernels.silu_times_backward(*_as_rows(dgate, dup, *map(kernels.take, (dout, gate, up))))
     return dgate.to(gate.dtype), dup.to(gate.dtype)
 
 
@@ -49,8 +48,7 @@ swiglu.register_autograd(
 def gelu(x: Tensor, erf: bool) -> Tensor:
     kernels = Server(x)
     out = kernels.empty(*x.shape)
-    if out.numel():
-        kernels.gelu_forward(*_as_rows(out, kernels.take(x)), None, erf=erf)
+    kernels.gelu_forward(*_as_rows(out, kernels.take(x)), None, erf=erf)
     return out.to(x.dtype)
 
 
@@ -58,9 +56,8 @@ def gelu(x: Tensor, erf: bool) -> Tensor:
 def gelu_backward(dout: Tensor, x: Tensor, erf: bool) -> Tensor:
     kernels = Server(x)
     grad = kernels.empty(*x.shape).copy_(dout)  # the kernel works in place
-    if grad.numel():
-        grad_NF, x_NF = _as_rows(grad, kernels.take(x))
-        kernels.gelu_backward(grad_NF, None, x_NF, None, accumulate=False, erf=erf)
+    grad_NF, x_NF = _as_rows(grad, kernels.take(x))
+    kernels.gelu_backward(grad_NF, None, x_NF, None, accumulate=False, erf=erf)
     return grad.to(x.dtype)
 
 

@@ -111,16 +111,14 @@ class _Batch:
         master_N, (m_N, v_N) = master.view(-1), (x.view(-1) for x in self._moments[index])
         grads_N = kernels.take(gradient, wide=True).view(-1)
         options = {"beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": decay}
-        if is_lamb:  # a rank with an empty shard must still take part in the sum
+        if is_lamb:  # a rank with an empty shard launches nothing, but takes part in the sum
             squares_2P = kernels.empty(2, 128, wide=True).zero_()
-            if len(master_N):
-                kernels.lamb_moments(squares_2P, m_N, v_N, grads_N, master_N, plan_3, **options)
+            kernels.lamb_moments(squares_2P, m_N, v_N, grads_N, master_N, plan_3, **options)
             _sum_over_shards(squares_2P, self.parameters[index])
-            if len(master_N):
-                kernels.lamb_update(
-                    master_N, None, m_N, v_N, squares_2P, lr_1, plan_3, eps=eps, weight_decay=decay
-                )
-        elif len(master_N):
+            kernels.lamb_update(
+                master_N, None, m_N, v_N, squares_2P, lr_1, plan_3, eps=eps, weight_decay=decay
+            )
+        else:
             kernels.adamw_update(
                 master_N, None, m_N, v_N, grads_N, lr_1, plan_3, decayed=len(master_N), **options
             )

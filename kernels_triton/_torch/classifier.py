@@ -32,8 +32,7 @@ def _(targets_N: Tensor, classes: int, ignore_index: int) -> Tensor:
 def losses(logits_NV: Tensor, targets_N: Tensor) -> Tensor:
     (N, V), kernels = logits_NV.shape, Server(logits_NV)
     losses_N = kernels.empty(N, wide=True)
-    if N:
-        kernels.cross_entropy(losses_N, kernels.take(logits_NV), targets_N, vocab_size=V)
+    kernels.cross_entropy(losses_N, kernels.take(logits_NV), targets_N, vocab_size=V)
     return losses_N
 
 
@@ -46,11 +45,10 @@ def _(logits_NV: Tensor, targets_N: Tensor) -> Tensor:
 def losses_backward(dlosses_N: Tensor, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
     (N, V), kernels = logits_NV.shape, Server(logits_NV)
     dlogits_NV = kernels.empty(N, V)
-    if N:
-        kernels.cross_entropy_backward(
-            dlogits_NV, kernels.take(dlosses_N, wide=True), kernels.take(logits_NV), targets_N,
-            vocab_size=V,
-        )  # fmt: skip
+    kernels.cross_entropy_backward(
+        dlogits_NV, kernels.take(dlosses_N, wide=True), kernels.take(logits_NV), targets_N,
+        vocab_size=V,
+    )  # fmt: skip
     return dlogits_NV.to(logits_NV.dtype)
 
 

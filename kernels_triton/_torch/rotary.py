@@ -16,9 +16,8 @@ def rotated(x_BTHD: Tensor, turns_2SR: Tensor, backward: bool) -> Tensor:
     out_BTHD, positions_BT = kernels.empty(*x_BTHD.shape).copy_(x_BTHD), None
     if turns_2SR.shape[1] != T:
         positions_BT = torch.arange(B * T, dtype=torch.int32, device=x_BTHD.device).view(B, T)
-    if out_BTHD.numel():
-        turns = kernels.take(turns_2SR, wide=True)
-        kernels.rotate_heads(out_BTHD, turns, backward=backward, positions_BT=positions_BT)
+    turns = kernels.take(turns_2SR, wide=True)
+    kernels.rotate_heads(out_BTHD, turns, backward=backward, positions_BT=positions_BT)
     return out_BTHD.to(x_BTHD.dtype)
 
 

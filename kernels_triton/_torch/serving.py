@@ -1,7 +1,6 @@
 """Which kernels serve a tensor. This is the one module here that imports the twins."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -44,7 +43,7 @@ def require_served(**tensors: Tensor | None) -> None:
 
 
 def _as_array(value: Any) -> Any:
-    """A view. `Tensor.numpy` would forbid resizing the storage ever after, which FSDP does."""
+    """A NumPy view of a tensor. `Tensor.numpy` would keep FSDP from resizing its storage."""
     if not isinstance(value, Tensor):
         return value
     if not value.data_ptr():  # empty; or with no memory behind it, which torch then refuses
@@ -63,6 +62,7 @@ class Server:
     """The kernels for tensors of the device and type of `like`, as methods that take tensors.
 
     The twins serve a CPU, in fp32 or fp64, unless Triton's interpreter has been asked for.
+    Kernels refuse empty tensors, so a call with one does nothing.
     """
 
     def __init__(self, like: Tensor) -> None:
@@ -95,9 +95,15 @@ class Server:
         return contextlib.nullcontext()
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        if self.on_triton:
-            return functools.partial(self._launch, getattr(kernels_triton, name))
-        return functools.partial(self._call_twin, getattr(kernels_ref, name))
+        def call(*args: Tensor | None, **kwargs: Any) -> None:
+            if any(x is not None and x.numel() == 0 for x in args):
+                return
+            if self.on_triton:
+                self._launch(getattr(kernels_triton, name), *args, **kwargs)
+            else:
+                self._call_twin(getattr(kernels_ref, name), *args, **kwargs)
+
+        return call
 
     def _launch(self, launcher: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with self.on_its_device(), launch.fresh_scratch():
