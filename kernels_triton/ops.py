@@ -13,13 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernels_triton._torch import (
-    activations,
-    attention,
-    classifier,
-    layernorm,
-    linear_classifier,
-)
+from kernels_triton._torch import activations, attention, classifier, layernorm
 from kernels_triton._torch import rotary as rotation
 from kernels_triton._torch.registration import autocast_to, operator
 from kernels_triton._torch.serving import require_served, wide_type
@@ -314,7 +308,7 @@ def _wide_linear_loss(
     targets_N = _flat_targets(targets, "x", x, V, ignore_index)
     summed = reduction != "none" and weights is None
     wanted = [summed and torch.is_grad_enabled() and each.requires_grad for each in (x, weight)]
-    loss = linear_classifier.linear_losses(x.reshape(-1, C), weight, targets_N, summed, *wanted)[0]
+    loss = classifier.linear_losses(x.reshape(-1, C), weight, targets_N, summed, *wanted)[0]
     return _reduced(_weighted(loss, weights, targets), targets_N, targets.shape, reduction)
 
 

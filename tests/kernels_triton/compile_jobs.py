@@ -23,7 +23,7 @@ from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
 from kernels_triton import optim, report
 from kernels_triton._support import device, tile_table, tiles
-from kernels_triton._torch import attention, classifier, layernorm, linear_classifier
+from kernels_triton._torch import attention, classifier, layernorm
 from kernels_triton._tuning import candidates, stand_in, workloads
 from perf import machine_code
 from tests.kernels_triton import cases, parity
@@ -190,8 +190,8 @@ def library(target, dtype):
         call(layernorm.layernorm_backward, x, x, x[0], mean, rstd)
         targets, logits = mean.int(), empty(4096, 50257)
         call(classifier.losses_backward, call(classifier.losses, logits, targets), logits, targets)
-        call(linear_classifier.linear_losses, x, table, targets, True, True, True)
-        call(linear_classifier.linear_losses_backward, mean, x, table, targets, True, True)
+        call(classifier.linear_losses, x, table, targets, True, True, True)
+        call(classifier.linear_losses_backward, mean, x, table, targets, True, True)
         table.grad = empty(*table.shape)
         for kind in (optim.AdamW, optim.Lamb):
             kind([table]).step()

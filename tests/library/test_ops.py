@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernels_triton import nn, ops
-from kernels_triton._torch import attention, linear_classifier
+from kernels_triton._torch import attention, classifier
 from tests import machine
 from tests.library import peers
 from tests.library.peers import arguments_for, assert_all_close, results
@@ -282,8 +282,8 @@ def test_masked_logits(device):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("frozen", [None, 0, 1])
 def test_chunks_and_frozen_inputs(reduction, frozen, device, monkeypatch):
-    monkeypatch.setattr(linear_classifier, "_CHUNK_BYTES", 1)
-    monkeypatch.setattr(linear_classifier, "_ALIGNMENT", 4)
+    monkeypatch.setattr(classifier, "_CHUNK_BYTES", 1)
+    monkeypatch.setattr(classifier, "_ALIGNMENT", 4)
     arguments = arguments_for("linear_cross_entropy", device)
     if frozen is not None:
         arguments[frozen].requires_grad_(False)
@@ -302,7 +302,7 @@ def test_fp16_gradients_of_a_flat_softmax_do_not_underflow(device):
 
 def test_fp16_gradients_of_one_frequent_target_do_not_overflow(device, monkeypatch):
     """Before they are averaged, the rows' gradients add up past fp16's range."""
-    monkeypatch.setattr(linear_classifier, "_WIDENED_ROWS", 24)
+    monkeypatch.setattr(classifier, "_WIDENED_ROWS", 24)
     x, weight = (16 + leaf(device, 64, 8)).half(), (0.002 * leaf(device, 8, 8)).half()
     assert_matches_pytorch("linear_cross_entropy", x, weight, torch.zeros(64, device=device).long())
 
