@@ -16,12 +16,7 @@ _LEAST_RATIO, _MOST_RATIO = 0.01, 10.0
 
 
 def _direction(w: Array, m: Array, v: Array, eps: float, weight_decay: float) -> Array:
-    u: Array = np.sqrt(v)
-    u += eps
-    np.divide(m, u, out=u)
-    if weight_decay:
-        u += weight_decay * w
-    return u
+    return np.asarray(m / (np.sqrt(v) + eps) + weight_decay * w)
 
 
 def lamb_moments(
@@ -37,11 +32,9 @@ def lamb_moments(
         return
 
     def block(part: slice) -> tuple[float, float]:
-        w, m, v, g = master_N[part], m_N[part], v_N[part], grads_N[part] * grad_scale
-        m *= beta1
-        m += (1 - beta1) * g
-        v *= beta2
-        v += (1 - beta2) * np.square(g, out=g)
+        w, grad = master_N[part], grads_N[part] * grad_scale
+        m_N[part] = m = beta1 * m_N[part] + (1 - beta1) * grad
+        v_N[part] = v = beta2 * v_N[part] + (1 - beta2) * grad**2
         u = _direction(w, m, v, eps, weight_decay)
         return float(np.dot(w, w)), float(np.dot(u, u))
 

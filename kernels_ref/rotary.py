@@ -16,8 +16,6 @@ def rotary(
     Any `positions_BT` take the place of 0, 1, 2..., and the caller keeps them inside the table.
     `backward` turns the other way, which takes gradients back through the rotation.
     """
-    if positions_BT is None:
-        positions_BT = np.arange(qkv_BT3HD.shape[1])[None]
     _turn(qkv_BT3HD[:, :, :-1], turns_2SR, positions_BT, backward)
 
 
@@ -25,15 +23,15 @@ def rotate_heads(
     x_BTHD: Array, turns_2SR: Array, *, backward: bool = False, positions_BT: Array | None = None
 ) -> None:
     """`rotary`, on heads that are all to be turned."""
-    if positions_BT is None:
-        positions_BT = np.arange(x_BTHD.shape[1])[None]
     _turn(x_BTHD[:, :, None], turns_2SR, positions_BT, backward)
 
 
-def _turn(x_BTGHD: Array, turns_2SR: Array, positions_BT: Array, backward: bool) -> None:
+def _turn(x_BTGHD: Array, turns_2SR: Array, positions_BT: Array | None, backward: bool) -> None:
     R = turns_2SR.shape[2]
     if x_BTGHD.shape[-1] < 2 * R:
         raise ValueError(f"{R} pairs do not fit a head of {x_BTGHD.shape[-1]}")
+    if positions_BT is None:
+        positions_BT = np.arange(x_BTGHD.shape[1])[None]
     cos_BT11R, sin_BT11R = turns_2SR[:, positions_BT, None, None]
     sin_BT11R = -sin_BT11R if backward else sin_BT11R
 
