@@ -151,7 +151,7 @@ def _constants(name: str, sizes: Sizes) -> dict[str, Any]:
 
 
 def _fused_turns(sizes: Sizes, turns_2SR: Tensor | None) -> Tensor | None:
-    """The table for these kernels: None unless it turns whole heads."""
+    """The rotary table if these kernels can apply it, or None. It must turn whole heads."""
     sizes.check(torch.float32, turns_2SR=turns_2SR)
     return turns_2SR if 2 * sizes.get("R", 0) == sizes["D"] else None
 

@@ -16,7 +16,7 @@ _LSE_MULTIPLE = 32  # a GPU's log-sum-exp has its T padded to a multiple of this
 
 
 def _by_head(x_BTHD: Tensor) -> Tensor:
-    """As (B, H, T, D), with D padded to the multiple of 8 that the operators need."""
+    """Transpose to (B, H, T, D), with D padded to the multiple of 8 that the operators need."""
     if padding := -x_BTHD.shape[-1] % 8:
         x_BTHD = functional.pad(x_BTHD, (0, padding))
     return x_BTHD.transpose(1, 2)

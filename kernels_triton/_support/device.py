@@ -19,7 +19,7 @@ if INTERPRETED:
 
 @dataclass(frozen=True)
 class Device:
-    """The facts that launchers choose by."""
+    """The properties of a device by which launchers choose their tiles and grids."""
 
     torch_device: torch.device
     arch: str  # "sm_90", "gfx942" or "interpreter"

@@ -9,7 +9,7 @@ from kernels_triton._support.launch import Sizes
 
 
 def checked_rate(seeds: Tensor | None, rate: float) -> float:
-    """The constant for a kernel. With no seeds it is 0, so that one kernel serves every rate."""
+    """Check dropout's rate. With no seeds return 0, so that unused rates compile no new kernel."""
     if not 0 <= rate < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {rate}")
     return 0.0 if seeds is None else float(rate)

@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import functools
 import logging
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Protocol
@@ -21,8 +22,8 @@ log = logging.getLogger(__name__)
 Call = Callable[[], None]
 
 # While work is being recorded: what ends the present graph, notes a call, and begins the next.
-_interrupt: contextvars.ContextVar[Callable[[Call], None] | None]
-_interrupt = contextvars.ContextVar("interrupt the graph", default=None)
+# At any other time, the call is simply made.
+_interrupt = contextvars.ContextVar[Callable[[Call], None]]("interrupt", default=operator.call)
 
 
 class Graph(Protocol):
@@ -40,11 +41,11 @@ def can_be_recorded() -> bool:
 
 
 def call_between(call: Call) -> None:
-    (_interrupt.get() or (lambda call: call()))(call)
+    _interrupt.get()(call)
 
 
 def record(work: Call, begin_graph: Callable[[], Graph]) -> list[Call]:
-    """The calls that repeat `work`. None of it is done now."""
+    """Record `work` without running it, and return the calls that replay it."""
     pieces: list[Call] = []
     graph = begin_graph()
 

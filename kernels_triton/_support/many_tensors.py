@@ -125,7 +125,7 @@ class TensorTable:
         self._gradients: tuple[list[int], Tensor] | None = None
 
     def _addresses_of(self, gradients: list[Tensor]) -> Tensor:
-        """Gradients may be new tensors in every step."""
+        """The gradients' addresses, on the device. They may change in every step."""
         addresses, is_gpu = [x.data_ptr() for x in gradients], self._device.type == "cuda"
         if is_gpu and torch.cuda.is_current_stream_capturing():  # which allows no copy from here
             addresses_K = torch.empty(len(addresses), dtype=torch.int64, device=self._device)
@@ -164,5 +164,5 @@ class TensorTable:
         return squares_K2
 
     def lamb_update(self, gradients: list[Tensor], settings: Settings, rates_K: Tensor) -> None:
-        """Each tensor's rate includes its ratio of norms, and the bias corrections."""
+        """Update the weights. Each rate includes its ratio of norms and the bias corrections."""
         self._launch("lamb update", gradients, settings, rates_K, (None, None), None)

@@ -39,7 +39,7 @@ _real_rows: dict[int, int] = {}
 
 
 def load(rows: int) -> str:
-    """How well this many rows fill a GPU, as a part of a key."""
+    """The part of a key that says how well this many rows fill a GPU: tiny, small or large."""
     rows = _real_rows.get(rows, rows)
     return "large" if rows >= _LARGE_ROWS else "small" if rows >= _SMALL_ROWS else "tiny"
 
@@ -111,7 +111,7 @@ def forced(tiles: Mapping[str, Tile]) -> Iterator[dict[str, Tile]]:
 
 
 def fingerprint() -> str:
-    """Changes whenever stored measurements may no longer hold: with Triton, or with any kernel."""
+    """Triton's version and a hash of our source. Stored tiles are valid only while it stays."""
     digest = hashlib.sha256()
     for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
         digest.update(source.read_bytes())

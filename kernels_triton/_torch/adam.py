@@ -35,7 +35,7 @@ def _sum_over_shards(values: Tensor, parameter: Tensor) -> None:
 
 
 class _Batch:
-    """Parameters that are alike in type, device and sharding. Their counts lie side by side."""
+    """Parameters of one type, device and sharding. Their step counts share one tensor."""
 
     def __init__(self, parameters: list[Tensor], states: list[State]) -> None:
         self.parameters, self._states = parameters, states

@@ -10,7 +10,7 @@ from kernels_triton._torch.serving import Server, wide_type
 
 
 def _packed(*parts_BHTD: Tensor) -> Tensor:
-    """As (B, T, G + 2, H, D). Views of one projection's output already lie so, and need no copy."""
+    """Pack q, k and v as (B, T, G + 2, H, D). Views of one projection's output need no copy."""
     q_BHTD, k_BHTD, v_BHTD = parts_BHTD
     if q_BHTD.shape != k_BHTD.shape:  # G heads of queries share each of the H keys
         q_BHGTD = q_BHTD.unflatten(1, (k_BHTD.shape[1], -1))
@@ -39,7 +39,7 @@ def attention(
     q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor,
     positions_BT: Tensor | None = None, seeds_BH: Tensor | None = None, dropout: float = 0.0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output as (B, T, H, D), and what backward needs."""
+    """The output as (B, T, H, D), and each query's log-sum-exp, which backward needs."""
     (B, H, T, D), kernels = q_BHTD.shape, Server(q_BHTD)
     out_BTHD, lse_BHT = kernels.empty(B, T, H, D), kernels.empty(B, H, T, wide=True)
     if out_BTHD.numel():

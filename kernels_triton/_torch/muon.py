@@ -20,7 +20,7 @@ _BATCH_ELEMENTS = 1 << 24  # matrices of one shape are orthogonalised together, 
 
 
 def _whole(own: Tensor, like: Any) -> Tensor:
-    """All of a matrix of which each rank has a part, as `like` is divided."""
+    """Gather a whole matrix from the ranks' parts, which are sharded as `like` is."""
     if local(like) is like:
         return own
     sharded = type(like).from_local(

@@ -15,7 +15,7 @@ State = dict[str, Any]
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, such as FSDP2 makes. Any other tensor is its own."""
+    """This rank's part of a DTensor, such as FSDP2 makes. Any other tensor is returned as is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -33,7 +33,7 @@ def check_amount(name: str, value: float | Tensor) -> None:
 
 
 def refresh_master(parameter: Tensor, state: State) -> Tensor:
-    """The wide weights. Where the caller has changed one since the last step, that value holds."""
+    """Return the fp32 master weights, after copying in any weight that the caller has changed."""
     weights = local(parameter).detach()
     if "master" not in state:
         return weights
@@ -88,7 +88,7 @@ class WideOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"{name} is not divided among the ranks as its parameter is")
 
     def _gradient_of(self, parameter: Tensor) -> Tensor:
-        """This rank's part. Under tensor parallelism the ranks may have yet to add theirs up."""
+        """This rank's part of a gradient. If ranks hold partial sums, those are added up first."""
         gradient: Any = parameter.grad
         placements = getattr(parameter, "placements", None)
         if placements is not None and gradient.placements != placements:
@@ -112,7 +112,7 @@ class WideOptimizer(torch.optim.Optimizer):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As PyTorch's, which would round a 16-bit parameter's state to 16 bits."""
+        """Load as PyTorch does, but keep the state of a 16-bit parameter in fp32."""
         loaded: dict[str, Any] = {}
 
         def check(_: object, after_hooks: dict[str, Any]) -> None:

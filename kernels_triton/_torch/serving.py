@@ -26,7 +26,7 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def require_served(**tensors: Tensor | None) -> None:
-    """Refuse floats of other types, and tensors that lie apart or where no kernel runs."""
+    """Check that the tensors are on one device, and that the kernels take it and their types."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     first, where = next((name, tensor.device) for name, tensor in given.items())
     if where.type not in ("cpu", "cuda", "meta"):

@@ -1,4 +1,4 @@
-"""Holding one call of a launcher to its NumPy twin, for the tuner and the trainer's self-check."""
+"""Comparing a launcher's results with its twin's, for the tuner and the trainer's self-check."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ _PARTIAL_SUMS = ("partials_P", "squares_2P")  # a launcher promises only their t
 
 
 class Comparison:
-    """Keeps a call's arguments as they are now, and what the `twin`, if any, makes of them."""
+    """Keeps a copy of a call's arguments, and the results that any `twin` computes from them."""
 
     def __init__(self, arguments: dict[str, Any], twin: Callable[..., None] | None) -> None:
         self._arguments = arguments

@@ -99,7 +99,7 @@ def time_on_gpu(work: Callable[[], None], rounds: int) -> float:
 
 
 class _Check:
-    """A workload on few rows, with what the reference makes of it."""
+    """A workload on few rows, and the reference's results for it."""
 
     def __init__(self, function: str, shape: Shape, reference: Any) -> None:
         batch = min(shape.batch, triton.cdiv(_CHECKED_ROWS, shape.time))
@@ -109,7 +109,8 @@ class _Check:
     def problem(self) -> str | None:
         """What is wrong with the tile's results, or None.
 
-        A full GPU shows races. But only few programs make a persistent kernel's loop turn.
+        It runs on all processors, which shows races, and then as if on one, so that each program
+        of a persistent kernel takes several tiles.
         """
         problem = self.comparison.problem(self._launch)
         with device.pretending(processors=1):
