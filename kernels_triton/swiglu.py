@@ -8,6 +8,8 @@ both its halves. Memory limits both.
 `silu_times` is the same for a gate and values that lie in two arrays, as in most PyTorch models.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -62,16 +64,19 @@ def _swiglu_backward(
     tl.store(dups + at_gate + GAP, dup, mask)
 
 
-def _form(x: Tensor, gelu: str | None) -> str | None:
-    return None if gelu is None else form(x.dtype, gelu == "erf")
+def _launch(
+    function: Any, tile_name: str, sizes: Sizes, *tensors: Tensor, gap: int, gelu: str | None = None
+) -> None:
+    N, F, tile = sizes["N"], sizes["F"], tiles.choose(tile_name)
+    gelu_form = None if gelu is None else form(tensors[0].dtype, gelu == "erf")
+    function[(count_tiles(tile, N, F),)](*tensors, N, F, gap, gelu_form, **tile)
 
 
 def swiglu_forward(out_NF: Tensor, x_N2F: Tensor, *, gelu: str | None = None) -> None:
     """Overwrite `out_NF` with silu(x[:, 0]) * x[:, 1]. `gelu` names a form to use for the gate."""
     sizes = Sizes().check(x_N2F.dtype, out_NF=out_NF, x_N2F=x_N2F)
-    tile, gelu_form = tiles.choose("swiglu_forward"), _form(x_N2F, gelu)
-    _swiglu_forward[(count_tiles(tile, sizes["N"], sizes["F"]),)](
-        out_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], gelu_form, **tile
+    _launch(
+        _swiglu_forward, "swiglu_forward", sizes, out_NF, x_N2F, x_N2F, gap=sizes["F"], gelu=gelu
     )
 
 
@@ -80,19 +85,14 @@ def swiglu_backward(
 ) -> None:
     """Overwrite `dx_N2F` with the gradients of the gate and of the values."""
     sizes = Sizes().check(x_N2F.dtype, dx_N2F=dx_N2F, dout_NF=dout_NF, x_N2F=x_N2F)
-    tile, gelu_form = tiles.choose("swiglu_backward"), _form(x_N2F, gelu)
-    _swiglu_backward[(count_tiles(tile, sizes["N"], sizes["F"]),)](
-        dx_N2F, dx_N2F, dout_NF, x_N2F, x_N2F, sizes["N"], sizes["F"], sizes["F"], gelu_form, **tile
-    )
+    tensors = dx_N2F, dx_N2F, dout_NF, x_N2F, x_N2F
+    _launch(_swiglu_backward, "swiglu_backward", sizes, *tensors, gap=sizes["F"], gelu=gelu)
 
 
 def silu_times_forward(out_NF: Tensor, gate_NF: Tensor, up_NF: Tensor) -> None:
     """Overwrite `out_NF` with silu(gate) * up."""
     sizes = Sizes().check(gate_NF.dtype, out_NF=out_NF, gate_NF=gate_NF, up_NF=up_NF)
-    tile = tiles.choose("swiglu_forward")
-    _swiglu_forward[(count_tiles(tile, sizes["N"], sizes["F"]),)](
-        out_NF, gate_NF, up_NF, *out_NF.shape, 0, None, **tile
-    )
+    _launch(_swiglu_forward, "swiglu_forward", sizes, out_NF, gate_NF, up_NF, gap=0)
 
 
 def silu_times_backward(
@@ -100,7 +100,5 @@ def silu_times_backward(
 ) -> None:
     """Overwrite `dgate_NF` and `dup_NF`."""
     tensors = dict(dgate_NF=dgate_NF, dup_NF=dup_NF, dout_NF=dout_NF, gate_NF=gate_NF, up_NF=up_NF)
-    sizes, tile = Sizes().check(gate_NF.dtype, **tensors), tiles.choose("swiglu_backward")
-    _swiglu_backward[(count_tiles(tile, sizes["N"], sizes["F"]),)](
-        *tensors.values(), *up_NF.shape, 0, None, **tile
-    )
+    sizes = Sizes().check(gate_NF.dtype, **tensors)
+    _launch(_swiglu_backward, "swiglu_backward", sizes, *tensors.values(), gap=0)
