@@ -193,7 +193,6 @@ RDNA: Table = {
 }
 
 _FAMILIES = {"sm_90": HOPPER, "sm_1": BLACKWELL, "sm_7": TURING, "gfx9": CDNA, "gfx": RDNA}
-TABLES = (PORTABLE, *_FAMILIES.values())
 
 
 def tables_for(where: Device) -> tuple[Table, ...]:

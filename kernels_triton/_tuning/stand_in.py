@@ -41,7 +41,6 @@ TARGETS = {
 class Launch:
     kernel: Any  # Triton's CompiledKernel
     grid: tuple[int, int, int]
-    arguments: tuple[Any, ...]
 
 
 class Driver:
@@ -71,9 +70,8 @@ class Driver:
         return object(), 0, 0, 0, 1024  # module, function, registers, spills, most threads
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
-        def launch(x: int, y: int, z: int, *rest: Any) -> None:
-            arguments = rest[-len(source.fn.arg_names) :]
-            self.launches.append(Launch(_compiled(source.fn, metadata), (x, y, z), arguments))
+        def launch(x: int, y: int, z: int, *_: Any) -> None:
+            self.launches.append(Launch(_compiled(source.fn, metadata), (x, y, z)))
 
         return launch
 
