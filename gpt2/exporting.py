@@ -24,8 +24,8 @@ from gpt2._formats.conventions import conventions_of
 from gpt2._formats.sources import ModelSource, open_model
 from gpt2._io import files
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.sizes import specs
 from gpt2._model.spec import WeightReader
+from gpt2._model.transformer import specs
 from gpt2._settings import DType, Name, as_given, as_text
 from gpt2._tokenizer.tokenizer_files import FILE_NAMES
 from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer

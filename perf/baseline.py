@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.sizes import specs
 from gpt2._model.spec import WeightReader
+from gpt2._model.transformer import specs
 from gpt2.config import TrainConfig
 
 HAS_LIGER = find_spec("liger_kernel") is not None

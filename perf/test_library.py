@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from gpt2._model.presets import PRESETS
-from gpt2._model.sizes import specs
+from gpt2._model.transformer import specs
 from kernels_triton import hf, optim
 from perf.baseline import HAS_LIGER
 from perf.measure import OURS, Result, on_gpu, rounds_of, torch_device

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._model.sizes import flops_per_token
+from gpt2._model.transformer import flops_per_token
 from perf.baseline import HAS_LIGER
 from perf.measure import KEEP_FREED_MEMORY, OURS, Result, on_gpu, settle
 from perf.step_worker import MODELS

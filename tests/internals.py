@@ -21,9 +21,8 @@ from gpt2._model.model import Model
 from gpt2._model.parameters import ParameterGroup
 from gpt2._model.predictions import logits_of
 from gpt2._model.presets import PRESETS
-from gpt2._model.sizes import parameter_count, specs
 from gpt2._model.spec import random_weights
-from gpt2._model.transformer import Transformer
+from gpt2._model.transformer import Transformer, parameter_count, specs
 from gpt2._parallel.drivers import model_for
 from gpt2._parallel.traffic import traffic
 from gpt2._ranks.group import Group

@@ -11,7 +11,7 @@ from typing import Any
 from gpt2._cli.running import harmless
 from gpt2._formats.metrics import Record
 from gpt2._io.background import Progress
-from gpt2._model.sizes import flops_per_token
+from gpt2._model.transformer import flops_per_token
 from gpt2._run.plan import RunPlan
 from gpt2._run.watching.report import describe_plan, line
 from gpt2.monitor import Monitor, Start

@@ -19,8 +19,8 @@ from gpt2._io import hub
 from gpt2._io.files import json_bytes, parse_json, read_small, sha256_of, sync
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.lora import Lora
-from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
+from gpt2._model.transformer import specs
 from gpt2._tokenizer import tokenizers
 from gpt2._tokenizer.tokenizer_files import FILE_NAMES
 from gpt2.errors import DivergedError, UserError

@@ -15,8 +15,8 @@ from gpt2._formats.hf_llamas import Llama
 from gpt2._formats.tensor_file import for_storing
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.rotary import plain_frequencies, scaled_frequencies
-from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
+from gpt2._model.transformer import specs
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from gpt2._formats.tensor_file import TensorFiles, for_storing, numpy_type
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, read_json
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
+from gpt2._model.transformer import specs
 from gpt2._tokenizer.tokenizer_files import WHOLE, TokenizerFiles
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError

@@ -14,8 +14,8 @@ from gpt2._data.files.llmc_header import KINDS
 from gpt2._formats.tensor_file import as_float32, for_storing, numpy_type
 from gpt2._io.files import reading, refuse_lfs_pointer
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.sizes import parameter_count, specs
 from gpt2._model.spec import Spec, WeightReader
+from gpt2._model.transformer import parameter_count, specs
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.errors import UserError
 

@@ -17,8 +17,8 @@ from gpt2._formats.tensor_file import TensorFiles, for_storing
 from gpt2._io.files import json_bytes
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.lora import Lora, Part, is_adapter, parts_of
-from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec, WeightReader
+from gpt2._model.transformer import specs
 from gpt2.errors import UserError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
 from gpt2._model.model import Model
-from gpt2._model.sizes import parameter_count
-from gpt2._model.transformer import NO_REDUCER, Reducer, Transformer
+from gpt2._model.transformer import NO_REDUCER, Reducer, Transformer, parameter_count
 from gpt2._settings import Recompute
 
 _Result = TypeVar("_Result")

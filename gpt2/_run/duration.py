@@ -7,7 +7,7 @@ compiled kernels in bf16.
 from gpt2._backend import hardware
 from gpt2._backend.choice import Backend
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.sizes import flops_per_token, parameter_count
+from gpt2._model.transformer import flops_per_token, parameter_count
 from gpt2._run.plan import RunPlan
 from gpt2.config import TrainConfig
 

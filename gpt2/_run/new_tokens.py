@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gpt2._formats.sources import ModelSource
 from gpt2._model.lora import Lora
-from gpt2._model.sizes import specs
+from gpt2._model.transformer import specs
 from gpt2._tokenizer.tokenizer_files import TokenizerFiles
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2._train.freezing import is_named_by_freeze

@@ -8,8 +8,8 @@ from gpt2._formats import peft
 from gpt2._formats.sources import ModelSource
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.lora import Lora, is_adapter, parts_of
-from gpt2._model.sizes import specs
 from gpt2._model.spec import Spec
+from gpt2._model.transformer import specs
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 

@@ -16,8 +16,7 @@ from gpt2._formats.sources import open_model
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.layer_setup import Additions
 from gpt2._model.model import Model
-from gpt2._model.sizes import specs
-from gpt2._model.transformer import Transformer
+from gpt2._model.transformer import Transformer, specs
 from gpt2._parallel.drivers import step_for
 from gpt2._train.optimizer import Optimizer, UpdateReport, parameter_groups
 from gpt2._train.step import StepShape

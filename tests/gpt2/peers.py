@@ -3,7 +3,7 @@
 import torch
 
 from gpt2._formats.hf_families import family_of
-from gpt2._model.sizes import specs
+from gpt2._model.transformer import specs
 
 
 def saved_lively(config, folder="theirs"):

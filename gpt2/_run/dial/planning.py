@@ -20,7 +20,7 @@ from gpt2._data.tokens.new_tokenizer import sample_of
 from gpt2._data.tokens.opener import Opener
 from gpt2._formats.checkpoint import Checkpoint
 from gpt2._model.presets import PRESETS
-from gpt2._model.sizes import parameter_count
+from gpt2._model.transformer import parameter_count
 from gpt2._ranks.world import World
 from gpt2._run import duration, layout
 from gpt2._run.checkpoints.output import Output

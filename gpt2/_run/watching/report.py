@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.files.locations import counted
-from gpt2._model.sizes import flops_per_token, parameter_count
-from gpt2._model.transformer import Transformer
+from gpt2._model.transformer import Transformer, flops_per_token, parameter_count
 from gpt2._parallel.drivers import model_for
 from gpt2._parallel.traffic import outer_traffic, traffic
 from gpt2._run import duration

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gpt2._model import head
-from gpt2._model.sizes import flops_per_token
+from gpt2._model.transformer import flops_per_token
 from gpt2.config import TrainConfig
 from tests import machine, oracle
 from tests.compare import assert_close

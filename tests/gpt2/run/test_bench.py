@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.sizes import specs
+from gpt2._model.transformer import specs
 from gpt2.errors import UserError
 from gpt2.sampling import Sampler
 from tests import machine, oracle
