@@ -25,8 +25,7 @@ from numpy.typing import NDArray
 from gpt2._backend.interface import Array, Kernels
 from gpt2._model.adapter import adapters_of
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.layer_setup import LayerSetup
-from gpt2._model.masks import Dropout
+from gpt2._model.layer_setup import Dropout, LayerSetup
 from gpt2._model.narrow_matrix import NarrowMatrix, Widening
 from gpt2._model.parameters import Parameter
 from gpt2._model.rotary import rotary_table
