@@ -1,4 +1,4 @@
-"""In 16 bits, the head's matrix is stored less its mean row. All that follows from that is here.
+"""In 16 bits, the head's matrix is stored less its mean row. This file keeps it so.
 
 Training gives all rows of that matrix a large part in common. It adds the same number to each of a
 token's logits, which softmax ignores, but it uses up the digits: GPT-2's logits lie near -100,
@@ -7,7 +7,8 @@ where bf16 counts in steps of 0.5. Without the common part, those digits tell th
 The mean must be taken out before the weights are rounded. Rounding the plain weights alone costs
 GPT-2 0.1 in a log-probability, even if the logits are then computed exactly.
 
-The fp32 master weights stay as they are, and so do the optimizer and the checkpoints.
+The fp32 master weights stay as they are, and so do the optimizer and the checkpoints. An embedding
+that is tied to the head adds the mean row back.
 """
 
 import itertools
@@ -19,12 +20,9 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
-from gpt2._model.layer_setup import LayerSetup
-from gpt2._model.layers import Embedding
 from gpt2._model.narrow_matrix import NarrowMatrix
 from gpt2._model.parameters import Bucket, ParameterGroup, Parameters
 from gpt2._model.spec import Layout, Spec, WeightReader
-from gpt2._model.token_rows import EmbeddingWithRows
 from gpt2._ranks.mesh import Mesh
 
 
@@ -107,15 +105,6 @@ class CentredParameters(Parameters):
         if self._whole.name in tensors and not self._is_trained:
             tensors[self._whole.name] += self._kernels.download(self.mean_C)
         return tensors
-
-
-def embedding_for(setup: LayerSetup) -> Embedding:
-    """The embedding layer. If its matrix is also the centred head's, it adds the mean row back."""
-    tokens = setup.additions.trained_tokens
-    embedding = EmbeddingWithRows(setup, tokens) if tokens else Embedding(setup)
-    if setup.config.tied_head:
-        embedding.mean_row_C = setup.parameters.mean_C
-    return embedding
 
 
 def restore_logits(logits_NV: NDArray[Any], normed_NC: Array, parameters: Parameters) -> None:

@@ -192,7 +192,8 @@ class Embedding:
         self.wpe = setup.parameters.get("wpe.weight")
         self.own_ids = own_token_ids(setup.config, setup.ranks)
         self.tokens_BT = setup.buffers.token_ids(setup.B, setup.T)
-        self.mean_row_C: Array | None = None  # in 16 bits, `centring.py` may set it
+        # In 16 bits the head's matrix is stored less its mean row: see `centring.py`.
+        self.mean_row_C = setup.parameters.mean_C if setup.config.tied_head else None
         # A tied head's backward comes first, and has already written its part of wte's gradient.
         self.follows_tied_head = setup.config.tied_head
         self.parameters = setup.parameters

@@ -77,6 +77,12 @@ class Bucket:
             yield spec, slice(start, start + math.prod(spec.shape))
             start += spec.span
 
+    def view(self, spec: Spec, start: int) -> Parameter:
+        """The tensor that begins at element `start` of the flat arrays."""
+        place = slice(start, start + math.prod(spec.padded_shape))
+        grad = None if self.grads is None else self.grads[place].reshape(spec.padded_shape)
+        return Parameter(spec, self.values[place].reshape(spec.padded_shape), grad)
+
     def within_owned(self, place: slice) -> slice:
         """The owned part of a place, counted from the start of `owned`. It may be empty."""
         count = self.owned.stop - self.owned.start
@@ -100,19 +106,8 @@ def _bucket_order(spec: Spec) -> tuple[bool, bool]:
     return not spec.decays, spec.axis is None
 
 
-def _view(flat: Array | None, place: slice, spec: Spec) -> Array:
-    if flat is None:
-        return None
-    return flat[place.start : place.start + math.prod(spec.padded_shape)].reshape(spec.padded_shape)
-
-
 def _views_by_name(buckets: Sequence[Bucket]) -> dict[str, Parameter]:
-    views = {}
-    for bucket in buckets:
-        for spec, place in bucket.places():
-            value, grad = _view(bucket.values, place, spec), _view(bucket.grads, place, spec)
-            views[spec.name] = Parameter(spec, value, grad)
-    return views
+    return {spec.name: x.view(spec, place.start) for x in buckets for spec, place in x.places()}
 
 
 class Parameters:
@@ -144,10 +139,7 @@ class Parameters:
         self._by_name = _views_by_name(self.buckets)
         self._by_name |= {x.spec.name: Parameter(x.spec, x, None) for x in narrow}
         self._arriving: dict[Bucket, Wait] = {}
-        self._sharded: dict[str, list[Bucket]] = {}  # by module
-        for bucket in self.buckets:
-            if bucket.group.is_sharded and mesh.data.size > 1:
-                self._sharded.setdefault(bucket.module, []).append(bucket)
+        self._sharded = [x for x in self.buckets if x.group.is_sharded and mesh.data.size > 1]
 
     def _allocate(
         self, module: str, group: ParameterGroup, wholes: list[Spec], is_copy: bool
@@ -197,8 +189,7 @@ class Parameters:
         rows = sum(self[name].spec.shape[0] for name in names)
         spec = dataclasses.replace(first, shape=(rows, first.shape[1]))
         bucket = next(bucket for bucket in self.buckets if first in bucket.specs)
-        place = dict(bucket.places())[first]
-        return Parameter(spec, _view(bucket.values, place, spec), _view(bucket.grads, place, spec))
+        return bucket.view(spec, dict(bucket.places())[first].start)
 
     def zeros_like_masters(self, buckets: Sequence[Bucket]) -> dict[Bucket, Array]:
         """A new array for each bucket, laid out like its `master`, for an optimizer's state."""
@@ -231,13 +222,12 @@ class Parameters:
 
     def _start_fetching(self) -> None:
         """Under ZeRO each rank has updated only its own slice, and now fetches the others'."""
-        for bucket in self.buckets:
-            if bucket.group.is_sharded:
-                self._arriving[bucket] = self._mesh.data.start_gather(bucket.values)
+        for bucket in self._sharded:
+            self._arriving[bucket] = self._mesh.data.start_gather(bucket.values)
 
     def wait_for(self, *modules: str) -> None:
         """Wait until ZeRO has gathered these modules' weights. Later ones go on arriving."""
-        if sharded := [x for module in modules for x in self._sharded.get(module, ())]:
+        if sharded := [bucket for bucket in self._sharded if bucket.module in modules]:
             self._mesh.data.between_graphs(functools.partial(self._wait_now, sharded))
 
     def _wait_now(self, buckets: list[Bucket]) -> None:
@@ -312,7 +302,7 @@ class Parameters:
         return {name: values for part in parts for name, values in part.items()}
 
     def gradients(self) -> dict[str, NDArray[Any]]:
-        """Host copies of the gradients, likewise. In fp16 they are multiplied by the loss scale."""
+        """Host copies of all the gradients. In fp16 they are multiplied by the loss scale."""
         tensors: dict[str, NDArray[Any]] = {}
         for bucket in self.trained:
             if bucket.group.is_sharded:  # each rank has the sum for its own slice only

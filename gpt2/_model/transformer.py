@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from gpt2._backend.interface import Array
 from gpt2._data.batch import Batch
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.centring import embedding_for
 from gpt2._model.head import Head, SkippingHead
 from gpt2._model.layer_setup import LayerSetup
 from gpt2._model.layers import MLP, MLPS, Attention, BranchEnd, Embedding, Norm, Stream, grad_of
 from gpt2._model.lora import Lora
 from gpt2._model.shared_prompts import PromptCopies, SharedPromptAttention
 from gpt2._model.spec import Layout, Spec
+from gpt2._model.token_rows import EmbeddingWithRows
 
 MakeAttention = Callable[[str, LayerSetup, Norm], Attention]
 
@@ -218,7 +218,8 @@ class Transformer:
     # A stage of a pipeline has only some of the parts, and overrides these three methods.
 
     def _make_embedding(self) -> Embedding:
-        return embedding_for(self.setup)
+        tokens = self.setup.additions.trained_tokens
+        return EmbeddingWithRows(self.setup, tokens) if tokens else Embedding(self.setup)
 
     def _layers(self) -> Iterable[int]:
         return range(self.setup.config.n_layer)

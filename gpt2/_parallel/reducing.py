@@ -50,10 +50,8 @@ class GradientReducer(Reducer):
 
     def __init__(self, model: Model, B: int, T: int, *, in_16_bits: bool) -> None:
         self._kernels, self._ranks, self._in_16_bits = model.kernels, model.mesh.data, in_16_bits
-        self._by_module: dict[str, list[Bucket]] = {}
-        for bucket in model.parameters.trained:
-            self._by_module.setdefault(bucket.module, []).append(bucket)
-        self._started: dict[str, list[Wait]] = {}
+        self._buckets = model.parameters.trained
+        self._started: dict[Bucket, Wait] = {}
 
         self.tokens = _TokenGradients(model, B, T) if shares_token_gradients(model, B * T) else None
         if self.tokens is not None:
@@ -77,23 +75,20 @@ class GradientReducer(Reducer):
 
     def _start(self, *modules: str) -> None:
         """Begin to sum the gradients of those of these modules that this rank trains."""
-        if any(module in self._by_module for module in modules):
-            self._ranks.between_graphs(functools.partial(self._start_now, modules))
+        if buckets := [x for module in modules for x in self._buckets if x.module == module]:
+            self._ranks.between_graphs(functools.partial(self._start_now, buckets))
 
-    def _start_now(self, modules: tuple[str, ...]) -> None:
-        for module in modules:
-            self._started[module] = [
-                self._ranks.start_sum(
-                    bucket.grads, scatter=bucket.group.is_sharded, in_16_bits=self._in_16_bits
-                )
-                for bucket in self._by_module.get(module, ())
-            ]
+    def _start_now(self, buckets: list[Bucket]) -> None:
+        for bucket in buckets:
+            self._started[bucket] = self._ranks.start_sum(
+                bucket.grads, scatter=bucket.group.is_sharded, in_16_bits=self._in_16_bits
+            )
 
     def finish(self) -> None:
         """Sum the gradients that were not started, and wait for all the sums."""
         before = self._kernels.snapshot(self._marker_1)
-        self._start_now(tuple(module for module in self._by_module if module not in self._started))
-        waits = [wait for started in self._started.values() for wait in started]
+        self._start_now([bucket for bucket in self._buckets if bucket not in self._started])
+        waits = list(self._started.values())
         self._started.clear()
         if self.tokens is not None:
             waits += map(self._ranks.start_gather, (self.tokens.dout_NC, self.tokens.tokens_BT))
