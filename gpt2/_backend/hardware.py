@@ -27,9 +27,8 @@ def peak_flops(gpu_name: str) -> float | None:
 
 def gpu_vendor() -> str | None:
     """Whose GPU driver is installed. This saves a machine with none the import of torch."""
-    if Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi"):
-        return "NVIDIA"
-    if Path("/usr/lib/wsl/lib/libcuda.so.1").exists():
+    nvidia_files = Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1")
+    if any(path.exists() for path in nvidia_files) or shutil.which("nvidia-smi"):
         return "NVIDIA"
     if Path("/dev/kfd").exists() or any(map(shutil.which, ("rocminfo", "amd-smi", "hipInfo"))):
         return "AMD"

@@ -166,25 +166,20 @@ class ModelConfig(ModelOptions):
         An exporter lists what its format can express, and refuses a model for which this is not
         empty. So a new option is refused everywhere until an exporter has learnt to write it.
         """
-        harmless = set(INITIALISATION)
-        if not self.rotary_fraction:
-            harmless |= {"rotary_base", "sliding_rotary_base", "rotary_pattern", "rotary_scaling"}
-            harmless |= set(ROTARY_SCALING)
-        if self.sliding_window is None:
-            harmless |= {"window_pattern", "sliding_rotary_base"}
-        if self.rotary_scaling == 1:
-            harmless |= set(ROTARY_SCALING)
-        if self.mlp == "swiglu":
-            harmless.add("gelu")
-        # A size that is spelt out may still be the one that GPT-2 would have.
-        if self.score_factor == 1:
-            harmless.add("query_scalar")
-        if self.kv_heads == self.n_head:
-            harmless.add("n_kv_head")
-        if self.head_dim * self.n_head == self.n_embd:
-            harmless.add("head_size")
-        if self.mlp_dim == 4 * self.n_embd:
-            harmless.add("mlp_width")
+        rotary = "rotary_base", "sliding_rotary_base", "rotary_pattern", "rotary_scaling"
+        has_no_effect = {
+            INITIALISATION: True,
+            rotary + ROTARY_SCALING: not self.rotary_fraction,
+            ROTARY_SCALING: self.rotary_scaling == 1,
+            ("window_pattern", "sliding_rotary_base"): self.sliding_window is None,
+            ("gelu",): self.mlp == "swiglu",
+            # A size that is spelt out may still be the one that GPT-2 would have.
+            ("query_scalar",): self.score_factor == 1,
+            ("n_kv_head",): self.kv_heads == self.n_head,
+            ("head_size",): self.head_dim * self.n_head == self.n_embd,
+            ("mlp_width",): self.mlp_dim == 4 * self.n_embd,
+        }
+        harmless = {name for names, holds in has_no_effect.items() if holds for name in names}
         beyond = []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)

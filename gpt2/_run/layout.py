@@ -38,12 +38,13 @@ def _check_division(model: ModelConfig, ranks: int, tensor: int, pipeline: int) 
     def problem(tensor: int, pipeline: int) -> str | None:
         if ranks % (tensor * pipeline):
             return f"their product does not divide the {ranks} {'rank' if ranks == 1 else 'ranks'}"
-        if model.n_head % tensor:
-            return f"{tensor} does not divide the model's {model.n_head} heads"
-        if model.kv_heads % tensor:
-            return f"{tensor} does not divide the model's {model.kv_heads} heads of keys and values"
-        if model.mlp_dim % tensor:
-            return f"{tensor} does not divide the MLP's width of {model.mlp_dim}"
+        for size, what in (
+            (model.n_head, f"the model's {model.n_head} heads"),
+            (model.kv_heads, f"the model's {model.kv_heads} heads of keys and values"),
+            (model.mlp_dim, f"the MLP's width of {model.mlp_dim}"),
+        ):
+            if size % tensor:
+                return f"{tensor} does not divide {what}"
         if (tensor - 1) * math.ceil(model.vocab_size / tensor) >= model.vocab_size:
             return f"a vocabulary of {model.vocab_size} leaves one rank no token"
         if pipeline > model.n_layer:

@@ -32,15 +32,17 @@ def learning_rate(
     if step >= steps:
         return peak * final_fraction
     progress = (step - warmup) / (steps - warmup)
-    if schedule in ("cosine", "neox-2023-cosine"):
-        left = (1 + math.cos(math.pi * progress)) / 2
-    elif schedule == "linear":
-        left = 1 - progress
-    elif schedule == "trapezoid":  # nanochat's: it holds, and falls along a line over the last 65%
-        left = min((1 - progress) / 0.65, 1)
-    else:  # warm-up, stable, decay: the last fifth falls by a square root
-        decay_start = int(0.8 * steps)
-        left = 1 - math.sqrt(max(step - decay_start, 0) / (steps - decay_start))
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    last_fifth = int(0.8 * steps)
+    left = {
+        "cosine": cosine,
+        "neox-2023-cosine": cosine,
+        "linear": 1 - progress,
+        # nanochat's: it holds, and falls along a line over the last 65%.
+        "trapezoid": min((1 - progress) / 0.65, 1),
+        # Warm-up, stable, decay: the last fifth falls by a square root.
+        "wsd": 1 - math.sqrt(max(step - last_fifth, 0) / (steps - last_fifth)),
+    }[schedule]
     floor = peak * final_fraction
     return floor + (peak - floor) * left
 
