@@ -6,11 +6,13 @@ import sys
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from types import ModuleType
-from typing import cast, get_args
+from typing import Any, cast, get_args
+
+from numpy.typing import NDArray
 
 import kernels_ref
 from gpt2._backend import hardware, tile_store
-from gpt2._backend.interface import Kernels, SideBySide
+from gpt2._backend.interface import Array, Kernels, SideBySide
 from gpt2._settings import DType, KernelChoice
 from gpt2.errors import DivergedError, UserError, require_library
 from kernels_ref._support.blocks import side_by_side
@@ -64,6 +66,12 @@ class Backend:
         if self.dtype == "float16":
             cause = "float16 may be too narrow for it, so pass --dtype float32"
         return DivergedError(f"the model's logits are not finite: {cause}")
+
+    def copy_of(self, values: NDArray[Any], dtype: str) -> Array:
+        """A new array on the device, with these host values rounded to `dtype`."""
+        array = self.kernels.zeros(values.shape, dtype)
+        self.kernels.upload(array, values)
+        return array
 
     def free_bytes(self) -> int:
         """How much is free of the memory that arrays live in."""

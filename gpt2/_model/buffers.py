@@ -85,8 +85,7 @@ class Buffers:
         if name not in self._constants:
             values = compute()
             dtype = "int32" if values.dtype.kind == "i" else self._backend.full_dtype
-            self._constants[name] = self._new(values.shape, dtype)
-            self._backend.kernels.upload(self._constants[name], values)
+            self._constants[name] = self._backend.copy_of(values, dtype)
         return self._constants[name]
 
     def _dtype(self, float32: bool) -> str:

@@ -22,6 +22,9 @@ from gpt2._model.transformer import Transformer
 from gpt2.config import SampleConfig
 
 _FED_OVER_PREFILLED = 2  # a token takes longer if it is fed alone, by at least this factor
+_PASS_TOKENS = 2048  # the most that attention sees in a pass, unless one prompt is longer
+
+_Prompt = tuple[slice, list[int]]  # some rows of the cache, and the tokens that all of them get
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,17 @@ class Decoder:
     def fill(self, tokens_by_row: Mapping[int, Sequence[int]]) -> None:
         """Overwrite these rows of the cache with the keys and values of these tokens."""
         self._seen_BS[list(tokens_by_row)] = -1
-        prefill(self.model, self._cache.keys_and_values, self.window, tokens_by_row)
+        prompts: list[_Prompt] = []  # neighbouring rows with the same tokens share one
+        for row, tokens in tokens_by_row.items():
+            if prompts and prompts[-1][0].stop == row and prompts[-1][1] == list(tokens):
+                prompts[-1] = slice(prompts[-1][0].start, row + 1), list(tokens)
+            elif len(tokens):
+                prompts.append((slice(row, row + 1), list(tokens)))
+        while prompts:
+            totals = itertools.accumulate(len(tokens) for _, tokens in prompts)
+            count = max(sum(total <= _PASS_TOKENS for total in totals), 1)
+            _Pass(self.model, self._cache.keys_and_values, self.window, prompts[:count]).run()
+            del prompts[:count]
         for row, tokens in tokens_by_row.items():
             self._seen_BS[row, : len(tokens)] = tokens
 
@@ -188,31 +201,6 @@ def _penalise(logits_V: NDArray[Any], seen: NDArray[Any], penalty: float) -> Non
     logits_V[seen] = np.where(logits < 0, logits * penalty, logits / penalty)
 
 
-_PASS_TOKENS = 2048  # the most that attention sees in a pass, unless one prompt is longer
-
-_Prompt = tuple[slice, list[int]]  # some rows of the cache, and the tokens that all of them get
-
-
-def prefill(
-    model: Model,
-    keys_and_values: dict[str, Array],
-    window: int,
-    tokens_by_row: Mapping[int, Sequence[int]],
-) -> None:
-    """Write the keys and values of each row's tokens at the start of that row of the cache."""
-    prompts: list[_Prompt] = []
-    for row, tokens in tokens_by_row.items():
-        if prompts and prompts[-1][0].stop == row and prompts[-1][1] == list(tokens):
-            prompts[-1] = slice(prompts[-1][0].start, row + 1), list(tokens)
-        elif len(tokens):
-            prompts.append((slice(row, row + 1), list(tokens)))
-    while prompts:
-        totals = itertools.accumulate(len(tokens) for _, tokens in prompts)
-        count = max(sum(total <= _PASS_TOKENS for total in totals), 1)
-        _Pass(model, keys_and_values, window, prompts[:count]).run()
-        del prompts[:count]
-
-
 class _Pass:
     """One forward pass over some prompts. To the layers, it is the `Cache`.
 
@@ -241,9 +229,9 @@ class _Pass:
         places = np.unique(sources, return_index=True)[1].tolist()  # the reverse of `sources`
         self._positions = [positions[place] for place in places]
 
-        self._sources_1M = self._on_device(self._padded(sources, -1))
-        self._positions_1M = self._on_device(self._padded(positions, 0))
-        self._places_1N = self._on_device(self._padded(places, -1))
+        self._sources_1M = model.backend.copy_of(self._padded(sources, -1)[None], "int32")
+        self._positions_1M = model.backend.copy_of(self._padded(positions, 0)[None], "int32")
+        self._places_1N = model.backend.copy_of(self._padded(places, -1)[None], "int32")
         config, zeros, dtype = model.config, model.kernels.zeros, model.backend.dtype
         M, G, D = self._sources_1M.shape[1], config.queries_per_key, config.head_dim
         H = config.kv_heads // model.mesh.tensor.size
@@ -255,11 +243,6 @@ class _Pass:
         """Pad the values to one of a few lengths on a GPU, which compiles kernels for each."""
         missing = 0 if self._model.backend.is_on_host else padded_length(len(values)) - len(values)
         return np.array([*values, *[filler] * missing], np.int32)
-
-    def _on_device(self, values: NDArray[Any]) -> Array:
-        array = self._model.kernels.zeros((1, len(values)), "int32")
-        self._model.kernels.upload(array, values[None])
-        return array
 
     def run(self) -> None:
         """Run the forward pass that fills the cache.

@@ -3,8 +3,9 @@
 Where several ranks hold parts of the model, all of them call these functions alike.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,20 @@ def target_scores(
     return scores_2BT[0], scores_2BT[1] > 0
 
 
+def token_losses(
+    model: Model, network: Transformer, batches: Iterable[Batch]
+) -> Iterator[tuple[Batch, NDArray[Any]]]:
+    """Yields each batch with its tokens' losses, on one of the ranks that share its rows."""
+    model.mesh.world.meet()  # a rank whose data has failed must not leave the others in a pass
+    for batch in batches:
+        network.set_batch(batch)
+        network.forward()
+        if model.mesh.is_last:
+            losses_N = network.losses()
+            if model.mesh.tensor.rank == 0:  # the others have the same
+                yield batch, model.kernels.download(losses_N)
+
+
 def evaluate_loss(
     model: Model,
     network: Transformer,
@@ -83,16 +98,10 @@ def evaluate_loss(
     should_stop: Callable[[], bool] = lambda: False,
 ) -> tuple[float, int]:
     """The mean loss on all data-parallel ranks' batches, and how many tokens it is the mean of."""
-    model.mesh.world.meet()  # a rank whose data has failed must not leave the others in a pass
     total, count = 0.0, 0
-    for batch in batches:
-        if should_stop():
-            break
-        network.set_batch(batch)
-        network.forward()
-        losses_N = network.losses() if model.mesh.is_last else None
-        if losses_N is not None and model.mesh.tensor.rank == 0:  # the others have the same
-            total += float(model.kernels.download(losses_N).sum(dtype="float64"))
-            count += batch.scored_tokens
+    until_stopped = itertools.takewhile(lambda _: not should_stop(), batches)
+    for batch, losses_N in token_losses(model, network, until_stopped):
+        total += float(losses_N.sum(dtype="float64"))
+        count += batch.scored_tokens
     totals, counts = zip(*model.mesh.world.gather((total, count)), strict=True)
     return sum(totals) / max(sum(counts), 1), sum(counts)

@@ -283,9 +283,7 @@ def _score_at_full_vocabulary(subject: _Subject, backend: Backend) -> None:
     kernels, V, N, rng = backend.kernels, subject.vocab_size, 4, np.random.default_rng(0)
 
     def array(values: NDArray[Any], dtype: str = "float32") -> Array:
-        out = kernels.zeros(values.shape, dtype)
-        kernels.upload(out, values.astype(np.int32 if dtype == "int32" else np.float32))
-        return out
+        return backend.copy_of(values.astype(np.int32 if dtype == "int32" else np.float32), dtype)
 
     logits_NV = rng.normal(0, 4, (N, V + vocabulary_padding(V)))
     targets_N, losses_N = array(np.array([0, IGNORED, V // 2, V - 1]), "int32"), array(np.zeros(N))

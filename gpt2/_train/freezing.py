@@ -1,7 +1,6 @@
 """Which weights a run trains: `--freeze`, and LoRA's flags."""
 
 import fnmatch
-import itertools
 import logging
 
 from gpt2._formats import peft
@@ -54,8 +53,8 @@ def lora_for(config: TrainConfig, model: ModelConfig, source: ModelSource) -> Lo
         targets = earlier.targets
     else:
         targets = peft.parts_named(config.lora_targets, model)
-    for weight, pattern in itertools.product(specs(model), config.freeze):
-        if _matches(weight.name, pattern):
+    for weight in specs(model):
+        if is_named_by_freeze(config, weight):
             targets -= {part.name for part in parts_of(weight, model)}
     if not targets:
         raise UserError(

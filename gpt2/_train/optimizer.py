@@ -90,18 +90,15 @@ class AdamW:
             )  # fmt: skip
 
 
-class Lamb:
+class Lamb(AdamW):
     """Adam's direction, scaled for each tensor by the norm of its weights over that direction's.
 
     The norms are those of the whole tensor, whichever ranks hold its parts.
     """
 
     def __init__(self, model: Model, buckets: list[Bucket], config: TrainConfig) -> None:
-        self.kernels, self.mesh, self.config = model.kernels, model.mesh, config
-        self.is_sharded = buckets[0].group.is_sharded
-        self.m = model.parameters.zeros_like_masters(buckets)
-        self.v = model.parameters.zeros_like_masters(buckets)
-        self.state = {"moment_m": self.m, "moment_v": self.v}
+        super().__init__(model, buckets, config)  # it keeps the same two moments
+        self.mesh, self.is_sharded = model.mesh, buckets[0].group.is_sharded
 
         # Each tensor has P partial sums for each of its two norms. P follows from the whole model,
         # so that it is the same on all ranks.
@@ -183,15 +180,13 @@ class Optimizer:
         self._parameters = model.parameters
         self.buckets, self._dtype = model.parameters.trained, backend.full_dtype
 
-        self.groups: list[ParameterGroup] = []
-        self.rules: list[Rule] = []
+        self.rules: dict[ParameterGroup, Rule] = {}
         for group in model.parameters.groups:
             buckets = [bucket for bucket in self.buckets if bucket.group is group]
             if buckets and group.rule is not None:
-                self.groups.append(group)
-                self.rules.append(RULES[group.rule](model, buckets, config))
+                self.rules[group] = RULES[group.rule](model, buckets, config)
         self.average = MovingAverage(model, config.ema) if config.ema else None
-        self._lrs = self.kernels.zeros((len(self.groups),), self._dtype)
+        self._lrs = self.kernels.zeros((len(self.rules),), self._dtype)
 
         self.status = Status(_zeros(backend, Status.SIZE), self.kernels.zeros((1,), "int32"))
         self._counters = self.kernels.zeros((3, 1), "int32")
@@ -224,9 +219,8 @@ class Optimizer:
             status.grad_squares_1, status.loss_1, status.loss_scale_1,
             max_norm=config.grad_clip, beta1=config.beta1, beta2=config.beta2,
         )  # fmt: skip
-        if (
-            self.scales_loss
-        ):  # this comes first, so that skipping an outlier does not lower the scale
+        # This comes first, so that skipping an outlier does not lower the scale.
+        if self.scales_loss:
             kernels.adjust_loss_scale(
                 status.loss_scale_1, self._clean_updates_1, status.plan_3,
                 interval=_LOSS_SCALE_INTERVAL,
@@ -238,7 +232,7 @@ class Optimizer:
                 loss_limit=config.skip_loss_z, norm_limit=config.skip_grad_z,
             )  # fmt: skip
 
-        for index, rule in enumerate(self.rules):
+        for index, rule in enumerate(self.rules.values()):
             rule.apply(self._lrs[index : index + 1], status.plan_3)
         self._parameters.finish_update()
 
@@ -253,7 +247,7 @@ class Optimizer:
 
     def set_lr(self, lr: float) -> None:
         with np.errstate(over="ignore"):  # an absurd rate becomes infinite, and the run diverges
-            lrs = np.array([lr * group.lr_factor for group in self.groups], self._dtype)
+            lrs = np.array([lr * group.lr_factor for group in self.rules], self._dtype)
         self.kernels.upload(self._lrs, lrs)
 
     def set_loss_scale(self, scale: float) -> None:
@@ -262,7 +256,7 @@ class Optimizer:
     def state(self) -> dict[str, dict[Bucket, Array]]:
         """The state of all the rules and of any moving average, by name and by bucket."""
         merged: dict[str, dict[Bucket, Array]] = dict(self.average.state) if self.average else {}
-        for rule in self.rules:
+        for rule in self.rules.values():
             for name, arrays in rule.state.items():
                 merged.setdefault(name, {}).update(arrays)
         return merged

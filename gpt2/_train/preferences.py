@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from gpt2._data.batch import IGNORED, Batch
 from gpt2._model.model import Model
+from gpt2._model.predictions import token_losses
 from gpt2._model.transformer import Transformer
 from gpt2._train.step import Loss, Step
 
@@ -52,14 +53,9 @@ def score_pairs(
     model: Model, network: Transformer, batches: Iterable[Batch]
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """The number and the preference of each pair in all data-parallel ranks' batches."""
-    model.mesh.world.meet()
     own = [np.empty((2, 0))]
-    for batch in batches:
-        network.set_batch(batch)
-        network.forward()
-        losses_N = network.losses() if model.mesh.is_last else None
-        if losses_N is not None and model.mesh.tensor.rank == 0:  # the others have the same
-            own.append(np.array(pairs_in(batch, model.kernels.download(losses_N))[:2]))
+    for batch, losses_N in token_losses(model, network, batches):
+        own.append(np.array(pairs_in(batch, losses_N)[:2]))
     numbers_P, preferences_P = np.hstack(model.mesh.world.gather(np.hstack(own)))
     return numbers_P.astype(int), preferences_P
 
