@@ -10,7 +10,7 @@ In grouped-query attention the 3 of `qkv_BT3HD` is larger, as `kernels_ref/atten
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Protocol, Self, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -18,16 +18,8 @@ from numpy.typing import NDArray
 # now and then takes elementwise arithmetic, which both libraries write alike.
 Array: TypeAlias = Any
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-
-
-class SideBySide(Protocol):
-    """Calls `work(item)` for each item on a CPU's cores, and returns the results in their order."""
-
-    def __call__(
-        self, work: Callable[[_Item], _Result], items: Sequence[_Item]
-    ) -> list[_Result]: ...
+# Calls `work(item)` for each item on a CPU's cores, and returns the results in their order.
+SideBySide: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 
 class Snapshot(Protocol):

@@ -11,7 +11,7 @@ same bits.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,6 @@ from gpt2._data.batch import Batch
 from gpt2._model.model import Model
 from gpt2._model.transformer import NO_REDUCER, Reducer, Transformer, parameter_count
 from gpt2._settings import Recompute
-
-_Result = TypeVar("_Result")
 
 # Past these sizes BLAS and the twins use every core by themselves, which is more than two.
 _MOST_PARAMETERS = 4_000_000
@@ -51,7 +49,7 @@ class Halves:
         self.halves = [self._first, self._second]
         self._buckets = list(zip(model.parameters.buckets, other.parameters.buckets, strict=True))
 
-    def _on_both(self, work: Callable[[Transformer], _Result]) -> list[_Result]:
+    def _on_both(self, work: Callable[[Transformer], Any]) -> list[Any]:
         assert self._backend.side_by_side is not None
         return self._backend.side_by_side(work, self.halves)
 

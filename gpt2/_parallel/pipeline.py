@@ -8,7 +8,7 @@ and its step is a Step that takes the micro-batches in another order.
 import dataclasses
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, cast
 
 from numpy.typing import NDArray
 
@@ -28,10 +28,8 @@ from gpt2.errors import UserError
 # An array, and the stage that it is sent to or received from.
 Message = tuple[Array, int]
 
-
-class Move(NamedTuple):
-    kind: Literal["forward", "backward"]
-    micro_batch: int
+# A pass, and the number of its micro-batch.
+Move = tuple[Literal["forward", "backward"], int]
 
 
 def in_flight(stage: int, stages: int, micro_batches: int) -> int:
@@ -45,11 +43,11 @@ def one_forward_one_backward(stage: int, stages: int, micro_batches: int) -> lis
     Forward passes fill the pipeline. From then on, each backward pass makes room for one more.
     """
     ahead = in_flight(stage, stages, micro_batches)
-    moves = [Move("forward", index) for index in range(ahead)]
+    moves: list[Move] = [("forward", index) for index in range(ahead)]
     for index in range(micro_batches):
-        moves.append(Move("backward", index))
+        moves.append(("backward", index))
         if index + ahead < micro_batches:
-            moves.append(Move("forward", index + ahead))
+            moves.append(("forward", index + ahead))
     return moves
 
 

@@ -1,6 +1,7 @@
 """Passing arrays between devices: over NCCL or RCCL, or over gloo where they are NumPy's."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -56,23 +57,19 @@ def _waiting_for(*works: Any) -> Wait:
     return wait
 
 
-def _at_once(call: Callable[[], None]) -> None:
-    call()
-
-
 @dataclass(frozen=True)
 class Group:
-    """Some ranks, in order. With no handle it is alone, or only planned, and passes nothing.
+    """Ranks that send each other arrays. One rank, or a planned group, has no `handle` for it.
 
-    Work that a GPU records as graphs may use every method but the two that only `start` a message.
-    Those it must wrap in `between_graphs`, and their waits too.
+    Without a handle, the methods send nothing. Work that a GPU records as graphs may call any of
+    them, but must wrap `start_sum`, `start_gather` and their waits in `between_graphs`.
     """
 
     size: int = 1
     rank: int = 0  # within the group
     handle: Any = None
     hosts: Any = None  # the same ranks over gloo, where `collect` is needed
-    between_graphs: Callable[[Callable[[], None]], None] = _at_once  # the kernels' own
+    between_graphs: Callable[[Callable[[], None]], None] = operator.call  # or the kernels' own
 
     @property
     def _is_alone(self) -> bool:

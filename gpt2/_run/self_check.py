@@ -29,6 +29,7 @@ from gpt2._io import files
 from gpt2._model.architecture import ModelConfig, vocabulary_padding
 from gpt2._model.decoder import Decoder
 from gpt2._model.layer_setup import Additions
+from gpt2._model.lora import Lora
 from gpt2._model.model import Model
 from gpt2._model.spec import Spec, WeightReader
 from gpt2._parallel.drivers import step_for
@@ -123,7 +124,9 @@ def _subject_of(plan: RunPlan) -> _Subject:
     if lora is not None:  # the first layer gets each kind of adapter that any layer has
         targets = {f"h.0.{name.split('.', 2)[2]}" for name in lora.targets}
         tokens = tuple(range(min(len(lora.tokens), vocab_size)))
-        lora = dataclasses.replace(lora, targets=frozenset(targets), tokens=tokens)
+        # A large scale would overflow fp16 with the check's weights.
+        alpha = lora.rank if lora.scale == 1 else lora.rank / 2
+        lora = Lora(lora.rank, alpha, frozenset(targets), tokens)
     kept = "optimizer", "lora_rank", "zero", "skip_loss_z", "skip_grad_z"
     optimizer = {name: getattr(settings, name) for name in kept}
     optimizer["weight_decay"] = 10.0  # enough to show beside an update
@@ -158,7 +161,7 @@ def _subject_of(plan: RunPlan) -> _Subject:
 
 
 def _check_until_it_passes(subject: _Subject, backend: Backend) -> bool:
-    """A kernel that fails is tried again with its portable tiles. Returns what `_check` does."""
+    """A kernel that fails is tried again with its portable tiles. Returns `_check`'s verdict."""
     from gpt2._backend import checking, guard
 
     while True:
@@ -223,10 +226,6 @@ def _exercise(
     mesh = Mesh.planned(data * tensor, tensor, 1)  # rank 0's share, with no messages
     mesh = dataclasses.replace(mesh, tensor=_OnlyRankWithTargets(tensor))
     additions = subject.additions
-    if additions.lora is not None and additions.lora.scale != 1:
-        # A large scale would overflow fp16 with these weights.
-        lora = dataclasses.replace(additions.lora, alpha=additions.lora.rank / 2)
-        additions = dataclasses.replace(additions, lora=lora)
     model = Model(subject.model, backend, parameter_groups(config), mesh, additions)
     model.parameters.load(read)
     batch = _batch(subject, shape, seed=0)

@@ -1,4 +1,4 @@
-"""Timing the ways to compute one run's step on this card, and storing the winners."""
+"""Timing each kernel's tiles at one run's shapes on this card, and storing the fastest."""
 
 import logging
 import math
@@ -13,33 +13,30 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def tune(plan: RunPlan, only: Sequence[str] = ("",)) -> Iterator[Any]:
+def tune(plan: RunPlan, only: Sequence[str]) -> Iterator[Any]:
     """Yields the `Outcome` of each kernel whose name starts with one of `only`, and stores it."""
     from gpt2._backend.guard import explaining_failures
 
     with explaining_failures("tuning"):
-        yield from _tune(plan, only)
+        tuner, device = triton_tuner(), plan.backend.device
+        shape = _shape_on_a_rank(plan)
+        searches = tuner.searches_for(shape)
+        names = [search.kernel for search in searches]
+        for start in only:
+            if not any(name.startswith(start) for name in names):
+                raise UserError(f"--only {start} matches none of: {', '.join(names)}")
+        wanted = [search for search in searches if search.kernel.startswith(tuple(only))]
 
-
-def _tune(plan: RunPlan, only: Sequence[str]) -> Iterator[Any]:
-    tuner, device = triton_tuner(), plan.backend.device
-    shape = _shape_on_a_rank(plan)
-    searches = tuner.searches_for(shape)
-    names = [search.kernel for search in searches]
-    for start in only:
-        if not any(name.startswith(start) for name in names):
-            raise UserError(f"--only {start} matches none of: {', '.join(names)}")
-    wanted = [search for search in searches if search.kernel.startswith(tuple(only))]
-
-    stored = tile_store.load(device, tuner.fingerprint())
-    log.info("Compiling %d tiles on all cores.", sum(len(search.tiles) for search in wanted))
-    tuner.precompile(shape, wanted)
-    for outcome in tuner.tune(shape, wanted, numpy_backend().kernels):
-        if outcome.winner.problem is None and outcome.winner.tile != outcome.present.tile:
-            stored[outcome.key] = outcome.winner.tile
-            tuner.use_measured(stored)
-        tile_store.save(device, tuner.fingerprint(), stored)  # even if empty: the card is tuned
-        yield outcome
+        stored = tile_store.load(device, tuner.fingerprint())
+        log.info("Compiling %d tiles on all cores.", sum(len(search.tiles) for search in wanted))
+        tuner.precompile(shape, wanted)
+        for outcome in tuner.tune(shape, wanted, numpy_backend().kernels):
+            if outcome.winner.problem is None and outcome.winner.tile != outcome.present.tile:
+                stored[outcome.key] = outcome.winner.tile
+                tuner.use_measured(stored)
+            # The file marks the card as tuned, so it is written even with no tiles.
+            tile_store.save(device, tuner.fingerprint(), stored)
+            yield outcome
 
 
 def _shape_on_a_rank(plan: RunPlan) -> Any:
