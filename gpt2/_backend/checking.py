@@ -41,7 +41,7 @@ class WrongResultError(DeviceError):
 
 
 class CheckedKernels:
-    """Has the functions of a backend's kernels, and checks the first call of each kind.
+    """Stands in for a backend's kernels, and checks the first call of each kind.
 
     A checked call runs twice, and must repeat its bits. With `against_twins`, it must also give
     what its twin gives for the same arguments. So a fault is found in the kernel that has it.

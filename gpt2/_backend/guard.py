@@ -42,7 +42,7 @@ def explaining_failures(what: str) -> Iterator[None]:
 
 
 class GuardedKernels:
-    """Has the functions of `kernels_triton`. A tile that does not fit gives way to a portable one.
+    """Stands in for `kernels_triton`. A tile that does not fit gives way to a portable one.
 
     Calling a launcher again is safe, because each launches all its kernels whose tiles may not fit
     before it adds to any output.

@@ -11,7 +11,7 @@ from gpt2._backend.interface import Array, Kernels
 
 
 def gigabytes(size: float) -> str:
-    """A number of bytes in words."""
+    """A number of bytes as text, such as 1.25 GB."""
     return f"{size / 1e9:,.2f} GB" if size >= 1e7 else f"{size / 1e6:.2f} MB"
 
 

@@ -1,4 +1,4 @@
-"""Where `python -m gpt2.tune` keeps its winners: one JSON file for each kind of card."""
+"""Where `python -m gpt2.tune` keeps the fastest tiles: one JSON file for each kind of card."""
 
 import logging
 import re

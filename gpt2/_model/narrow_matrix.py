@@ -37,7 +37,7 @@ def bits_for(spec: Spec, frozen_dtype: FrozenDType | None, backend: Backend) -> 
 
 
 def narrowed(values_NC: NDArray[Any], bits: int) -> tuple[NDArray[Any], NDArray[Any] | None]:
-    """The words and any scales that stand for these rows."""
+    """Quantise these rows: their codes packed in int32 words, and below 16 bits their scales."""
     N, C = values_NC.shape
     values_NC = np.ascontiguousarray(values_NC)  # GPT-2's matrices are read transposed
     groups_NPG = np.pad(values_NC, [(0, 0), (0, -C % _GROUP)]).reshape(N, -1, _GROUP)

@@ -229,7 +229,7 @@ class Transformer:
 
     @property
     def head_launches(self) -> tuple[int, bool]:
-        """What the loss's kernel launches depend on: how many tokens it takes, and any weights."""
+        """What picks the loss's graph: how many tokens it takes, and whether they have weights."""
         return self.head.rows_computed, self.head.is_weighted
 
     def set_tokens(self, tokens_BT: NDArray[Any], positions_BT: NDArray[Any] | None = None) -> None:

@@ -63,7 +63,7 @@ class World:
         return messages
 
     def gather(self, value: _T) -> list[_T]:
-        """Every rank's small value; or the error of a rank that has called `share` instead."""
+        """All-gather a small value. If a rank has called `share` instead, raise its error."""
         values, errors = zip(*self._swap((value, None)), strict=True)
         for rank, error in enumerate(errors):
             if error is not None:

@@ -1,4 +1,4 @@
-"""Laying out a run: how its ranks divide the model, their kernels, and the rows of each."""
+"""Laying out a run: how its ranks divide the model, their kernels, and their batch size."""
 
 import bisect
 import dataclasses

@@ -16,9 +16,9 @@ class MovingAverage:
     def __init__(self, model: Model, decay: float) -> None:
         self._kernels, self._parameters, self._decay = model.kernels, model.parameters, decay
         self._dtype, buckets = model.backend.full_dtype, model.parameters.trained
-        self._aside = model.parameters.zeros_like_masters(buckets)  # whichever the model lacks
+        self._aside = model.parameters.zeros_like_masters(buckets)  # the set not in the model
         self._is_in_model = True
-        self.state = {"unaveraged": self._aside}  # a checkpoint is written while that is so
+        self.state = {"unaveraged": self._aside}  # a checkpoint's model is the average
         largest = max((len(bucket.master) for bucket in buckets), default=0)
         self._scratch = self._kernels.zeros((largest,), self._dtype)
         self._share_1 = self._kernels.zeros((1,), self._dtype)

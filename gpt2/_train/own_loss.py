@@ -25,7 +25,7 @@ _CHUNK_LOGITS = 1 << 24  # the function is likely to make several copies of them
 
 
 class OwnLoss(Loss):
-    """The mean over a step's scored targets. This rank's rows start at `first_row` of them all."""
+    """The mean of the user's loss over scored targets. This rank's rows start at `first_row`."""
 
     def __init__(self, function: LossFunction, first_row: int) -> None:
         if not callable(function):

@@ -61,7 +61,7 @@ def score_pairs(
 
 
 class PreferenceLoss(Loss):
-    """The mean over a step's pairs. `references` has the starting model's preference for each."""
+    """DPO's loss, as a mean over pairs. `references` has the starting model's preferences."""
 
     def __init__(self, beta: float, pairs: int) -> None:
         self.beta, self.references = beta, np.zeros(pairs)

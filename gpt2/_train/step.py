@@ -31,7 +31,7 @@ class Loss:
     """A loss in place of cross-entropy. Unlike that, it computes on the host, and waits for it."""
 
     def terms(self, batch: Batch) -> int:
-        """How many of the terms that the loss is the mean of lie in these rows."""
+        """The loss is a mean of terms, such as tokens or pairs. How many these rows have."""
         return batch.scored_tokens
 
     def backward(self, step: "Step", batch: Batch, first_row: int, accumulate: bool) -> float:
