@@ -1,4 +1,4 @@
-"""In 16 bits, the head's matrix is stored less its mean row. This file keeps it so.
+"""In 16 bits, the head's matrix is stored less its mean row.
 
 Training gives all rows of that matrix a large part in common. It adds the same number to each of a
 token's logits, which softmax ignores, but it uses up the digits: GPT-2's logits lie near -100,
