@@ -10,6 +10,8 @@ from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_MOST_DEPTH = 20
+
 # In these tables, a key inside a section is written with a dot.
 _RENAMED = {
     "hidden_dropout": "dropout",
@@ -136,8 +138,14 @@ def parse(name: str, text: str) -> dict[str, Any]:
     import yaml
 
     try:
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
-            raise UserError(f"{name} uses a YAML alias: write its value out")
+        depth = 0
+        for event in yaml.parse(text):
+            if isinstance(event, yaml.AliasEvent):
+                raise UserError(f"{name} uses a YAML alias: write its value out")
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MOST_DEPTH:
+                raise UserError(f"{name} is nested past the limit of {_MOST_DEPTH} levels")
         content = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from error

@@ -13,6 +13,7 @@ import math
 import numbers
 import os
 import re
+import shlex
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from typing import Any, Literal, Optional
 
 import numpy as np
 
-from gpt2.errors import UserError
+from gpt2.errors import UserError, without_secrets
 
 # The choices that several parts of the code share.
 KernelChoice = Literal["auto", "triton", "cpu", "numpy"]
@@ -172,6 +173,11 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
         elif value is not None:
             words += [flag(name), str(value)]
     return words
+
+
+def as_typed_flags(settings: dict[str, Any]) -> str:
+    """The same as one line to show, which has no secrets."""
+    return shlex.join(map(without_secrets, as_flags(settings)))
 
 
 def _converted(value: Any, kind: type, declared: Setting) -> Any:

@@ -17,7 +17,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from gpt2._cli.parser import TRAINED_MODELS, Parser, take_sampling
-from gpt2._cli.running import command, harmless
+from gpt2._cli.running import begun, command, harmless
 from gpt2.chatting import Chat
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
@@ -50,7 +50,7 @@ def _messages(is_typed: bool) -> Iterator[str]:
 
 
 def _answer(chat: Chat, message: str, config: SampleConfig) -> None:
-    for piece in chat.stream(message, config):
+    for piece in begun(chat.stream(message, config)):
         print(harmless(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print(flush=True)
 

@@ -1,5 +1,6 @@
 """A conversation with a model."""
 
+import bisect
 import dataclasses
 import logging
 from collections.abc import Iterator
@@ -78,12 +79,16 @@ class Chat:
         room = window - min(max_tokens, window // 4)
         system = messages[:1] if messages[0]["role"] == "system" else []
         starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        for dropped, start in enumerate([len(system), *starts[1:]]):
-            ids = self._model.chat_format.prompt_ids([*system, *messages[start:]])
-            if len(ids) <= room or (start == starts[-1] and len(ids) <= window):
-                if dropped:
-                    _log.info("The window is full, so the model no longer sees the first turns.")
-                return ids
+        starts = [len(system), *starts[1:]]
+
+        def ids_from(start: int) -> list[int]:
+            return self._model.chat_format.prompt_ids([*system, *messages[start:]])
+
+        dropped = bisect.bisect(starts[:-1], False, key=lambda start: len(ids_from(start)) <= room)
+        if len(ids := ids_from(starts[dropped])) <= window:
+            if dropped:
+                _log.info("The window is full, so the model no longer sees the first turns.")
+            return ids
         raise UserError(
             f"this message has {len(ids):,} tokens, and the model sees only {window:,}: shorten it"
         )

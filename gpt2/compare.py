@@ -8,13 +8,12 @@ examples:
   python -m gpt2.compare runs/*
 """
 
-import shlex
 import sys
 from collections.abc import Sequence
 
 from gpt2._cli.parser import Parser
 from gpt2._cli.running import command, harmless
-from gpt2._settings import as_flags
+from gpt2._settings import as_typed_flags
 from gpt2.comparing import compare
 
 _HEADINGS = ("bits per byte", "loss", "on bytes", "at step", "seconds")
@@ -45,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
             _shown(each.step, ","),
             _shown(each.seconds, ",.0f"),
         ]
-        print_row(each.run, cells, shlex.join(as_flags(each.settings)))
+        print_row(each.run, cells, as_typed_flags(each.settings))
     return 0
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gpt2._formats.metrics import Record, Validations
+from gpt2._formats.metrics import Record
 from gpt2._formats.run_folder import RunFolder
 from gpt2._settings import Name, as_texts, values_of
 from gpt2.config import TrainConfig
@@ -25,7 +25,7 @@ class RunSummary:
     """A run's results. The losses are None if it has no validation, or none that gave bits."""
 
     run: str
-    step: int  # that of the validation: the last one, or with `keep_best` the best
+    step: int  # that of the model that the run hands over
     val_bits_per_byte: float | None
     val_loss: float | None  # in nats a token
     val_bytes: int | None  # how much text was scored
@@ -59,8 +59,7 @@ def _summary_of(run: str) -> RunSummary:
         seconds, step = seconds + record.get("seconds", 0), int(record["step"])
         if "val_loss" in record:
             validations.append(record)
-    best = Validations(validations).best_first() if settings["keep_best"] else []
-    shown = best[0] if best else validations[-1] if validations else {}
+    shown = folder.better_than_newest() or (validations[-1] if validations else {})
     loss, bits = shown.get("val_loss"), shown.get("val_bits_per_byte")
     if bits is not None and not math.isfinite(bits):
         bits = None

@@ -92,6 +92,19 @@ class DataConfig:
         on_resume=_ANNOUNCE,
         metavar="NAME",
     )
+    chosen_field: str | None = _data(
+        None,
+        "for DPO, the field or column that holds each pair's better answer (default: known by "
+        "names such as chosen)",
+        NOT_EMPTY,
+        on_resume=_ANNOUNCE,
+    )
+    rejected_field: str | None = _data(
+        None,
+        "for DPO, the field or column that holds each pair's worse answer",
+        NOT_EMPTY,
+        on_resume=_ANNOUNCE,
+    )
     loss_on: Literal["answers", "all"] | None = _data(
         None, "which tokens of questions and chats count towards the loss (default: answers)"
     )
@@ -154,6 +167,11 @@ class SampleConfig:
         1.0,
         "draw only from the fewest tokens that together have this probability",
         Check(lambda share: 0 < share <= 1, "above 0 and at most 1"),
+    )
+    min_p: float = setting(
+        0.0,
+        "draw only from tokens with at least this share of the likeliest one's probability",
+        between(0, 1),
     )
     repetition_penalty: float = setting(
         1.0,
@@ -503,9 +521,8 @@ class TrainConfig(_ChangedOptions, DataConfig):
     )
     keep_best: bool = _saving(
         False,
-        "also keep the checkpoint with the lowest validation loss, and use it wherever --model "
-        "names this run",
-        on_resume=_ANNOUNCE,
+        "has no effect, since every run keeps the model that validated best",
+        on_resume=_FORGET,
     )
     patience: int = _saving(
         0,

@@ -1,14 +1,28 @@
 """The errors that commands report as one message, with no traceback."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 
 __all__ = ["DeviceError", "DivergedError", "LostRankError", "UserError"]
 
+HIDDEN = "***"  # in the place of a secret
+_USER_AND_PASSWORD = re.compile(r"(\w\w:/+)(?:[^/\s:]*:(?!\d+/)\S*|(?<=//)[^/\s]*)@")
+_QUERY = re.compile(r"(\w\w:/+[^\s?#]*[?#])(?!(?:raw|download|dl)=\w{1,4}(?:\s|$))\S+")
+
+
+def without_secrets(text: str) -> str:
+    """The text with each URL's password hidden, and its query too, which may be a signature."""
+    text = _USER_AND_PASSWORD.sub(rf"\1{HIDDEN}@", text)
+    return _QUERY.sub(rf"\1{HIDDEN}", text)
+
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))
 
 
 class DeviceError(RuntimeError):

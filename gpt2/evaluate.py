@@ -92,7 +92,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--out",
         metavar="FILE",
-        help="with --generate, save every record as JSON Lines, with the model's answer and "
+        help="with --generate, save every record in a .jsonl or .csv, with the model's answer and "
         "whether that is right or wrong",
     )
     parser.add_model_flags()

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpt2._data.chat.conversations import PAIR
-from gpt2._data.chat.example_files import ExampleReader, PairReader
+from gpt2._data.chat.example_files import ExampleReader
 from gpt2._data.chat.record_files import DataKind, kind_of, use_columns_of_run
 from gpt2._data.tokens.corpus import describe_inputs
 from gpt2._data.tokens.opener import Opener
@@ -94,7 +93,9 @@ def evaluate(
                 examples = hellaswag.load(files.get(hellaswag.NAME), opener, loaded.tokenizer)
             if data:
                 report = _reporter(watch, "the data")
-                results["data"] = _loss_on_data(loaded, scorer, opener, data, kind, limit, report)
+                results["data"] = _loss_on_data(
+                    loaded, scorer, opener, data, kind, limit, seq_len, report
+                )
             if generate:
                 questions = exact_match.questions_in(loaded, opener, data, limit)
                 report = _reporter(watch, "the answers")
@@ -139,23 +140,23 @@ def _loss_on_data(
     data: list[str],
     kind: DataKind,
     limit: int | None,
+    seq_len: int | None,
     report: Report,
 ) -> dict[str, float]:
     """Loss and perplexity on `--data`, or on the validation split that comes with it."""
     notice = "Scoring only the validation data that comes with it."
     counter = ByteCounter(loaded.tokenizer)
     words = loaded.tokenizer, loaded.model.config.vocab_size
-    if kind == "pairs":
-        found = PairReader(opener, *words).read(data)
-        _log.info("Read %s: %s. The loss is that of the chosen ones.", found.name, PAIR)
-        return perplexity.of_pairs(scorer, counter, found, limit, report)
-    if kind == "examples":
-        found = ExampleReader(opener, *words).read(data)
+    if kind != "text":
+        reader = ExampleReader(opener, words[0], kind == "pairs", words[1], scorer.window, seq_len)
+        found = reader.read(data)
+        _log.info("Read %s: %s.", found.name, ", ".join(map(str, found.forms)))
         if found.validation:
             _log.info(notice)
-        metrics = perplexity.of_examples(scorer, counter, found, limit, report)
-        _log.info("Read %s: %s.", found.name, ", ".join(map(str, found.forms)))
-        return metrics
+        if kind == "examples":
+            return perplexity.of_examples(scorer, counter, found, limit, report)
+        _log.info("The loss is that of the chosen answers.")
+        return perplexity.of_pairs(scorer, counter, found, limit, report)
     whole, validation = opener.open(data, *words)
     opener.warn_of_idle_flags()
     if validation:

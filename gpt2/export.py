@@ -1,7 +1,8 @@
 """Write a model for Hugging Face transformers, for llama.cpp and Ollama, or for llm.c.
 
-hf writes a folder and gguf a file, tokenizer included. llmc writes a model file
-(version 3 in float32, version 5 in bfloat16), and gpt2_tokenizer.bin beside it.
+hf writes a folder and gguf a file, tokenizer included, with a Modelfile for
+Ollama beside it. llmc writes a model file (version 3 in float32, version 5 in
+bfloat16), and gpt2_tokenizer.bin beside it.
 LoRA adapters are merged into the weights, but peft writes a folder of them alone.
 
 examples:
@@ -12,7 +13,6 @@ examples:
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import get_args
 
 from gpt2._cli.parser import TOKENIZERS, TRAINED_MODELS, Parser
@@ -47,11 +47,7 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_training_flags("base_model")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
-    given = vars(parser.parse_args(argv))
-    if given["format"] is None:
-        suffix = Path(given["out"]).suffix.lower()
-        given["format"] = {".bin": "llmc", ".gguf": "gguf"}.get(suffix, "hf")
-    for path in export(**given):
+    for path in export(**vars(parser.parse_args(argv))):
         print(f"Wrote {path}")
     return 0
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt2._formats import (
     gguf_model,
@@ -17,6 +18,7 @@ from gpt2._formats import (
     hf_families,
     huggingface,
     llmc_files,
+    ollama,
     peft,
     run_folder,
 )
@@ -24,7 +26,7 @@ from gpt2._formats.conventions import conventions_of
 from gpt2._formats.sources import ModelSource, open_model
 from gpt2._io import files
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.spec import WeightReader
+from gpt2._model.spec import Spec, WeightReader
 from gpt2._model.transformer import specs
 from gpt2._settings import DType, Name, as_given, as_text
 from gpt2._tokenizer.tokenizer_files import FILE_NAMES
@@ -37,6 +39,7 @@ __all__ = ["export"]
 _log = logging.getLogger(__name__)
 
 _LLMC_TOKENIZER = "gpt2_tokenizer.bin"  # the name that llm.c looks for
+_FORMATS: dict[str, Literal["hf", "llmc", "gguf"]] = {".bin": "llmc", ".gguf": "gguf"}  # by suffix
 _WITHOUT_TOKENIZER = ". --tokenizer none exports without one"
 _FILES_OF_AN_EXPORT = (
     "config.json", peft.CONFIG, peft.WEIGHTS, huggingface.GENERATION_CONFIG,
@@ -57,17 +60,19 @@ def export(
     model: Name,
     out: str | os.PathLike[str],
     *,
-    format: Literal["hf", "llmc", "gguf", "peft"] = "hf",
+    format: Literal["hf", "llmc", "gguf", "peft"] | None = None,
     dtype: DType | Literal["q8_0", "q4_0"] = "float32",
     tokenizer: Name | None = None,
     base_model: Name | None = None,
     overwrite: bool = False,
 ) -> list[Path]:
-    """Write a folder for "hf" or "peft", two files for "llmc" or one for "gguf". Returns the paths.
+    """Write a folder for "hf" or "peft", or two files for "llmc" or "gguf". Returns the paths.
 
     "peft" holds a model's LoRA adapters alone, and the other formats have them merged in. Only
-    `overwrite` replaces an earlier export. A `tokenizer` of "none" leaves it out.
+    `overwrite` replaces an earlier export. A `tokenizer` of "none" leaves it out. By default, the
+    format is "gguf" or "llmc" if `out` ends in .gguf or .bin, and otherwise "hf".
     """
+    format = format or _FORMATS.get(Path(out).suffix.lower(), "hf")
     dtypes = [*get_args(DType), *gguf_model.QUANTISED] if format == "gguf" else get_args(DType)
     if format not in _WRITERS or dtype not in dtypes:
         raise UserError(f"cannot export as {format} in {dtype}")
@@ -78,19 +83,15 @@ def export(
     source = open_model(as_text(model), as_text(base_model) if base_model else None)
     if overwrite and source.is_read_from(path):
         raise UserError(f"{out} holds weights that {model} needs: export to another place")
-    config = source.config
+    # Other programs would use every position that a file declares, also those that are random.
+    config = dataclasses.replace(
+        source.config, context=source.trained_length or source.config.context
+    )
     if config.mlp == "gelu":  # GPT-2's formats have every bias, so missing ones become zeros
         config = dataclasses.replace(config, biases="all")
     written = _WRITERS[format](_Job(path, source, config, dtype, tokenizer))
-
     if source.weights is None:
         _log.warning("%s is a preset, so its weights are random.", model)
-    elif source.trained_length < source.config.context:
-        _log.warning(
-            "This model was trained on %d of its %d positions, and writes nonsense past them.",
-            source.trained_length,
-            source.config.context,
-        )
     return written
 
 
@@ -128,8 +129,16 @@ def _hf_folder(job: _Job) -> Iterator[tuple[Path, dict[str, Any]]]:
 
 
 def _write_hf(job: _Job) -> list[Path]:
+    if job.config.biases == "qkv":
+        with explained(after=_WITHOUT_TOKENIZER):
+            chosen = _tokenizer_of(job)
+        # AutoTokenizer splits any Qwen2's text in Qwen's way. A Llama can hold the same weights.
+        if chosen and not huggingface.splits_as_qwen(chosen):
+            job = dataclasses.replace(
+                job, config=dataclasses.replace(job.config, biases="attention")
+            )
     with _hf_folder(job) as (folder, generation_config):
-        read = _with_zeros_for_missing(job.source)
+        read = _reader_for_export(job.source)
         huggingface.write(folder, job.config, read, job.dtype, generation_config)
     return [job.path]
 
@@ -140,6 +149,11 @@ def _write_peft(job: _Job) -> list[Path]:
         raise UserError(
             "--format peft is for LoRA adapters on a trained model, and this model has none: use "
             "--format hf"
+        )
+    if source.settings.get("frozen_dtype") == "int4":
+        raise UserError(
+            "these adapters were trained on weights that are rounded to int4, and PEFT would put "
+            "them onto the original ones: use --format hf"
         )
     with _hf_folder(job) as (folder, generation_config):
         base = source.base()
@@ -169,15 +183,18 @@ def _write_peft(job: _Job) -> list[Path]:
 
 def _write_gguf(job: _Job) -> list[Path]:
     gguf_model.require_runnable(job.config)
-    vocabulary = None
+    vocabulary, modelfile = None, None
     with explained(after=_WITHOUT_TOKENIZER):
         if chosen := _tokenizer_of(job):
             conventions = conventions_of(chosen, job.source.generation_config)
             vocabulary = gguf_tokenizer.vocabulary_of(chosen, job.config.vocab_size, conventions)
+            modelfile = ollama.modelfile(job.path.name, chosen, vocabulary)
     with files.replacing(job.path) as temporary:
-        read = _with_zeros_for_missing(job.source)
+        read = _reader_for_export(job.source)
         gguf_model.write(temporary, job.config, read, job.dtype, vocabulary)
-    return [job.path]
+    if modelfile is None:
+        return [job.path]
+    return [job.path, _write_beside(job.path, f"{job.path.stem}.Modelfile", modelfile, ollama.MARK)]
 
 
 def _write_llmc(job: _Job) -> list[Path]:
@@ -186,17 +203,27 @@ def _write_llmc(job: _Job) -> list[Path]:
         chosen = _tokenizer_of(job)
         content = llmc_files.tokenizer_file(chosen) if chosen else None
     with files.replacing(job.path) as temporary, temporary.open("wb") as file:
-        llmc_files.write_model(file, job.config, _with_zeros_for_missing(job.source), job.dtype)
-    return [job.path, _write_llmc_tokenizer(job.path, content)] if content else [job.path]
+        llmc_files.write_model(file, job.config, _reader_for_export(job.source), job.dtype)
+    return (
+        [job.path, _write_beside(job.path, _LLMC_TOKENIZER, content, content)]
+        if content
+        else [job.path]
+    )
 
 
 _WRITERS = {"hf": _write_hf, "peft": _write_peft, "gguf": _write_gguf, "llmc": _write_llmc}
 
 
-def _with_zeros_for_missing(source: ModelSource) -> WeightReader:
-    """A reader of the model's weights that gives zeros for the biases that it lacks."""
-    read, present = source.reader(TrainConfig.seed), {spec.name for spec in specs(source.config)}
-    return lambda spec: read(spec) if spec.name in present else np.zeros(spec.shape, np.float32)
+def _reader_for_export(source: ModelSource) -> WeightReader:
+    """A reader of the weights that has zeros for missing biases, and only the wanted positions."""
+    read, present = source.reader(TrainConfig.seed), {x.name: x for x in specs(source.config)}
+
+    def read_one(spec: Spec) -> NDArray[Any]:
+        if spec.name not in present:
+            return np.zeros(spec.shape, np.float32)
+        return read(present[spec.name])[: spec.shape[0]]
+
+    return read_one
 
 
 def _tokenizer_of(job: _Job) -> Tokenizer | None:
@@ -213,15 +240,14 @@ def _tokenizer_of(job: _Job) -> Tokenizer | None:
     return tokenizer
 
 
-def _write_llmc_tokenizer(model_path: Path, content: bytes) -> Path:
-    """Write the tokenizer under llm.c's own name for it, unless another one has that name."""
-    numbered = (f"{model_path.stem}_tokenizer_{n}.bin" for n in itertools.count(1))
-    for name in itertools.chain([_LLMC_TOKENIZER], numbered):
-        path = model_path.with_name(name)
-        if not path.exists():
+def _write_beside(model_path: Path, name: str, content: bytes, mark: bytes) -> Path:
+    """Write a file beside the model's. It takes another name if one without `mark` has its own."""
+    first = model_path.with_name(name)
+    stem = model_path.stem + ("_tokenizer" if name == _LLMC_TOKENIZER else "")
+    numbered = (first.with_stem(f"{stem}_{n}") for n in itertools.count(1))
+    for path in itertools.chain([first], numbered):
+        is_small_file = path.is_file() and path.stat().st_size < 2**28
+        if not path.exists() or (is_small_file and files.read_small(path).startswith(mark)):
             files.write_bytes(path, content)
-            break
-        is_same_size = path.is_file() and path.stat().st_size == len(content)
-        if is_same_size and files.read_small(path) == content:
             break
     return path

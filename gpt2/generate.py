@@ -1,8 +1,9 @@
-"""Answer every record of a file, each alone, and write them as JSON Lines.
+"""Answer every record of a file, each alone, and write them as JSON Lines or a table.
 
-Each line has a record's own fields, and the answer as "generated". The answers
-are greedy, unless flags or the model's generation config say otherwise. After
-an interruption, the same command goes on where it stopped.
+Each line has a record's own fields, the answer as "generated", and a
+"finish_reason", which is length if the answer was cut. The answers are greedy,
+unless flags or the model's generation config say otherwise. After an
+interruption, the same command goes on where it stopped.
 
 examples:
   python -m gpt2.generate --model runs/pairs --data questions.csv --out answers.jsonl
@@ -30,7 +31,9 @@ def main(argv: Sequence[str]) -> int:
         metavar="FILE",
         help="the questions or chats, as `train --data` takes them, or a .txt of one a line",
     )
-    parser.add_argument("--out", required=True, metavar="FILE", help="where to write the answers")
+    parser.add_argument(
+        "--out", required=True, metavar="FILE", help="the .jsonl, .csv or .tsv to write"
+    )
     parser.add_argument("--overwrite", action="store_true", help="start --out anew")
     parser.add_argument(
         "--template",

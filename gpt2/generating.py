@@ -1,14 +1,18 @@
 """Answering every record of a file."""
 
+import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 from pathlib import Path
 
 from gpt2._data.chat import record_files
 from gpt2._data.tokens.opener import Opener
+from gpt2._inference.answer_files import FINISH_REASON, GENERATED, AnswerFile
 from gpt2._inference.loaded_model import ANSWERS_AT_ONCE, LoadedModel
-from gpt2._inference.questions import GENERATED, AnswerFile, QuestionReader
+from gpt2._inference.questions import QuestionReader
+from gpt2._io import files
 from gpt2._io.background import Progress, Watcher
 from gpt2._settings import DType, FrozenDType, KernelChoice, Name, as_text
 from gpt2.config import DataConfig, SampleConfig
@@ -62,9 +66,10 @@ def generate(
             raise UserError(f"{out} holds the questions: write the answers to another file")
         reader = QuestionReader(loaded, opener, template, system)
         questions = reader.read(sources)
-    reader.account.report()
-    if taken := next((each for each in questions if GENERATED in each.record), None):
-        raise UserError(f'{taken.where} has a field "{GENERATED}" already: rename it')
+    reader.account.report(_log.warning)
+    for question, name in itertools.product(questions, (GENERATED, FINISH_REASON)):
+        if name in question.record:
+            raise UserError(f'{question.where} has a field "{name}" already: rename it')
 
     identity = loaded.source.identity
     origin = {
@@ -75,16 +80,16 @@ def generate(
         "tokenizer": tokenizer and as_text(tokenizer),
         **{f"value of {name}": value for name, value in dataclasses.asdict(config).items()},
     }
-    answers = AnswerFile(path, [each.record for each in questions], origin, overwrite)
-    if answers.done:
-        _log.info("%s has %s answers already, which stay.", out, f"{answers.done:,}")
     watch = watcher or (lambda progress: None)
-    left = list(enumerate(questions))[answers.done :]
-    written = loaded.answers({n: x.prompt for n, x in left if x.prompt}, config, batch_size)
-    try:
+    taken = f"another process is writing {out}: stop it, or choose another --out"
+    with files.locked(path.with_name(f".{path.name}.lock"), taken), contextlib.ExitStack() as stack:
+        stack.callback(watch, None)
+        answers = AnswerFile(path, [each.record for each in questions], origin, overwrite)
+        if answers.done:
+            _log.info("%s has %s answers already, which stay.", out, f"{answers.done:,}")
+        left = list(enumerate(questions))[answers.done :]
+        written = loaded.answers({n: x.prompt for n, x in left if x.prompt}, config, batch_size)
         for number, question in left:
             watch(Progress("answering", number, len(questions), in_bytes=False))
-            answers.append(next(written).text if question.prompt else None)
-    finally:
-        watch(None)
+            answers.append(next(written) if question.prompt else None)
     return len(questions)

@@ -11,7 +11,6 @@ examples:
 """
 
 import logging
-import shlex
 import sys
 from collections.abc import Sequence
 
@@ -23,7 +22,7 @@ from gpt2._cli.running import command
 from gpt2._ranks.launch import detect
 from gpt2._run.checkpoints.output import TakenError
 from gpt2._run.watching.monitors import LlmcLog
-from gpt2._settings import as_flags
+from gpt2._settings import as_flags, as_typed_flags
 from gpt2.errors import UserError
 
 _log = logging.getLogger("gpt2.llmc")
@@ -44,10 +43,9 @@ def main(argv: Sequence[str]) -> int:
     translation = translate([word for word in argv if word != "--dry-run"], launch.size)
     for note in translation.notes:
         _log.warning(note)
-    flags = as_flags(translation.settings)
     if not launch.rank:
-        print(as_typed("python -m gpt2.train"), shlex.join(flags), flush=True)
-    config, _ = train_flags.parse(flags)
+        print(as_typed("python -m gpt2.train"), as_typed_flags(translation.settings), flush=True)
+    config, _ = train_flags.parse(as_flags(translation.settings))
     try:
         return run_training(config, "--dry-run" in argv, LlmcLog(cuda=translation.cuda))
     except TakenError as error:  # its own remedies are flags that this command lacks

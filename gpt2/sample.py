@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpt2._cli.parser import TRAINED_MODELS, Parser, take_sampling
-from gpt2._cli.running import command, harmless
+from gpt2._cli.running import begun, command, harmless
 from gpt2._io.files import reading
 from gpt2.errors import UserError
 from gpt2.sampling import Sampler
@@ -71,7 +71,7 @@ def main(argv: Sequence[str]) -> int:
         print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
 
     # The first sample is shown as it is written, and the others once all are done.
-    pieces = sampler.stream(prompt, config)
+    pieces = begun(sampler.stream(prompt, config))
     texts = [prompt] * config.num_samples
     show(prompt)
     for row, piece in pieces:

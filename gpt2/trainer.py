@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,14 +22,14 @@ from gpt2._data.source import DataState
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.metrics import Record
 from gpt2._inference.loaded_model import Writer
+from gpt2._model.lora import is_frozen
 from gpt2._model.predictions import evaluate_loss, logits_of, target_scores
 from gpt2._model.spec import reader_of
 from gpt2._run import own_loop
 from gpt2._run.loop import run_training
 from gpt2._run.run import Run, find_start
-from gpt2._run.watching.monitors import Monitors
+from gpt2._run.watching.monitors import Monitors, Signals
 from gpt2._settings import checked, settings_of
-from gpt2._train.freezing import is_frozen
 from gpt2._train.own_loss import LossFunction, OwnLoss
 from gpt2.config import SampleConfig, TrainConfig
 from gpt2.errors import UserError
@@ -57,10 +58,16 @@ class TrainResult:
 
 
 def train(config: TrainConfig, *monitors: Monitor) -> TrainResult:
-    """Train, and save checkpoints. Raises UserError for bad input, or DivergedError."""
-    recorder = _Recorder()
+    """Train, and save checkpoints. Raises UserError for bad input, or DivergedError.
+
+    Ctrl-C, or a notebook's stop button, saves the run before it raises KeyboardInterrupt.
+    """
+    is_unhandled = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    recorder, ctrl_c = _Recorder(), Signals("SIGINT") if is_unhandled else Signals()
     with contextlib.ExitStack() as stack:
-        is_finished = run_training(config, Monitors([recorder, *monitors], stack), stack)
+        is_finished = run_training(config, Monitors([recorder, ctrl_c, *monitors], stack), stack)
+    if ctrl_c.number:
+        raise KeyboardInterrupt
     return dataclasses.replace(recorder.result, finished=is_finished)
 
 

@@ -62,6 +62,8 @@ _MESSAGES = ("start_sum", "start_gather", "exchange")
 def _described(value: Any, with_values: bool) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(_described(item, with_values) for item in value) + "]"
+    if callable(value):  # its repr has an address
+        return "a function"
     if not hasattr(value, "shape"):
         return repr(value)
     description = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"

@@ -5,10 +5,8 @@ import logging
 import shlex
 import signal
 import sys
-import threading
 import time
 from pathlib import Path
-from typing import Any
 
 from gpt2._cli.console import ConsoleMonitor, DataDisplay
 from gpt2._cli.parser import as_typed
@@ -22,10 +20,11 @@ from gpt2._run.checkpoints.resume import resumed
 from gpt2._run.dial.planning import plan_with_dial
 from gpt2._run.plan import open_batches
 from gpt2._run.watching.idle_flags import warn_of_idle_flags
+from gpt2._run.watching.monitors import Signals
 from gpt2._run.watching.report import describe_costs, describe_plan, line
 from gpt2.config import TrainConfig
 from gpt2.errors import DivergedError, UserError
-from gpt2.monitor import Monitor, Start
+from gpt2.monitor import Monitor
 from gpt2.trainer import TrainResult, train
 
 log = logging.getLogger(__name__)
@@ -38,45 +37,15 @@ Try next:
   python -m gpt2.train --help"""
 
 
-class _Signals(Monitor):
-    """Ctrl-C or a signal to stop ends the run after this step. A second Ctrl-C ends it at once."""
-
-    def __init__(self) -> None:
-        self.number = 0
-        self._before: dict[signal.Signals, Any] = {}
-
-    def started(self, start: Start) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            return
-        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
-            number = getattr(signal, name, None)
-            if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
-                self._before[number] = signal.signal(number, self._on_signal)
-
-    def _on_signal(self, number: int, frame: object) -> None:
-        if number == self.number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.number = self.number or number
-
-    def should_stop(self) -> bool:
-        return self.number != 0
-
-    def _is_urgent(self) -> bool:
-        return self.should_stop()
-
-    def status(self, result: TrainResult) -> int:
-        """The exit status. If the run stopped with no signal here, another rank received one."""
-        return 0 if result.finished else 128 + (self.number or signal.SIGTERM)
-
-    def close(self) -> None:
-        while self._before:
-            signal.signal(*self._before.popitem())
+def _status(result: TrainResult, signals: Signals) -> int:
+    """The exit status. If the run stopped with no signal here, another rank received one."""
+    return 0 if result.finished else 128 + (signals.number or signal.SIGTERM)
 
 
-def _train_silently(config: TrainConfig, signals: _Signals) -> int:
+def _train_silently(config: TrainConfig, signals: Signals) -> int:
     """Train as a rank other than 0, which prints nothing."""
     try:
-        return signals.status(train(config, signals))
+        return _status(train(config, signals), signals)
     except (UserError, DivergedError) as error:
         if not is_joined():
             raise
@@ -111,7 +80,7 @@ def _print_plan(config: TrainConfig, launched: int) -> None:
 
 def run_training(config: TrainConfig, dry_run: bool, *monitors: Monitor) -> int:
     """Train, and return the exit status. Only rank 0 prints, and is watched by `monitors`."""
-    launch, signals = detect(), _Signals()
+    launch, signals = detect(), Signals("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
     if launch.rank:
         return 0 if dry_run else _train_silently(config, signals)
     if dry_run:
@@ -123,7 +92,7 @@ def run_training(config: TrainConfig, dry_run: bool, *monitors: Monitor) -> int:
     if result.step:
         saved = f"The run is saved after step {result.step:,} in {result.folder}"
         print(harmless(saved), flush=True)
-    if status := signals.status(result):
+    if status := _status(result, signals):
         log.info("To continue: %s --resume --out %s", as_typed("python -m gpt2.train"), folder)
         return status
     if config.model == "tiny" and not config.data and not config.resume and launch.size == 1:

@@ -3,15 +3,19 @@
 import contextlib
 import functools
 import io
+import itertools
 import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from gpt2._ranks.launch import detect
 from gpt2.errors import DeviceError, DivergedError, LostRankError, UserError
+
+_T = TypeVar("_T")
 
 
 def harmless(text: str) -> str:
@@ -20,6 +24,12 @@ def harmless(text: str) -> str:
     A young model writes them, and a file's name or content may hold them.
     """
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def begun(pieces: Iterable[_T]) -> Iterator[_T]:
+    """The same pieces, once two have come. By then any kernels have compiled, and have said so."""
+    rest = iter(pieces)
+    return itertools.chain(list(itertools.islice(rest, 2)), rest)
 
 
 def _tell(message: str) -> None:

@@ -39,9 +39,9 @@ class Fingerprint(NamedTuple):
     """A file's size and checksum, by which a resumed run recognises it."""
 
     name: str
-    size: int | None  # None for a URL or for built-in text, which are assumed never to change
-    digest: str = ""
-    changed_at: int | None = None  # in nanoseconds, if only samples of the file were hashed
+    size: int | None  # None for a URL, which has a version instead, or for built-in text
+    digest: str = ""  # empty if the data is too large to hash
+    changed_at: int | None = None  # in nanoseconds
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,10 @@ class FeedState:
 class DataState:
     """The state of all the data. It is empty for a `Trainer`, whose caller supplies the batches."""
 
-    began_in_format: int = 3  # the format version whose rules for reading gave the checksums below
+    began_in_format: int = 4  # the format version whose rules for reading gave the checksums below
     is_field_named: bool = False  # whether the user gave --text-field
+    splits_by_speeches: bool = False  # for Tiny Shakespeare: see `datasets.shakespeare_ids`
+    versions: dict[str, str] = field(default_factory=dict)  # of the URLs that it has read, by key
 
     # For a run on text or token ids:
     feeds: list[FeedState] = field(default_factory=list)
@@ -105,6 +107,7 @@ class BatchPlan:
     rows_per_step: int  # over all data-parallel ranks
     val_tokens: int
     whole_val_tokens: int  # the last validation scores all of its data, if that is at most this
+    earlier: DataState = DataState()  # of the run that the model comes from, if any
     held_out: Sequence[list[Piece]] = ()  # of each feed, if a new tokenizer has settled that
 
     def rows_of_step(self, data: Rows, step: int) -> NDArray[Any]:
@@ -151,8 +154,8 @@ class BatchSource(Protocol):
     def describe(self) -> str:
         """The lines about the data in the report at the start of a run."""
 
-    def warn_if_unbalanced(self) -> None:
-        """Warn if the run would repeat its data many times, or never reach some input."""
+    def require_all_reached(self) -> None:
+        """Refuse a run that would end before it reaches some input."""
         return None
 
     def is_arriving(self) -> bool:

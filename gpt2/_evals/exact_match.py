@@ -10,8 +10,9 @@ from pathlib import Path
 from gpt2._data.chat import record_files
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals.scorer import Report
+from gpt2._inference.answer_files import FINISH_REASON, GENERATED, Lines
 from gpt2._inference.loaded_model import LoadedModel
-from gpt2._inference.questions import GENERATED, Question, QuestionReader, line_of
+from gpt2._inference.questions import Question, QuestionReader
 from gpt2._io import files
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
@@ -24,9 +25,8 @@ _SHOWN_ROWS, _SHOWN_CHARACTERS = 5, 300
 def are_answers(path: Path) -> bool:
     """Whether a file is one that `evaluate` has written, and so may be replaced."""
     with files.reading(path), path.open("rb") as file:
-        return file.readline(2**24).endswith(
-            (b'"exact_match": true}\n', b'"exact_match": false}\n')
-        )
+        ends = b'"exact_match": true}\n', b'"exact_match": false}\n', b"exact_match\r\n"
+        return file.readline(2**24).endswith(ends)
 
 
 def questions_in(
@@ -60,15 +60,17 @@ def evaluate(
     penalty = model.conventions.sampling.get("repetition_penalty", 1.0)
     config = SampleConfig(max_tokens=longest, temperature=0, repetition_penalty=penalty)
 
+    added = [GENERATED, FINISH_REASON, "exact_match"]
+    lines_of = Lines(out or Path(), [question.record for question in questions], added)
     lines, wrong = list[bytes](), list[tuple[Question, str]]()
     for question, answer in zip(questions, model.answers(prompts, config), strict=True):
         is_right = answer.text.strip() in question.expected
-        lines.append(line_of(question.record | {GENERATED: answer.text, "exact_match": is_right}))
+        lines.append(lines_of.of(question.record, [*answer, is_right]))
         if not is_right:
             wrong.append((question, answer.text))
         report(len(lines), len(questions))
     if out is not None:
-        files.write_bytes(out, b"".join(lines))
+        files.write_bytes(out, lines_of.header + b"".join(lines))
     _show(wrong, len(questions), is_saved=out is not None)
     share = 1 - len(wrong) / len(questions)
     error = math.sqrt(share * (1 - share) / max(len(questions) - 1, 1))

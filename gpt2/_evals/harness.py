@@ -82,6 +82,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             temperature=float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0,
             top_k=int(options.get("top_k") or 0),
             top_p=float(options.get("top_p") or 1.0),
+            min_p=float(options.get("min_p") or 0.0),
             stop=tuple(stop for stop in options["until"] if stop),
             seed=next(self._seeds),
         )

@@ -89,7 +89,6 @@ def of_examples(
     """The metrics on the scored tokens of the first `limit` examples, or of all."""
     examples = (found.validation or found.training)[:limit]
     T = packing.row_length_for(examples, scorer.window)
-    examples = packing.drop_too_long(examples, T, found.name)
     packed = packing.PackedRows(examples, T, seed=0)
     size = min(max(scorer.batch_tokens // T, 1), len(packed))
     network = scorer.network_for(size, T)
@@ -110,9 +109,7 @@ def of_pairs(
     scorer: Scorer, counter: ByteCounter, found: Input, limit: int | None, report: Report
 ) -> dict[str, float]:
     """The metrics on the chosen answers, and the share of them that are likelier than the other."""
-    pairs = packing.drop_too_long(
-        (found.validation or found.training)[:limit], scorer.window, found.name
-    )
+    pairs = (found.validation or found.training)[:limit]
     sides = [side for pair in pairs for side in pair.sides]
     scores = scorer.score(
         [(x.ids[: x.last_answer.start], x.ids[x.last_answer]) for x in sides], report

@@ -25,7 +25,7 @@ from gpt2._tokenizer import tokenizers
 from gpt2._tokenizer.tokenizer_files import FILE_NAMES
 from gpt2.errors import DivergedError, UserError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "checkpoint.json"
 WEIGHTS, REFERENCES = "weights", "references"
 _WRITERS = 3  # how many files are written at once; each is in host memory twice
@@ -45,6 +45,7 @@ class Base:
     revision: str | None  # the commit, for an id
     sha256: str  # of the checksums of its weights' files
     from_checkpoint: str | None = None  # the relative path to it, or to the run's own copy of it
+    is_rounded: bool = False  # by its run's --frozen-dtype; format 3 took the original weights
 
 
 @dataclass(frozen=True, kw_only=True)

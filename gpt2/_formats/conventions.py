@@ -18,8 +18,12 @@ from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")  # transformers' names, and ours
-NOT_FOLLOWED = ("min_p", "typical_p", "no_repeat_ngram_size", "stop_strings", "bad_words_ids")
+# Our names for the settings of sampling, by those of transformers.
+_SAMPLING = {
+    name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+}
+_SAMPLING["stop_strings"] = "stop"
+NOT_FOLLOWED = ("typical_p", "no_repeat_ngram_size", "bad_words_ids")
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,16 @@ def conventions_of(tokenizer: Tokenizer, stored: dict[str, Any]) -> Conventions:
 
 def _sampling(stored: dict[str, Any]) -> dict[str, Any]:
     sampling = {}
-    for name in _SAMPLING:
-        if stored.get(name) is not None:
+    for key, name in _SAMPLING.items():
+        if stored.get(key) is not None:
             try:
-                sampling[name] = checked(settings_of(SampleConfig)[name], stored[name])
+                sampling[name] = checked(settings_of(SampleConfig)[name], stored[key])
             except UserError as error:
-                log.warning("Ignoring the %s of the model's generation config: %s.", name, error)
+                log.warning("Ignoring the %s of the model's generation config: %s.", key, error)
     if stored.get("do_sample"):
-        return {"temperature": 1.0} | sampling  # transformers does not save its default
-    # As in transformers, the other three count only with `do_sample`.
-    sampling = {name: value for name, value in sampling.items() if name == "repetition_penalty"}
+        return {"temperature": 1.0, "top_k": 50} | sampling  # transformers does not save these
+    # As in transformers, the others count only with `do_sample`.
+    sampling = {
+        name: value for name, value in sampling.items() if name in ("repetition_penalty", "stop")
+    }
     return sampling | ({"temperature": 0.0} if stored.get("do_sample") is False else {})

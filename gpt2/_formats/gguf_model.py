@@ -195,6 +195,8 @@ def _stored(name: str, values: NDArray[Any], dtype: str) -> NDArray[Any]:
 def _add_sampling(writer: Any, sampling: dict[str, Any]) -> None:
     """The settings with which llama.cpp draws tokens, unless it is given others."""
     for name, value in sampling.items():
+        if name == "stop":  # which a GGUF file has no key for
+            continue
         add = writer.add_int32 if name == "top_k" else writer.add_float32
         add(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}", min(value, 2**31 - 1))
 

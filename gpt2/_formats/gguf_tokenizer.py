@@ -5,6 +5,7 @@ only a name for the pre-tokenizer, which splits text into words, so it must know
 SentencePiece takes the tokens and a score for each, and merges the best pair first.
 """
 
+import contextlib
 import json
 import logging
 import re
@@ -13,8 +14,8 @@ from typing import Any
 
 from gpt2._data.chat.chat_format import ChatTemplate
 from gpt2._formats.conventions import Conventions
-from gpt2._tokenizer.tokenizer_files import LLAMA3_WORDS, QWEN_WORDS, SPACE, TokenizerFiles
-from gpt2._tokenizer.tokenizers import Tokenizer
+from gpt2._tokenizer.tokenizer_files import LLAMA3_WORDS, QWEN_WORDS, SPACE, as_stored
+from gpt2._tokenizer.tokenizers import Tokenizer, parsed_files
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -45,14 +46,14 @@ class Vocabulary:
 
     fields: dict[str, Any]  # by their keys, less "tokenizer.ggml."
     conventions: Conventions
-    chat_template: Any
+    chat_templates: dict[str, str]
 
     def add_to(self, writer: Any) -> None:
         adders = {str: writer.add_string, bool: writer.add_bool, int: writer.add_uint32}
         for key, value in self.fields.items():
             adders.get(type(value), writer.add_array)(f"tokenizer.ggml.{key}", value)
-        if self.chat_template is not None:
-            writer.add_chat_template(self.chat_template)
+        if self.chat_templates:
+            writer.add_chat_template(as_stored(self.chat_templates))
 
 
 def _step_name(step: dict[str, Any]) -> str | None:
@@ -137,23 +138,22 @@ def _adds_spaces(tokenizer: Tokenizer, whole: Any, has_template: bool) -> bool:
     return not has_template
 
 
-def _template(tokenizer: Tokenizer, conventions: Conventions, lacks_space: bool) -> Any:
-    """The chat template, changed where llama.cpp would make another prompt of it than we do."""
-    own = TokenizerFiles(tokenizer.description, tokenizer.files()).chat_template
-    if not isinstance(own, str):
-        return own
-    if conventions.start is None and "bos_token" in own:  # llama.cpp always has one
-        own = "{% set bos_token = '' %}" + own
-    try:
-        question = [{"role": "user", "content": "?"}]
-        prompt = ChatTemplate(tokenizer).render(question, {"add_generation_prompt": True})
-    except UserError:
-        return own
-    if not prompt.startswith(start := tokenizer.decode(tokenizer.start_ids)):
-        log.warning("llama.cpp starts each chat with %s, though its template does not.", start)
-    if lacks_space and not prompt.startswith((" ", *tokenizer.special_ids)):
-        own = "{{ ' ' }}" + own
-    return own
+def _templates(tokenizer: Tokenizer, conventions: Conventions, lacks_space: bool) -> dict[str, str]:
+    """The chat templates, changed where llama.cpp would make other prompts of them than we do."""
+    templates, opening = parsed_files(tokenizer).chat_templates, _opening(tokenizer)
+    for name, source in templates.items():
+        if conventions.start is None and "bos_token" in source:  # llama.cpp always has one
+            templates[name] = source = "{% set bos_token = '' %}" + source
+        if lacks_space and not opening.startswith((" ", *tokenizer.special_ids)):
+            templates[name] = "{{ ' ' }}" + source
+    return templates
+
+
+def _opening(tokenizer: Tokenizer) -> str:
+    """What a chat's prompt has before the first question."""
+    with contextlib.suppress(UserError):  # only those who use a broken template need to hear
+        return ChatTemplate(tokenizer).around("user")[0]
+    return tokenizer.decode(tokenizer.start_ids)
 
 
 def _token_fields(tokenizer: Tokenizer, conventions: Conventions) -> dict[str, Any]:
@@ -161,9 +161,11 @@ def _token_fields(tokenizer: Tokenizer, conventions: Conventions) -> dict[str, A
         unnamed = tokenizer.decode(conventions.ends[len(_ENDS) :])
         log.warning("llama.cpp stops at three tokens, so give it these as stops: %s.", unnamed)
     start = (*tokenizer.start_ids, conventions.generation_config["bos_token_id"])[0]
+    # llama.cpp would put it before chats too, also if their template does not.
+    starts_chats = _opening(tokenizer).startswith(tokenizer.decode(tokenizer.start_ids))
     return {
         "bos_token_id": start,
-        "add_bos_token": bool(tokenizer.start_ids),
+        "add_bos_token": bool(tokenizer.start_ids) and starts_chats,
         **{f"{kind}_token_id": end for kind, end in zip(_ENDS, conventions.ends, strict=False)},
         "eos_token_ids": list(conventions.ends),  # for Ollama
     }
@@ -171,7 +173,7 @@ def _token_fields(tokenizer: Tokenizer, conventions: Conventions) -> dict[str, A
 
 def vocabulary_of(tokenizer: Tokenizer, rows: int, conventions: Conventions) -> Vocabulary:
     """A tokenizer's GGUF fields, padded to `rows`. Refuses one that llama.cpp would get wrong."""
-    files = TokenizerFiles(tokenizer.description, tokenizer.files())
+    files = parsed_files(tokenizer)
     whole = files.whole_tokenizer()
     described = json.loads(whole.to_str())
     model, splitting = described["model"], _splitting(described)
@@ -186,7 +188,12 @@ def vocabulary_of(tokenizer: Tokenizer, rows: int, conventions: Conventions) -> 
         is_byte = not splitting and re.fullmatch("<0x[0-9A-F]{2}>", text)
         known[number] = text, _BYTE if is_byte else _NORMAL
     for added in described["added_tokens"]:
-        known[added["id"]] = added["content"], _CONTROL if added["special"] else _USER_DEFINED
+        text = added["content"]
+        if SPACE in text and not splitting:  # as in Gemma's runs of spaces
+            if text in model["vocab"] and not added["normalized"]:
+                continue  # text has real spaces, so only the merges ever make it
+            text = text.replace(SPACE, " ")  # llama.cpp writes an added token as it is spelt
+        known[added["id"]] = text, _CONTROL if added["special"] else _USER_DEFINED
     entries = [known.get(number, (f"[PAD{number}]", _UNUSED)) for number in range(rows)]
     tokens = [text for text, _ in entries]
     fields = {"tokens": tokens, "token_type": [kind for _, kind in entries]}
@@ -199,11 +206,11 @@ def vocabulary_of(tokenizer: Tokenizer, rows: int, conventions: Conventions) -> 
         merges = [" ".join(pair) for pair in model["merges"]] or [f"{end} {end}"]
         rules = {"model": "gpt2", "pre": splitting, "merges": merges}
     else:
-        adds_spaces = _adds_spaces(tokenizer, whole, files.chat_template is not None)
+        adds_spaces = _adds_spaces(tokenizer, whole, bool(files.chat_templates))
         lacks_space = not adds_spaces and whole.encode("a").ids == whole.encode(" a").ids
         rules = {
             "model": "llama",
             "scores": _scores(model, tokens),
             "add_space_prefix": adds_spaces,
         }
-    return Vocabulary(rules | fields, conventions, _template(tokenizer, conventions, lacks_space))
+    return Vocabulary(rules | fields, conventions, _templates(tokenizer, conventions, lacks_space))

@@ -139,7 +139,7 @@ FAMILIES = {
     for family in (GPT2, NeoX, Llama, Qwen2, Qwen3, Mistral, SmolLM3, Gemma3)
 }
 WITH_VISION = "gemma3"  # the `model_type` of a Gemma whose text model lies beside a vision tower
-FAMILIES[WITH_VISION] = Gemma3
+FAMILIES |= {WITH_VISION: Gemma3, "ministral": Mistral}
 VISION = ("vision_tower.", "multi_modal_projector.")  # the names of its other tensors
 
 

@@ -16,8 +16,8 @@ from gpt2._io.files import json_bytes, read_json
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.spec import Spec, WeightReader
 from gpt2._model.transformer import specs
-from gpt2._tokenizer.tokenizer_files import WHOLE, TokenizerFiles
-from gpt2._tokenizer.tokenizers import Tokenizer
+from gpt2._tokenizer.tokenizer_files import WHOLE
+from gpt2._tokenizer.tokenizers import Tokenizer, parsed_files
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -179,14 +179,11 @@ def write(
 def tokenizer_files(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, bytes]:
     """The files for transformers' AutoTokenizer, by name."""
     kind = family_of(config).model_type
-    is_qwen2, in_one_file = kind == "qwen2", kind in ("qwen2", "mistral")  # as AutoTokenizer needs
-    own = TokenizerFiles(tokenizer.description, tokenizer.files())
+    in_one_file, own = (
+        kind in ("qwen2", "mistral"),
+        parsed_files(tokenizer),
+    )  # as AutoTokenizer needs
     files = own.for_export(tokenizer.decode([tokenizer.end_of_text]), config.context, in_one_file)
-    if is_qwen2 and _QWEN_SPLITS not in files.get(WHOLE, b""):
-        log.warning(
-            "In transformers 5, AutoTokenizer gives every Qwen2 model Qwen's way of splitting "
-            "text, which is not this tokenizer's. Load it with PreTrainedTokenizerFast."
-        )
     if own.is_overruled_by_class():
         log.info(
             "Load the tokenizer from this export. The original names the class %s, under which "
@@ -194,3 +191,7 @@ def tokenizer_files(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, byte
             own.class_name,
         )
     return files
+
+
+def splits_as_qwen(tokenizer: Tokenizer) -> bool:
+    return _QWEN_SPLITS in tokenizer.files().get(WHOLE, b"")

@@ -4,8 +4,8 @@ import contextlib
 import json
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,14 @@ from gpt2._io.files import nulled, reading, replacing, sync, writing
 Record = dict[str, float]
 
 IS_NEW = "new_validation"  # 1 in the first validation on other data than the earlier ones had
-_COUNTS = ("step", "val_tokens", "val_examples", "val_pairs", IS_NEW)  # these stay integers
+_COUNTS = (
+    "step",
+    "val_tokens",
+    "usual_val_tokens",
+    "val_examples",
+    "val_pairs",
+    IS_NEW,
+)  # these stay integers
 _OWN_LINE = re.compile(rb'\{"step": ([0-9]{1,30}),[^{}]*\}\n')
 
 
@@ -89,8 +96,21 @@ class Metrics:
             sync(self.path)
 
 
+def beats(first: Record, second: Record) -> bool:
+    """Whether one validation is better than another by more than noise.
+
+    Noise is half a percent of the loss, and more for fewer than 10,000 tokens. A model that answers
+    fewer questions exactly is never the better one: its lower loss only shows that it is less sure.
+    """
+    noise = max(0.005, 0.5 / math.sqrt(first.get("val_tokens") or 10_000))
+    is_lower = math.isfinite(first["val_loss"]) and not second["val_loss"] <= first["val_loss"] * (
+        1 + noise
+    )
+    return is_lower and first.get("exact_match", 0) >= second.get("exact_match", 0)
+
+
 class Validations:
-    """A run's validation records after step 0, and since its validation data last changed."""
+    """A run's validation records since its validation data last changed."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         self.records: list[Record] = []
@@ -100,26 +120,25 @@ class Validations:
     def add(self, record: Record) -> None:
         if record.get(IS_NEW):
             self.records.clear()
-        if record["step"] > 0:
-            self.records.append(record)
+        if "usual_val_loss" in record:  # a run's last validation scores more than the others too
+            usual = {"val_loss": record["usual_val_loss"], "val_tokens": record["usual_val_tokens"]}
+            record = record | usual
+        self.records.append(record)
 
     def comparable(self) -> list[Record]:
-        """The records that scored the usual number of tokens. A run's last may score more."""
-        counts = Counter(x["val_tokens"] for x in reversed(self.records) if "val_tokens" in x)
-        usual = max(counts, key=counts.__getitem__, default=None)
-        return [record for record in self.records if record.get("val_tokens", usual) == usual]
+        """The records that scored the usual tokens. The last of an earlier release's may not."""
+        usual = self.records[0].get("val_tokens") if self.records else None
+        return [x for x in self.records if usual in (None, x.get("val_tokens", usual))]
 
-    def best_first(self) -> list[Record]:
-        finite = [record for record in self.comparable() if math.isfinite(record["val_loss"])]
-        return sorted(finite, key=lambda record: record["val_loss"])
-
-    @property
-    def best_step(self) -> int:
-        """The step with the lowest validation loss, or 0 if there is none yet."""
-        return next((int(record["step"]) for record in self.best_first()), 0)
+    def best(self, steps: Container[float]) -> Record | None:
+        """The record with the lowest loss, among those of these steps."""
+        found = [
+            x for x in self.comparable() if x["step"] in steps and math.isfinite(x["val_loss"])
+        ]
+        return min(found, key=lambda record: record["val_loss"], default=None)
 
     @property
     def since_best(self) -> int:
-        """How many validations have followed the best one."""
-        best_step = self.best_step
-        return sum(record["step"] > best_step for record in self.comparable())
+        """How many validations have followed the best one after step 0."""
+        best = self.best(range(1, sys.maxsize))
+        return sum(x["step"] > (best["step"] if best else 0) for x in self.comparable())

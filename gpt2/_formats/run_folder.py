@@ -17,16 +17,19 @@ from typing import Any, Literal
 
 from gpt2._formats import checkpoint, peft, upgrades
 from gpt2._formats.checkpoint import MANIFEST
-from gpt2._formats.metrics import Metrics, Validations
+from gpt2._formats.metrics import Metrics, Record, Validations, beats
 from gpt2._io import files
 from gpt2._io.files import reading
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 log = logging.getLogger(__name__)
 
 
 _SETTINGS, _METRICS, _CHECKPOINTS, _LOCK = "settings.json", "metrics.jsonl", "checkpoints", ".lock"
 _BASE = "base"
+
+# A run can go on from a "step". A "best" has only the weights of the model that validated best.
+Kind = Literal["step", "best"]
 
 
 def _unused(stem: Path, suffix: str = "") -> Iterator[Path]:
@@ -85,27 +88,12 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Create the folder, and keep other processes out. The lock ends with the process."""
-        from filelock import FileLock, Timeout
-
-        lock = FileLock(self.path / _LOCK, timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout as error:
-            raise UserError(
-                f"another process is training in {self.path}: stop it, or choose another --out"
-            ) from error
-        except NotImplementedError:
-            log.warning("This file system has no locks: start no second run in %s.", self.path)
-        except OSError as error:
-            raise UserError(
-                f"cannot create {error.filename}: {error.strerror}; choose another --out"
-            ) from error
-        try:
+        """Create the folder, and keep other processes out."""
+        with contextlib.ExitStack() as stack:
+            with explained(after="; choose another --out"):
+                taken = f"another process is training in {self.path}: stop it"
+                stack.enter_context(files.locked(self.path / _LOCK, taken))
             yield
-        finally:
-            lock.release()
 
     def read_settings(self) -> dict[str, Any]:
         settings = files.read_json(self.settings_path)
@@ -139,6 +127,8 @@ class RunFolder:
         for later in (path for saved, path in self._checkpoints() if saved > step):
             with files.writing(later):  # it is damaged, and its name will be needed again
                 later.rename(next(_unused(later.with_name(f"damaged_{later.name}"))))
+        for later in (path for saved, path in self._checkpoints("best") if saved > step):
+            files.remove(later)
         if step == 0 and (kept := self.set_aside_metrics()):
             log.warning(
                 "The run has no checkpoint, so it starts again. Its metrics are kept in %s.", kept
@@ -175,13 +165,13 @@ class RunFolder:
                 arriving.rename(kept)
         return kept
 
-    def checkpoint_path(self, step: int) -> Path:
-        return self.path / _CHECKPOINTS / f"step_{step:08d}"
+    def checkpoint_path(self, step: int, kind: Kind = "step") -> Path:
+        return self.path / _CHECKPOINTS / f"{kind}_{step:08d}"
 
-    def _checkpoints(self) -> list[tuple[int, Path]]:
+    def _checkpoints(self, kind: Kind = "step") -> list[tuple[int, Path]]:
         """Each checkpoint's step and folder, the newest first."""
-        paths = (self.path / _CHECKPOINTS).glob("step_*")
-        named = [(re.fullmatch(r"step_([0-9]+)", path.name), path) for path in paths]
+        paths = (self.path / _CHECKPOINTS).glob(f"{kind}_*")
+        named = [(re.fullmatch(rf"{kind}_([0-9]+)", path.name), path) for path in paths]
         return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
 
     def newest_checkpoint_path(self) -> Path | None:
@@ -212,47 +202,64 @@ class RunFolder:
             )
         return None
 
+    def saved_models(self) -> dict[float, Path]:
+        """The folder of each step whose weights are stored."""
+        return dict(self._checkpoints("best") + self._checkpoints())
+
+    def better_than_newest(self) -> Record | None:
+        """The validation of a stored model that clearly beats the newest checkpoint, if any."""
+        validations = Validations(self.metrics.validations())
+        best, newest = (
+            validations.best(self.saved_models()),
+            max(dict(self._checkpoints()), default=0),
+        )
+        until_newest = [record for record in validations.comparable() if record["step"] <= newest]
+        if newest and best and until_newest and beats(best, until_newest[-1]):
+            return best
+        return None
+
     def for_use(self) -> checkpoint.Checkpoint | None:
-        """The checkpoint that `--model` means: the best under --keep-best, or else the newest."""
-        keeps_best = False
-        with contextlib.suppress(UserError):  # the checkpoints are enough, without the settings
-            keeps_best = self.read_settings().get("keep_best", False)
-        best = self._best() if keeps_best else None
-        return best or self.latest(with_optimizer=False)
+        """The checkpoint that `--model` means: the newest, unless another validated better."""
+        if best := self.better_than_newest():
+            path = self.saved_models()[best["step"]]
+            log.info("Using the model of step %d, which validated best.", best["step"])
+            try:
+                return checkpoint.read_checkpoint(path, with_optimizer=False)
+            except checkpoint.DamagedError as error:
+                raise UserError(
+                    f"{error}. Restore it from a copy, or pass {self.newest_checkpoint_path()}"
+                ) from error
+        return self.latest(with_optimizer=False)
 
     def resumable_checkpoints(self) -> list[Path]:
         """The checkpoints that a copy of the run needs: the newest whole one, and any best."""
-        found = self.latest(with_optimizer=True), self.for_use()
-        return sorted({each.folder for each in found if each is not None})
+        saved, newest = self.saved_models(), self.latest(with_optimizer=True)
+        best = Validations(self.metrics.validations()).best(saved)
+        return sorted(
+            {*([newest.folder] if newest else []), *([saved[best["step"]]] if best else [])}
+        )
 
-    def _best(self) -> checkpoint.Checkpoint | None:
-        saved = dict(self._checkpoints())
-        for record in Validations(self.metrics.validations()).best_first():
-            if (step := int(record["step"])) not in saved:
-                continue
-            try:
-                found = checkpoint.read_checkpoint(saved[step], with_optimizer=False)
-            except checkpoint.DamagedError as error:
-                log.warning("%s. Using another checkpoint instead.", error)
-                continue
-            log.info(
-                "Using the checkpoint with the best validation loss: %.4f, at step %d.",
-                record["val_loss"],
-                step,
-            )
-            return found
-        log.warning("No checkpoint of %s has a validation, so the newest is used.", self.path)
-        return None
-
-    def prune(self, keep: int, keep_every: int, best_step: int = 0) -> None:
-        """Keep the last `keep` (all, for 0), the multiples of `keep_every`, and the best."""
+    def prune(self, keep: int, keep_every: int, best_step: int | None) -> None:
+        """Keep the last `keep` (all, for 0), multiples of `keep_every`, and the best weights."""
         files.sync(self.path)  # the new checkpoints must be durable before old ones go
-        if keep == 0:
-            return
-        for step, path in self._checkpoints()[keep:]:
-            if step != best_step and (not keep_every or step % keep_every):
-                with contextlib.suppress(OSError):  # the next save tries again
-                    files.remove(path.rename(files.temporary_name(path)))
+        for step, path in self._checkpoints("best"):
+            if step != best_step or self.checkpoint_path(step).exists():
+                _discard(path)
+        for step, path in self._checkpoints()[keep:] if keep else ():
+            if keep_every and step % keep_every == 0:
+                continue
+            if step != best_step:
+                _discard(path)
+                continue
+            with contextlib.suppress(OSError):
+                for part in path.rename(self.checkpoint_path(step, "best")).glob("*.safetensors"):
+                    if not part.name.startswith(checkpoint.WEIGHTS):
+                        part.unlink()
+
+
+def _discard(path: Path) -> None:
+    with contextlib.suppress(OSError):  # the next save tries again
+        files.remove(path.rename(files.temporary_name(path)))
 
 
 Content = Literal["checkpoint", "adapters", "model", "run"]
@@ -275,10 +282,12 @@ def content_of(folder: Path) -> Content | None:
     return marked or ("run" if RunFolder(folder).holds_run else None)
 
 
-def warn_of_hidden_run(folder: Path) -> None:
-    """Warn if a folder of Hugging Face's weights also holds a run, which `--model` ignores."""
-    if newest := RunFolder(folder).newest_checkpoint_path():
-        log.warning(
-            "%s holds both a model and a run, and it is the model that is used. For the trained "
-            "weights, pass --model %s.", folder, newest,
-        )  # fmt: skip
+def refuse_hidden_run(folder: Path) -> None:
+    """Refuse a folder that holds both Hugging Face's weights and a run, as either may be meant."""
+    content, newest = content_of(folder), RunFolder(folder).newest_checkpoint_path()
+    if newest and content in ("model", "adapters"):
+        mark = next(name for name, kind in _MARKS.items() if kind == content)
+        raise UserError(
+            f"{folder} holds both a model and a run: pass --model {newest} for the trained "
+            f"weights, or --model {folder / mark} for the others"
+        )

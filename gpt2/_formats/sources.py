@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2._data.chat.chat_format import with_fixed_template
+from gpt2._data.source import DataState
 from gpt2._formats import huggingface, llmc_files, peft, run_folder
 from gpt2._formats.checkpoint import Base, Checkpoint, read_checkpoint
 from gpt2._formats.run_folder import RunFolder
@@ -26,10 +28,18 @@ from gpt2._io import hub
 from gpt2._io.files import read_json, reading, sha256_of
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.lora import Lora
+from gpt2._model.narrow_matrix import as_rounded
 from gpt2._model.presets import FINE_TUNING, PRESETS, Recipe
 from gpt2._model.spec import Spec, WeightReader, random_weights
 from gpt2._tokenizer.tokenizer_files import VOCAB, WHOLE
-from gpt2._tokenizer.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer, open_tokenizer
+from gpt2._tokenizer.tokenizers import (
+    GPT2_VOCAB_SIZE,
+    ByteTokenizer,
+    FileTokenizer,
+    Tokenizer,
+    open_tokenizer,
+)
+from gpt2.config import TrainConfig
 from gpt2.errors import UserError, explained
 
 log = logging.getLogger(__name__)
@@ -51,6 +61,7 @@ class ModelSource:
     identity: Callable[[], Base] | None = None  # how a checkpoint refers to it as its base
     generation_config: dict[str, Any] = field(default_factory=dict)  # see `conventions.py`
     settings: dict[str, Any] = field(default_factory=dict)  # of the run that trained it, if ours
+    data: DataState = field(default_factory=DataState)  # and what that run read
     has_vision_tower: bool = False  # in its files, where it is left
 
     # A model that was fine-tuned in part may have adapters, and has its other weights from a base.
@@ -69,27 +80,39 @@ class ModelSource:
             frozen = base().with_vocabulary(saved.model.vocab_size).reader(0) if base else None
             return checkpoint.weights(frozen)
 
-        identity = Base(str(folder.absolute()), None, checkpoint.weights_sha256)
+        tokenizer = checkpoint.tokenizer
+        if saved.data.examples_sha256 and saved.data.is_upgraded:  # its template had one date too
+            tokenizer = with_fixed_template(tokenizer)
+        identity = Base(str(folder.absolute()), None, checkpoint.weights_sha256, is_rounded=True)
         source = ModelSource(
             saved.model,
-            checkpoint.tokenizer,
-            weights=unmerged,
+            tokenizer,
             trained_length=saved.trained_length,
             documents=saved.documents,
             identity=lambda: identity,
             generation_config=saved.generation_config,
             settings=saved.settings,
+            data=saved.data,
             lora=saved.lora,
             unmerged=unmerged,
             base=base,
         )
-        return source._with_merged_weights()
+        return source.with_merged_weights()
 
-    def _with_merged_weights(self) -> "ModelSource":
+    def with_merged_weights(self, is_rounded: bool = True) -> "ModelSource":
+        """The model with `weights`. Those are as its run trained with them, if `is_rounded`."""
         lora, unmerged = self.lora, self.unmerged
-        if lora is None or unmerged is None:
+        if unmerged is None:
             return self
-        return dataclasses.replace(self, weights=lambda: lora.merged(unmerged(), self.config))
+
+        def weights() -> WeightReader:
+            read = unmerged()
+            if is_rounded and self.settings.get("frozen_dtype") in ("int8", "int4"):
+                names = "frozen_dtype", "lora_rank", "freeze"
+                read = as_rounded(read, TrainConfig(**{x: self.settings[x] for x in names}))
+            return lora.merged(read, self.config) if lora else read
+
+        return dataclasses.replace(self, weights=weights)
 
     def with_vocabulary(self, size: int) -> "ModelSource":
         """The model with rows for at least so many tokens. A new row is the mean of the others.
@@ -138,6 +161,8 @@ def _once(function: Callable[..., _T], *arguments: object) -> Callable[[], _T]:
 
 def open_model(name: str, base_model: str | None = None) -> ModelSource:
     """Open what `--model` names. `base_model` takes the place of the base that adapters name."""
+    if name not in (*PRESETS, *hub.OPENAI_MODELS):
+        run_folder.refuse_hidden_run(Path(name).expanduser())
     source = _open(name, base_model)
     if base_model and source.base is None:
         log.warning("--base-model has no effect: %s is a whole model.", name)
@@ -175,7 +200,6 @@ def _from_folder(path: Path, base_model: str | None) -> ModelSource:
     if content == "checkpoint":
         return ModelSource.of(read_checkpoint(path, with_optimizer=False), base_model)
     if content != "run":
-        run_folder.warn_of_hidden_run(path)
         return _from_huggingface(path, base_model)
     if checkpoint := RunFolder(path).for_use():
         return ModelSource.of(checkpoint, base_model)
@@ -201,6 +225,8 @@ def _identity_of_huggingface(source: Path | str) -> Base:
 
 
 def _from_huggingface(source: Path | str, base_model: str | None = None) -> ModelSource:
+    if isinstance(source, str):
+        hub.refresh(source)
     hub.fetch(source, "config.json", peft.CONFIG)
     found = hub.fetch_optional(source, [peft.CONFIG, huggingface.GENERATION_CONFIG])
     generation_config = found.get(huggingface.GENERATION_CONFIG)
@@ -213,10 +239,12 @@ def _whole_model(source: Path | str, generation_config: Path | None) -> ModelSou
     config = huggingface.read_config(source)
     tokenizer: Tokenizer = FileTokenizer(source)
     if isinstance(source, Path) and not any((source / n).exists() for n in (WHOLE, VOCAB)):
-        tokenizer = _likely_tokenizer(config)
-        if (source / "tokenizer.model").exists():
-            tokenizer = FileTokenizer(source)  # a guess would be wrong, so its first use fails
-        else:
+        # For any other model a guess would be wrong, so the tokenizer's first use fails.
+        is_like_gpt2 = (
+            0 <= config.vocab_size - GPT2_VOCAB_SIZE < 1024 and not config.rotary_fraction
+        )
+        if is_like_gpt2 or config.vocab_size == ByteTokenizer.vocab_size:
+            tokenizer = _likely_tokenizer(config)
             log.info("%s has no tokenizer, so %s is assumed.", source, tokenizer.name)
     return ModelSource(
         config,
@@ -288,7 +316,7 @@ def _from_peft(
         lora=lora,
         unmerged=lambda: with_adapters(grown.reader(0)),
         base=lambda: base,
-    )._with_merged_weights()
+    ).with_merged_weights(is_rounded=False)
 
 
 def _from_llmc(path: Path) -> ModelSource:
@@ -331,7 +359,7 @@ def find_base(base: Base, folder: Path, base_model: str | None) -> ModelSource:
         try:
             source = opened()
             if source.identity is not None and source.identity().sha256 == base.sha256:
-                return source
+                return source.with_merged_weights(base.is_rounded)
             if source.lora and source.base and huggingface.is_folder_of_weights(Path(base.name)):
                 whole = source.base()  # an earlier release ignored adapters beside whole weights
                 if whole.identity is not None and whole.identity().sha256 == base.sha256:

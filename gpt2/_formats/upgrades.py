@@ -2,25 +2,27 @@
 
 An old run resumes by today's rules for reading data. Those may give other tokens than it had, which
 the checksum of its rows shows, and the run then says so and goes on. What must not change is what
-it held out. Formats 1 and 2 chose that by rules of their own and did not store the result, so the
+it held out. Earlier formats chose that by rules of their own and did not store the result, so the
 steps here turn each rule into the list that today's checkpoints have.
 """
 
 import dataclasses
+import zlib
 from typing import Any
 
+import numpy as np
+
 from gpt2._data.chat import conversations
+from gpt2._data.chat.answers import AnswerFinder
+from gpt2._data.chat.batches import hold_out
 from gpt2._data.chat.chat_format import Message
-from gpt2._data.chat.conversations import Fields, Form, looks_like_messages, parsed
+from gpt2._data.chat.conversations import Conversation, Fields, Form, looks_like_messages, parsed
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader
-from gpt2._data.chat.record_files import Account
-from gpt2._data.files.records import Record
 from gpt2._data.source import ALL_FILES, DataState
 from gpt2._data.tokens.holding_out import inputs_of
 from gpt2._data.tokens.opener import Opener
 from gpt2._settings import settings_of
-from gpt2._tokenizer.tokenizer_files import TokenizerFiles
-from gpt2._tokenizer.tokenizers import Tokenizer
+from gpt2._tokenizer.tokenizers import Tokenizer, parsed_files
 from gpt2.config import TrainConfig
 
 Json = dict[str, Any]
@@ -28,7 +30,7 @@ Json = dict[str, Any]
 
 def upgrade(manifest: Json) -> Json:
     """The content of a checkpoint.json of any version, as today's release would write it."""
-    for step in (_from_format_1, _from_format_2)[manifest["format_version"] - 1 :]:
+    for step in (_from_format_1, _from_format_2, _from_format_3)[manifest["format_version"] - 1 :]:
         manifest = step(manifest)
     if manifest["data"]["began_in_format"] == 1:  # even if a later release has saved it since
         manifest = _with_held_out_start(manifest)
@@ -58,6 +60,16 @@ def _from_format_2(manifest: Json) -> Json:
     return absent | {"replicas": [], "generation_config": {}} | manifest
 
 
+def _from_format_3(manifest: Json) -> Json:
+    """Format 3 had only samples of a large file in its digest, and no time for a small one."""
+    data = manifest["data"]
+    files = [
+        [name, size, "" if time else digest, time] for name, size, digest, time in data["files"]
+    ]
+    by_speeches = bool(manifest["settings"].get("new_tokenizer"))
+    return manifest | {"data": data | {"files": files, "splits_by_speeches": by_speeches}}
+
+
 def _with_held_out_start(manifest: Json) -> Json:
     """Format 1 held out the first tenth of all its data, which is a ninth of what it trained on."""
     settings, data = manifest["settings"], manifest["data"]
@@ -73,35 +85,37 @@ def _with_held_out_start(manifest: Json) -> Json:
 def with_held_out_examples(
     saved: DataState, opener: Opener, config: TrainConfig, tokenizer: Tokenizer
 ) -> DataState:
-    """The state of a run of format 2, with a list of the records that it held out.
+    """The state of a run of format 2 or 3, with a list of the records that it held out.
 
-    They were the tenth of each input with the lowest checksums of the tokens before the first
-    answer. This step needs the run's files, so it waits until the run is resumed.
+    They were the tenth of each input with the lowest checksums of the tokens before an answer: the
+    first answer in format 2, and the last in format 3. This step needs the run's files, so it waits
+    until the run is resumed.
     """
-    if saved.began_in_format != 2 or not saved.holds_out_examples:
+    if not saved.is_upgraded or saved.holds_out_examples is not True:
         return saved
     assert config.seq_len is not None
-    held_out: list[int] = []
+    reader_class = _ReaderOfFormat2 if saved.began_in_format == 2 else _ReaderOfFormat3
+    reader, held_out = reader_class(opener, tokenizer, config.dpo_beta is not None), []
     for patterns in inputs_of(config):
-        found = _OpeningsOfFormat2(opener, tokenizer).read(patterns)
-        examples = [example for example in found.training if example.seq_len <= config.seq_len]
-        marks = [example.checksum(example.answer_start) for example in examples]
-        limit = sorted(marks)[min(len(marks) // 10, MOST_HELD_OUT)]
-        held_out += [x.record for x, mark in zip(examples, marks, strict=True) if mark < limit]
-    return dataclasses.replace(saved, holds_out_examples=held_out)
+        found = reader.read(patterns)
+        found.training = [x for x in found.training if x.seq_len <= config.seq_len]
+        if saved.began_in_format == 2:
+            marks = [example.checksum(example.answer_start) for example in found.training]
+            limit = sorted(marks)[min(len(marks) // 10, MOST_HELD_OUT)]
+            held_out += [x for x, mark in zip(found.training, marks, strict=True) if mark < limit]
+        else:
+            held_out += hold_out(found, True)
+    return dataclasses.replace(saved, holds_out_examples=[example.record for example in held_out])
 
 
-class _OpeningsOfFormat2(ExampleReader):
+class _ReaderOfFormat2(ExampleReader):
     """Gives each record as one example, which is as format 2 had it up to its first answer."""
 
-    def __init__(self, opener: Opener, tokenizer: Tokenizer) -> None:
-        super().__init__(opener, tokenizer, 2**32)
-        tokens = self.chat.template.tokens
-        if not TokenizerFiles(tokenizer.description, tokenizer.files()).special_token("bos_token"):
-            tokens["bos_token"] = tokenizer.decode(tokenizer.start_ids or [tokenizer.end_of_text])
-
-    def _examples_in(self, record: Record, form: Form, account: Account) -> list[Example]:
-        where, fields = record[0], Fields(record[1])
+    def _examples_in(self, record: dict[str, Any], form: Form, where: str) -> list[Example]:
+        words, fields = self.tokenizer, Fields(record)
+        if not parsed_files(words).special_token("bos_token"):
+            start = words.decode(words.start_ids or [words.end_of_text])
+            self.chat.template.tokens["bos_token"] = start
         further = ("system", "input") if form == conversations.ALPACA else ("system",)
         read = {name: fields.peek(name) for name in (*form.fields, *further)}
         read |= {name: parsed(value) for name, value in read.items() if looks_like_messages(value)}
@@ -109,5 +123,25 @@ class _OpeningsOfFormat2(ExampleReader):
         plain: list[Message] = [
             {"role": each["role"], "content": each["content"]} for each in whole.messages
         ]
-        examples = self._examples(whole._replace(messages=plain), form, where, Account(where))
-        return sorted(examples, key=lambda example: example.answer_start)[:1]
+        self._account.add_record([])
+        return self._examples(whole._replace(messages=plain), where, None)[:1]
+
+
+class _ReaderOfFormat3(ExampleReader):
+    """Format 3 took an answer's prompt from the text of the whole chat, unless it had reasoning."""
+
+    def _examples(
+        self, conversation: Conversation, where: str, question_field: str | None
+    ) -> list[Example]:
+        examples = super()._examples(conversation, where, question_field)
+        if not examples:
+            return []
+        finder, last = AnswerFinder(self.chat, conversation), conversation.answers[-1]
+        answer = finder.answer(last, prompt := finder.prompt(last))
+        if "</think>" not in answer:
+            whole, examples = finder.render(finder.messages[: last + 1]), examples[-1:]
+            prompt = prompt if whole.startswith(prompt) else whole.rpartition(answer)[0]
+        ids, offsets = self.chat.encode_marked(prompt + answer)
+        asked = ids[: sum(stop <= len(prompt) for _, stop in offsets)]
+        question = zlib.crc32(np.array(asked, "<i4").data)
+        return [dataclasses.replace(example, question=question) for example in examples]

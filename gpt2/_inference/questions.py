@@ -1,17 +1,14 @@
-"""Answering a file: its records as the prompts that a model is to answer, and the file of answers.
-
-That is in JSON Lines. It grows as the answers are written, and outlasts an interruption.
-"""
+"""The records of a file, as the prompts that a model is to answer."""
 
 import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gpt2._data.chat import conversations, record_files
 from gpt2._data.chat.answers import AnswerFinder
+from gpt2._data.chat.chat_format import RefusedChatError
 from gpt2._data.chat.conversations import Conversation, Form
 from gpt2._data.chat.example_files import beyond_limits
 from gpt2._data.chat.record_files import Account
@@ -21,8 +18,7 @@ from gpt2._data.tokens.corpus import SourceFile
 from gpt2._data.tokens.opener import Opener
 from gpt2._inference.generation import Prompt
 from gpt2._inference.loaded_model import LoadedModel
-from gpt2._io import files, text
-from gpt2._settings import as_given
+from gpt2._io import text
 from gpt2.errors import UserError, explained
 
 
@@ -66,7 +62,7 @@ class QuestionReader:
         self._text_form = Form((self._config.text_field, ""))
         self._forms = [] if opener.how.is_field_named else conversations.forms_for(self._config)
         if not (self._config.prompt_field or self._config.completion_field):
-            self._forms.append(self._text_form)
+            self._forms = [*self._forms, self._text_form]
 
     def read(self, sources: Sequence[SourceFile], limit: int | None = None) -> list[Question]:
         """The first `limit` questions in these files. `account` then has what was left out."""
@@ -116,10 +112,13 @@ class QuestionReader:
         if problem is None and is_plain_text and len(asked) == 1:
             prompt = self._model.plain_prompt(asked[0]["content"])
         elif problem is None:
-            prompt = self._chat_prompt(whole._replace(messages=asked), where, account)
-            problem = None if prompt else "the question is longer than the model's context"
-            if prompt and has_answer:
-                expected += self._as_written(whole)
+            try:
+                prompt = self._chat_prompt(whole._replace(messages=asked), where, account)
+                problem = None if prompt else "the question is longer than the model's context"
+                if prompt and has_answer:
+                    expected += self._as_written(whole)
+            except RefusedChatError as error:
+                problem = str(error)
         if problem is not None:
             account.note(f"There is no answer to a record in which {problem}", where)
             return Question(where, fields)
@@ -128,11 +127,12 @@ class QuestionReader:
 
     def _chat_prompt(self, asked: Conversation, where: str, account: Account) -> Prompt | None:
         chat = self._model.chat_format
-        marked = chat.prompt_text(asked.messages, asked.options)
-        for name in chat.template.unread(asked.messages, asked.options):
-            account.note(f'The model\'s chat template leaves out "{name}"', where)
+        finder = AnswerFinder(chat, asked)
+        marked = finder.prompt(len(asked.messages))
+        for part in sorted(finder.left_out):
+            account.note(f"The model's chat template leaves out {part}", where)
         for token in chat.kept_as_text(marked):
-            account.note(f"A message spells out {token}, which stays text and is no token", where)
+            account.note(f"A message spells out {token}, which stays text", where)
         return self._model.chat_prompt(chat.encode_marked(marked)[0])
 
     def _as_written(self, whole: Conversation) -> tuple[str, ...]:
@@ -141,68 +141,4 @@ class QuestionReader:
         if not (last["content"].strip() or "tool_calls" in last):
             return ()
         finder = AnswerFinder(chat, whole._replace(answers=[len(whole.messages) - 1]))
-        return tuple(chat.without_end(x.text[x.answers[-1]]) for x in finder.transcripts())
-
-
-GENERATED = "generated"
-
-
-def line_of(record: dict[str, Any]) -> bytes:
-    finite = json.loads(json.dumps(record, default=str), parse_constant=lambda nan: None)
-    text = json.dumps(finite, ensure_ascii=False)
-    return text.encode("utf-8", "backslashreplace") + b"\n"  # which JSON reads back as it was
-
-
-class AnswerFile:
-    """The file that `gpt2 generate` writes, which a later call can continue.
-
-    Has a line for each of the first `done` records. `origin` says what makes their answers.
-
-    A hidden file beside it keeps that origin, so that no two models' answers are ever mixed.
-    """
-
-    def __init__(
-        self, path: Path, records: Sequence[dict[str, Any]], origin: dict[str, Any], overwrite: bool
-    ) -> None:
-        self._path, self._records, self.done = path, records, 0
-        origin_path, size = path.with_name(f".{path.name}.origin"), 0
-        if path.exists() and not overwrite:
-            size = self._count_answers()
-            if self.done and not origin_path.exists():
-                raise self._taken(f"answers, and no {origin_path.name} says which model's")
-            if self.done:
-                earlier, now = files.read_json(origin_path), json.loads(json.dumps(origin))
-                if changed := [name for name in now if earlier.get(name) != now[name]]:
-                    raise self._taken(f"answers from another {changed[0]}")
-        with files.writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                file.truncate(size)  # an interruption may have torn the last line
-        files.write_bytes(origin_path, files.json_bytes(origin))
-
-    def _taken(self, content: str) -> UserError:
-        return UserError(
-            f"{self._path} already holds {content}: choose another {as_given('out')}, or replace "
-            f"it with {as_given('overwrite', is_switch=True)}"
-        )
-
-    def _count_answers(self) -> int:
-        """Set `done` to the number of whole lines, and return how many bytes they have."""
-        size = 0
-        with files.reading(self._path), self._path.open("rb") as file:
-            for line in file:
-                if self.done == len(self._records):
-                    raise self._taken("more lines than there are records")
-                start = line_of(self._records[self.done] | {GENERATED: None}).removesuffix(
-                    b"null}\n"
-                )
-                if not start.startswith(line[: len(start)]):
-                    raise self._taken(f"something else than these answers, at line {self.done + 1}")
-                if line.endswith(b"\n"):
-                    self.done, size = self.done + 1, size + len(line)
-        return size
-
-    def append(self, answer: str | None) -> None:
-        with files.writing(self._path), self._path.open("ab") as file:
-            file.write(line_of(self._records[self.done] | {GENERATED: answer}))
-        self.done += 1
+        return tuple(chat.without_end(answer) for _, answer in finder.exchanges())

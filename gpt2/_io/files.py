@@ -7,6 +7,7 @@ import contextlib
 import errno
 import hashlib
 import json
+import logging
 import math
 import os
 import shutil
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _MAX_JSON_BYTES = 1 << 28  # the largest tokenizers take a tenth of this
 _TEMPORARIES = ".*.[0-9]*.tmp"  # a glob for the results of `temporary_name`
@@ -131,6 +134,26 @@ def filling(path: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
                 part.replace(path / part.name)
     finally:
         remove(temporary)
+
+
+@contextlib.contextmanager
+def locked(path: Path, when_taken: str) -> Iterator[None]:
+    """Keep other processes out, or raise a UserError. The lock ends with the process."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path, timeout=0)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise UserError(when_taken) from error
+        except NotImplementedError:
+            log.warning("This file system has no locks: let nothing else write to %s.", path.parent)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def sha256_of(path: Path) -> str:

@@ -1,18 +1,20 @@
 """Reading a URL as a file, over connections that may fail at any moment."""
 
+import contextlib
+import hashlib
 import io
 import itertools
 import logging
 import os
 import random
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from gpt2._io import hub
-from gpt2.errors import UserError
+from gpt2.errors import UserError, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ _HINTS = {
 }
 
 _answered: set[str] = set()  # the hosts that have answered at least once
+_silent_until: dict[str, float] = {}  # for hosts that are out of reach: when to try them again
 
 
 class ChangedError(UserError):
@@ -47,7 +50,7 @@ class _TransientError(Exception):
 
 def shown(url: str) -> str:
     """The URL without any password or signature, for messages."""
-    parts = urlsplit(url)
+    parts = urlsplit(without_secrets(url))
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
@@ -59,11 +62,56 @@ def _certificates() -> str | bool:
     return next((path for path in named if path and Path(path).exists()), True)
 
 
+def _is_on_the_hub(url: str) -> bool:
+    from huggingface_hub import constants
+
+    return url.startswith(f"{constants.ENDPOINT.rstrip('/')}/")
+
+
+def _is_switched_off(url: str) -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE and _is_on_the_hub(url)
+
+
+def _headers_for(url: str) -> dict[str, str]:
+    """The headers of a request to this address. Only Hugging Face itself gets the user's token."""
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    if _is_switched_off(url):
+        raise UserError(f"{shown(url)} is not in the cache, and HF_HUB_OFFLINE is set")
+    return build_hf_headers() if _is_on_the_hub(url) else {}
+
+
+def is_in_reach(url: str) -> bool:
+    """Whether a server answers now. Asking a silent one takes long, so that counts for a minute."""
+    import requests
+
+    host = urlsplit(url).netloc
+    if _is_switched_off(url) or time.monotonic() < _silent_until.get(host, 0):
+        return False
+    with (
+        contextlib.suppress(requests.RequestException),
+        requests.get(url, stream=True, timeout=10, verify=_certificates()) as response,
+    ):
+        if response.status_code not in (502, 503, 504):
+            return True
+    _silent_until[host] = time.monotonic() + 60
+    return False
+
+
+def version_of(url: str, pause: Pause) -> str:
+    """What changes when the file at a URL does: its ETag, its date, or else its checksum."""
+    with RemoteFile(url, pause) as remote:
+        remote.connect()
+        return remote.version or hashlib.file_digest(remote, "sha256").hexdigest()
+
+
 def _get(url: str, **headers: str) -> Any:
     """Start a streaming GET. On a redirect to another host, requests drops the user's token."""
     import requests
 
-    headers |= hub.headers_for(url) | {"Accept-Encoding": "identity"}
+    headers |= _headers_for(url) | {"Accept-Encoding": "identity"}
     response = requests.get(
         url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS, verify=_certificates()
     )
@@ -94,7 +142,7 @@ def _with_retries(url: str, pause: Pause, attempt: Callable[[], _T]) -> _T:
                 raise UserError(
                     f"cannot download {shown(url)}: {cause}, {failures} times in a row. "
                     "Check the address and the network"
-                ) from error
+                ) from None  # the library's own message has the URL's query
             wait = min(FIRST_WAIT_SECONDS * 2 ** (failures - 1), _LONGEST_WAIT_SECONDS)
             wait = max(wait * random.uniform(0.75, 1), getattr(error, "wait", 0))
             if wait > 3:
@@ -141,7 +189,10 @@ class RemoteFile(io.RawIOBase):
         elif (version := headers.get("ETag") or headers.get("Last-Modified")) is not None:
             if version != (self.version or version):
                 self._disconnect()
-                raise ChangedError(f"{shown(self.url)} changed on the server while it was read")
+                raise ChangedError(
+                    f"{shown(self.url)} has changed on the server since it was first read: start "
+                    "anew, or resume with --accept-changed-data"
+                )
             self.version = version
         if size.isdecimal() and not self._is_encoded:
             self.size = int(size)

@@ -1,4 +1,4 @@
-"""The Hugging Face Hub, through its own client: models' files, listings and the access token.
+"""The Hugging Face Hub, through its own client: models' files, and listings.
 
 A `source` is a local folder if it is a Path, and a model's id if it is a str. An id may end in @
 and a revision.
@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from gpt2._io import files
-from gpt2.errors import UserError
+from gpt2._io import files, http
+from gpt2.errors import UserError, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -31,47 +31,65 @@ _ADDRESS = re.compile(
 
 
 class MissingFileError(UserError):
-    """The folder or the model exists, but has no such file."""
+    """The folder or the model has no such file."""
+
+
+class OutOfReachError(MissingFileError):
+    """The cache has no such file, and the Hub cannot be asked."""
 
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
+def _statuses(error: Exception) -> set[int | None]:
+    """How the server has answered. The library reports some answers as being offline."""
+    answers = [getattr(each, "response", None) for each in (error, error.__cause__)]
+    return {getattr(answer, "status_code", None) for answer in answers}
+
+
 def _is_absent(error: Exception) -> bool:
     """Whether the server has answered that a repository has no such file."""
     from huggingface_hub import errors
 
-    # A mirror may answer with a bare 404, which the library reports as being offline.
-    answers = [getattr(each, "response", None) for each in (error, error.__cause__)]
-    is_404 = any(getattr(answer, "status_code", None) == 404 for answer in answers)
-    return is_404 and isinstance(error, errors.EntryNotFoundError)
+    return 404 in _statuses(error) and isinstance(error, errors.EntryNotFoundError)
+
+
+def refresh(model: str) -> None:
+    """Ask the Hub for a model's newest commit, which `fetch` then means. Offline, the old stays."""
+    if not re.search("@[0-9a-f]{40}$", model):
+        with contextlib.suppress(MissingFileError):
+            _download(model, "config.json")
 
 
 def fetch(source: Path | str, *names: str) -> Path:
     """The path of the first of these files that `source` has. A cached one needs no network."""
-    missing = MissingFileError(f"{source} has no {' or '.join(names)}")
-    if isinstance(source, Path):
-        for name in names:
-            if (source / name).is_file():
-                return source / name
-        raise missing
+    problem = MissingFileError(f"{source} has no {' or '.join(names)}")
+    for name in names:
+        try:
+            path = source / name if isinstance(source, Path) else _cached_or_new(source, name)
+        except OutOfReachError as error:
+            problem = error
+        except MissingFileError:
+            continue
+        else:
+            if path.is_file():
+                return path
+    raise problem
 
+
+def _cached_or_new(model: str, name: str) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     # The cache gives a path, a mark for a file that is known not to exist, or None.
-    cached, (model, _, revision) = {}, source.partition("@")
-    with contextlib.suppress(ValueError):  # the download below reports a name that is no id
-        cached = {
-            name: try_to_load_from_cache(model, name, revision=revision or None) for name in names
-        }
-    for found in cached.values():
-        if isinstance(found, str):
-            return Path(found)
-    for name in names:
-        if cached.get(name) is None and (path := _download(source, name)) is not None:
-            return path
-    raise missing
+    cached, (repository, _, revision) = None, model.partition("@")
+    with contextlib.suppress(ValueError):  # the download reports a name that is no id
+        cached = try_to_load_from_cache(repository, name, revision=revision or None)
+    if cached is None:
+        return _download(model, name)
+    if not isinstance(cached, str):
+        raise MissingFileError(f"{model} has no {name}")
+    return Path(cached)
 
 
 def revision_of(fetched: Path) -> str:
@@ -79,46 +97,44 @@ def revision_of(fetched: Path) -> str:
     return fetched.parent.name
 
 
-def _download(model: str, name: str) -> Path | None:
-    from huggingface_hub import hf_hub_download
+def _download(model: str, name: str) -> Path:
+    from huggingface_hub import constants, hf_hub_download
 
+    problem = f"could not download {name} of {model} from Hugging Face"
+    if not http.is_in_reach(f"{constants.ENDPOINT.rstrip('/')}/"):
+        raise OutOfReachError(
+            f"{problem}, which is out of reach: check the network and HF_HUB_OFFLINE, or pass a "
+            "folder that holds the file"
+        )
+    repository, _, revision = model.partition("@")
     try:
-        repository, _, revision = model.partition("@")
         return Path(hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # the hub's HTTP library has types of its own, which vary by version
         if _is_absent(error):
-            return None
-        raise UserError(
-            f"could not download {name} of {model} from Hugging Face: {_first_line(error)}. "
-            "Check the name and the network, or pass a folder that holds the file"
-        ) from error
+            raise MissingFileError(f"{model} has no {name}") from None
+        if {401, 403} & _statuses(error):
+            raise UserError(
+                f"{problem}: access was refused. Check the name; for a gated or private model, "
+                "accept its terms on its page, and run `hf auth login` or set HF_TOKEN"
+            ) from None
+        raise UserError(f"{problem}: {_first_line(error)}. Check the name, or try later") from None
 
 
-def fetch_optional(source: Path | str, names: Sequence[str]) -> dict[str, Path]:
-    """The paths of whichever of these files exist. Offline, only cached ones are found."""
-    found, unknown = {}, []
+def fetch_optional(
+    source: Path | str, names: Sequence[str], must_know: bool = False
+) -> dict[str, Path]:
+    """The paths of whichever of these files exist.
+
+    Offline, one that is not cached is taken not to exist, unless the caller `must_know`.
+    """
+    found = {}
     for name in names:
         try:
             found[name] = fetch(source, name)
-        except MissingFileError:
-            continue
-        except UserError:
-            unknown.append(name)
-    if unknown:
-        log.info("Hugging Face is out of reach, so %s is taken to have no %s.", source, unknown[0])
+        except MissingFileError as error:
+            if isinstance(error, OutOfReachError) and must_know:
+                raise
     return found
-
-
-def headers_for(url: str) -> dict[str, str]:
-    """The headers of a request to this address. Only Hugging Face itself gets the user's token."""
-    from huggingface_hub import constants
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    if not url.startswith(f"{constants.ENDPOINT.rstrip('/')}/"):
-        return {}
-    if constants.HF_HUB_OFFLINE:
-        raise UserError(f"{url.partition('?')[0]} is not in the cache, and HF_HUB_OFFLINE is set")
-    return build_hf_headers()
 
 
 @dataclass(frozen=True)
@@ -172,7 +188,7 @@ class Repository:
                     raise UserError(
                         f"{cause}. Check the name and the network; a private one needs HF_TOKEN"
                     ) from error
-                log.warning("Using the last known list of files: %s.", cause)
+                log.warning("Using the last known list of files: %s.", without_secrets(cause))
                 return list(files.read_json(kept)["files"])
         paths.sort(key=lambda path: path.split("/"))
         files.write_bytes(kept, json.dumps({"files": paths}).encode())

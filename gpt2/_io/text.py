@@ -33,12 +33,17 @@ def _codec_for(start: bytes, encoding: str | None) -> str:
     return detected if detected in _WITH_A_MARK else encoding or "utf-8"
 
 
-def why_not_text(start: bytes, encoding: str | None) -> str | None:
-    """Why a file that begins with `start` is not text, as in "is a PDF"; or None if it is."""
-    if problem := next((why for magic, why in _NOT_TEXT.items() if start.startswith(magic)), None):
-        return problem
+def foreign_kind(start: bytes) -> str | None:
+    """What a file that begins with `start` is, as in "is a PDF", if that is known and of no use."""
     if start[257:262] == b"ustar":
         return "is a tar archive: unpack it first"
+    return next((why for magic, why in _NOT_TEXT.items() if start.startswith(magic)), None)
+
+
+def why_not_text(start: bytes, encoding: str | None) -> str | None:
+    """Why a file that begins with `start` is not text; or None if it is."""
+    if problem := foreign_kind(start):
+        return problem
     encoding = _codec_for(start, encoding)
     if "\0" in start.decode(encoding, "ignore"):
         return (

@@ -180,19 +180,32 @@ class Decoder:
         inputs = np.ones(3 + layers.size, model.backend.full_dtype)
         inputs[:3] = min(config.temperature, 1e30), min(config.top_k, vocab_size), config.top_p
         inputs[3 : 3 + self._rows] = uniforms_B
-        if model.mesh.replica.size == 1 and config.repetition_penalty == 1:
+        if model.mesh.replica.size == 1 and config.repetition_penalty == 1 and not config.min_p:
             model.kernels.upload(layers.draw_inputs, inputs)
             layers.draw(vocab_size)
             return model.kernels.download(layers.drawn_B)[: self._rows]
 
-        # The ranks' parts of the logits meet on the host, and the penalty is applied there.
+        # The ranks' parts of the logits meet on the host, and the rarer settings apply there.
         logits_BV, drawn_B = self.logits(), np.empty(self._rows, np.int32)
-        for logits_V, seen_S in zip(logits_BV, self._seen_BS, strict=False):
+        for row in range(self._rows):
+            logits_V, seen_S, settings_3 = logits_BV[row], self._seen_BS[row], inputs[:3].copy()
             _penalise(logits_V, seen_S[seen_S >= 0], config.repetition_penalty)
-        numpy_backend().kernels.draw_tokens(
-            drawn_B, logits_BV, inputs[3:], inputs[:3], vocab_size=vocab_size
-        )
+            if config.min_p and config.temperature:
+                settings_3[1:] = _count_kept(logits_V[:vocab_size], config), 1
+            own = slice(row, row + 1)
+            numpy_backend().kernels.draw_tokens(
+                drawn_B[own], logits_BV[own], inputs[3:][own], settings_3, vocab_size=vocab_size
+            )
         return drawn_B
+
+
+def _count_kept(logits_V: NDArray[Any], config: SampleConfig) -> int:
+    """How many tokens top-k, top-p and min-p leave, in that order, as in transformers."""
+    logits_K = np.sort(logits_V.astype(np.float64))[::-1][: config.top_k or None]
+    with np.errstate(all="ignore"):  # the draw itself reports logits that are not finite
+        weights_K = np.exp((logits_K - logits_K[0]) / config.temperature)
+    in_nucleus_K = weights_K.cumsum() - weights_K < config.top_p * weights_K.sum()
+    return int(np.count_nonzero(in_nucleus_K & (weights_K >= config.min_p)))
 
 
 def _penalise(logits_V: NDArray[Any], seen: NDArray[Any], penalty: float) -> None:

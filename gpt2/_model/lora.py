@@ -4,6 +4,7 @@ A frozen layer with an adapter computes x @ weight.T + (alpha / rank) * x @ A.T 
 are trained. B starts at zero, so at first the model is as it was. `adapter.py` does the arithmetic.
 """
 
+import fnmatch
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.spec import Spec, WeightReader
+from gpt2.config import TrainConfig
 
 
 @dataclass(frozen=True)
@@ -103,3 +105,16 @@ class Lora:
             return values
 
         return read_merged
+
+
+def is_named(name: str, pattern: str) -> bool:
+    """Whether a pattern names this weight, or a module that holds it."""
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+
+
+def is_named_by_freeze(config: TrainConfig, spec: Spec) -> bool:
+    return any(is_named(spec.name, pattern) for pattern in config.freeze)
+
+
+def is_frozen(config: TrainConfig, spec: Spec) -> bool:
+    return not is_adapter(spec) if config.lora_rank else is_named_by_freeze(config, spec)

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from gpt2._backend.choice import Backend, numpy_backend
 from gpt2._backend.interface import Array
 from gpt2._model.buffers import Buffers
-from gpt2._model.lora import is_adapter
+from gpt2._model.lora import is_adapter, is_frozen
 from gpt2._model.spec import Spec, WeightReader
 from gpt2._ranks.group import Group
 from gpt2._settings import FrozenDType
+from gpt2.config import TrainConfig
 
 _BITS = {"bfloat16": 16, "int8": 8, "int4": 4}
 _GROUP = 32
@@ -141,3 +142,17 @@ class Widening:
             )
         if sums_NC is not dx_NC:
             dx_NC[...] = sums_NC
+
+
+def as_rounded(read: WeightReader, config: TrainConfig) -> WeightReader:
+    """A reader of the weights as a run with these settings computes with them."""
+
+    def read_rounded(spec: Spec) -> NDArray[Any]:
+        bits = bits_for(spec, config.frozen_dtype, numpy_backend())
+        if bits is None or not is_frozen(config, spec):
+            return read(spec)
+        matrix = NarrowMatrix(spec, bits, numpy_backend(), Group())
+        matrix.load(read)
+        return np.asarray(matrix.download()[spec.name])
+
+    return read_rounded

@@ -22,8 +22,9 @@ from gpt2._data.chat.batches import (
     PairBatches,
     read_examples,
 )
+from gpt2._data.chat.chat_format import with_fixed_template
 from gpt2._data.chat.conversations import Form
-from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader, PairReader
+from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader
 from gpt2._data.chat.record_files import DataKind, first_record, kind_of
 from gpt2._data.source import BatchPlan, BatchSource
 from gpt2._data.tokens.batches import TokenBatches
@@ -116,11 +117,11 @@ class OnExamples(OnText):
 
     def with_defaults(self, config: TrainConfig) -> TrainConfig:
         validates = bool(self.examples.validation)
-        if not validates and (config.val_every or config.keep_best or config.patience):
+        if not validates and (config.val_every or config.patience):
             raise UserError(
                 "no examples are held out for validation, which takes at least ten different "
-                "ones from the run's start: pass --val-data, or do without --val-every, "
-                "--keep-best and --patience"
+                "ones from the run's start: pass --val-data, or do without --val-every and "
+                "--patience"
             )
         return dataclasses.replace(
             config,
@@ -200,8 +201,8 @@ def read_kind(config: TrainConfig, opener: Opener, text: OnText, model: ModelCon
     name, saved = kind_of_run(config, opener), opener.saved
     if name == "text":
         return text
-    saved = saved and with_held_out_examples(saved, opener, config, text.tokenizer)
-    reader_class = PairReader if name == "pairs" else ExampleReader
-    reader = reader_class(opener, text.tokenizer, model.vocab_size)
-    examples = read_examples(reader, config, model.context, saved)
-    return OnPairs(examples, config.dpo_beta) if name == "pairs" else OnExamples(examples)
+    tokenizer, are_pairs = with_fixed_template(text.tokenizer), name == "pairs"
+    saved = saved and with_held_out_examples(saved, opener, config, tokenizer)
+    sizes = model.vocab_size, model.context, config.seq_len
+    examples = read_examples(ExampleReader(opener, tokenizer, are_pairs, *sizes), config, saved)
+    return OnPairs(examples, config.dpo_beta) if are_pairs else OnExamples(examples)

@@ -21,8 +21,8 @@ from gpt2._run.dial.planning import plan_with_dial
 from gpt2._run.plan import open_batches
 from gpt2._run.references import score_references
 from gpt2._run.run import Run, StartingPoint, find_start
+from gpt2._run.watching.best import BestSoFar
 from gpt2._run.watching.evaluator import (
-    BestSoFar,
     Evaluator,
     load_hellaswag,
     require_tokenizer_for_samples,
@@ -49,10 +49,10 @@ def run_training(config: TrainConfig, monitor: Monitors, stack: contextlib.ExitS
             _training_loop(run, upkeep)
         else:
             _loop_of_local_steps(run, run.outer, upkeep)
-    run.update_copies()
+    run.prune()
     is_finished = run.log.steps_done == run.settings.steps or upkeep.best.is_out_of_patience
-    if is_finished and run.world.leads:
-        upkeep.best.report()
+    if is_finished and run.world.leads and run.output.folder:
+        upkeep.best.report(run.output.folder)
     return is_finished
 
 
@@ -139,8 +139,14 @@ class Upkeep:
         run.log.restart_clock()
 
     def _consider(self, validation: Record | None) -> None:
-        if self.best.consider(validation):
-            self.save()
+        run, step = self._run, self._run.log.steps_done
+        if not self.best.consider(validation):
+            return
+        if step and step == run.saver.saved_step:
+            run.prune()
+        else:  # before the first step, the model has met only the data of its source
+            data = self._batches.state(step) if step else run.plan.source.data
+            run.save(data, self._batches.has_documents, "best")
 
     def _is_due(self, every: int, since: int) -> bool:
         """Whether something that happens every so many steps, and after the last, has come due."""
@@ -198,6 +204,7 @@ def _load(start: StartingPoint, monitor: Monitors) -> tuple[Run, BatchSource, Ev
     if isinstance(batches, PairBatches):
         score_references(run, batches, start.checkpoint, monitor.waiting)
     if saved is None:
+        batches.require_all_reached()
         warn_of_idle_flags(plan)
     if saved is None and plan.examples is None:
         opener.warn_of_idle_flags()
@@ -216,7 +223,6 @@ def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
         _metrics=run.output.records(),
         _plan=run.plan,
     )
-    batches.warn_if_unbalanced()
     monitor.started(start)
     run.log.on_step = monitor.stepped
     return run.world.any(run.output.is_validated)

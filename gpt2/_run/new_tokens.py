@@ -10,11 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._formats.sources import ModelSource
-from gpt2._model.lora import Lora
+from gpt2._model.lora import Lora, is_named_by_freeze
 from gpt2._model.transformer import specs
-from gpt2._tokenizer.tokenizer_files import TokenizerFiles
-from gpt2._tokenizer.tokenizers import Tokenizer
-from gpt2._train.freezing import is_named_by_freeze
+from gpt2._tokenizer.tokenizers import Tokenizer, parsed_files
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
@@ -43,7 +41,7 @@ def with_added_tokens(source: ModelSource, tokenizer: Tokenizer) -> ModelSource:
         )
     if not has_more:
         return source
-    roles = TokenizerFiles(tokenizer.description, tokenizer.files()).named_tokens()
+    roles = parsed_files(tokenizer).named_tokens()
     idle = {text for role, text in roles.items() if role not in ("bos_token", "eos_token")}
     idle -= {tokenizer.decode([tokenizer.end_of_text]), roles.get("bos_token", "")}
     needed = [n for n in range(rows, tokenizer.vocab_size) if tokenizer.decode([n]) not in idle]

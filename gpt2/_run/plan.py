@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import gigabytes
 from gpt2._data.chat.batches import Examples
+from gpt2._data.chat.record_files import use_columns_of_run
 from gpt2._data.source import BatchPlan, BatchSource, Piece
 from gpt2._data.tokens.new_tokenizer import make_for_run
 from gpt2._data.tokens.opener import Opener, anchored
@@ -31,11 +32,11 @@ from gpt2._ranks.world import World
 from gpt2._run import layout, new_tokens
 from gpt2._run.kinds import OnText, kind_of_run, read_kind
 from gpt2._run.memory import MemoryPlan, MemoryPlanner
-from gpt2._settings import flag, given_in, values_of
+from gpt2._settings import flag, given_in, settings_of, values_of
 from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
 from gpt2._train.freezing import check_freezing, lora_for
 from gpt2._train.step import StepShape
-from gpt2.config import TrainConfig
+from gpt2.config import DataConfig, TrainConfig
 from gpt2.errors import LostRankError, UserError
 
 log = logging.getLogger(__name__)
@@ -239,6 +240,8 @@ def plan_run(
         source = open_model(config.model, config.base_model)
     else:
         source = ModelSource.of(checkpoint, config.base_model)
+    if opener is not None and saved is None and source.settings:
+        config = _with_data_of_run(config, source, opener)
     config = _with_recipe(config, source.recipe)
 
     # The model and its tokens.
@@ -268,6 +271,8 @@ def plan_run(
             used = kind.some_tokens(config, opener)
             untrained |= new_tokens.untrained_tokens(source, kind.tokenizer, used)
         lora = new_tokens.with_rows(lora, world.broadcast(untrained), config, source, tokenizer)
+    if saved is None and lora is not None and lora == source.lora and not config.frozen_dtype:
+        config = dataclasses.replace(config, frozen_dtype=source.settings.get("frozen_dtype"))
     in_attention = config.dropout if config.attention_dropout is None else config.attention_dropout
     additions = Additions(config.dropout, in_attention, lora, kind.sides > 1, config.frozen_dtype)
 
@@ -314,6 +319,22 @@ def plan_run(
     )
 
 
+def _with_data_of_run(config: TrainConfig, source: ModelSource, opener: Opener) -> TrainConfig:
+    """A run that starts from another reads its data as that did, and by default the same data."""
+    if config.data:
+        opener.config = config
+        use_columns_of_run(opener, source.settings, config.data)
+        return opener.config
+    if not (source.data.is_known or source.settings["data"]):
+        raise UserError(f"{config.model} was trained by a loop of your own: pass --data")
+    names = {"data", "val_data", "data_weights", "dpo_beta", *settings_of(DataConfig)}
+    names -= {"workers", *given_in(config)}
+    own = {name: source.settings[name] for name in names & source.settings.keys()}
+    stated = config.stated | ({"text_field"} if source.data.is_field_named else set())
+    opener.config = config = dataclasses.replace(config, **own, stated=stated)
+    return config
+
+
 def _with_recipe(config: TrainConfig, recipe: Recipe) -> TrainConfig:
     """The user's settings, over any further ones that the model's recipe has."""
     config = dataclasses.replace(config, **{**recipe.others, **given_in(config)})
@@ -352,12 +373,8 @@ def _settled(
     values = values_of(config)
     values |= {name: default for name, default in defaults.items() if values[name] is None}
     values |= {"seq_len": seq_len, "batch_size": batch_size, "total_batch_size": total_batch_size}
-    if config.keep_best or config.patience:
-        if not values["val_every"]:
-            raise UserError(
-                "--keep-best and --patience go by validations: raise --val-every from 0"
-            )
-        values["whole_val_tokens"] = 0  # the last loss must be on the same tokens as the others
+    if config.patience and not values["val_every"]:
+        raise UserError("--patience goes by validations: raise --val-every from 0")
     return Settings(**values, stated=config.stated)
 
 
@@ -474,4 +491,5 @@ def _batch_plan(plan: RunPlan, steps_done: int) -> BatchPlan:
         val_tokens=settings.val_tokens,
         whole_val_tokens=settings.whole_val_tokens,
         held_out=plan.held_out,
+        earlier=plan.source.data,
     )

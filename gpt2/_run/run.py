@@ -19,7 +19,7 @@ from gpt2._data.source import DataState
 from gpt2._data.tokens.opener import Opener
 from gpt2._formats.checkpoint import Checkpoint, Manifest
 from gpt2._formats.metrics import Record
-from gpt2._formats.run_folder import RunFolder
+from gpt2._formats.run_folder import Kind, RunFolder
 from gpt2._io.background import Watcher
 from gpt2._model.model import Model
 from gpt2._parallel.drivers import model_for, step_for
@@ -90,7 +90,7 @@ class Run:
     def __init__(self, start: StartingPoint) -> None:
         plan, settings = start.plan, start.plan.settings
         self.plan, self.settings, self.world = plan, settings, plan.mesh.world
-        self.output, self._copies = start.output, start.copies
+        self.output, self._copies, self._opener = start.output, start.copies, start.opener
 
         backend = checked_backend(plan)
         read_weights = plan.starting_weights()
@@ -156,8 +156,8 @@ class Run:
                 self._base = dataclasses.replace(base, from_checkpoint=Path(relative).as_posix())
         return folder
 
-    def save(self, data: DataState, has_documents: bool) -> Path:
-        """Write a checkpoint, and return its folder. Call `log.read()` first."""
+    def save(self, data: DataState, has_documents: bool, kind: Kind = "step") -> None:
+        """Write a checkpoint, or just the best weights. Call `log.read()` first."""
         assert self.output.folder is not None
         self.use_average()
         counters, *of_other_replicas = self.saver.counters()
@@ -169,7 +169,7 @@ class Run:
             settings=self.plan.stored_settings(),
             optimizer=counters,
             replicas=of_other_replicas,
-            data=data,
+            data=dataclasses.replace(data, versions=dict(self._opener.versions.known)),
             bad_steps=self.log.bad_steps,
             lora=self.plan.additions.lora,
             base=self._base,
@@ -177,14 +177,15 @@ class Run:
             generation_config=self.plan.source.generation_config,
             validation_checksum=self.validation_checksum,
         )
-        path = self.saver.save(self.output.folder, manifest)
-        self.update_copies(path)
-        return path
+        self.prune(self.saver.save(self.output.folder, manifest, kind))
 
-    def update_copies(self, checkpoint: Path | None = None) -> None:
+    def prune(self, new: Path | None = None) -> None:
+        """Remove the checkpoints that are no longer kept, and bring any copies up to date."""
+        kept = self.settings.keep_checkpoints, self.settings.keep_every, self.saver.best_step
+        if self.world.leads and self.output.folder is not None:
+            self.output.folder.prune(*kept)
         if self._copies is not None:
-            kept = self.settings.keep_checkpoints, self.settings.keep_every, self.saver.best_step
-            self._copies.after_saving(checkpoint, *kept)
+            self._copies.after_saving(new, *kept)
 
 
 _MOST_BAD_STEPS = 5  # this many steps in a row that are not finite count as divergence

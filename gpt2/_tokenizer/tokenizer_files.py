@@ -17,7 +17,11 @@ END_OF_TEXT = "<|endoftext|>"
 VOCAB, MERGES, WHOLE = "vocab.json", "merges.txt", "tokenizer.json"
 CONFIG, SPECIAL, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 TEMPLATE = "chat_template.jinja"
-SIDE_FILES = (CONFIG, SPECIAL, ADDED, TEMPLATE)
+# transformers keeps further templates in a folder, and a checkpoint keeps them beside the first.
+TEMPLATE_FILES = {"default": TEMPLATE} | {
+    x: f"chat_template.{x}.jinja" for x in ("tool_use", "rag")
+}
+SIDE_FILES = (CONFIG, SPECIAL, ADDED, *TEMPLATE_FILES.values())
 FILE_NAMES = (VOCAB, MERGES, WHOLE, *SIDE_FILES)
 
 # transformers adds missing special tokens in this order, which decides their ids.
@@ -57,6 +61,13 @@ def _as_entry(token: Any) -> dict[str, Any]:
     """A special token as a dictionary. The files hold either that or only its text."""
     entry = token if isinstance(token, dict) else {"content": token, "normalized": False}
     return entry | {"special": True}
+
+
+def as_stored(templates: dict[str, str]) -> Any:
+    """Chat templates as a tokenizer's config and a GGUF file hold them: one text, or a list."""
+    if list(templates) == ["default"]:
+        return templates["default"]
+    return [{"name": name, "template": source} for name, source in templates.items()]
 
 
 class TokenizerFiles:
@@ -107,10 +118,16 @@ class TokenizerFiles:
         return added_to_texts or _USUAL_STARTS.get(self.class_name or usual)
 
     @property
-    def chat_template(self) -> Any:
-        if TEMPLATE in self.contents:
-            return self._text(TEMPLATE).replace("\r\n", "\n")
-        return self.config.get("chat_template")
+    def chat_templates(self) -> dict[str, str]:
+        """The templates by their names, of which the usual one is "default"."""
+        listed = self.config.get("chat_template")
+        if not isinstance(listed, list):
+            listed = [{"name": "default", "template": listed}]
+        templates = {str(x.get("name")): x.get("template") for x in listed if isinstance(x, dict)}
+        for name, file in TEMPLATE_FILES.items():
+            if file in self.contents:
+                templates[name] = self._text(file).replace("\r\n", "\n")
+        return {name: str(source) for name, source in templates.items() if source}
 
     def _extra_special_tokens(self) -> list[dict[str, Any]]:
         extra = self.config.get("extra_special_tokens")
@@ -192,7 +209,7 @@ class TokenizerFiles:
         tokenizer.no_padding()
         return tokenizer
 
-    def with_rules_of_class(self) -> Mapping[str, bytes]:
+    def with_rules_of_class(self, model_type: str | None) -> Mapping[str, bytes]:
         """The files, with a tokenizer.json that has the rules which transformers' class adds.
 
         A checkpoint stores the result. So one that was saved without these rules keeps its ids.
@@ -205,6 +222,8 @@ class TokenizerFiles:
             words = pre_tokenizers.Split(Regex(QWEN_WORDS), "isolated")
             as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
             tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+        elif model_type in ("mistral", "ministral"):  # for these, AutoTokenizer ignores the class
+            return self.contents
         elif self.class_name == "LlamaTokenizer" and b"<0x0A>" in self.contents.get(WHOLE, b""):
             # The space that starts a text comes after each special token too, if `legacy` is set.
             tokenizer = self.stored_tokenizer()
@@ -275,8 +294,8 @@ class TokenizerFiles:
         config |= self.named_tokens()
         if extra := self._extra_special_tokens():
             config["additional_special_tokens"] = [entry["content"] for entry in extra]
-        if self.chat_template is not None:
-            config["chat_template"] = self.chat_template
+        if self.chat_templates:
+            config["chat_template"] = as_stored(self.chat_templates)
         for key in ("padding_side", "truncation_side", "split_special_tokens"):
             if key in self.config:
                 config[key] = self.config[key]

@@ -1,5 +1,6 @@
 """The tokenizers that `--tokenizer` names, and decoding ids into text one at a time."""
 
+import contextlib
 import functools
 import logging
 import re
@@ -11,19 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._io import hub
-from gpt2._io.files import json_bytes, read_small
+from gpt2._io.files import json_bytes, read_json, read_small
 from gpt2._tokenizer import safe_cuts
 from gpt2._tokenizer.tokenizer_files import (
+    ADDED,
+    CONFIG,
     END_OF_TEXT,
     MERGES,
-    SIDE_FILES,
+    SPECIAL,
+    TEMPLATE,
+    TEMPLATE_FILES,
     VOCAB,
     WHOLE,
     TokenizerFiles,
     spell,
 )
 from gpt2._tokenizer.vocabularies import LibraryVocabulary, PlainVocabulary, vocabulary_of
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +148,11 @@ class FileTokenizer:
         if self._files is None and self.name:  # OpenAI's other files add nothing to these two
             self._files = {n: read_small(hub.fetch(self.source, n)) for n in (VOCAB, MERGES)}
         if self._files is None:
-            self._files = _read_files(self.source, hub.fetch(self.source, WHOLE, VOCAB))
+            # Offline, the cache must not choose between the two.
+            hub.fetch_optional(self.source, [WHOLE], must_know=True)
+            with explained(after=": pass the model's own --tokenizer"):
+                vocabulary = hub.fetch(self.source, WHOLE, VOCAB)
+            self._files = _read_files(self.source, vocabulary)
         return self._files
 
     def with_files(self, more: Mapping[str, bytes]) -> Tokenizer:
@@ -196,9 +205,17 @@ def _read_files(source: Path | str, vocabulary: Path) -> Mapping[str, bytes]:
         paths = {VOCAB: vocabulary, MERGES: hub.fetch(source, MERGES)}
     else:
         paths = {WHOLE: vocabulary}
-    paths |= hub.fetch_optional(source, SIDE_FILES)
-    contents = {name: read_small(path) for name, path in paths.items()}
-    return TokenizerFiles(str(source), contents).with_rules_of_class()
+    in_folder = {
+        f"additional_chat_templates/{x}.jinja": TEMPLATE_FILES[x] for x in ("tool_use", "rag")
+    }
+    beside = hub.fetch_optional(source, [CONFIG, SPECIAL, ADDED, TEMPLATE, *in_folder])
+    paths |= {in_folder.get(name, name): path for name, path in beside.items()}
+    if isinstance(source, Path):  # a checkpoint's folder has the further templates in itself
+        paths |= hub.fetch_optional(source, list(in_folder.values()))
+    contents, model_type = {name: read_small(path) for name, path in paths.items()}, None
+    with contextlib.suppress(UserError):  # a tokenizer may come without a model
+        model_type = read_json(hub.fetch(source, "config.json")).get("model_type")
+    return TokenizerFiles(str(source), contents).with_rules_of_class(model_type)
 
 
 def open_tokenizer(name: str) -> Tokenizer:
@@ -220,15 +237,15 @@ def open_tokenizer(name: str) -> Tokenizer:
     )
 
 
+def parsed_files(tokenizer: Tokenizer) -> TokenizerFiles:
+    return TokenizerFiles(tokenizer.description, tokenizer.files())
+
+
 def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """A prompt's ids, after any start ids that the tokenizer has."""
-    if END_OF_TEXT in prompt:
-        log.warning(
-            "The prompt spells out %s, which stays text and is not the end-of-text token. An empty "
-            "prompt starts a new document.",
-            END_OF_TEXT,
-        )
-    return [*tokenizer.start_ids, *tokenizer.encode(prompt).tolist()]
+    """A prompt's ids, after any start ids of the tokenizer, unless it spells those out itself."""
+    start = list(tokenizer.start_ids)
+    ids: list[int] = tokenizer.encode(*prompt.split(END_OF_TEXT)).tolist()
+    return ids if ids[: len(start)] == start else start + ids
 
 
 class TextStream:

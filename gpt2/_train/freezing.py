@@ -1,13 +1,11 @@
 """Which weights a run trains: `--freeze`, and LoRA's flags."""
 
-import fnmatch
 import logging
 
 from gpt2._formats import peft
 from gpt2._formats.sources import ModelSource
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.lora import Lora, is_adapter, parts_of
-from gpt2._model.spec import Spec
+from gpt2._model.lora import Lora, is_frozen, is_named, is_named_by_freeze, parts_of
 from gpt2._model.transformer import specs
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -15,23 +13,10 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """Whether a pattern names this weight, or a module that holds it."""
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
-
-
-def is_named_by_freeze(config: TrainConfig, spec: Spec) -> bool:
-    return any(_matches(spec.name, pattern) for pattern in config.freeze)
-
-
-def is_frozen(config: TrainConfig, spec: Spec) -> bool:
-    return not is_adapter(spec) if config.lora_rank else is_named_by_freeze(config, spec)
-
-
 def check_freezing(config: TrainConfig, model: ModelConfig) -> None:
     weights = specs(model)
     for pattern in config.freeze:
-        if not any(_matches(spec.name, pattern) for spec in weights):
+        if not any(is_named(spec.name, pattern) for spec in weights):
             last = model.n_layer - 1
             raise UserError(
                 f"--freeze {pattern} matches no weight. They have names such as wte.weight, "

@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
+from gpt2._model.lora import is_frozen
 from gpt2._model.model import Model
 from gpt2._model.parameters import Bucket, ParameterGroup
 from gpt2._model.spec import Spec
 from gpt2._train.averaging import MovingAverage
-from gpt2._train.freezing import is_frozen
 from gpt2._train.muon import Muon, is_block_matrix
 from gpt2.config import TrainConfig
 

@@ -5,13 +5,16 @@ import functools
 import hashlib
 import logging
 import pickle
-from collections.abc import Callable
+import signal
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import filelock
 import numba
 from numba import types
+from numba.core.caching import IndexDataCacheFile
 
 from kernels_cpu import _tiles
 
@@ -74,9 +77,11 @@ class Compiled:
         )
         dispatcher = self._dispatcher
         with contextlib.ExitStack() as stack:
+            stack.enter_context(_postponing_ctrl_c())
             # Two processes that add to one function's cache at once could mix up its files.
             with contextlib.suppress(RuntimeError, OSError):  # no folder can be written: no cache
                 dispatcher.enable_caching()
+                dispatcher._cache._cache_file.__class__ = _CheckedCacheFile
                 stack.enter_context(filelock.FileLock(Path(dispatcher.stats.cache_path, "lock")))
             listener = _OnCompiling()
             stack.enter_context(numba.core.event.install_listener("numba:compile", listener))
@@ -84,13 +89,37 @@ class Compiled:
                 dispatcher.disable_compile(False)
             try:
                 dispatcher.compile(signature)
-            except (OSError, EOFError, pickle.UnpicklingError):  # a full disk, or a damaged cache
+            except (OSError, EOFError, ValueError, pickle.UnpicklingError, zlib.error):
+                # The disk is full, or the cache is damaged.
                 with contextlib.suppress(OSError):
                     dispatcher._cache.flush()
                 dispatcher._cache.disable()
                 dispatcher.compile(signature)
             dispatcher.disable_compile()  # so that it converts arguments to the types that it has
         self.call = dispatcher
+
+
+@contextlib.contextmanager
+def _postponing_ctrl_c() -> Iterator[None]:
+    """LLVM calls back into Python, where a KeyboardInterrupt would be lost and spoil the code."""
+    pressed = []
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ValueError):  # only the main thread gets signals
+            before = signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
+            stack.callback(signal.signal, signal.SIGINT, before or signal.SIG_DFL)
+        yield
+    if pressed:
+        signal.raise_signal(signal.SIGINT)
+
+
+class _CheckedCacheFile(IndexDataCacheFile):  # type: ignore[misc]
+    """Numba would run damaged machine code from its cache. zlib gives that a checksum."""
+
+    def _save_data(self, name: str, data: Any) -> None:
+        super()._save_data(name, zlib.compress(self._dump(data), level=0))
+
+    def _load_data(self, name: str) -> Any:
+        return pickle.loads(zlib.decompress(super()._load_data(name)))
 
 
 class _OnCompiling(numba.core.event.Listener):  # type: ignore[misc]

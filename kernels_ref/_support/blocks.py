@@ -8,9 +8,11 @@ on all cores. Blocks depend on shapes alone, so results do not depend on the num
 import contextlib
 import contextvars
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +26,7 @@ _Result = TypeVar("_Result")
 BLOCK_ELEMENTS = 1 << 18  # 1 MiB of fp32: within the caches, yet long enough to hide Python
 THREADED_ELEMENTS = 1 << 19  # on less, waking a thread costs more than it saves
 _SCORE_COST = 4  # an attention score takes as long as this many elements of the other kernels
+_CGROUPS = "/sys/fs/cgroup"
 _MAX_THREADS = 16  # each operation takes the GIL for a moment, so more threads only queue for it
 
 # Whether this thread is one of several that share some work, and so has no others to call on.
@@ -152,14 +155,30 @@ def _blas() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
+def _cores_of_quota() -> float:
+    """The cores' worth of time that a container is given, by cgroups of either version."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # "max" and -1 mean that there is no quota
+            text = " ".join(Path(_CGROUPS, name).read_text() for name in names)
+            quota, period = map(int, text.split())
+            return math.ceil(quota / period) if quota > 0 else math.inf
+    return math.inf
+
+
 @functools.cache
 def blas_threads() -> int:
-    """How many threads BLAS uses. OMP_NUM_THREADS and CPU affinity govern that, and so ours."""
-    counts = [library["num_threads"] for library in _blas().info()]
-    if counts:
-        return int(max(counts))
+    """How many threads BLAS uses, and so we do. OMP_NUM_THREADS governs that.
+
+    Threads wait for each other by spinning, so there must be no more of them than there are cores.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    most = int(min(cores or 1, _cores_of_quota()))
     asked = os.environ.get("OMP_NUM_THREADS", "")  # Apple's BLAS does not tell its number
-    return max(int(asked), 1) if asked.isdecimal() else os.cpu_count() or 1
+    counts = [library["num_threads"] for library in _blas().info()]
+    count = max(counts, default=max(int(asked), 1) if asked.isdecimal() else most)
+    if count > most:
+        _blas().limit(limits=most)
+    return int(min(count, most))
 
 
 def _threads() -> int:

@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 
+from kernels_cpu._support.compiler import Compiled
 from tests import machine
 
 pytestmark = pytest.mark.slow
@@ -64,7 +66,29 @@ def test_a_damaged_cache_is_compiled_again(tmp_path):
         path.write_bytes(b"")
     later = [_output(_start("float32", NUMBA_CACHE_DIR=tmp_path)) for _ in range(3)]
     assert "Compiling" in later[0] and "Compiling" not in later[-1]
+    for path in tmp_path.rglob("*.nbc"):  # or with a page of zeros
+        raw = path.read_bytes()
+        path.write_bytes(raw[:4096] + bytes(4096) + raw[8192:])
+    assert "Compiling" in _output(_start("float32", NUMBA_CACHE_DIR=tmp_path))
     for path in tmp_path.rglob("*.nbi"):  # these can now be neither read nor written
         path.unlink()
         path.mkdir()
     assert "Compiling" in _output(_start("float32", NUMBA_CACHE_DIR=tmp_path))
+
+
+def test_ctrl_c_inside_the_compiler_waits_for_the_code_and_is_then_raised(monkeypatch):
+    @Compiled
+    def doubled(x: int) -> int:
+        return 2 * x
+
+    finished, compile_it = [], doubled._dispatcher.compile
+
+    def compile_with_ctrl_c(signature):
+        signal.raise_signal(signal.SIGINT)
+        finished.append(compile_it(signature))
+
+    monkeypatch.setattr(doubled._dispatcher, "compile", compile_with_ctrl_c)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        doubled(1)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler and finished

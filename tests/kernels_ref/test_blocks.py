@@ -1,6 +1,7 @@
 """Blocking and threading change neither results nor the order of memory."""
 
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -46,3 +47,26 @@ def test_attentions_memory_is_linear_in_the_length():
         return most
 
     assert peak(4096) < 4.5 * peak(1024)  # a T by T matrix would make it 16 times
+
+
+@pytest.mark.parametrize(
+    ("quota", "threads"),
+    [
+        ({"cpu.max": "150000 100000"}, 2),
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_there_are_no_more_threads_than_cores_or_than_a_quota(
+    quota, threads, monkeypatch, tmp_path
+):
+    (tmp_path / "cpu").mkdir()
+    for name, text in quota.items():
+        (tmp_path / name).write_text(text + "\n")
+    blas = mock.Mock(info=lambda: [{"num_threads": 32}])
+    monkeypatch.setattr(blocks, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(blocks, "_blas", lambda: blas)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    assert blocks.blas_threads.__wrapped__() == threads
+    blas.limit.assert_called_once_with(limits=threads)

@@ -40,7 +40,7 @@ RUNS = {
     "chats": dict(data="chats.jsonl", context=128, seq_len=128, total_batch_size=256),
     "frozen": dict(model="./chats", data="text.txt", context=128, freeze=["wte", "h.0.mlp"]),
     # It validates on unlike text, so its best checkpoint is older than its newest.
-    "best": dict(data="text.txt", val_data="unlike.txt", val_every=4, keep_best=True),
+    "best": dict(data="text.txt", val_data="unlike.txt", val_every=4),
     # Its tokenizer has an added token, which gets a row that LoRA trains.
     "grown": dict(model="./gpt2", data="pairs.jsonl", lora_rank=2, tokenizer="./longer"),
     # Its second half is a second epoch, whose rows are cut anew.

@@ -37,6 +37,7 @@ every_run = pytest.mark.parametrize(
 # Today's rules read these runs' data into other tokens, so their later losses differ.
 _READ_OTHERWISE = ("table", "examples", "rows")
 _LATER_KEYS = ("val_tokens", "val_bits_per_byte", "exact_match", "val_examples")
+_LATER_KEYS += ("usual_val_loss", "usual_val_tokens")
 
 
 @pytest.fixture
@@ -73,8 +74,10 @@ def test_a_run_goes_on_as_it_would_have_or_says_why_not(name, expected, caplog):
         # The weights are those of step 20, and not new ones.
         assert _steps(records)[20]["loss"] < _steps(before)[0]["loss"] - 1
         return
-    added = [key for key in _LATER_KEYS if key not in wanted[0]]  # by a later format
-    records = [{key: r[key] for key in r if key not in added} for r in records]
+    records = [
+        {key: x for key, x in record.items() if key in old or key not in _LATER_KEYS}
+        for record, old in zip(records, wanted, strict=True)
+    ]
     # Another CPU's BLAS rounds differently.
     assert records == [pytest.approx(record, rel=1e-3) for record in wanted]
 
@@ -162,5 +165,5 @@ def test_a_run_and_its_export_write_what_they_did(name, expected):
 @pytest.mark.parametrize(("stored", "name"), [(Path(__file__).with_name("format_2_chats"), "best")])
 def test_the_best_checkpoint_outlasts_a_resume(name, expected):
     train(TrainConfig(out=name, resume=True, kernels="numpy", keep_checkpoints=1))
-    best = Path(name, "checkpoints", "step_00000008")
+    best = Path(name, "checkpoints", "best_00000008")
     assert sample_of(Path(name)) == sample_of(best) == expected["sample"]

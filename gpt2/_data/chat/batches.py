@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 from gpt2._data import shuffle
 from gpt2._data.batch import Batch
 from gpt2._data.chat import packing
+from gpt2._data.chat.chat_format import PLAIN_TEMPLATE, ChatTemplate
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader, Input
 from gpt2._data.chat.packing import PackedRows, batch_of
 from gpt2._data.files.locations import counted
 from gpt2._data.source import BatchPlan, BatchSource, DataState
 from gpt2._data.tokens.holding_out import inputs_of
-from gpt2._tokenizer.tokenizer_files import TEMPLATE
+from gpt2._data.tokens.opener import validates_on_its_data
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -31,7 +32,7 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 
-STEP_TOKENS = 2048  # by default, the most in a row and in a batch
+STEP_TOKENS = 2048  # by default, the most in a batch of several rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,20 +43,19 @@ class Examples:
     validation: list[Example]
     are_held_out: bool | list[int]  # whether some were taken from the inputs, as in `DataState`
     seq_len: int
-    tokenizer: Tokenizer  # with the plain chat template, if it had none
-    has_plain_template: bool
+    tokenizer: Tokenizer  # from `with_fixed_template`
     pairs: list[Example]  # if they are pairs for DPO: all of them, in the order of their numbers
 
 
-def _warn_of_overlap(inputs: list[Input], validation: list[Example]) -> None:
-    trained = {example.as_bytes(): example for each in inputs for example in each.training}
-    if leaked := [example for example in validation if example.as_bytes() in trained]:
-        log.warning(
-            "%s of the %s validation examples are also trained on, so the validation will look "
-            "too good. The first, at %s, is also at %s.",
-            f"{len(leaked):,}", f"{len(validation):,}", leaked[0].where,
-            trained[leaked[0].as_bytes()].where,
-        )  # fmt: skip
+def _leave_out_validation(found: Input, validation: list[Example]) -> None:
+    """Nothing that is scored is trained on."""
+    scored = {example.as_bytes() for example in validation}
+    kept = [example for example in found.training if example.as_bytes() not in scored]
+    if not kept:
+        raise UserError(f"all of {found.name} is validation data: pass other --data")
+    if count := len(found.training) - len(kept):
+        log.info("%s of %s are only validated on.", counted(count, "example"), found.name)
+    found.training = kept
 
 
 def _held_out_marks(marks: list[int]) -> set[int]:
@@ -68,7 +68,7 @@ def _held_out_marks(marks: list[int]) -> set[int]:
     return held
 
 
-def _hold_out(found: Input, records: bool | list[int]) -> list[Example]:
+def hold_out(found: Input, records: bool | list[int]) -> list[Example]:
     """Take examples out of training: those of any listed records, or else a tenth."""
     examples = found.training
     if isinstance(records, list):
@@ -82,9 +82,7 @@ def _hold_out(found: Input, records: bool | list[int]) -> list[Example]:
     return [x for x, mark in zip(examples, marks, strict=True) if mark in held]
 
 
-def read_examples(
-    reader: ExampleReader, config: TrainConfig, context: int, saved: DataState | None
-) -> Examples:
+def read_examples(reader: ExampleReader, config: TrainConfig, saved: DataState | None) -> Examples:
     """Read all the examples, choose a row length for them, and hold some out for validation."""
     inputs = [reader.read(patterns) for patterns in inputs_of(config)]
     validation = [example for each in inputs for example in each.validation]
@@ -93,19 +91,17 @@ def read_examples(
         validation = separate.validation or separate.training
 
     everything = [*validation, *(example for each in inputs for example in each.training)]
-    seq_len = packing.row_length_for(everything, STEP_TOKENS)
+    seq_len = packing.row_length_for(everything, reader.limit)
     if config.total_batch_size:  # which is likely to be a power of two
         seq_len = 1 << (seq_len - 1).bit_length()
-    seq_len = config.seq_len or min(seq_len, context)
-    for each in inputs:
-        each.training = packing.drop_too_long(each.training, seq_len, each.name)
-    if validation:
-        validation = packing.drop_too_long(validation, seq_len, "the validation data")
-        _warn_of_overlap(inputs, validation)
+    seq_len = config.seq_len or min(seq_len, reader.limit)
+    if validation and not validates_on_its_data(config):
+        for each in inputs:
+            _leave_out_validation(each, validation)
 
     is_needed = not validation and config.val_every != 0 and not config.overfit_single_batch
     holds_out = is_needed if saved is None else saved.holds_out_examples
-    held_out = [x for each in inputs for x in _hold_out(each, holds_out)] if holds_out else []
+    held_out = [x for each in inputs for x in hold_out(each, holds_out)] if holds_out else []
 
     validation, pairs = validation or held_out, list[Example]()
     for listed in (validation, *(each.training for each in inputs)):
@@ -114,17 +110,13 @@ def read_examples(
                 listed[index] = dataclasses.replace(example, number=len(pairs) + 1)
                 pairs.append(listed[index])
 
-    tokenizer, template = reader.tokenizer, reader.chat.template
-    if template.is_plain:
-        tokenizer = tokenizer.with_files({TEMPLATE: template.source.encode()})
     return Examples(
         inputs=inputs,
         validation=validation,
         pairs=pairs,
         are_held_out=holds_out,
         seq_len=seq_len,
-        tokenizer=tokenizer,
-        has_plain_template=template.is_plain,
+        tokenizer=reader.tokenizer,
     )
 
 
@@ -204,7 +196,8 @@ class ExampleBatches(BatchSource):
             is_held_out = examples.are_held_out and not plan.settings.val_data
             origin = " that are held out" if is_held_out else ""
             lines.append(f"validation on {counted(len(examples.validation), self._noun)}{origin}")
-        whose = "a plain chat template" if examples.has_plain_template else "its chat template"
+        is_plain = ChatTemplate(examples.tokenizer).source.endswith(PLAIN_TEMPLATE)
+        whose = "a plain chat template" if is_plain else "its chat template"
         lines.append(f"the model sees {self._one} through {whose}; [[this part]] is scored:")
         return "\n".join([*lines, *self._shown(examples.inputs[0].training[0])])
 

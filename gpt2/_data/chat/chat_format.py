@@ -11,14 +11,15 @@ token that is to get its id.
 import contextlib
 import datetime
 import functools
+import json
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpt2._data.chat import sandbox
-from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, TokenizerFiles
-from gpt2._tokenizer.tokenizers import Tokenizer
+from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, TEMPLATE_FILES
+from gpt2._tokenizer.tokenizers import Tokenizer, parsed_files
 from gpt2.errors import UserError
 
 Message = Mapping[str, Any]  # a "role", such as "user", its "content", and perhaps "tool_calls"
@@ -33,36 +34,62 @@ PLAIN_TEMPLATE = (
 )
 
 
-class ChatTemplate:
-    """A tokenizer's template, or the plain one. `now` is the date for a template to write."""
+_DATE = datetime.datetime(2024, 7, 26)
+_ASKS_FOR_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
-    def __init__(self, tokenizer: Tokenizer, now: datetime.datetime | None = None) -> None:
-        self._tokenizer, self._now = tokenizer, now or datetime.datetime.now()
-        files = TokenizerFiles(tokenizer.description, tokenizer.files())
+
+class RefusedChatError(UserError):
+    """The template fails on one chat, as many do on purpose if the speakers take no turns."""
+
+
+def with_fixed_template(tokenizer: Tokenizer) -> Tokenizer:
+    """The tokenizer for a run on chats, whose template writes the same on any day and anywhere.
+
+    Checkpoints and exports keep it. A model with no template gets the plain one, and a template
+    that writes today's date gets one date for good.
+    """
+    changed = {}
+    for name, source in ChatTemplate(tokenizer).by_name.items():
+        fixed = _ASKS_FOR_THE_DATE.sub(lambda call: json.dumps(_DATE.strftime(call[2])), source)
+        if name in TEMPLATE_FILES and fixed != parsed_files(tokenizer).chat_templates.get(name):
+            changed[TEMPLATE_FILES[name]] = fixed.encode()
+    return tokenizer.with_files(changed) if changed else tokenizer
+
+
+class ChatTemplate:
+    """A tokenizer's template, or the plain one."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, files = tokenizer, parsed_files(tokenizer)
         self.tokens = {"eos_token": tokenizer.decode([tokenizer.end_of_text])}
         self.tokens |= files.named_tokens()
         if start := files.start_token(tokenizer.decode(tokenizer.start_ids)):
             self.tokens["bos_token"] = start
-
-        self._by_name = {"default": files.chat_template}
-        if isinstance(files.chat_template, list):
-            named = (each for each in files.chat_template if isinstance(each, dict))
-            self._by_name = {str(each.get("name")): each.get("template") for each in named}
-        own = self._by_name.get("default")
-        self.is_plain = not own
-        self.source = own or ("{{ bos_token }}" if tokenizer.start_ids else "") + PLAIN_TEMPLATE
+        plain = ("{{ bos_token }}" if tokenizer.start_ids else "") + PLAIN_TEMPLATE
+        self.by_name = {"default": plain} | files.chat_templates
+        self.source, self.is_plain = self.by_name["default"], "default" not in files.chat_templates
 
     def _source_for(self, options: Mapping[str, Any]) -> str:
-        return str((options.get("tools") and self._by_name.get("tool_use")) or self.source)
+        return str((options.get("tools") and self.by_name.get("tool_use")) or self.source)
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         """The text. `options` are further variables, such as `tools`."""
         variables = {"tools": None, "documents": None, **self.tokens, **options}
         variables["messages"] = list(messages)
         try:
-            return sandbox.render(self._source_for(options), variables, self._now)
+            return sandbox.render(self._source_for(options), variables)
         except sandbox.TemplateError as error:
+            raise RefusedChatError(f"the model's chat template fails: {error}") from error
+        except TimeoutError as error:
             raise UserError(f"the model's chat template fails: {error}") from error
+
+    def around(self, *roles: str, system: str | None = None) -> list[str]:
+        """What a prompt with messages of these roles has before, between and after their texts."""
+        stand_in = uuid.uuid4().hex
+        messages = [{"role": role, "content": stand_in} for role in roles]
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
+        return self.render(messages, {"add_generation_prompt": True}).split(stand_in)
 
     def unread(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[str]:
         """Those of the variables in `options` that make no difference to the text."""
@@ -100,18 +127,18 @@ def _with_each_text(change: Callable[[str], str], value: Any) -> Any:
 
 
 class ChatFormat:
-    """A tokenizer with its chat template. `now` is the date for templates that write one."""
+    """A tokenizer with its chat template."""
 
-    def __init__(self, tokenizer: Tokenizer, now: datetime.datetime | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         from tokenizers import AddedToken, processors
 
-        self.template = ChatTemplate(tokenizer, now)
+        self.template = ChatTemplate(tokenizer)
         self._mark, self._split = uuid.uuid4().hex, uuid.uuid4().hex
         end_of_text = tokenizer.decode([tokenizer.end_of_text])
 
         # This copy of the tokenizer encodes special tokens as plain text. For each, it gets a new
         # token with the marker in front.
-        self._tokenizer = TokenizerFiles(tokenizer.description, tokenizer.files()).whole_tokenizer()
+        self._tokenizer = parsed_files(tokenizer).whole_tokenizer()
         added = self._tokenizer.get_added_tokens_decoder()
         special = {number: token for number, token in added.items() if token.special}
         special.setdefault(tokenizer.end_of_text, AddedToken(end_of_text))
@@ -124,14 +151,16 @@ class ChatFormat:
             options = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": False}
             self._tokenizer.add_tokens([AddedToken(marked, **options)])
             self._real_ids[self._tokenizer.token_to_id(marked)] = number
+        self._tokenizer.add_tokens([AddedToken(self._split, normalized=False)])
         names = sorted((token.content for token in special.values()), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, names)))
 
         written, turn_ends = self.template.special_tokens_around_answers()
         self.reserved = {END_OF_TEXT, *written, *self.template.tokens.values()}
         self.reserved -= {"<think>", "</think>"}  # which the model writes too
+        self.ends = (*turn_ends, end_of_text)
         self.marked_end_of_text = self._mark + end_of_text
-        self.marked_turn_end = self._mark + (*turn_ends, end_of_text)[0]
+        self.marked_turn_end = self._mark + self.ends[0]
         self.any_marked = re.compile(f"{self._mark}(?:{self._special.pattern})")
 
     def guarded(self, value: Any, is_answer: bool = False) -> Any:
@@ -167,6 +196,30 @@ class ChatFormat:
             raise UserError(f"the tokenizer cannot encode this conversation: {error}") from error
         return [self._real_ids.get(number, number) for number in encoding.ids], encoding.offsets
 
+    def encode_exchange(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
+        """The ids of a marked prompt, just as a model is asked with them, and of its answer."""
+        asked, whole = (self.encode_marked(text)[0] for text in (prompt, prompt + answer))
+        if whole[: len(asked)] == asked:
+            return asked, whole[len(asked) :]
+        # A token would span the two, which no model that is given the prompt could write.
+        return asked, self.encode_marked(self._split + answer)[0][1:]
+
+    @functools.cached_property
+    def _around_a_question(self) -> list[str]:
+        return self.template.around("user")
+
+    def as_templated(self, text: str) -> str | None:
+        """The marked prompt, if a text has been through the template already; or else None."""
+        opening, closing = self._around_a_question[0], self._around_a_question[-1]
+        start = self.template.tokens.get("bos_token", "")
+        bare, first_letters = text.removeprefix(start), opening.removeprefix(start)[:4]
+        is_alike = bare.startswith(first_letters) and closing.strip() in bare
+        if not (is_alike and first_letters and closing.strip()):
+            return None
+        if bare.rstrip().endswith(closing.strip()):  # a table may have lost the last line end
+            bare = bare.rstrip() + closing[len(closing.rstrip()) :]
+        return self.marked(start + bare if opening.startswith(start) else bare)
+
     def render(
         self, guarded: Sequence[Message], options: Mapping[str, Any], as_prompt: bool
     ) -> str:
@@ -177,9 +230,6 @@ class ChatFormat:
         variables = {**options, "add_generation_prompt": as_prompt}
         return self.marked(self.template.render(guarded, variables))
 
-    def prompt_text(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-        """The marked text of a conversation, with the start of the model's turn after it."""
-        return self.render(self.guarded_messages(messages), self.guarded(dict(options)), True)
-
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
-        return self.encode_marked(self.prompt_text(messages, {}))[0]
+        """The ids of a conversation, with the start of the model's turn after it."""
+        return self.encode_marked(self.render(self.guarded_messages(messages), {}, True))[0]

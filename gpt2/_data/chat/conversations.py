@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpt2._data.chat.chat_format import Message
-from gpt2._data.files.documents import QUESTIONS_AND_ANSWERS
 from gpt2._data.files.records import Padded, Row
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
@@ -147,32 +146,52 @@ class Form:
     """The fields that hold a conversation: one list of messages, or a prompt and a completion."""
 
     fields: tuple[str, ...]
+    is_pair: bool = False  # whether they are a chosen and a rejected answer instead, for DPO
 
     def __str__(self) -> str:
         if len(self.fields) == 1:
             return f'chats in "{self.fields[0]}"'
-        if self == PAIR:
-            return 'pairs of answers in "chosen" and "rejected"'
+        if self.is_pair:
+            return 'pairs of answers in "{}" and "{}"'.format(*self.fields)
         return 'questions in "{}" and answers in "{}"'.format(*self.fields)
 
 
 ALPACA = Form(("instruction", "output"))
-PAIR = Form(("chosen", "rejected"))
-USUAL_FORMS = [
+# A record has the first of these forms that fits it.
+EXAMPLE_FORMS = [
     Form(("messages",)),
     Form(("conversations",)),
     Form(("prompt", "completion")),
     ALPACA,
+    Form(("question", "answer")),
+    Form(("instruction", "response")),
+    Form(("prompt", "response")),
+    Form(("query", "response")),
+    Form(("problem", "solution")),
+    Form(("input", "output")),
+]
+PAIR_FORMS = [
+    Form(("chosen", "rejected"), is_pair=True),
+    Form(("response_chosen", "response_rejected"), is_pair=True),
+    Form(("chosen_response", "rejected_response"), is_pair=True),
+    Form(("preferred_output", "non_preferred_output"), is_pair=True),  # OpenAI's
+    Form(("messages", "rejected_response"), is_pair=True),  # these three are ms-swift's
+    Form(("messages", "rejected_messages"), is_pair=True),
+    Form(("response", "rejected_response"), is_pair=True),
 ]
 _PASSAGES = ("input", "context", "passage")  # fields that are a part of the question
 FURTHER_FIELDS = (*_PASSAGES, "history", "system", "label", "tools", "chat_template_kwargs")
 
 
-def forms_for(config: DataConfig) -> list[Form]:
-    """The forms that a record may have. The first that fits is taken."""
+def forms_for(config: DataConfig, are_pairs: bool = False) -> list[Form]:
+    """The forms that a record may have, which are just one if the user names its fields."""
+    if are_pairs and (config.chosen_field or config.rejected_field):
+        return [Form((config.chosen_field or "chosen", config.rejected_field or "rejected"), True)]
+    if are_pairs:
+        return PAIR_FORMS
     if config.prompt_field or config.completion_field:
         return [Form((config.prompt_field or "prompt", config.completion_field or "completion"))]
-    return [*USUAL_FORMS, *map(Form, QUESTIONS_AND_ANSWERS)]
+    return EXAMPLE_FORMS
 
 
 def _without_nulls(value: Any) -> Any:
@@ -224,16 +243,6 @@ def form_of(
     return next(iter(filled or present), None)
 
 
-def is_only_a_pair(record: Mapping[str, Any], forms: Sequence[Form]) -> bool:
-    """Whether a record that has two answers is not also a text, or an example in one of `forms`."""
-    other = form_of(record, [*forms[: len(USUAL_FORMS)], Form(("text",))])
-    if other is None or len(other.fields) > 1 or other.fields == ("text",):
-        return other is None
-    # LLaMA-Factory has the question of a pair in "conversations", which then holds no answer.
-    turns = turns_in(Fields(record).peek(other.fields[0]) or [], other.fields[0])
-    return bool(turns) and turns[-1][0]["role"] != "assistant"
-
-
 def _text_or_turns(value: Any, name: str, role: str, is_cell: bool) -> list[Turn]:
     """The turns in a field that holds one text or a list of messages, which a cell spells out."""
     if isinstance(value, list) or (is_cell and looks_like_messages(value)):
@@ -255,12 +264,15 @@ def _question_and_answer(fields: Fields, form: Form, is_cell: bool) -> list[Turn
         if isinstance(fields.peek(name), str | int | float):
             asked[-1]["content"] += f"\n\n{as_text(fields.take(name), name)}"
     turns: list[Turn] = []
-    if form.fields[0] == "instruction" and form.fields[1] in ("output", "chosen", "rejected"):
+    if form == ALPACA or isinstance(parsed(fields.peek("history")), list):  # and not a subject
         for pair in as_list(fields.take("history") or [], "history"):
-            if not isinstance(pair, list) or len(pair) != 2:
+            if isinstance(pair, dict):
+                turns += turns_in([pair], "history")
+            elif isinstance(pair, list) and len(pair) == 2:
+                turns += _text_or_turns(pair[0], "history", "user", is_cell=False)
+                turns += _text_or_turns(pair[1], "history", "assistant", is_cell=False)
+            else:
                 raise UserError('"history" should list pairs of a question and an answer')
-            for text, role in zip(pair, ("user", "assistant"), strict=True):
-                turns += _text_or_turns(text, "history", role, is_cell=False)
     turns += [(message, False) for message in asked]
     return turns + _text_or_turns(answer, form.fields[1], "assistant", is_cell)
 
@@ -287,7 +299,7 @@ def conversation_in(record: Mapping[str, Any], form: Form) -> Conversation:
 
     has_system = bool(turns) and turns[0][0]["role"] == "system"
     for name in ("system", "system_prompt"):
-        if not has_system and isinstance(fields.peek(name), str):
+        if not has_system and isinstance(fields.peek(name) or None, str | list):
             message = {"role": "system", "content": as_text(fields.take(name), name)}
             turns, has_system = [(message, False), *turns], True
     is_judged = str(fields.peek("label")).lower() in ("true", "false")
@@ -301,7 +313,7 @@ def conversation_in(record: Mapping[str, Any], form: Form) -> Conversation:
 
 
 # Preferences, for DPO: a question with a chosen answer and a rejected one. The forms are those of
-# TRL and of LLaMA-Factory.
+# TRL, LLaMA-Factory, ms-swift and OpenAI.
 
 QUESTIONS_OF_PAIRS = (
     "prompt",
@@ -344,22 +356,31 @@ def _split_off_question(chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
         shared = chosen[: _count_shared(chosen, rejected)]
     elif isinstance(chosen, str) and isinstance(rejected, str):
         # The answers may start alike, so the question ends with the last whole word they share.
-        shared = re.sub(r"\S*$", "", os.path.commonprefix([chosen, rejected]))  # noqa: RUF071
+        # In a script with no spaces, it ends with the last sentence.
+        common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are no paths)
+        shared = re.sub(r"[^\s\u3002\uff01\uff1f]*$", "", common) or common
     if not shared:
         return None, chosen, rejected
     return shared, chosen[len(shared) :], rejected[len(shared) :]
 
 
-def pair_in(record: Mapping[str, Any], prompt_field: str | None) -> list[Conversation]:
+def pair_in(record: Mapping[str, Any], form: Form, prompt_field: str | None) -> list[Conversation]:
     """The conversation with the chosen answer, and that with the rejected one."""
     fields, is_cell = Fields(record), isinstance(record, Row)
-    answers = [_as_turns(fields.take(name), name, is_cell) for name in PAIR.fields]
+    answers = [_as_turns(fields.take(name), name, is_cell) for name in form.fields]
+    if form.fields == ("messages", "rejected_response") and isinstance(answers[0], list):
+        turns = _text_or_turns(answers[1], form.fields[1], "assistant", is_cell)
+        answers[1] = answers[0][:-1] + [message for message, _ in turns]
     names = [prompt_field] if prompt_field else QUESTIONS_OF_PAIRS
-    present = [name for name in names if has_field(record, name)]
+    present = [name for name in names if has_field(record, name) and name not in form.fields]
     if prompt_field and not present:
         raise UserError(f'there is no "{prompt_field}"')
     name = next(filter(fields.peek, present), (present or names)[0])
-    question = _as_turns(fields.take(name), name, is_cell)
+    question, others = fields.take(name), {key: fields.peek(key) for key in fields.unused()}
+    if isinstance(question, dict) and "messages" in question:  # OpenAI's has any tools too
+        others |= question
+        question = others.pop("messages")
+    question = _as_turns(question, name, is_cell)
     are_chats = [isinstance(x, list) and bool(x) and x[0]["role"] != "assistant" for x in answers]
     if any(are_chats) and not all(are_chats):
         raise UserError("one answer is a whole chat, and the other is not")
@@ -369,11 +390,13 @@ def pair_in(record: Mapping[str, Any], prompt_field: str | None) -> list[Convers
     elif isinstance(question, list) and question[-1:] == [{"role": "assistant", "content": ""}]:
         question = question[:-1]  # a transcript that ends by calling on the assistant
 
-    others = {key: fields.peek(key) for key in fields.unused()}
     chosen, rejected = (
         conversation_in(others | {name: question, key: answer}, Form((name, key)))
-        for key, answer in zip(PAIR.fields, answers, strict=True)
+        for key, answer in zip(form.fields, answers, strict=True)
     )
     # Earlier answers that the two have in common would cancel out of the margin.
     start = _count_shared(chosen.messages, rejected.messages)
-    return [x._replace(answers=[n for n in x.answers if n >= start]) for x in (chosen, rejected)]
+    return [
+        side._replace(answers=[n for n in side.answers if n >= start], is_marked_bad=False)
+        for side in (chosen, rejected)
+    ]

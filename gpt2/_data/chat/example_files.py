@@ -1,7 +1,6 @@
 """Reading files of questions and chats as examples: token ids, some of which are scored."""
 
 import dataclasses
-import datetime
 import hashlib
 import json
 import zlib
@@ -14,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.chat import conversations, record_files
-from gpt2._data.chat.answers import AnswerFinder, Transcript
-from gpt2._data.chat.chat_format import ChatFormat
+from gpt2._data.chat.answers import AnswerFinder
+from gpt2._data.chat.chat_format import ChatFormat, RefusedChatError
 from gpt2._data.chat.conversations import Conversation, Form
 from gpt2._data.chat.record_files import Account
 from gpt2._data.files import locations
@@ -30,8 +29,6 @@ _MOST_TOKENS = 2 * 10**8
 # Tokenising takes hundreds of bytes a character, and each answer renders all the messages again.
 _MOST_CHARACTERS, _MOST_MESSAGES = 1_000_000, 1000
 MOST_HELD_OUT = 200  # examples of each input
-# A template that writes the date gets this one, so that a run resumes on the same tokens.
-_DATE = datetime.datetime(2024, 7, 26)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +97,7 @@ def beyond_limits(conversation: Conversation) -> str | None:
     return None
 
 
-def _fault(conversation: Conversation, form: Form) -> str | None:
+def _fault(conversation: Conversation, question_field: str | None) -> str | None:
     """What a conversation lacks to be learnt from, or None."""
     messages = conversation.messages
     if not conversation.answers:
@@ -109,134 +106,158 @@ def _fault(conversation: Conversation, form: Form) -> str | None:
     if any(is_blank[index] for index in conversation.answers):
         return "an answer is empty"
     asked = [index for index, each in enumerate(messages) if each["role"] == "user"]
-    if len(form.fields) == 2 and asked and all(is_blank[index] for index in asked):
-        return f'"{form.fields[0]}" is empty'
+    if question_field and asked and all(is_blank[index] for index in asked):
+        return f'"{question_field}" is empty'
     return None
 
 
 class ExampleReader:
-    """Reads and tokenises files of examples, up to a limit on their total size."""
+    """Reads and tokenises files of examples, or of pairs for DPO, up to a limit on their size.
 
-    def __init__(self, opener: Opener, tokenizer: Tokenizer, vocab_size: int) -> None:
+    Cutting an example would teach the model to stop mid-answer, so an answer that ends past
+    `seq_len` tokens is left out. With no `seq_len` the limit is the model's `context`, and losing
+    many records to it is an error.
+    """
+
+    def __init__(
+        self,
+        opener: Opener,
+        tokenizer: Tokenizer,
+        are_pairs: bool = False,
+        vocab_size: int = 2**32,
+        context: int = 2**32,
+        seq_len: int | None = None,
+    ) -> None:
         self._opener, self._config = opener, opener.config
-        self._vocab_size, self._tokens = vocab_size, 0
-        self.tokenizer, self.chat = tokenizer, ChatFormat(tokenizer, _DATE)
+        if are_pairs and (self._config.loss_on == "all" or self._config.completion_field):
+            raise UserError(
+                "DPO scores a chosen and a rejected answer: drop --completion-field and --loss-on"
+            )
+        self._forms = conversations.forms_for(self._config, are_pairs)
+        self._vocab_size, self._seq_len, self.limit = vocab_size, seq_len, seq_len or context
+        self._tokens = self._longest = 0
+        self.tokenizer, self.chat = tokenizer, ChatFormat(tokenizer)
 
     def read(self, patterns: Sequence[str]) -> Input:
         """The examples in the files that these patterns match."""
         sources = record_files.files_of(patterns, self._opener)
         found = Input(describe([locations.name_of_pattern(pattern) for pattern in patterns]))
-        account = Account(found.name)
+        self._account = Account(found.name)
         for source in sources:
-            records = record_files.records_in(source, self._opener, self._forms())
-            examples = self._opener.background.run(partial(self._read, records, found, account))
+            records = record_files.records_in(source, self._opener, self._forms)
+            examples = self._opener.background.run(partial(self._read, records, found))
             (found.validation if source.is_validation else found.training).extend(examples)
-        account.report()
+        self._account.report(self._opener.notify)
         if not found.training:
-            raise UserError(f"{found.name} holds no questions or chats to learn from")
+            advice = f": {self._account.advice}" if self._account.advice else ""
+            raise UserError(f"{found.name} holds no questions or chats to learn from{advice}")
         return found
 
-    def _read(self, records: Iterable[Record], found: Input, account: Account) -> list[Example]:
+    def _read(self, records: Iterable[Record], found: Input) -> list[Example]:
         """One file's examples. It runs on the background thread."""
-        examples, forms = [], self._forms()
+        examples = []
         for where, record in records:
-            form = record_files.required_form((where, record), forms)
+            form = record_files.required_form((where, record), self._forms)
             found.forms[form] = None
             with explained(f"in {where}, "):
-                own = self._examples_in((where, record), form, account)
+                own = (self._pairs_in if form.is_pair else self._examples_in)(record, form, where)
             checksum = zlib.crc32(json.dumps(record, default=str).encode())
             examples += [dataclasses.replace(example, record=checksum) for example in own]
         return examples
 
-    def _forms(self) -> list[Form]:
-        return conversations.forms_for(self._config)
+    def _examples_in(self, record: dict[str, Any], form: Form, where: str) -> list[Example]:
+        conversation = conversations.conversation_in(record, form)
+        self._account.add_record(conversation.unused)
+        return self._examples(conversation, where, form.fields[0] if form.fields[1:] else None)
 
-    def _examples_in(self, record: Record, form: Form, account: Account) -> list[Example]:
-        where, fields = record
-        conversation = conversations.conversation_in(fields, form)
-        account.add_record(conversation.unused)
-        return self._examples(conversation, form, where, account)
+    def _pairs_in(self, record: dict[str, Any], form: Form, where: str) -> list[Example]:
+        """Each pair is the example of its chosen answer, which holds that of the rejected one."""
+        sides = conversations.pair_in(record, form, self._config.prompt_field)
+        self._account.add_record(sides[0].unused)
+        names = [self._config.prompt_field or "prompt", *conversations.QUESTIONS_OF_PAIRS]
+        if not any(conversations.has_field(record, name) for name in names):
+            self._account.note(
+                "With no prompt, the question is what both answers start with", where
+            )
+        chosen, rejected = (self._examples(side, where, "prompt") for side in sides)
+        if chosen and rejected and len(chosen) != len(rejected):
+            self._account.note("Answers that have none to match in the other chat are idle", where)
+        pairs = [
+            dataclasses.replace(better, rejected=worse)
+            for better, worse in zip(chosen, rejected, strict=False)
+            if not np.array_equal(better.ids[better.is_scored], worse.ids[worse.is_scored])
+        ]
+        if chosen and rejected and not pairs:
+            self._account.leave_out("the two answers are equal", where)
+        return pairs
 
     def _examples(
-        self, conversation: Conversation, form: Form, where: str, account: Account
+        self, conversation: Conversation, where: str, question_field: str | None
     ) -> list[Example]:
-        """A record's examples: mostly one, or none if it is left out."""
+        """A conversation's examples: mostly one, or none if it is left out."""
+        account, examples = self._account, list[Example]()
         if conversation.is_marked_bad:
             account.leave_out('"label" is false (rename that field to keep them)', where)
-        elif fault := _fault(conversation, form):
+        elif fault := _fault(conversation, question_field):
             account.leave_out(fault, where, is_fault=True)
         elif excess := beyond_limits(conversation):
             account.leave_out(excess, where)
-        elif transcripts := self._transcripts(conversation, where, account):
-            examples = [self._example(transcript, where) for transcript in transcripts]
-            question = examples[-1].checksum(examples[-1].last_answer.start)
-            return [dataclasses.replace(example, question=question) for example in examples]
-        return []
-
-    def _transcripts(
-        self, conversation: Conversation, where: str, account: Account
-    ) -> list[Transcript]:
-        finder = AnswerFinder(self.chat, conversation)
-        transcripts = finder.transcripts()
-        for part in sorted(finder.left_out):
-            account.note(f"The model's chat template leaves out {part}", where)
-        for token in {x for each in transcripts for x in self.chat.kept_as_text(each.text)}:
-            account.note(f"A message spells out {token}, which stays text and is no token", where)
-        if len(transcripts) > 1:
-            account.note(
-                "The chat template would cut or change earlier answers, as by dropping their "
-                "reasoning, so each is learnt in an example that ends with it", where,
-            )  # fmt: skip
-        return transcripts
-
-    def _example(self, transcript: Transcript, where: str) -> Example:
-        listed, offsets = self.chat.encode_marked(transcript.text)
-        ids, (starts, stops) = np.array(listed, np.int32), np.array(offsets).reshape(-1, 2).T
-        in_each = np.array([(stops > x.start) & (starts < x.stop) for x in transcript.answers])
-        in_each[:, :1] = False  # nothing comes before the first token to predict it from
-        if not in_each[-1].any():
-            raise UserError("the chat template leaves no answer to learn")
-        if ids.max() >= self._vocab_size:
-            raise UserError(
-                f"token id {ids.max()} is beyond the model's vocabulary of "
-                f"{self._vocab_size}: pass the --tokenizer that it was trained with"
-            )
-        self._tokens += len(ids)
+        else:
+            try:
+                examples = self._tokenised(AnswerFinder(self.chat, conversation), where)
+            except RefusedChatError as error:
+                account.leave_out(str(error), where, is_fault=True)
+        self._tokens += sum(len(example.ids) for example in examples)
         if self._tokens > _MOST_TOKENS:
             raise UserError(f"the examples pass the limit of {_MOST_TOKENS:,} tokens")
-        is_answer, last = np.asarray(in_each.any(0)), np.flatnonzero(in_each[-1])
-        first, last_answer = int(is_answer.argmax()), slice(int(last[0]), int(last[-1]) + 1)
-        if self._config.loss_on == "all":
-            return Example(ids, np.arange(len(ids)) > 0, first, last_answer, where)
-        stop = last_answer.stop
-        return Example(ids[:stop], is_answer[:stop], first, last_answer, where)
+        return [
+            dataclasses.replace(x, question=examples[-1].checksum(examples[-1].last_answer.start))
+            for x in examples
+        ]
 
+    def _tokenised(self, finder: AnswerFinder, where: str) -> list[Example]:
+        """An example for each answer. One that starts with the example before it takes that in."""
+        examples: list[Example] = []
+        for prompt, answer in finder.exchanges():
+            for token in self.chat.kept_as_text(prompt + answer):
+                self._account.note(f"A message spells out {token}, which stays text", where)
+            example = self._example(*self.chat.encode_exchange(prompt, answer), where)
+            if example.seq_len > self.limit:
+                self._leave_out_long(example, is_all=not examples)
+                break
+            if examples and np.array_equal(example.ids[: len(examples[-1].ids)], examples[-1].ids):
+                earlier = examples.pop()
+                example.is_scored[: len(earlier.ids)] |= earlier.is_scored
+                example = dataclasses.replace(example, answer_start=earlier.answer_start)
+            examples.append(example)
+        for part in sorted(finder.left_out):
+            self._account.note(f"The model's chat template leaves out {part}", where)
+        return examples
 
-class PairReader(ExampleReader):
-    """Gives each record as the example of its chosen answer, which holds the rejected one."""
-
-    def _forms(self) -> list[Form]:
-        if self._config.loss_on == "all" or self._config.completion_field:
+    def _example(self, asked: list[int], answer: list[int], where: str) -> Example:
+        ids = np.array(asked + answer, np.int32)
+        if ids.max() >= self._vocab_size:
             raise UserError(
-                "DPO scores the fields chosen and rejected: drop --completion-field and --loss-on"
+                f"token id {ids.max()} is beyond the model's vocabulary of {self._vocab_size}: "
+                "pass the --tokenizer that it was trained with"
             )
-        return [conversations.PAIR]
+        start = max(len(asked), 1)  # nothing comes before the first token to predict it from
+        is_scored = np.arange(len(ids)) >= (1 if self._config.loss_on == "all" else start)
+        return Example(ids, is_scored, start, slice(start, len(ids)), where)
 
-    def _examples_in(self, record: Record, form: Form, account: Account) -> list[Example]:
-        where, fields = record
-        chosen, rejected = conversations.pair_in(fields, self._config.prompt_field)
-        account.add_record(chosen.unused)
-        names = [self._config.prompt_field or "", *conversations.QUESTIONS_OF_PAIRS]
-        if not any(conversations.has_field(fields, name) for name in filter(None, names)):
-            account.note("With no prompt, the question is what both answers start with", where)
-        sides = []
-        for conversation in (chosen, rejected):
-            conversation = conversation._replace(is_marked_bad=False)
-            examples = self._examples(conversation, Form(("prompt", "answer")), where, account)
-            if not examples:
-                return []
-            sides.append(examples[-1])
-        if np.array_equal(sides[0].ids, sides[1].ids):
-            account.leave_out("the two answers are equal", where)
-            return []
-        return [dataclasses.replace(sides[0], rejected=sides[1])]
+    def _leave_out_long(self, example: Example, is_all: bool) -> None:
+        past, account = f"ends past a row of {self.limit:,} tokens", self._account
+        if is_all:
+            account.leave_out(f"the answer {past}", example.where, self._seq_len is None)
+        else:
+            account.note(
+                f"Leaving out the rest of each chat from the answer that {past}", example.where
+            )
+        if example.seq_len > self._longest:
+            self._longest = example.seq_len
+            account.advice = (
+                f"pass --seq-len {example.seq_len} for {example.where}, with a --model or a "
+                "--context that is as long"
+            )
+            if self._seq_len is None:
+                account.advice += f". --seq-len {self.limit} goes on without them"

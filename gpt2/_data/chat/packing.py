@@ -1,7 +1,6 @@
 """Packing examples into rows, so that little of a batch is padding."""
 
 import bisect
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +10,6 @@ from numpy.typing import NDArray
 from gpt2._data.batch import IGNORED, Batch
 from gpt2._data.chat.example_files import Example
 from gpt2._data.shuffle import shuffled
-from gpt2.errors import UserError
-
-log = logging.getLogger(__name__)
 
 _SHORTEST_ROW = 64
 
@@ -22,23 +18,6 @@ def row_length_for(examples: Sequence[Example], most: int) -> int:
     """The row length that fits the longest example, rounded up to 64 and at most `most`."""
     longest = max(example.seq_len for example in examples)
     return min(longest + -longest % _SHORTEST_ROW, most)
-
-
-def drop_too_long(examples: Sequence[Example], seq_len: int, name: str) -> list[Example]:
-    """The examples that fit a row. Cutting one would teach the model to stop mid-answer."""
-    fitting = [example for example in examples if example.seq_len <= seq_len]
-    if len(fitting) < len(examples):
-        longest = max(examples, key=lambda example: example.seq_len)
-        problem = (
-            f"{len(examples) - len(fitting):,} of the {len(examples):,} examples of {name} are "
-            f"longer than a row of {seq_len:,} tokens"
-        )
-        remedy = f"The longest, at {longest.where}, needs --seq-len {longest.seq_len}"
-        remedy += ", if the model's context is that long"
-        if not fitting:
-            raise UserError(f"{problem}. {remedy}")
-        log.warning("%s, and are left out. %s.", problem, remedy)
-    return fitting
 
 
 class PackedRows:

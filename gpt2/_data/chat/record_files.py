@@ -7,11 +7,12 @@ import dataclasses
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import IO, Any, Literal
 
 from gpt2._data.chat import conversations
-from gpt2._data.chat.conversations import PAIR, USUAL_FORMS, Form
+from gpt2._data.chat.conversations import PAIR_FORMS, Fields, Form
 from gpt2._data.files import datasets, locations, records
 from gpt2._data.files.locations import counted, describe
 from gpt2._data.files.records import BadRowError, Record
@@ -35,6 +36,11 @@ def files_of(patterns: Sequence[str], opener: Opener) -> list[SourceFile]:
         sources = opener.files([pattern])
         tables = [each for each in sources if locations.holds_records(each.name)]
         if tables and (others := [each.name for each in sources if each not in tables]):
+            if _bytes_of(sources) > 2 * _bytes_of(tables) and opener.saved is None:
+                raise UserError(
+                    f"{pattern} holds both records and more text, such as {others[0]}, and a run "
+                    "takes one of the two: name those files with --data"
+                )
             opener.notify(f"Leaving out what holds no records: {describe(others)}.")
         found += tables or sources
     if not found or any(source.location is None or not source.is_text for source in found):
@@ -45,6 +51,10 @@ def files_of(patterns: Sequence[str], opener: Opener) -> list[SourceFile]:
     if sum(opener.path_of(source).stat().st_size for source in found) > _MOST_BYTES:
         raise UserError("files of questions and chats may have at most 1 GB in all")
     return found
+
+
+def _bytes_of(sources: Sequence[SourceFile]) -> int:
+    return sum(x.location.stat().st_size for x in sources if isinstance(x.location, Path))
 
 
 def records_in(source: SourceFile, opener: Opener, forms: Sequence[Form]) -> Iterator[Record]:
@@ -68,52 +78,61 @@ def required_form(record: Record, forms: Sequence[Form], needs_answer: bool = Tr
     where, fields = record
     if form := conversations.form_of(fields, forms, needs_answer):
         return form
-    wanted = " or ".join(map(str, forms[: len(USUAL_FORMS)]))
+    wanted = " or ".join(map(str, forms[: 1 if forms[0].is_pair else 4]))
     present = ", ".join(key[:40] for key in list(fields)[:12]) or "none"
     remedy = "two with --prompt-field and --completion-field"
     if not needs_answer:
         remedy = "one with --prompt-field"
-    advice = "" if forms[0] == PAIR else f": name {remedy}"
-    raise UserError(f"{where} has no {wanted}. Its fields are {present}{advice}")
+    if forms[0].is_pair:
+        remedy = "two with --chosen-field and --rejected-field"
+    raise UserError(f"{where} has no {wanted}. Its fields are {present}: name {remedy}")
 
 
 def kind_of(patterns: Sequence[str], opener: Opener) -> DataKind:
     """What the data is, by the flags or else by its first record."""
     config = opener.config
+    if config.chosen_field or config.rejected_field:
+        return "pairs"
     if config.completion_field:
         return "examples"
     is_told = bool(config.prompt_field) or config.loss_on == "answers"  # that it is not text
     if opener.how.is_field_named:
         return "examples" if is_told else "text"
     forms = conversations.forms_for(config)
-    wanted = [PAIR] if is_told else [PAIR, *USUAL_FORMS]
+    wanted = [*PAIR_FORMS, *forms, Form(("text",))]
     name, record = first_record(patterns, opener, wanted, bool(config.prompt_field))
-    if conversations.form_of(record, [PAIR]):
-        if conversations.is_only_a_pair(record, forms):
-            return "pairs"
-        log.info("%s also has chosen and rejected answers. --dpo-beta 0.1 trains on those.", name)
-    if is_told:
+    form = conversations.form_of(record, forms)
+    if conversations.form_of(record, PAIR_FORMS) and not (form and config.loss_on):
+        return "pairs"
+    text = Fields(record).peek("text")
+    if is_told or (form is not None and (text is None or config.loss_on)):
         return "examples"
-    # A table with other columns trains as plain text, with a notice that gives the flags.
-    is_table = records.format_by_name(name) == records.TABLE
-    form = conversations.form_of(record, USUAL_FORMS if is_table else forms)
-    if form is not None and conversations.has_field(record, "text") and not config.loss_on:
-        log.info(
-            'The "text" of %s is read as it stands. With --loss-on answers, its other fields are '
-            "read as %s.",
-            name,
-            form,
-        )
-        return "text"
-    return "text" if form is None else "examples"
+    # A text beside a question and its answer is mostly both of them, put through some template.
+    if form is not None:
+        messages = conversations.conversation_in(record, form).messages
+        if not all(message["content"].strip() in str(text) for message in messages[-1:]):
+            raise UserError(
+                f'{name} has both a "text" and {form}: pass --text-field text to learn the first, '
+                "or --loss-on answers to learn the second"
+            )
+    return "text"
 
 
 def use_columns_of_run(opener: Opener, settings: dict[str, Any], patterns: Sequence[str]) -> None:
     """Read the fields that a run was given, if the user names none and the data has those."""
     config = opener.config
-    if config.prompt_field or config.completion_field or opener.how.is_field_named:
+    if (
+        config.prompt_field
+        or config.completion_field
+        or config.chosen_field
+        or opener.how.is_field_named
+    ):
         return
-    for names in (("prompt_field", "completion_field"), ("text_field",)):
+    for names in (
+        ("chosen_field", "rejected_field"),
+        ("prompt_field", "completion_field"),
+        ("text_field",),
+    ):
         columns = {name: settings.get(name) or getattr(config, name) for name in names}
         if all(value == getattr(config, name) for name, value in columns.items()):
             continue
@@ -153,37 +172,40 @@ class Account:
 
     def __init__(self, name: str) -> None:
         self._name, self._records = name, 0
-        self._unused, self._notes, self._faults = Counter[str](), Counter[str](), 0
-        self._first_places: dict[str, str] = {}
-        self._first_fault = ""
+        self._unused = Counter[str]()
+        self._places: dict[str, dict[str, None]] = {}  # the records that each sentence is about
+        self._faults: dict[str, str] = {}  # by their places
+        self.advice = ""  # on how to lose fewer
 
     def add_record(self, unused_fields: Iterable[str]) -> None:
         self._records += 1
         self._unused.update(unused_fields)
 
     def note(self, sentence: str, where: str) -> None:
-        self._notes[sentence] += 1
-        self._first_places.setdefault(sentence, where)
+        self._places.setdefault(sentence, {})[where] = None
 
     def leave_out(self, reason: str, where: str, is_fault: bool = False) -> None:
         self.note(f"Leaving out each record in which {reason}", where)
         if is_fault:
-            self._faults += 1
-            self._first_fault = self._first_fault or f"in {where}, {reason}"
+            self._faults.setdefault(where, reason)
 
-    def report(self) -> None:
-        """Log the account. Raises UserError if too many records are faulty."""
-        if self._faults > _MOST_FAULTY * self._records:
+    def report(self, notify: Callable[[str], None]) -> None:
+        """Give the account. Raises UserError if too many records are faulty."""
+        records = counted(self._records, "record")
+        if len(self._faults) > _MOST_FAULTY * self._records:
+            where, reason = next(iter(self._faults.items()))
             raise UserError(
-                f"{self._first_fault}. {self._faults:,} of the {counted(self._records, 'record')} "
-                "have such a fault, and at most a tenth are left out: mend or remove them"
+                f"in {where}, {reason}. {len(self._faults):,} of the {records} cannot be used, "
+                f"and at most a tenth are left out: {self.advice or 'mend or remove them'}"
             )
         if self._unused:
             named = self._unused.most_common(_MOST_NAMED)
             fields = [f'"{name[:40]}" ({counted(count, "record")})' for name, count in named]
             if more := len(self._unused) - len(named):
                 fields.append(f"and {more:,} more")
-            log.warning("These fields of %s are not used: %s.", self._name, ", ".join(fields))
-        for sentence, count in self._notes.most_common(_MOST_NAMED):
-            share = f"{count:,} of {counted(self._records, 'record')}"
-            log.warning("%s: %s, first at %s.", sentence, share, self._first_places[sentence])
+            notify(f"These fields of {self._name} are not used: {', '.join(fields)}.")
+        commonest = sorted(self._places.items(), key=lambda each: -len(each[1]))
+        for sentence, places in commonest[:_MOST_NAMED]:
+            notify(f"{sentence}: {len(places):,} of {records}, first at {next(iter(places))}.")
+        if self.advice:
+            notify(f"To keep more, {self.advice}.")

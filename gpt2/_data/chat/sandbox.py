@@ -27,12 +27,12 @@ _lock = threading.Lock()
 
 
 class TemplateError(Exception):
-    """The template has failed, or has passed a limit."""
+    """The template has failed, or has passed a limit of size."""
 
 
-def render(source: str, variables: dict[str, Any], now: datetime.datetime) -> str:
-    """The text that a template writes. `now` is the date for one that asks for it."""
-    request = json.dumps([source, variables, now.isoformat()], default=str)
+def render(source: str, variables: dict[str, Any]) -> str:
+    """The text that a template writes."""
+    request = json.dumps([source, variables], default=str)
     with _lock:
         process, line = _process(os.getpid()), ""
         assert process.stdin is not None
@@ -46,7 +46,7 @@ def render(source: str, variables: dict[str, Any], now: datetime.datetime) -> st
                 _stop(process)
                 _process.cache_clear()
     if not line:
-        raise TemplateError(f"it did not end within the limit of {MOST_SECONDS} seconds")
+        raise TimeoutError(f"it did not end within the limit of {MOST_SECONDS} seconds")
     text, problem = json.loads(line)
     if problem is not None:
         raise TemplateError(problem)
@@ -102,9 +102,8 @@ def _compiled(source: str) -> Any:
 def _reply(request: str) -> tuple[str | None, str | None]:
     """The text, or else what went wrong."""
     try:
-        source, variables, now = json.loads(request)
-        strftime_now = datetime.datetime.fromisoformat(now).strftime
-        text = _compiled(source).render(variables, strftime_now=strftime_now)
+        source, variables = json.loads(request)
+        text = _compiled(source).render(variables, strftime_now=datetime.datetime.now().strftime)
     except MemoryError:
         return None, f"it needs more than the limit of {_MOST_BYTES // 10**6} MB of memory"
     except Exception as error:  # a template may fail in any way
@@ -124,8 +123,12 @@ def _serve() -> None:
         with contextlib.suppress(ValueError):  # there is a lower limit already
             resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     for request in sys.stdin:
-        # This timer ends the process even in the middle of one long call, such as 9 ** 9 ** 9.
-        faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
+        # These timers end the process even in the middle of one long call, such as 9 ** 9 ** 9.
+        # The first counts only the time in which it runs. Windows has just the clock on the wall.
+        if sys.platform != "win32":
+            signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
+        else:
+            faulthandler.dump_traceback_later(6 * MOST_SECONDS, exit=True)
         print(json.dumps(_reply(request)), flush=True)
         faulthandler.cancel_dump_traceback_later()
 

@@ -14,16 +14,6 @@ from gpt2.errors import UserError
 # A piece of a document, or None between two documents.
 Fragment = str | None
 
-# Common names for the two fields. A table with these trains as plain text unless they are named.
-QUESTIONS_AND_ANSWERS = (
-    ("question", "answer"),
-    ("instruction", "response"),
-    ("prompt", "response"),
-    ("query", "response"),
-    ("problem", "solution"),
-    ("input", "output"),
-)
-
 
 @dataclass(frozen=True)
 class Documents:
@@ -42,11 +32,13 @@ class Reading:
     field: str = "text"
     is_field_named: bool = False  # whether the user gave --text-field
     separator: str | None = None
+    is_resumed: bool = False  # earlier releases read a table with no such column as plain text
 
     @staticmethod
-    def of(config: DataConfig) -> "Reading":
+    def of(config: DataConfig, is_resumed: bool) -> "Reading":
         is_named = "text_field" in config.stated or config.text_field != DataConfig.text_field
-        return Reading(config.encoding, config.text_field, is_named, config.document_separator)
+        separator = config.document_separator
+        return Reading(config.encoding, config.text_field, is_named, separator, is_resumed)
 
     def kind(self, file_format: str) -> str:
         """What a file of this format is read as, in words."""
@@ -79,11 +71,10 @@ class Reading:
         header = data.find_header([self.field])
         if header is None:
             columns = re.split(r"\s*[,;\t]\s*", data.first_line[:2000])
+            if self.is_resumed and not self.is_field_named:
+                return Documents(PLAIN_TEXT, data.text())
             problem = _missing_field(name, self.field, columns)
-            if self.is_field_named:
-                raise problem
-            notice = f"{problem}. Until then it is read as plain text, with all columns and quotes."
-            return Documents(PLAIN_TEXT, data.text(), notice)
+            raise UserError(f"{problem}. To read all of it as plain text, end its name in .txt")
 
         if header.columns.count(self.field) > 1:
             raise UserError(f'{name} has several columns named "{self.field}": rename all but one')
@@ -125,12 +116,8 @@ class Reading:
 
 def _missing_field(where: str, field: str, fields: Iterable[str]) -> UserError:
     """The error for a record that lacks `field`, listing the `fields` that it has."""
-    fields = [name.strip('"') for name in itertools.islice(fields, 12)]
-    listed = ", ".join(name[:40] for name in fields) or "none"
-    remedy = "two with --prompt-field and --completion-field"
-    for question, answer in QUESTIONS_AND_ANSWERS:
-        if {question, answer} <= set(map(str.casefold, fields)):
-            remedy = f"learn the answers with --prompt-field {question} --completion-field {answer}"
+    listed = ", ".join(name.strip('"')[:40] for name in itertools.islice(fields, 12)) or "none"
     return UserError(
-        f'{where} has no "{field}": name one with --text-field (it has {listed}), or {remedy}'
+        f'{where} has no "{field}": name one with --text-field (it has {listed}), or two with '
+        "--prompt-field and --completion-field"
     )

@@ -22,16 +22,54 @@ def file_name(url: str) -> str:
     return unquote(urlsplit(url).path).rpartition("/")[2]
 
 
+def key_of(url: str) -> str:
+    """What stands for a URL wherever one is stored, since the URL may hold a secret."""
+    return hashlib.sha256(url.encode()).hexdigest()[:16]
+
+
 def cached_path(url: str) -> Path:
     """Where the cache keeps the file at this URL."""
-    key = hashlib.sha256(url.encode()).hexdigest()[:16]
     name = re.sub(r"[^\w.-]", "_", file_name(url), flags=re.ASCII)[-80:]
-    return files.cache_folder() / "downloads" / f"{key}-{name}"
+    return files.cache_folder() / "downloads" / f"{key_of(url)}-{name}"
 
 
 def _beside(path: Path, kind: str) -> Path:
     """The hidden file that goes with a download: its "part", "lock" or "version"."""
     return path.with_name(f".{path.name}.{kind}")
+
+
+def _version_of_copy(path: Path) -> str | None:
+    """The version that a download has or is getting. One of an earlier release has ""."""
+    with contextlib.suppress(OSError):
+        return _beside(path, "version").read_text()
+    return "" if path.exists() else None
+
+
+class Versions:
+    """The version of each URL that a run reads: the server's, when the run first meets the URL.
+
+    Checkpoints store them, so that a resumed run reads the same. One of an earlier release has
+    none, and `trusts_copies`.
+    """
+
+    def __init__(self, known: dict[str, str], pause: http.Pause, trusts_copies: bool) -> None:
+        self.known, self._pause, self._trusts_copies = known, pause, trusts_copies
+
+    def of(self, url: str, in_cache: str | None = None) -> str:
+        """The version to read. Offline, it is the one `in_cache`."""
+        if key_of(url) not in self.known:
+            if in_cache is None or (not self._trusts_copies and http.is_in_reach(url)):
+                in_cache = http.version_of(url, self._pause)
+            self.known[key_of(url)] = in_cache
+        return self.known[key_of(url)]
+
+    def open(self, url: str) -> http.RemoteFile:
+        """A connection to the file, which must be at the version that the run has met before."""
+        remote = http.RemoteFile(url, self._pause, self.known.get(key_of(url)) or None)
+        remote.connect()
+        if remote.version:
+            self.known[key_of(url)] = remote.version
+        return remote
 
 
 class Downloads:
@@ -40,18 +78,29 @@ class Downloads:
     A `user` is any object that reads files one after another, such as a corpus.
     """
 
-    def __init__(self, background: Background, limit: int | None) -> None:
-        self._background, self._limit = background, limit
+    def __init__(self, background: Background, limit: int | None, versions: Versions) -> None:
+        self._background, self._limit, self._versions = background, limit, versions
         self._jobs: dict[str, Future[None]] = {}
         self._in_use: dict[object, Path] = {}  # by user
         self._expected: dict[object, list[Path]] = {}
+
+    def has(self, url: str) -> bool:
+        """Whether the cache is known to have the version that this run reads."""
+        path = cached_path(url)
+        return path.exists() and _version_of_copy(path) == self._versions.known.get(key_of(url))
+
+    def refresh(self, url: str) -> bool:
+        """The same, if need be after asking the server. It runs on the background thread."""
+        if cached_path(url).exists():
+            self._versions.of(url, _version_of_copy(cached_path(url)))
+        return self.has(url)
 
     def prefetch(self, user: object, urls: list[str]) -> None:
         """Start to fetch what `user` needs next, if there is room. Errors surface in `get`."""
         self._expected[user] = [cached_path(url) for url in urls]
         for url in urls:
             job = self._jobs.get(url)
-            if (job is None or job.done()) and not cached_path(url).exists():
+            if (job is None or job.done()) and not self.has(url):
                 self._start(url, needed=False)
 
     def _start(self, url: str, needed: bool) -> Future[None]:
@@ -61,10 +110,10 @@ class Downloads:
     def get(self, user: object, url: str) -> Path:
         """Wait for a file's path. This process does not evict it until `user` gets another."""
         self._in_use[user] = path = cached_path(url)
-        if not path.exists() and (job := self._jobs.get(url)) is not None and not job.done():
+        if not self.has(url) and (job := self._jobs.get(url)) is not None and not job.done():
             with contextlib.suppress(_NoRoomError):
                 self._background.result(job)
-        while not path.exists():
+        while not self.has(url):
             self._background.result(self._start(url, needed=True))
         self._jobs.pop(url, None)
         with contextlib.suppress(OSError):
@@ -73,12 +122,12 @@ class Downloads:
 
     def first_bytes(self, url: str) -> bytes:
         """Enough of a file's start to hold a header, without downloading the rest."""
-        path = cached_path(url)
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            return file.read(llmc_header.BYTES)
 
         def peek() -> bytes:
             self._background.progress = Progress(f"measuring {file_name(url)}", 0, None)
+            if self.refresh(url):
+                with contextlib.suppress(OSError), cached_path(url).open("rb") as file:
+                    return file.read(llmc_header.BYTES)
             with io.BufferedReader(http.RemoteFile(url, self._background.pause)) as remote:
                 return remote.read(llmc_header.BYTES)
 
@@ -89,33 +138,27 @@ class Downloads:
         with files.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         with self._background.locked(_beside(path, "lock")):
-            if path.exists():
-                return
-            try:
-                self._download(url, path, needed)
-            except http.ChangedError:
-                files.remove(_beside(path, "part"))
+            if not self.refresh(url):
                 self._download(url, path, needed)
 
     def _download(self, url: str, path: Path, needed: bool) -> None:
         part, mark = _beside(path, "part"), _beside(path, "version")
         with files.writing(path):
-            # A partial download is resumed only if its version is known: the file may have changed.
-            version = mark.read_text() if mark.exists() and part.exists() else ""
-            with (
-                http.RemoteFile(url, self._background.pause, version or None) as remote,
-                part.open("ab+" if version else "wb+") as file,
-            ):
+            # A partial download goes on only if its version is the server's.
+            begun = _version_of_copy(path) if part.exists() else None
+            goes_on = bool(begun) and begun == self._versions.of(url)
+            with self._versions.open(url) as remote, part.open("ab+" if goes_on else "wb+") as file:
                 remote.seek(file.seek(0, os.SEEK_END))
-                remote.connect()
                 promised = remote.size  # a later connection may give a size that this one lacks
                 self._make_room(path, promised or 0, needed)
+                files.remove(path)
                 mark.write_text(remote.version or "")
                 self._copy(remote, file)
             files.sync(part)
-            files.remove(mark)
             if promised is None:
                 self._make_room(path, part.stat().st_size, needed=True)
+            version = self._versions.known[key_of(url)] = remote.version or files.sha256_of(part)
+            mark.write_text(version)
             part.replace(path)
 
     def _copy(self, remote: http.RemoteFile, file: BinaryIO) -> None:

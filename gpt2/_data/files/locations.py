@@ -270,11 +270,14 @@ def without_test_split(found: Sequence[Location], are_tokens: bool) -> list[tupl
     pairs = list(zip(found, splits_of(found, are_tokens), strict=True))
     if tests := [name_of(location) for location, split in pairs if split == "test"]:
         log.warning("Leaving out the test split: %s.", describe(tests))
-    trained = [name_of(location) for location, split in pairs if split == "train"]
-    unmarked = [name for name in trained if not any(map(_TRAINING.search, Path(name).parts[-2:]))]
-    if unmarked and not are_tokens and any(split == "validation" for _, split in pairs):
-        log.warning(
-            "Beside the training split, this is also trained on: %s. If it holds the "
-            "validation data too, the validation will look too good.", describe(unmarked),
-        )  # fmt: skip
     return [(location, split == "validation") for location, split in pairs if split != "test"]
+
+
+def require_marked(training: Sequence[str], has_validation: bool) -> None:
+    """Refuse a text beside the splits that is marked as neither, as all.txt may hold them both."""
+    unmarked = [name for name in training if not any(map(_TRAINING.search, Path(name).parts[-2:]))]
+    if unmarked and has_validation:
+        raise UserError(
+            f"{describe(unmarked)} lies beside the splits, and may hold the validation text too: "
+            "name the files with --data and --val-data, or put `train` in its name"
+        )

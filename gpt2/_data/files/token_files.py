@@ -40,7 +40,7 @@ def holds_tokens(location: Location, start: bytes | None, config: DataConfig) ->
         return True
     if llmc_header.magic_of(start) in llmc_header.KINDS:
         raise UserError(f"{location} is one of llm.c's files, but not a token shard")
-    if records.has_magic(start):
+    if records.has_magic(start) or text.foreign_kind(start):
         return False
     if suffix == ".bin" and (config.token_dtype or not start):
         return True
@@ -49,6 +49,14 @@ def holds_tokens(location: Location, start: bytes | None, config: DataConfig) ->
     if suffix != ".bin" and text.why_not_text(start, config.encoding) is None:
         return False
     return bool(_CONTROL_BYTES.search(start))
+
+
+def is_surely_tokens(location: Location) -> bool:
+    """Whether a file that `holds_tokens` says so, by its header or by a name like val.bin."""
+    if re.search("train|val|test|token|shard", base_name(location), re.IGNORECASE):
+        return True
+    start = first_bytes(location) if isinstance(location, Path) else b""
+    return shards.is_llmc(start) or start.startswith(_NUMPY)
 
 
 def open_token_file(

@@ -1,4 +1,4 @@
-"""The batches of a run on text or token ids, and noticing on a resume that its files have changed.
+"""The batches of a run on text or token ids.
 
 The `Opener` turns each input into a `Corpus`, a `Feed` holds validation data out of it, and a
 `Loader` shuffles the rest into rows.
@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,20 +20,19 @@ from numpy.typing import NDArray
 from gpt2._data import shuffle
 from gpt2._data.batch import IGNORED, Batch
 from gpt2._data.files import locations
-from gpt2._data.files.locations import describe
+from gpt2._data.files.records import suffix_of
 from gpt2._data.source import BatchPlan, BatchSource, DataState, FeedState, Fingerprint
 from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, SourceFile, describe_inputs
+from gpt2._data.tokens.fingerprints import fingerprints_of, inherit_split, what_changed
 from gpt2._data.tokens.holding_out import Feed, inputs_of, share_to_hold_out
 from gpt2._data.tokens.loader import Loader, OtherDataError
-from gpt2._data.tokens.opener import Opener
-from gpt2._io import files
-from gpt2._io.background import Background, Progress
+from gpt2._data.tokens.opener import Opener, validates_on_its_data
+from gpt2._io.background import Progress
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
-_MANY_EPOCHS = 4  # up to about here, a repeated token is worth almost as much as a new one
 # Validation data that must be fetched or tokenised is sampled from this much of its start.
 _SPREAD_TOKENS = 10_000_000
 
@@ -50,18 +50,23 @@ class TokenBatches(BatchSource):
                 "this run was trained by a loop of your own, so it does not know its data. Go on "
                 "with Trainer, or start a new run from its weights with --model and another --out"
             )
-        words, by_speeches = (plan.tokenizer, plan.vocab_size), bool(settings.new_tokenizer)
-        opened = [
-            opener.open(x, *words, splits_by_speeches=by_speeches) for x in inputs_of(settings)
-        ]
-        self._shares = shuffle.whole_shares(settings.data_weights or [1])
+        self._by_speeches = bool(settings.new_tokenizer) or plan.earlier.splits_by_speeches
         self._val_data: Corpus | None = None
         if settings.val_data:
-            whole, its_own_validation = opener.open(
-                settings.val_data, *words, splits_by_speeches=by_speeches
-            )
+            whole, its_own_validation = self._open(settings.val_data)
             self._val_data = its_own_validation or whole
+        scored = [x for x in opener.files(settings.data) if x.is_validation]
+        scored += self._val_data.sources if self._val_data else []
+        training = [x for x in opener.files(settings.data) if not x.is_validation]
+        # A run that an earlier release began has trained on every file.
+        has_all = self._saved is not None and len(self._saved.files) == len(training)
+        if has_all or validates_on_its_data(settings) or settings.overfit_single_batch:
+            scored = []
+        opened = [self._open(patterns, scored) for patterns in inputs_of(settings)]
+        self._shares = shuffle.whole_shares(settings.data_weights or [1])
         self._sources = [source for whole, _ in opened for source in whole.sources]
+        # They are hashed now, beside the first steps, since they may change before a checkpoint.
+        self._hashing = opener.hasher.submit(lambda: fingerprints_of(self._sources, opener.hasher))
 
         share = share_to_hold_out(settings)
         self._feeds = [
@@ -70,21 +75,33 @@ class TokenBatches(BatchSource):
         ]
         for feed, pieces in zip(self._feeds, plan.held_out, strict=False):
             feed.pieces = pieces
+        if self._feeds[0].saved is None and any(feed.held_out for feed in plan.earlier.feeds):
+            inherit_split(self._feeds, self._fingerprints, plan.earlier)
         self._start_fetching()
+
+    def _open(
+        self, patterns: Sequence[str], without: Sequence[SourceFile] = ()
+    ) -> tuple[JoinedCorpus, JoinedCorpus | None]:
+        words = self.plan.tokenizer, self.plan.vocab_size
+        return self._opener.open(patterns, *words, without, splits_by_speeches=self._by_speeches)
 
     def _saved_states(self, count: int) -> list[FeedState] | list[None]:
         """Each feed's saved state, or None if it starts afresh. Refuses changed files."""
         saved = self._saved
         if saved is None:
             return [None] * count
+        # Only rank 0 has stored its files' times. The rows' checksum speaks for the other ranks.
         change = what_changed(saved.files, self._fingerprints) if saved.files else None
-        accepts_change = self.plan.settings.accept_changed_data
+        change, accepts_change = (
+            self.plan.mesh.world.broadcast(change),
+            self.plan.settings.accept_changed_data,
+        )
         if change is not None and not accepts_change:
             raise UserError(
                 f"the run's data has changed: {change}. Put it back as it was; or pass "
-                "--accept-changed-data to go on, in another order and with another split"
+                "--accept-changed-data to go on"
             )
-        if change is not None:
+        if change and [x.size for x in saved.files] != [x.size for x in self._fingerprints]:
             return [None] * count
         # An upgraded run counts its rows again, unless that would only download token files.
         may_differ = any(each.is_text or isinstance(each.location, Path) for each in self._sources)
@@ -94,8 +111,8 @@ class TokenBatches(BatchSource):
 
     @functools.cached_property
     def _fingerprints(self) -> list[Fingerprint]:
-        background = self._opener.background
-        return background.run(lambda: fingerprints_of(self._sources, background))
+        self._opener.background.progress = Progress("checking the files", 0, None)
+        return self._opener.background.result(self._hashing)
 
     def _separate_validation(self) -> list[Corpus]:
         """The validation data that is not held out of the training files."""
@@ -194,6 +211,7 @@ class TokenBatches(BatchSource):
         furthest = [max(each, key=len) for each in zip(*of_all_ranks, strict=True)]
         return DataState(
             is_field_named=self._opener.how.is_field_named,
+            splits_by_speeches=self._by_speeches,
             feeds=[
                 FeedState(list(shard_rows), feed.pieces, feed.is_one_shard)
                 for feed, shard_rows in zip(self._feeds, furthest, strict=True)
@@ -225,7 +243,6 @@ class TokenBatches(BatchSource):
         step = 1 if self._saved is None else plan.steps_done
         self.training_batch(step)
         rows = self._recent_rows[step]
-        _ = self._fingerprints  # taken now, since the files may change before the first checkpoint
         if self._saved is not None:
             is_same = self._digest(rows) == self._saved.last_rows_sha256
             if not is_same and self._saved.is_upgraded:
@@ -261,90 +278,14 @@ class TokenBatches(BatchSource):
             lines += [f"validation on {line}" for line in describe_inputs(corpus)]
         return "\n".join(lines)
 
-    def warn_if_unbalanced(self) -> None:
-        if self.plan.settings.overfit_single_batch:
-            return
+    def require_all_reached(self) -> None:
         for feed, rows in zip(self._feeds, self._rows_needed(), strict=True):
-            tokens, total = rows * self.plan.seq_len, feed.training.tokens()
-            is_meant = self.plan.settings.recut  # which is only of use over many epochs
-            if total and tokens / total > _MANY_EPOCHS + 0.5 and not is_meant:
-                log.warning(
-                    "This run passes over %s %.0f times, so the model may learn it by heart. Watch "
-                    "for the validation loss to rise; fewer --steps or more data would help.",
-                    feed.whole.name,
-                    tokens / total,
+            # Inputs that lie side by side are the parts of one, as a shell's glob names them.
+            places = {(os.path.dirname(x.input), suffix_of(x.input)) for x in feed.whole.sources}  # noqa: PTH120
+            if len(places) == 1 or feed.is_one_shard or self.plan.settings.overfit_single_batch:
+                continue
+            if unreached := feed.whole.inputs_beyond(rows * self.plan.seq_len):
+                raise UserError(
+                    f"this run would end before it reaches {locations.describe(unreached)}, since "
+                    "the first pass takes large inputs in turn: mix them with --data-weights"
                 )
-            if not feed.is_one_shard and (unreached := feed.whole.inputs_beyond(tokens)):
-                log.warning(
-                    "This run is likely to end before it reaches %s, since the first pass takes "
-                    "large inputs in turn. --data-weights mixes them from the first step.",
-                    locations.describe(unreached),
-                )
-
-
-# A resumed run checks its files without reading a large corpus. Small files are hashed whole. For a
-# large one only samples are, and its modification time shows whether the rest may have changed.
-_WHOLE_BYTES = 1 << 28  # how much is hashed whole in all, smallest files first
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
-
-
-def _sampled_digest(path: Path, size: int) -> str:
-    digest = hashlib.sha256()
-    with files.reading(path), path.open("rb") as file:
-        for index in range(_SAMPLES):
-            file.seek(max(size - _SAMPLE_BYTES, 0) * index // (_SAMPLES - 1))
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
-
-
-def fingerprints_of(sources: Sequence[SourceFile], background: Background) -> list[Fingerprint]:
-    """The fingerprint of each file. It runs on the background thread."""
-    paths = {n: s.location for n, s in enumerate(sources) if isinstance(s.location, Path)}
-    stats = {}
-    for index, path in paths.items():
-        with files.reading(path):
-            stats[index] = path.stat()
-    found = [Fingerprint(source.name, None) for source in sources]
-    budget = _WHOLE_BYTES
-    for done, index in enumerate(sorted(paths, key=lambda index: stats[index].st_size)):
-        background.report(Progress("checking the files", done, len(paths), in_bytes=False))
-        path, size = paths[index], stats[index].st_size
-        name = str(path.absolute())
-        budget -= size
-        if budget >= 0 or size <= _SAMPLES * _SAMPLE_BYTES:
-            found[index] = Fingerprint(name, size, files.sha256_of(path)[:32])
-        else:
-            digest = _sampled_digest(path, size)[:32]
-            found[index] = Fingerprint(name, size, digest, stats[index].st_mtime_ns)
-    return found
-
-
-def _is_same(saved: Fingerprint, now: Fingerprint) -> bool:
-    if saved.size is None or now.size is None:
-        return True
-    # If other files have changed in size, this one may have gone from whole to sampled or back.
-    is_comparable = (saved.changed_at is None) == (now.changed_at is None)
-    return saved.size == now.size and (saved.digest == now.digest or not is_comparable)
-
-
-def what_changed(saved: Sequence[Fingerprint], now: Sequence[Fingerprint]) -> str | None:
-    """How the files differ from the saved ones, in words, or None. Moving a file is no change."""
-    if len(saved) == len(now):
-        pairs = list(zip(saved, now, strict=True))
-        if changed := [new.name for old, new in pairs if not _is_same(old, new)]:
-            return f"{describe(changed)} is not as it was"
-        touched = [b.name for a, b in pairs if a.changed_at and a.changed_at != b.changed_at]
-        if touched:
-            log.warning(
-                "%s has been copied or written to since the run stopped. Its size and samples of "
-                "it are the same, so it is taken to be unchanged.",
-                describe(touched),
-            )
-        return None
-
-    shorter, longer = sorted([saved, now], key=len)
-    names = {each.name for each in shorter}
-    contents = {(each.size, each.digest) for each in shorter if each.digest}
-    odd = [x.name for x in longer if x.name not in names and (x.size, x.digest) not in contents]
-    odd = odd or [longer[-1].name]
-    return f"{describe(odd)} is {'missing' if longer is saved else 'new'}"

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.files import records, shards
-from gpt2._data.files.downloads import Downloads, cached_path
+from gpt2._data.files.downloads import Downloads
 from gpt2._data.files.locations import Location, counted, describe
 from gpt2._data.files.shards import Shard
 from gpt2._data.source import Piece
@@ -151,7 +151,7 @@ class RemoteCorpus(Corpus):
         return Shard(http.shown(url), count, lambda: self._map(url))
 
     def has(self, index: int) -> bool:
-        return index >= len(self._urls) or cached_path(self._urls[index]).exists()
+        return index >= len(self._urls) or self._downloads.has(self._urls[index])
 
     def prefetch(self, indices: Sequence[int]) -> None:
         self._downloads.prefetch(self, [self._urls[i] for i in indices if i < len(self._urls)])

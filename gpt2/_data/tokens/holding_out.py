@@ -5,7 +5,7 @@ A `Feed` is one corpus of a run with that split.
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -23,15 +23,18 @@ _MOST_PIECES = 100  # each may mean opening a file before training has reached i
 
 
 def choose_pieces(
-    corpus: Corpus, seq_len: int, share_of_limit: float = 1.0, spared_inputs: Collection[str] = ()
+    corpus: Corpus,
+    files: Sequence[int],
+    seq_len: int,
+    share_of_limit: float = 1,
+    needs_one: bool = True,
 ) -> list[Piece]:
     """The pieces to hold out: the first tenth of each file, or less if that passes the limit."""
     sizes = [size.tokens for size in corpus.sizes()]
-    files = [n for n, source in enumerate(corpus.sources) if source.input not in spared_inputs]
     total = sum(sizes[file] for file in files)
     wanted = min(int(total * VAL_FRACTION), int(MAX_VAL_TOKENS * share_of_limit))
     pieces = spread_pieces(corpus, sizes, files, wanted, least=seq_len + 1)
-    if files and not pieces:  # there must be one row, however small the data is
+    if files and needs_one and not pieces:  # there must be one row, however small the data is
         largest = max(files, key=sizes.__getitem__)
         groups = _groups(corpus, files, sizes, enough=math.inf)
         group = next(group for group in groups if largest in group)
@@ -198,15 +201,19 @@ class Feed:
     ) -> None:
         self.whole, self.own_validation, self.saved = whole, own_validation, saved
         self._seq_len, self._share = seq_len, share_to_hold_out
-        # Nothing is held out of an input that has its own validation data.
-        self._spared = {each.input for each in own_validation.sources} if own_validation else set()
+        self.inherited: list[Piece] = []  # from the run that the model comes from
+        # The files that give no further pieces. At first, those with their own validation data.
+        spared = {each.input for each in own_validation.sources} if own_validation else set()
+        self.settled = {file for file, each in enumerate(whole.sources) if each.input in spared}
 
     @property
     def holds_out(self) -> bool:
         """Whether validation needs any of the training files."""
         if self.saved is not None:
             return bool(self.saved.held_out)
-        return self._share > 0 and any(s.input not in self._spared for s in self.whole.sources)
+        return self._share > 0 and bool(
+            self.inherited or len(self.settled) < len(self.whole.sources)
+        )
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
@@ -214,7 +221,10 @@ class Feed:
         if not self.holds_out:
             return []
         if self.saved is None:
-            return choose_pieces(self.whole, self._seq_len, self._share, self._spared)
+            files = [file for file in range(len(self.whole.sources)) if file not in self.settled]
+            new = choose_pieces(self.whole, files, self._seq_len, self._share, not self.inherited)
+            old = [x._replace(tokens=max(x.tokens, self._seq_len + 1)) for x in self.inherited]
+            return sorted(old + new)
         if (first := self.saved.held_out[0]).last_file != ALL_FILES:
             return self.saved.held_out
         # Only token files and named datasets had validation data of their own in format 1.

@@ -1,7 +1,9 @@
 """Opening what `--data` names as corpora: datasets, files, folders, globs and URLs."""
 
+import filecmp
 import hashlib
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +12,7 @@ from typing import IO, Self
 
 from gpt2._data.files import datasets, locations, token_files
 from gpt2._data.files.documents import Reading
-from gpt2._data.files.downloads import Downloads, cached_path
+from gpt2._data.files.downloads import Downloads, Versions, cached_path
 from gpt2._data.files.locations import Found, Location, describe, name_of
 from gpt2._data.files.records import PLAIN_TEXT, TABLE, format_by_name
 from gpt2._data.files.shards import Shard
@@ -22,8 +24,8 @@ from gpt2._io import files, text
 from gpt2._io.background import Background, Progress, Watcher
 from gpt2._settings import flag, shares
 from gpt2._tokenizer.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
-from gpt2.config import DataConfig
-from gpt2.errors import UserError
+from gpt2.config import DataConfig, TrainConfig
+from gpt2.errors import HIDDEN, UserError, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +35,9 @@ _TOKENS_TO_COME = "token ids, downloaded as they are needed"  # a local file tel
 
 
 def anchored(pattern: str) -> str:
-    """The pattern as an absolute path, so that it means the same from any working folder."""
+    """A pattern to store: an absolute path, which holds in any folder, or a URL with no secret."""
     if pattern in datasets.NAMES or locations.is_remote(pattern):
-        return pattern
+        return without_secrets(pattern)
     return str(Path(pattern).expanduser().absolute())
 
 
@@ -52,9 +54,12 @@ class Opener:
         saved: DataState | None = None,  # of a run that is resumed
     ) -> None:
         self.config, self.watcher, self.saved = config, watcher, saved
-        self.background = Background(watcher)
+        self.background, self.hasher = Background(watcher), Background()
         limit = None if config.cache_limit is None else int(config.cache_limit * 1e9)
-        self._downloads = Downloads(self.background, limit)
+        is_bound = saved is not None and not getattr(config, "accept_changed_data", False)
+        known = dict(saved.versions) if saved and is_bound else {}
+        self.versions = Versions(known, self.background.pause, bool(saved and saved.is_upgraded))
+        self._downloads = Downloads(self.background, limit, self.versions)
         self._found: dict[str, list[SourceFile]] = {}  # by pattern
         self._stores: list[TokenStore] = []
         self._notices: set[str] = set()
@@ -63,11 +68,12 @@ class Opener:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.hasher.close()
         self.background.close([store.close for store in self._stores])
 
     @property
     def how(self) -> Reading:
-        return Reading.of(self.config)
+        return Reading.of(self.config, is_resumed=self.saved is not None)
 
     def path_of(self, source: SourceFile) -> Path:
         """Where a file is on this machine's disk, if need be after a download."""
@@ -78,9 +84,9 @@ class Opener:
         """Open a file. One at a URL is read from its server, unless the cache has it."""
         location = source.location
         assert location is not None
-        if isinstance(location, str) and cached_path(location).exists():
+        if isinstance(location, str) and self._downloads.refresh(location):
             location = cached_path(location)
-        return open_location(location, self.background, {})
+        return open_location(location, self.versions)
 
     def download(self, url: str) -> Path:
         """The local path of the file at a URL, which is downloaded unless it is cached."""
@@ -133,6 +139,8 @@ class Opener:
             ):
                 texts.append(location)
         if found.in_folder:
+            if texts:  # a stray binary file among those is not taken for token ids
+                tokens = [each for each in tokens if token_files.is_surely_tokens(each)]
             if tokens or indices:
                 texts = []
             elif not texts:
@@ -179,14 +187,21 @@ class Opener:
         patterns: Sequence[str],
         tokenizer: Tokenizer,
         vocab_size: int = 2**18,  # the model's, below which every id must be
+        without: Sequence[SourceFile] = (),  # files that are scored, and so are not trained on
         *,
         shard_tokens: int | None = None,  # of tokenised text
         splits_by_speeches: bool = False,  # see `datasets.shakespeare_ids`
     ) -> tuple[JoinedCorpus, JoinedCorpus | None]:
         """The training corpus, and the validation corpus if the data comes with one."""
+        for pattern in patterns if self.saved is None else ():
+            texts = [
+                source for source in self.files([pattern]) if source.is_text and source.location
+            ]
+            training_names = [x.name for x in texts if not x.is_validation]
+            locations.require_marked(training_names, len(training_names) < len(texts))
         local: list[tuple[SourceFile, Shard]] = []
         later: list[SourceFile] = []  # these are downloaded or tokenised as they are needed
-        for source in self.files(patterns):
+        for source in self._unscored(self.files(patterns), without):
             dataset = datasets.DATASETS.get(source.input)
             if dataset and dataset.tokenizer and tokenizer.vocab_size != GPT2_VOCAB_SIZE:
                 raise UserError(f"{source.input} holds GPT-2's token ids: pass --tokenizer gpt2")
@@ -223,6 +238,20 @@ class Opener:
         training, validation = corpus_of(False), corpus_of(True)
         return training, validation if validation.sources else None
 
+    def _unscored(
+        self, sources: list[SourceFile], scored: Sequence[SourceFile]
+    ) -> list[SourceFile]:
+        """The files without the scored ones and any copies of those."""
+        copies = [
+            x for x in sources if not x.is_validation and any(_are_alike(x, y) for y in scored)
+        ]
+        rest = [source for source in sources if source not in copies]
+        if copies and all(source.is_validation for source in rest):
+            raise UserError(f"all of {sources[0].input} is validation data: pass other --data")
+        if copies:
+            self.notify(f"This is only validated on: {describe([each.name for each in copies])}.")
+        return rest
+
     def _built_in(
         self, source: SourceFile, tokenizer: Tokenizer, splits_by_speeches: bool
     ) -> list[tuple[SourceFile, Shard]]:
@@ -242,13 +271,12 @@ class Opener:
             index = path.with_suffix(".idx")
             return _as_splits(source, *token_files.open_megatron(index, shares(self.config.split)))
         shard, kind = token_files.open_token_file(path, source.name, self.config, vocab_size)
-        if tokenizer.name is not None and path.with_name("meta.pkl").exists():
-            self.notify(
-                f"The meta.pkl beside {path} is a pickle, which is never opened. These ids "
-                "need their own tokenizer, or samples will be nonsense: make it from the text "
-                "with `gpt2 tokenizer input.txt --characters --out chars`, and pass "
-                "--tokenizer chars.",
-                key="meta.pkl",
+        is_guessed = isinstance(self.config, TrainConfig) and not self.config.tokenizer
+        if is_guessed and tokenizer.name and not self.saved and path.with_name("meta.pkl").exists():
+            raise UserError(
+                f"the meta.pkl beside {path} shows that its ids have a tokenizer of their own, but "
+                "pickles are never opened: make it from the text with `gpt2 tokenizer input.txt "
+                "--characters --out chars`, and pass --tokenizer chars"
             )
         return [(replace(source, kind=kind), shard)]
 
@@ -275,7 +303,13 @@ class Opener:
     ) -> TextCorpus:
         places = [source.location for source in texts if source.location is not None]
         stream = TokenStream(
-            places, tokenizer, self.how, self.background, self.notify, self.config.workers
+            places,
+            tokenizer,
+            self.how,
+            self.background,
+            self.versions,
+            self.notify,
+            self.config.workers,
         )
         self._stores.append(self.background.run(lambda: TokenStore(stream, shard_tokens)))
         name = describe([source.name for source in texts])
@@ -283,6 +317,11 @@ class Opener:
 
 
 def _expand(pattern: str) -> Found:
+    if locations.is_remote(pattern) and HIDDEN in pattern:
+        raise UserError(
+            f"a run stores no password and no query of a URL: give {pattern} again in full, with "
+            "--data or --val-data"
+        )
     if locations.is_remote(pattern):
         return locations.expand_remote(pattern)
     if index := token_files.index_of(Path(pattern).expanduser()):
@@ -290,8 +329,22 @@ def _expand(pattern: str) -> Found:
     return locations.expand_local(pattern)
 
 
+def _are_alike(first: SourceFile, second: SourceFile) -> bool:
+    paths = first.location, second.location
+    if not (isinstance(paths[0], Path) and isinstance(paths[1], Path)):
+        return first.name == second.name and paths[0] == paths[1]
+    with files.reading(paths[0]):
+        return paths[0].samefile(paths[1]) or filecmp.cmp(paths[0], paths[1], shallow=False)
+
+
 def _as_splits(
     source: SourceFile, training: Shard, validation: Shard | None
 ) -> list[tuple[SourceFile, Shard]]:
     held_out = [] if validation is None else [(replace(source, is_validation=True), validation)]
     return [(source, training), *held_out]
+
+
+def validates_on_its_data(config: TrainConfig) -> bool:
+    """Whether a run names the same files for both, which is meant so, as in llm.c's tests."""
+    data, val_data = (set(map(os.path.realpath, x)) for x in (config.data, config.val_data))
+    return data == val_data and bool(data)

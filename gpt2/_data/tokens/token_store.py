@@ -6,11 +6,11 @@ killed one loses at most the shard that it was writing.
 
 import contextlib
 import copy
-import dataclasses
 import hashlib
 import itertools
 import json
 import logging
+import os
 import zlib
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.files import llmc_header, shards
+from gpt2._data.files.downloads import key_of
 from gpt2._data.files.locations import name_of
 from gpt2._data.files.records import format_by_name
 from gpt2._data.files.shards import Shard
@@ -53,7 +54,7 @@ class State:
     file_documents: list[int] = field(default_factory=list)
     stamps: list[list[int]] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)  # of the files that have been finished
-    versions: dict[str, str] = field(default_factory=dict)  # the ETag of each URL
+    versions: dict[str, str] = field(default_factory=dict)  # of the URLs among those, by their keys
     notices: dict[str, str] = field(default_factory=dict)
 
 
@@ -78,8 +79,11 @@ class TokenStore:
         self._chunks: Generator[Encoded, None, None] | None = None
         self._current: Encoded | None = None
         self.state, key = State(), self._key()
-        for number in itertools.count():
-            self.folder = files.cache_folder() / "tokens" / f"{key}-{number}"
+        stem = files.cache_folder() / "tokens" / key
+        unused = next(n for n in itertools.count() if not os.path.exists(f"{stem}-{n}"))  # noqa: PTH110
+        # The newest goes first, since that is the copy of a URL to take offline.
+        for number in itertools.chain(reversed(range(unused)), itertools.count(unused)):
+            self.folder = Path(f"{stem}-{number}")
             with files.reading(self.folder):
                 if self._load():
                     break
@@ -88,12 +92,14 @@ class TokenStore:
         return self.folder / f"{index:06d}.bin"
 
     def _digest(self, index: int) -> str:
-        """A file's SHA-256. A URL stands for its own content, which is assumed never to change."""
+        """A file's SHA-256. A URL has its key, and its version is compared apart."""
         source = self.sources[index]
         if index not in self._digests:
             progress = Progress("checking the files", index, len(self.sizes), in_bytes=False)
             self._background.progress = progress
-            self._digests[index] = files.sha256_of(source) if isinstance(source, Path) else source
+            self._digests[index] = (
+                files.sha256_of(source) if isinstance(source, Path) else key_of(source)
+            )
         return self._digests[index]
 
     def _key(self) -> str:
@@ -101,7 +107,7 @@ class TokenStore:
         vocabulary, how = self._stream.tokenizer.files(), self._stream.how
         facts = [
             *(_VERSION, self.shard_tokens, token_stream.CHUNK_CHARACTERS, text.PIECE_BYTES),
-            dataclasses.asdict(how),
+            (how.encoding, how.field, how.is_field_named, how.separator),
             {name: hashlib.sha256(raw).hexdigest() for name, raw in vocabulary.items()},
             [how.kind(format_by_name(name_of(source))) for source in self.sources],
             [self._digest(n) if is_small or x is None else x for n, x in enumerate(self.sizes)],
@@ -124,6 +130,10 @@ class TokenStore:
                 if index >= len(state.digests) or state.digests[index] != self._digest(index):
                     return False
                 state.stamps[index] = self._stamps[index]
+        for url in (source for source in self.sources if isinstance(source, str)):
+            version = state.versions.get(key_of(url))
+            if version is not None and version != self._stream.versions.of(url, version):
+                return False
         if state.counts[: len(self.state.counts)] != self.state.counts:
             return False
         self.state = state
@@ -191,10 +201,9 @@ class TokenStore:
                 raise UserError(f"{self.sources[index]} changed while it was read: start again")
         state.digests += [self._digest(index) for index in range(len(state.digests), finished)]
         state.stamps = self._stamps[: finished + 1]
-        state.versions, state.notices = (
-            dict(self._stream.versions),
-            self._stream.notices | state.notices,
-        )
+        begun = [x for x in self.sources[: finished + 1] if isinstance(x, str)]
+        state.versions = {key_of(url): self._stream.versions.of(url) for url in begun}
+        state.notices |= self._stream.notices
         content = vars(state)
         stored = json.dumps(content | {"checksum": _checksum(content)})
         files.write_bytes(self.folder / "state.json", stored.encode())
@@ -213,7 +222,6 @@ class TokenStore:
 
     def _write_shard(self, index: int, state: State) -> None:
         """Write shard `index`, and record its count, checksum and end in `state`."""
-        self._stream.versions |= state.versions
         file_number, chunk_number, used = state.places[index]
         count, checksum = 0, 0
         with files.replacing(self._path(index)) as path, path.open("wb") as file:

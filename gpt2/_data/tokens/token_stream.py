@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.files.documents import Fragment, Reading
+from gpt2._data.files.downloads import Versions
 from gpt2._data.files.locations import Location, name_of
 from gpt2._data.files.records import PLAIN_TEXT
-from gpt2._io import http
 from gpt2._io.background import Background, Progress
 from gpt2._io.files import reading
 from gpt2._tokenizer.tokenizers import Tokenizer
@@ -119,16 +119,12 @@ def stamp_of(file: Location) -> list[int]:
     return [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
-def open_location(file: Location, background: Background, versions: dict[str, str]) -> IO[bytes]:
-    """Open a file or a URL for reading. `versions` holds the ETag of each URL read before."""
+def open_location(file: Location, versions: Versions) -> IO[bytes]:
+    """Open a file or a URL for reading."""
     if isinstance(file, Path):
         with reading(file):
             return file.open("rb")
-    remote = http.RemoteFile(file, background.pause, versions.get(file))
-    remote.connect()
-    if remote.version:
-        versions[file] = remote.version
-    return io.BufferedReader(remote, 1 << 16)
+    return io.BufferedReader(versions.open(file), 1 << 16)
 
 
 class TokenStream:
@@ -143,15 +139,15 @@ class TokenStream:
         tokenizer: Tokenizer,
         how: Reading,
         background: Background,
+        versions: Versions,
         notify: Callable[[str, str], None],
         workers: int | None = None,
     ) -> None:
         self.files, self.tokenizer, self.how, self.background = files, tokenizer, how, background
-        self.notify, self._workers = notify, workers or cores()
+        self.versions, self.notify, self._workers = versions, notify, workers or cores()
         self.stamps = [stamp_of(file) for file in files]
         self.sizes = [stamp[0] if stamp else None for stamp in self.stamps]  # in bytes
         self.skip_to: Place = (0, 0)  # chunks before this are skipped; the caller may advance it
-        self.versions: dict[str, str] = {}
         self.notices: dict[str, str] = {}  # by their keys
 
     def _chunks_of(self, file: IO[bytes], name: str) -> Iterator[Chunk]:
@@ -173,7 +169,7 @@ class TokenStream:
         for index, location in enumerate(self.files):
             read = self.sizes[index] or 0
             if index >= self.skip_to[0]:
-                with open_location(location, self.background, self.versions) as file:
+                with open_location(location, self.versions) as file:
                     for number, chunk in enumerate(self._chunks_of(file, name_of(location))):
                         self.background.pause(0)
                         read = file.tell()

@@ -159,7 +159,9 @@ class Copies:
             log.error("Rank %d keeps no more copies of the run: %s.", self._world.rank, error)
             self._keeps = False
 
-    def after_saving(self, checkpoint: Path | None, keep: int, keep_every: int, best: int) -> None:
+    def after_saving(
+        self, checkpoint: Path | None, keep: int, keep_every: int, best: int | None
+    ) -> None:
         """Bring the copies up to date. With no `checkpoint`, only their metrics."""
         if not self._are_needed:
             return

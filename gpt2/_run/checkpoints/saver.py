@@ -14,8 +14,9 @@ from typing import Any
 
 from gpt2._formats import checkpoint
 from gpt2._formats.checkpoint import Checkpoint, Manifest, Tensors
-from gpt2._formats.run_folder import RunFolder
+from gpt2._formats.run_folder import Kind, RunFolder
 from gpt2._io import files
+from gpt2._model.lora import is_frozen
 from gpt2._model.model import Model
 from gpt2._model.narrow_matrix import bits_for
 from gpt2._model.spec import random_weights
@@ -23,7 +24,6 @@ from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._ranks.world import World
 from gpt2._run.plan import RunPlan
 from gpt2._tokenizer.tokenizers import ByteTokenizer
-from gpt2._train.freezing import is_frozen
 from gpt2._train.optimizer import Optimizer
 from gpt2.errors import UserError
 
@@ -62,7 +62,7 @@ class Saver:
         self._replica = plan.mesh.data.rank if outer else 0
         self._world = model.mesh.world
         self.saved_step, self._saved_at = 0, time.monotonic()
-        self.best_step = 0  # the checkpoint that --keep-best keeps
+        self.best_step: int | None = None  # the step whose weights are never pruned
         self.others: dict[str, Tensors] = {}  # further arrays to store, by their kind
         self.has_failed = False  # whether the last attempt to save ended in an error
 
@@ -73,21 +73,21 @@ class Saver:
             return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN
         return every > 0 and step // every > self.saved_step // every
 
-    def save(self, folder: RunFolder, manifest: Manifest) -> Path:
+    def save(self, folder: RunFolder, manifest: Manifest, kind: Kind) -> Path:
         """Each rank writes some of the files, and rank 0 completes the checkpoint."""
-        world, settings = self._world, self._plan.settings
-        path = folder.checkpoint_path(manifest.step)
+        world, path = self._world, folder.checkpoint_path(manifest.step, kind)
         self.has_failed = True
         is_shared = sees_folder(world, folder.path)
         with files.writing(path), contextlib.ExitStack() as stack:
             temporary = path
             if world.leads:
                 folder.metrics.sync()
+                files.remove(path)  # a best model that an interrupted start has left
                 temporary = stack.enter_context(files.replacing(path))
                 temporary.mkdir()
             temporary = world.broadcast(temporary)
             own_folder = temporary if is_shared else Path(stack.enter_context(TemporaryDirectory()))
-            written = checkpoint.write_parts(own_folder, self._own_parts())
+            written = checkpoint.write_parts(own_folder, self._own_parts(kind == "best"))
             checksums = self._collect(own_folder, written, is_shared)
             if world.leads:
                 for name, content in self._tokenizer_files.items():
@@ -95,19 +95,19 @@ class Saver:
                 checkpoint.write_manifest(
                     own_folder, manifest, self._plan.tokenizer.name, checksums
                 )
-        if world.leads:
-            folder.prune(settings.keep_checkpoints, settings.keep_every, self.best_step)
         world.meet()  # no rank may exit, and so end the job, before the checkpoint counts
-        self.saved_step, self._saved_at, self.has_failed = manifest.step, time.monotonic(), False
+        self.has_failed = False
+        if kind == "step":
+            self.saved_step, self._saved_at = manifest.step, time.monotonic()
         return path
 
-    def _own_parts(self) -> Iterator[tuple[str, int, Tensors]]:
+    def _own_parts(self, only_weights: bool) -> Iterator[tuple[str, int, Tensors]]:
         """The kind, number and tensors of each file that it is this rank's turn to write.
 
         A file holds one module's weights, or one kind of the optimizer's state for them. Only a few
         are in host memory at a time.
         """
-        if self._world.leads:
+        if self._world.leads and not only_weights:
             yield from ((kind, 0, arrays) for kind, arrays in self.others.items())
         parameters = self._model.parameters
         stored = parameters.trained if self._plan.has_base else parameters.buckets
@@ -126,6 +126,8 @@ class Saver:
                 **(self._outer.state if self._outer else {}),
             }
         for kind, arrays in kinds.items():
+            if only_weights and kind != checkpoint.WEIGHTS:
+                continue
             originals = [b for b in parameters.buckets if b in arrays and not b.is_copy]
             for module, buckets in itertools.groupby(originals, lambda bucket: bucket.module):
                 writer, tensors = next(writers), {}

@@ -8,7 +8,6 @@ before the run begins, so the same settings always give the same bits.
 import contextlib
 import dataclasses
 import math
-import shlex
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +27,7 @@ from gpt2._run.dial import rule
 from gpt2._run.kinds import kind_of_run
 from gpt2._run.plan import RunPlan, open_batches, plan_run
 from gpt2._run.run import Run, StartingPoint
-from gpt2._settings import as_flags, given_in
+from gpt2._settings import as_typed_flags, given_in
 from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -290,4 +289,4 @@ def _command(plan: RunPlan, settings: dict[str, Any]) -> str:
     flags = {
         name: value for name, value in flags.items() if name not in ("out", "resume", "overwrite")
     }
-    return f"python -m gpt2.train {shlex.join(as_flags(flags))}"
+    return f"python -m gpt2.train {as_typed_flags(flags)}"

@@ -1,23 +1,16 @@
-"""Validating a model during its training, and drawing samples from it.
-
-`BestSoFar` follows the validation loss, for `--keep-best` and `--patience`.
-"""
+"""Validating a model during its training, and drawing samples from it."""
 
 import dataclasses
 import itertools
 import logging
-import zlib
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from gpt2._data.batch import IGNORED
 from gpt2._data.source import BatchSource
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals import hellaswag, perplexity
 from gpt2._evals.scorer import Scorer
-from gpt2._formats.metrics import IS_NEW, Record, Validations
+from gpt2._formats.metrics import IS_NEW, Record
 from gpt2._inference.generation import Prompt
 from gpt2._inference.loaded_model import Writer
 from gpt2._model.decoder import Decoder
@@ -80,22 +73,33 @@ class Evaluator:
         is_urgent = np.array([self._monitor._is_urgent()], np.float32)
         return bool(self._run.model.mesh.replica.summed(is_urgent)[0])
 
-    def _measure(self) -> Record | None:
-        """A validation's record, or None if a signal has cut it short."""
-        run, step = self._run, self._run.log.steps_done
-        unread = self._batches.validation_batches(is_last=step == run.settings.steps)
+    def _figures(self, is_last: bool) -> Record | None:
+        run, unread = self._run, self._batches.validation_batches(is_last)
         batches = list(itertools.takewhile(lambda _: not self._monitor._is_urgent(), unread))
         if run.world.any(self._monitor._is_urgent()):
             return None
         figures = run.plan.kind.validate(run.model, run.step.network, batches, self._is_interrupted)
-        record = {"step": step} | figures
+        return {"step": run.log.steps_done} | figures
+
+    def _usual_tokens(self) -> int:
+        own = sum(batch.scored_tokens for batch in self._batches.validation_batches())
+        return int(summed_over_copies(self._run.model, own))
+
+    def _measure(self) -> Record | None:
+        """A validation's record, or None if a signal has cut it short."""
+        run, step = self._run, self._run.log.steps_done
+        record = self._figures(is_last := step == run.settings.steps)
+        if record is None:
+            return None
+        if is_last and self._usual_tokens() != record["val_tokens"]:  # to compare with earlier ones
+            usual = self._figures(is_last=False) or record
+            record |= {"usual_val_loss": usual["val_loss"], "usual_val_tokens": usual["val_tokens"]}
         if step == 0 and "val_accuracy" in record:  # DPO's margins are 0 then, but for rounding
             record["val_accuracy"] = 0.0
         if self._examples and step > 0:
             scorer = Scorer(run.model, run.plan.trained_length, should_stop=self._is_interrupted)
             record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
-        may_be_final = step == run.settings.steps or run.settings.keep_best or run.settings.patience
-        if (answers := run.plan.kind.short_answers) and (step == 0 or may_be_final):
+        if answers := run.plan.kind.short_answers:
             sizes = run.plan.trained_length, run.plan.planner.scored_tokens
             scorer = Scorer(run.model, *sizes, should_stop=self._is_interrupted)
             record["exact_match"] = perplexity.share_of_exact_answers(scorer, answers)
@@ -141,94 +145,3 @@ class Evaluator:
             log.warning("Step %d has no sample: the model's logits are not finite.", step)
             return
         self._monitor.sampled(step, text)
-
-
-def _checksum(run: Run, batches: BatchSource) -> int:
-    """A checksum of the validation rows, whatever their order and the layout of the ranks."""
-    own = 0
-    for batch in batches.validation_batches():
-        for inputs_T, targets_T in zip(batch.inputs_BT, batch.targets_BT, strict=True):
-            if (targets_T != IGNORED).any():  # or else the row is padding
-                own += zlib.crc32(np.concatenate([inputs_T, targets_T]).astype("<i4").data)
-    return int(summed_over_copies(run.model, own))
-
-
-def _as_told_by(settings: dict[str, Any]) -> list[Any]:
-    """The validation data's size and file names, by the settings. Its folder may have moved."""
-    return [settings.get("val_tokens"), *(Path(x).name for x in settings.get("val_data", ()))]
-
-
-class BestSoFar:
-    """Tracks the best validation. All ranks decide alike."""
-
-    def __init__(self, run: Run) -> None:
-        self._run, folder = run, run.output.folder
-        earlier = folder.metrics.validations() if run.world.leads and folder else []
-        self._validations = Validations(run.world.broadcast(earlier))
-        self._before_training = earlier[0] if earlier else {}
-        self.is_out_of_patience = False
-
-    def notice_new_data(self, batches: BatchSource) -> bool:
-        """Whether a resumed run validates on other rows than before, so that no loss compares."""
-        run, before = self._run, self._run.validation_checksum
-        if not run.settings.val_every:
-            return False
-        run.validation_checksum = _checksum(run, batches)
-        is_new = before != run.validation_checksum
-        if before is None:  # format 2 stored no checksum
-            now, then = run.plan.stored_settings(), run.plan.source.settings
-            is_new = _as_told_by(now) != _as_told_by(then) or run.settings.accept_changed_data
-            is_new |= batches.has_other_tokens
-        if not (is_new and self._validations.comparable()):
-            return False
-        log.info(
-            "The validation data has changed, so the comparison of losses starts again at step %d, "
-            "for --keep-best and --patience too.", run.log.steps_done,
-        )  # fmt: skip
-        return True
-
-    def consider(self, record: Record | None) -> bool:
-        """Apply `--patience` and `--keep-best`, after any new validation.
-
-        Returns whether the present step is the best, and so must be saved.
-        """
-        run, validations = self._run, self._validations
-        if record is not None:
-            validations.add(record)
-            if record["step"] == 0:
-                self._before_training = record
-        if run.settings.patience:
-            self.is_out_of_patience = validations.since_best >= run.settings.patience
-        if run.settings.keep_best:
-            run.saver.best_step = validations.best_step
-        return run.settings.keep_best and validations.best_step == run.log.steps_done
-
-    def report(self) -> None:
-        """After a finished run, say why it ended early, or that an earlier step was better."""
-        settings, ranked = self._run.settings, self._validations.best_first()
-        if self.is_out_of_patience:
-            log.info("The run ends here: --patience %d has run out.", settings.patience)
-        if not ranked:
-            return
-        best, last = ranked[0], self._validations.comparable()[-1]
-        if not last["val_loss"] <= best["val_loss"]:
-            remedy = "--keep-best would have kept that model"
-            if settings.keep_best:
-                remedy = "--model with this run's folder uses that checkpoint"
-            log.warning(
-                "The validation loss was best at step %d, at %.4f, and had risen to %.4f by step "
-                "%d. %s.", best["step"], best["val_loss"], last["val_loss"], last["step"], remedy,
-            )  # fmt: skip
-        self._report_exact_match(best if settings.keep_best else self._validations.records[-1])
-
-    def _report_exact_match(self, kept: Record) -> None:
-        """Give the figure of the model that `--model` now means, and that from before training."""
-        if "exact_match" not in kept:
-            return
-        text, first = (
-            f"{kept['exact_match']:.1%} after step {kept['step']:,}",
-            self._before_training,
-        )
-        if first.get("step") == 0 and first.get("val_examples") == kept["val_examples"]:
-            text = f"{first['exact_match']:.1%} before training, and {text}"
-        log.info("Exact match on %d held-out examples: %s.", kept["val_examples"], text)

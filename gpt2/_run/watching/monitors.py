@@ -1,10 +1,12 @@
-"""Several monitors as one, and those that write a run's metrics in other programs' formats.
+"""Several monitors as one, that for signals, and those that log in other programs' formats.
 
 Each such log is written anew from metrics.jsonl when a run resumes, so it too holds each step once.
 """
 
 import contextlib
 import math
+import signal
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -66,6 +68,37 @@ class Monitors(Monitor):
 
     def _is_urgent(self) -> bool:
         return any(monitor._is_urgent() for monitor in self._monitors)
+
+
+class Signals(Monitor):
+    """Ctrl-C or a signal to stop ends the run after this step. A second Ctrl-C ends it at once."""
+
+    def __init__(self, *names: str) -> None:
+        self._names, self.number = names, 0
+        self._before: dict[signal.Signals, Any] = {}
+
+    def started(self, start: Start) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for name in self._names:
+            number = getattr(signal, name, None)
+            if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
+                self._before[number] = signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == self.number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.number = self.number or number
+
+    def should_stop(self) -> bool:
+        return self.number != 0
+
+    def _is_urgent(self) -> bool:
+        return self.should_stop()
+
+    def close(self) -> None:
+        while self._before:
+            signal.signal(*self._before.popitem())
 
 
 class TensorBoardLog(Monitor):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.files.locations import counted
+from gpt2._model.lora import is_frozen
 from gpt2._model.transformer import Transformer, flops_per_token, parameter_count
 from gpt2._parallel.drivers import model_for
 from gpt2._parallel.traffic import outer_traffic, traffic
 from gpt2._run import duration
 from gpt2._run.plan import RunPlan
-from gpt2._train.freezing import is_frozen
 from gpt2._train.optimizer import muon_factor, parameter_groups
 
 _RULE_NAMES = {"adamw": "AdamW", "lamb": "LAMB", "muon": "Muon and AdamW"}

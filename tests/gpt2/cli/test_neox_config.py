@@ -217,3 +217,8 @@ def test_forge_mat_shrunk_by_flags_trains_on_a_dataset_that_forge_wrote():
     assert train.main(["--config", *files, *flags.split(), str(data)]) == 0
     losses = read_metrics(Path("checkpoints"), "val_loss")
     assert losses[30] < losses[0] - 1
+
+
+def test_a_deeply_nested_file_is_refused_at_its_twentieth_level():
+    with pytest.raises(UserError, match="nested past the limit of 20 levels"):
+        _config(extra="a: " + "[" * 50_000)

@@ -17,6 +17,7 @@ from tests.gpt2.builders import random_rows
 from tests.gpt2.data.builders import write
 from tests.gpt2.formats.builders import open_model, saved_model, update_json
 from tests.gpt2.tokenizer.builders import (
+    like_llama_2,
     trained_bpe,
 )
 
@@ -91,3 +92,19 @@ def test_what_we_would_compute_in_another_way_is_refused_by_its_key(change):
     update_json("config.json", **change)
     with pytest.raises(UserError, match=r"rope_type = (linear|dynamic)|is_causal = False"):
         open_model("./model")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "ministral"])
+def test_the_class_of_a_tokenizer_counts_where_it_does_for_transformers(model_type):
+    from tokenizers import pre_tokenizers
+    from transformers import AutoTokenizer
+
+    saved_model()
+    made = like_llama_2()
+    made.normalizer = None
+    made.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    made.save("model/tokenizer.json")
+    update_json("tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=True)
+    update_json("config.json", model_type=model_type)
+    theirs = AutoTokenizer.from_pretrained("model").encode("a</s>the", add_special_tokens=False)
+    assert open_model("./model").tokenizer.encode("a</s>the").tolist() == theirs

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpt2 import sample
@@ -160,8 +162,42 @@ def test_a_class_that_transformers_gets_wrong_is_named_once_and_only_by_an_expor
 
 def test_a_temperature_counts_only_with_do_sample_and_what_is_ignored_is_named(caplog):
     saved_llama()
-    update_json("generation_config.json", temperature=0.25, repetition_penalty=1.5, min_p=0.1)
+    update_json("generation_config.json", temperature=0.25, repetition_penalty=1.5, typical_p=0.1)
     with caplog.at_level("INFO"):
         config = Sampler("./model", kernels="numpy").config()
     assert config.temperature != 0.25 and config.repetition_penalty == 1.5
-    assert "Ignoring the min_p" in caplog.text
+    assert "Ignoring the typical_p" in caplog.text
+
+
+@given(
+    stored=st.fixed_dictionaries(
+        {},
+        optional=dict(
+            temperature=st.sampled_from([0.5, 2.0]),
+            top_k=st.sampled_from([0, 7]),
+            top_p=st.sampled_from([0.3, 0.9]),
+            min_p=st.sampled_from([0.05, 0.5, 1.0]),
+        ),
+    )
+)
+def test_a_generation_config_leaves_the_tokens_that_it_leaves_in_transformers(stored):
+    from transformers import AutoModelForCausalLM
+
+    _, words = saved_llama()
+    update_json("generation_config.json", do_sample=True, **stored)
+    ids = words.encode("the otter", return_tensors="pt")
+    options = dict(max_new_tokens=1, output_scores=True, return_dict_in_generate=True)
+    scores = AutoModelForCausalLM.from_pretrained("model").generate(ids, **options).scores
+    theirs = scores[0][0].softmax(0).numpy()
+    sampler = Sampler("./model", kernels="numpy")
+    decoder = Decoder(sampler._model.model, 500, 8)
+    decoder.start([ids[0].tolist()] * 500)
+    drawn = decoder.draw(np.linspace(0.001, 0.999, 500), sampler.config())
+    assert theirs[drawn].all()
+    np.testing.assert_allclose(np.bincount(drawn, minlength=len(theirs)) / 500, theirs, atol=0.003)
+
+
+def test_a_generation_configs_stop_strings_end_a_sample():
+    saved_llama()
+    update_json("generation_config.json", stop_strings=["e"])
+    assert Sampler("./model", kernels="numpy").config().stop == ("e",)

@@ -9,16 +9,19 @@ import pytest
 import torch
 
 from gpt2 import export
+from gpt2.evaluation import evaluate
 from tests import machine
 from tests.gpt2.builders import (
     BYTES,
     llmc_header,
+    read_metrics,
     run,
     weights_of,
     write_huggingface,
     write_llmc,
     write_tokenizer,
 )
+from tests.gpt2.data.builders import write
 from tests.gpt2.formats.builders import logits_of_source, open_model
 from tests.gpt2.tokenizer.builders import open_tokenizer
 from tests.internals import huggingface
@@ -50,7 +53,7 @@ def test_transformers_loads_a_run_and_gives_our_tokens_and_logits(tokenizer):
     from transformers import GPT2Tokenizer
 
     GPT2Tokenizer.from_pretrained(write_tokenizer(Path("words"))).save_pretrained("saved")
-    run(f"--steps 20 --lr 0.03 --val-every 0 --tokenizer {tokenizer} --out run")
+    run(f"--steps 20 --lr 0.03 --context 64 --seq-len 64 --tokenizer {tokenizer} --out run")
     assert _export("--model run --out hf") == 0
     _assert_transformers_agrees("run", "hf")
     np.testing.assert_equal(weights_of("hf"), weights_of("run"))
@@ -102,7 +105,7 @@ def test_files_that_llmc_wrote_come_back_byte_for_byte(name, dtype):
 
 
 def test_bfloat16_is_rounded_as_torch_rounds():
-    run("--steps 1 --val-every 0 --out run")
+    run("--steps 1 --val-every 0 --context 16 --out run")
     _export("--model run --dtype bfloat16 --out model.bin")
     for name, values in weights_of("run").items():
         expected = torch.tensor(values).bfloat16().float().numpy()
@@ -138,3 +141,29 @@ def test_bad_input_exits_2_and_writes_nothing(capsys, flags, message):
     assert _export(flags) == 2
     assert re.search(message, capsys.readouterr().err)
     assert sorted(os.listdir()) == before
+
+
+@pytest.mark.parametrize("flags", ["", "--architecture llama --biases qkv --new-tokenizer 300"])
+def test_an_export_has_only_the_trained_positions_and_keeps_our_ids(flags):
+    from transformers import AutoConfig, AutoTokenizer
+
+    assert run(f"--steps 1 {flags} --out run") == _export("--model run --out hf") == 0
+    words, text = AutoTokenizer.from_pretrained("hf"), "In 1999 (2024):\n\nthe otter"
+    assert AutoConfig.from_pretrained("hf").max_position_embeddings == words.model_max_length == 16
+    assert words.encode(text) == open_model("./run").tokenizer.encode(text).tolist()
+    scores = [evaluate(Path(name), data=write("a.txt", TEXT)) for name in ("run", "hf")]
+    assert scores[0]["data"] == pytest.approx(scores[1]["data"])
+
+
+@pytest.mark.parametrize("flags", ["--lora-rank 2", "--freeze h.0 wte"])
+def test_a_run_on_a_rounded_base_and_its_export_score_as_the_run_did(flags):
+    write("a.txt", TEXT * 30)
+    base = f"--model {write_huggingface(Path('model'), model=BYTES)} --kernels numpy --seq-len 16"
+    data = "--data a.txt --val-data a.txt --steps 5 --lr 0.01"
+    assert run(f"{data} {flags} --frozen-dtype int4 --out run", base=base) == 0
+    assert _export("--model run --out hf") == 0
+    reported = read_metrics(Path("run"), "val_loss")[5]
+    for name in ("run", "hf"):
+        loss = evaluate(Path(name), data="a.txt", seq_len=16)["data"]["loss"]
+        assert loss == pytest.approx(reported, rel=1e-5)
+    assert _export("--model run --format peft --out peft") == 2

@@ -117,12 +117,13 @@ def test_no_run_begins_in_a_models_folder(flags, capsys):
     assert sorted(os.listdir("model")) == ["config.json", "model.safetensors"]
 
 
-def test_a_run_that_is_in_a_models_folder_already_resumes_and_is_pointed_to(caplog):
+def test_a_run_that_is_in_a_models_folder_already_resumes_and_is_pointed_to():
     assert run("--steps 1 --out run") == 0
     write_huggingface(Path("run"), model=BYTES)
     assert run("--resume --steps 2 --out run", base="") == 0
-    assert open_model("./run").config == BYTES
-    assert f"pass --model {Path('run/checkpoints/step_00000002')}" in caplog.text
+    with pytest.raises(UserError, match=r"pass --model run.checkpoints.step_00000002 for the"):
+        open_model("./run")
+    assert open_model("run/config.json").config == BYTES
 
 
 def test_a_killed_export_does_not_block_the_next():
@@ -132,7 +133,7 @@ def test_a_killed_export_does_not_block_the_next():
 
 
 def test_a_notebooks_cell_may_run_again_and_hears_of_it_in_pythons_words(capsys):
-    settings = dict(kernels="numpy", n_layer=1, n_embd=16, seq_len=16, sample_every=0, out="run")
+    settings = dict(kernels="numpy", n_layer=1, n_embd=16, context=16, sample_every=0, out="run")
     train(TrainConfig(**settings, steps=3))
     Path("run/notes.txt").write_text("mine")
     with pytest.raises(UserError, match="add resume=True to continue it or overwrite=True"):
@@ -154,7 +155,7 @@ def test_a_notebooks_cell_may_run_again_and_hears_of_it_in_pythons_words(capsys)
 
 
 def test_nothing_overwrites_the_weights_that_it_reads(capsys):
-    assert run("--steps 1 --out run", base=SMALL_RUN) == 0
+    assert run("--steps 1 --context 16 --out run", base=SMALL_RUN) == 0
     assert run("--model ./run --overwrite --out run", base=_TUNE) == 2
     assert "would delete ./run" in capsys.readouterr().err
     export("./run", "hf")

@@ -253,7 +253,7 @@ def test_llama_cpp_gives_the_ids_of_a_tokenizer_like_llama_2s(legacy, start):
         text, expected = _TEXT, [1, *ours.encode(_TEXT)]
         if start is not None:
             text = post("apply-template", messages=messages)["prompt"]
-            expected = [1] * (not start) + ChatFormat(ours).prompt_ids(messages)
+            expected = ChatFormat(ours).prompt_ids(messages)
         assert post("tokenize", content=text, add_special=True)["tokens"] == expected
 
 
@@ -280,17 +280,18 @@ def test_a_base_model_tuned_by_lora_stops_in_llama_cpp_where_it_does_in_chat():
 def test_llama_cpp_writes_our_greedy_answer_under_a_tokenizer_like_gemmas(name):
     words = like_gemma("words")
     _saved(MODELS[name] | dict(vocab_size=len(words) - 1), "./words")
-    flags = f"--data {kite_answers()} --lora-rank 8 --lora-targets all --lr 0.02 --steps 60"
+    data = kite_answers(answer="blue    kite")
+    flags = f"--data {data} --lora-rank 8 --lora-targets all --lr 0.02 --steps 60"
     assert run(flags, base="--kernels numpy --model ./model --out run") == 0
     assert export.main(["--model", "./run", "--out", "model.gguf"]) == 0
-    messages = [{"role": "user", "content": "the otter"}]
+    messages = [{"role": "user", "content": "the    otter"}]
     with _llama_cpp() as post:
         prompt = post("apply-template", messages=messages)["prompt"]
         ids = post("tokenize", content=prompt, add_special=True)["tokens"]
         reply = post("v1/chat/completions", messages=messages, temperature=0, max_tokens=12)
     assert ids == words.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    ours = Chat("./run").reply("the otter", SampleConfig(temperature=0))
-    assert reply["choices"][0]["message"]["content"] == ours == "blue kite"
+    ours = Chat("./run").reply("the    otter", SampleConfig(temperature=0))
+    assert reply["choices"][0]["message"]["content"] == ours == "blue    kite"
 
 
 @pytest.mark.slow

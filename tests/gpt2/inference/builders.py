@@ -66,6 +66,6 @@ def write_records(records, name="data.jsonl"):
     return name
 
 
-def kite_answers(count=40):
-    """A file of questions that all have the answer "blue kite"."""
-    return write_records({"prompt": x[:20], "completion": "blue kite"} for x in LINES[:count])
+def kite_answers(count=40, answer="blue kite"):
+    """A file of questions that all have one answer."""
+    return write_records({"prompt": x[:20], "completion": answer} for x in LINES[:count])

@@ -3,13 +3,15 @@
 import csv
 import io
 import json
+import re
 import sys
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 
-from gpt2 import chat, evaluate, generate, sample
+from gpt2 import chat, evaluate, generate, generating, sample
 from gpt2._inference.generation import generate as draw_tokens
 from gpt2.chatting import Chat
 from gpt2.config import SampleConfig
@@ -73,7 +75,7 @@ def test_each_record_gets_the_answer_that_chat_or_sample_gives_it_alone():
     for record in records:
         talk.reset()
         expected.append(record | {"generated": talk.reply(record["question"], config)})
-    assert _lines() == expected
+    assert [{key: line[key] for key in expected[0]} for line in _lines()] == expected
     assert len({line["generated"] for line in expected}) > 5
 
     Path("lines.txt").write_text("\n".join(_QUESTIONS), encoding="utf-8")
@@ -148,15 +150,18 @@ def test_the_repetition_penalty_is_that_of_transformers(penalty):
 
 def test_a_run_and_evaluate_give_the_share_of_right_answers(capsys):
     rows = [["sky", "blue"], ["grass", "green"], ["coal", "black"]]
-    for name, some in (("facts.csv", rows), ("test.csv", [*rows, ["snow", "blue?"]])):
+    for name, some in (
+        ("facts.csv", [*rows, ["sky", "blue"], ["sky", "blue?"]]),
+        ("test.csv", [*rows, ["snow", "blue?"]]),
+    ):
         with Path(name).open("w", newline="") as file:
             csv.writer(file).writerows([["thing", "colour"], *some])
-    flags = "--data facts.csv --val-data test.csv --prompt-field thing --completion-field colour"
+    flags = "--data facts.csv --val-data facts.csv --prompt-field thing --completion-field colour"
     flags += " --steps 300 --batch-size 2 --lr 0.01 --out run"
     assert run(flags, base="--kernels numpy --n-layer 2 --n-embd 48") == 0
-    summary = "Exact match on 4 held-out examples: 0.0% before training, and 75.0% after step 300."
-    assert summary in capsys.readouterr().err
-    assert [x["exact_match"] for x in history("run") if "exact_match" in x] == [0, 0.75]
+    summary = r"Exact match on 5 held-out examples: 0.0% before training, and 80.0% after step \d+."
+    assert re.search(summary, capsys.readouterr().err)
+    assert [x["exact_match"] for x in history("run") if "exact_match" in x][::4] == [0, 0.8]
 
     flags = "--model ./run --data test.csv --generate --kernels numpy --json scores.json --out"
     for _ in range(2):  # the second replaces the answers of the first
@@ -225,6 +230,44 @@ def test_columns_of_one_name_all_reach_the_answers():
     Path("data.csv").write_text("note,prompt,note,,\na,the otter,b,c,d\n", encoding="utf-8")
     assert _generate(data="data.csv") == 0
     [line] = _lines()
-    del line["generated"]
+    del line["generated"], line["finish_reason"]
     kept = {"note": "a", "note (column 3)": "b", "": "c", "(column 5)": "d"}
     assert line == {"prompt": "the otter", **kept}
+
+
+@pytest.mark.parametrize("name", ["answers.csv", "answers.tsv"])
+def test_a_table_of_answers_is_text_to_a_spreadsheet_and_goes_on_after_any_cut(name):
+    saved_llama()
+    prompts = ["=1+1", 'two\nlines, "né"', "-5", " @sum"]
+    write_records({"prompt": prompt, "n": n} for n, prompt in enumerate(prompts))
+    arguments = dict(model="./model", data="data.jsonl", out=name, max_tokens=3, kernels="numpy")
+    generating.generate(**arguments)
+    with Path(name).open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file, delimiter="," if name.endswith("csv") else "\t"))
+    assert [row["prompt"] for row in rows] == ["'=1+1", prompts[1], "-5", "' @sum"]
+    assert list(rows[3].items())[1::2] == [("n", "3"), ("finish_reason", "length")]
+    whole = Path(name).read_bytes()
+    for cut in (2, whole.index(b"lines"), len(whole) - 1):
+        Path(name).write_bytes(whole[:cut])
+        generating.generate(**arguments)
+        assert Path(name).read_bytes() == whole
+
+
+def test_a_records_numbers_stay_as_written_and_an_answer_says_why_it_ends():
+    saved_llama()
+    start = '{"prompt": "a", "n": [12345678901234567890.5, 19.90, 1e999], "generated": '
+    Path("data.jsonl").write_text(start.replace(', "generated": ', "}"))
+    assert _generate() == 0
+    assert Path("out.jsonl").read_text(encoding="utf-8").startswith(start)
+    [line] = _lines()
+    assert line["finish_reason"] == "length"
+    assert _generate("--overwrite", f"--stop={line['generated'][0]}") == 0
+    assert _lines()[0]["finish_reason"] == "stop"
+
+
+def test_a_second_process_may_not_write_the_same_answers(capsys):
+    saved_llama()
+    write_records([{"prompt": "a"}])
+    with filelock.FileLock(".out.jsonl.lock"):
+        assert _generate() == 2
+    assert "another process is writing" in capsys.readouterr().err

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gpt2 import chat
+from gpt2._data.chat.chat_format import ChatFormat
 from gpt2.chatting import Chat
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
@@ -90,3 +91,15 @@ def test_smollm2_answers_as_in_transformers():
         )
         ids = theirs.generate(**inputs, max_new_tokens=14, do_sample=False)[0]
         assert answer == words.decode(ids[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def test_a_long_chat_renders_little_of_what_no_longer_fits(monkeypatch):
+    talk, lengths, prompt_ids = Chat(chat_model(), kernels="numpy"), [], ChatFormat.prompt_ids
+    monkeypatch.setattr(
+        ChatFormat,
+        "prompt_ids",
+        lambda x, turns: lengths.append(len(turns)) or prompt_ids(x, turns),
+    )
+    talk.messages = [{"role": role, "content": "the"} for role in ("user", "assistant")] * 400
+    talk.reply("the", SampleConfig(max_tokens=1))
+    assert sum(lengths) < 2 * 800 and lengths[-1] > 2

@@ -115,7 +115,7 @@ _TUNE = "--kernels numpy --steps 6 --checkpoint-every 3 --lr 0.03 --sample-every
         "--n-layer 1 --n-embd 32 --lora-rank 2 --frozen-dtype int8",
     ],
 )
-def test_it_resumes_bit_for_bit_and_exports_the_original_weights(flags):
+def test_it_resumes_bit_for_bit_and_exports_the_weights_that_it_trained_on(flags):
     write_huggingface(Path("base"), model=BYTES)
     assert run(f"{flags} --seq-len 16 --out whole", base=_TUNE) == 0
     shutil.copytree("whole", "parts")
@@ -128,10 +128,12 @@ def test_it_resumes_bit_for_bit_and_exports_the_original_weights(flags):
     export("./parts", "exported")
     ours, plain = weights_of("exported"), weights_of("plain")
     for name in ("wte.weight", "h.0.mlp.c_fc.weight"):
-        np.testing.assert_array_equal(ours[name], plain[name])
+        # Only bf16 holds these weights exactly.
+        assert np.array_equal(ours[name], plain[name]) == ("bfloat16" in flags)
+        np.testing.assert_allclose(ours[name], plain[name], atol=np.abs(plain[name]).max() / 8)
 
 
-def test_scoring_with_the_flag_gives_the_loss_that_training_saw():
+def test_scoring_with_or_without_the_flag_gives_the_loss_that_training_saw():
     write_huggingface(Path("base"), model=dataclasses.replace(BYTES, context=128))
     flags = f"--model ./base --lora-rank 2 --frozen-dtype int4 --data {kite_answers()} --out run"
     assert run(f"{flags} --val-data data.jsonl", base=_TUNE) == 0
@@ -140,7 +142,7 @@ def test_scoring_with_the_flag_gives_the_loss_that_training_saw():
         evaluate("./run", data="data.jsonl", kernels="numpy", frozen_dtype=x)["data"]["loss"]
         for x in ("int4", None)
     ]
-    assert losses[0] == pytest.approx(seen, abs=1e-5) != losses[1]
+    assert losses == pytest.approx([seen, seen], abs=1e-5)
     assert Sampler("./run", kernels="numpy", frozen_dtype="int8").complete("a") != [""]
     with pytest.raises(UserError, match="one of bfloat16, int8, int4"):
         Sampler("./run", frozen_dtype="nf4")

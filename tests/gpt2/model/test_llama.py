@@ -106,8 +106,8 @@ def test_the_triton_kernels_match(kind, name):
         "--biases qkv --rotary-fraction 0.5",
     ],
 )
-def test_transformers_loads_what_we_trained(flags, capsys):
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+def test_transformers_loads_what_we_trained(flags):
+    from transformers import AutoTokenizer
 
     assert run(f"{flags} --steps 10 --lr 0.01 --out run") == 0
     assert run(f"{flags} --steps 12 --lr 0.01 --out run --resume") == 0
@@ -116,9 +116,7 @@ def test_transformers_loads_what_we_trained(flags, capsys):
     ours = logits_of(model_on(ON_NUMPY[1].values[0], source.config, source.weights()), rows)
     assert_close(ours, _loaded("hf")(torch.tensor(rows)).logits.detach(), "float32")
     text = "cafe\u0301  1234 東京"  # Qwen's own tokenizer would join the accent to its letter
-    is_warned = "Load it with PreTrainedTokenizerFast" in capsys.readouterr().err
-    assert is_warned == ("llama --biases qkv" in flags)
-    words = (PreTrainedTokenizerFast if is_warned else AutoTokenizer).from_pretrained("hf")
+    words = AutoTokenizer.from_pretrained("hf")
     assert words.encode(text) == list(text.encode())
 
 

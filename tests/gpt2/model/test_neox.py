@@ -102,7 +102,7 @@ def test_a_tied_or_untied_head_goes_with_either_residual(tied, recompute):
 def test_transformers_loads_what_we_trained(flags):
     from transformers import AutoModelForCausalLM
 
-    assert run(f"{flags} --steps 15 --lr 0.03 --out run") == 0
+    assert run(f"{flags} --steps 15 --lr 0.03 --context 16 --out run") == 0
     assert export.main(["--model", "run", "--out", "hf"]) == 0
     theirs, report = AutoModelForCausalLM.from_pretrained("hf", output_loading_info=True)
     source, rows = open_model("run"), random_rows(2, 16, 257)

@@ -117,10 +117,12 @@ def test_it_generates_from_the_weights_of_the_moment(settings):
         for seed in range(9):
             trainer.step(random_rows(2, 7, vocab_size=3, seed=seed) + ord("x"))
         after = trainer.generate(prompts, temperature=0, max_tokens=5)
-        drawn = trainer.generate([[1, 2]], num_samples=3, max_tokens=5)
-        assert drawn == trainer.generate([[1, 2]] * 3, max_tokens=5) and drawn[0] != drawn[1]
+        drawn = trainer.generate([[1, 2]], num_samples=3, max_tokens=5, seed=1)
+        assert (
+            drawn == trainer.generate([[1, 2]] * 3, max_tokens=5, seed=1) and drawn[0] != drawn[1]
+        )
         trainer.step(random_rows(2, 7), lr=0)
-        assert drawn != trainer.generate([[1, 2]] * 3, max_tokens=5)
+        assert drawn != trainer.generate([[1, 2]] * 3, max_tokens=5, seed=1)
         last = trainer.generate(prompts, temperature=0, max_tokens=5)
         sampler = Sampler(trainer.save(), kernels="numpy")
     assert before != after

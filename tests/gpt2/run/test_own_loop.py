@@ -172,3 +172,12 @@ def test_the_example_learns_to_sort():
     example = machine.ROOT / "examples/own_loop.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     assert int(re.search(r"(\d+)% of 200", done.stdout)[1]) >= 95
+
+
+def test_each_call_between_two_steps_draws_anew_and_a_second_run_draws_the_same():
+    def draws(**settings):
+        with Trainer(TrainConfig(seq_len=16, n_layer=1, kernels="numpy")) as trainer:
+            return [trainer.generate("47+38=", max_tokens=8, **settings)[0] for _ in range(8)]
+
+    assert len(set(draws())) == 8 and draws() == draws()
+    assert len(set(draws(seed=1))) == 1

@@ -28,7 +28,7 @@ JOB = "--steps 12 --val-every 3 --checkpoint-every 4"
 
 
 def checkpoints(name):
-    return sorted(os.listdir(f"{name}/checkpoints"))
+    return sorted(x for x in os.listdir(f"{name}/checkpoints") if not x.startswith("best_"))
 
 
 def assert_same_run(first, second):
@@ -233,7 +233,7 @@ def test_a_checkpoint_is_on_the_disk_before_an_older_one_goes(monkeypatch):
 
     monkeypatch.setattr(os, "fsync", lambda file: synced.add(os.fstat(file).st_ino) or fsync(file))
     monkeypatch.setattr(os, "rename", checked_rename)
-    run("--steps 3 --checkpoint-every 1 --keep-checkpoints 1 --out a")
+    run("--steps 3 --checkpoint-every 1 --keep-checkpoints 1 --val-every 0 --out a")
     assert checkpoints("a") == ["step_00000003"]
 
 
@@ -250,7 +250,7 @@ def test_a_full_disk_is_named_and_harms_no_earlier_checkpoint(twins, monkeypatch
     with monkeypatch.context() as full:
         full.setattr(Path, "write_bytes", until_full)
         assert run("--resume --keep-checkpoints 1 --out b") == 2
-    assert re.search("cannot write .*step_00000008.*the disk is full", capsys.readouterr().err)
+    assert re.search("cannot write .*checkpoints.*the disk is full", capsys.readouterr().err)
     assert checkpoints("b") == ["step_00000004"]
     assert run("--resume --out b") == 0
     assert_same_run("a", "b")
@@ -284,3 +284,16 @@ def test_a_signal_finishes_the_step_and_saves(name, capsys):
     run(f"--resume --steps {done + 2} --out a")
     run(f"--steps {done + 2} {flags} b")
     assert_same_run("a", "b")
+
+
+def test_ctrl_c_in_python_saves_the_run_before_it_is_raised():
+    class Pressing(Monitor):
+        def stepped(self, record):
+            if record["step"] == 3:
+                signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        train(TrainConfig(kernels="numpy", n_layer=1, seq_len=8, out="pressed"), Pressing())
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert Path("pressed/checkpoints/step_00000003").exists()

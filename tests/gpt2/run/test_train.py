@@ -74,7 +74,7 @@ def test_a_run_repeats_bit_for_bit_however_often_it_is_watched(tmp_path):
 def test_saved_settings_repeat_the_run(tmp_path):
     run("--steps 3 --batch-size auto --total-batch-size 64 --out a")
     settings = json.loads((tmp_path / "a/settings.json").read_text())
-    assert settings.pop("format_version") == 3 and settings.pop("automatic") == ["dtype"]
+    assert settings.pop("format_version") == 4 and settings.pop("automatic") == ["dtype"]
     assert settings["batch_size"] == 4
     assert train_api(TrainConfig(**settings | {"out": "b"})).losses == metric(tmp_path, "a")
 
@@ -124,7 +124,7 @@ def test_a_run_folder_is_a_model_with_its_tokenizer(tmp_path):
         ("--memory-limit 0.1", "needs 0.4. GB of memory.*smaller --model"),
         ("--n-layer 1000000000", "--n-layer must be at most"),
         ("--batch-size 1000000000000", "--batch-size"),
-        ("--out short.txt/run", "cannot create"),
+        ("--out short.txt/run", "cannot write"),
         ("--step 3", "unrecognized arguments"),
     ],
 )
@@ -154,13 +154,13 @@ def test_divergence_exits_1_and_leaves_the_last_good_checkpoint(tmp_path, capsys
     assert run(f"{flags} --out a") == 1
     assert "training diverged" in capsys.readouterr().err
     assert metric(tmp_path, "a", "grad_norm")[1:] == [None] * 5
-    assert os.listdir(tmp_path / "a/checkpoints") == ["step_00000001"]
+    assert sorted(os.listdir(tmp_path / "a/checkpoints")) == ["best_00000000", "step_00000001"]
 
 
 def test_weights_that_are_not_finite_are_never_saved(tmp_path, capsys):
     assert run("--steps 1 --lr 1e300 --out a") == 1
     assert "no longer finite, and was not saved" in capsys.readouterr().err
-    assert os.listdir(tmp_path / "a/checkpoints") == []
+    assert os.listdir(tmp_path / "a/checkpoints") == ["best_00000000"]
 
 
 def test_a_config_file_sets_options_and_flags_override_it(tmp_path):

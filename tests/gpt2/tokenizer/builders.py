@@ -51,14 +51,16 @@ def like_llama_2():
 
 def like_gemma(folder):
     """Saves, and returns, a tokenizer of Gemma's class with a template in its style."""
-    from transformers import GemmaTokenizer
+    from transformers import AddedToken, GemmaTokenizer
 
-    turns = ["<start_of_turn>", "<end_of_turn>"]
+    turns, runs = ["<start_of_turn>", "<end_of_turn>"], ["▁" * count for count in (2, 3, 4)]
     model = json.loads(like_llama_2().to_str())["model"]
     names = {"<s>": "<bos>", "</s>": "<eos>"}
     vocab = {names.get(token, token): number for token, number in model["vocab"].items()}
-    vocab |= {x: len(vocab) + n for n, x in enumerate(["<pad>", "<mask>", *turns])}
-    words = GemmaTokenizer(vocab, list(map(tuple, model["merges"])), add_bos_token=True)
+    vocab |= {x: len(vocab) + n for n, x in enumerate(["<pad>", "<mask>", *turns, *runs])}
+    merges = [(run[:cut], run[cut:]) for run in runs for cut in range(1, len(run))]
+    words = GemmaTokenizer(vocab, merges + list(map(tuple, model["merges"])), add_bos_token=True)
+    words.add_tokens([AddedToken(run, normalized=False) for run in runs])
     words.add_special_tokens({"additional_special_tokens": turns})
     words.add_tokens(["<image_soft_token>"], special_tokens=True)
     words.init_kwargs["image_token"] = "<image_soft_token>"

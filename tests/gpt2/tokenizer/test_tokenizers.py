@@ -16,6 +16,7 @@ from tests.gpt2.tokenizer.builders import (
     ByteTokenizer,
     TextStream,
     encode_prompt,
+    like_llama_2,
     open_tokenizer,
     trained_bpe,
 )
@@ -50,10 +51,12 @@ def test_a_vocab_json_with_special_tokens_of_its_own_opens(special):
     assert ours.decode([ours.end_of_text]) in ("<|endoftext|>", "</s>")
 
 
-def test_the_end_marker_in_a_prompt_stays_text_with_a_notice(caplog):
+def test_a_prompt_may_spell_out_its_end_and_start_tokens():
     trained_bpe().save("tokenizer.json")
-    assert 0 not in encode_prompt(open_tokenizer("tokenizer.json"), "the<|endoftext|>")
-    assert "spells out <|endoftext|>" in caplog.text
+    assert encode_prompt(open_tokenizer("tokenizer.json"), "the<|endoftext|>")[1:] == [0]
+    like_llama_2().save("tokenizer.json")
+    words = open_tokenizer("tokenizer.json")
+    assert encode_prompt(words, "<s>the").count(*words.start_ids) == 1
 
 
 def test_a_byte_fallback_tokenizer_streams_whole_characters():
@@ -79,4 +82,4 @@ def test_characters_print_whole(text, junk):
 def test_a_file_that_is_not_utf_8_is_refused(name):
     files = TokenizerFiles("words", {**ByteTokenizer().files(), name: "café".encode("cp1252")})
     with pytest.raises(UserError, match=f"the {name} of words is not UTF-8 at byte 3"):
-        _ = files.vocab_and_merges, files.chat_template
+        _ = files.vocab_and_merges, files.chat_templates

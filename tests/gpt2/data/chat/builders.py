@@ -11,7 +11,7 @@ def marked_examples(name, tokenizer="byte", **reading):
     opened = open_tokenizer(tokenizer)
     with opener_of(**reading) as opener:
         assert kind_of([name], opener) == "examples"
-        examples = ExampleReader(opener, opened, 999).read([name]).training
+        examples = ExampleReader(opener, opened).read([name]).training
     texts = []
     for example in examples:
         pieces = [opened.decode([token]) for token in example.ids.tolist()]

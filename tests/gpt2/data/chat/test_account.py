@@ -55,7 +55,7 @@ def test_reasoning_that_a_template_cuts_from_earlier_answers_is_learnt_apart(cap
         "<s>user:a</s><s>assistant:[<think>b</think>c</s>]",
         "<s>user:a</s><s>assistant:c</s><s>user:d</s><s>assistant:[<think>e</think>f</s>]",
     ]
-    assert "each is learnt in an example that ends with it: 1 of 1 record" in caplog.text
+    assert not caplog.text
 
 
 def test_reasoning_that_a_template_always_cuts_is_learnt_after_its_prompt():
@@ -121,7 +121,7 @@ def test_an_answers_own_special_token_is_one_id_and_others_are_named(caplog):
     (text,) = _under("{{ m.content }}", {"messages": _chat("a", "<own>")})
     assert not caplog.text
     assert text.endswith("[<own></s>]")
-    _under("{{ m.content }}", {"messages": _chat("<own>", "b</s>")})
+    _under("{{ m.content }}", {"messages": _chat("<own>", "b</s>c")})
     assert "spells out <own>, which stays text" in caplog.text
     assert "spells out </s>, which stays text" in caplog.text
 
@@ -186,13 +186,12 @@ def test_a_table_that_cannot_be_read_as_meant_is_refused(rows, cause):
         marked_examples(_table(*rows))
 
 
-def test_a_table_that_trains_as_text_names_its_other_columns_or_the_flags_to_pass(caplog):
+def test_a_table_that_trains_as_text_names_its_other_columns(caplog):
     tokens_of(_table(["text", "label"], ["fine", "1"]))
     assert 'Only the "text" of data.csv is read, and not its "label".' in caplog.text
     tokens_of(write_records([{"text": "fine", "stars": math.pi}]))
     assert 'not its "stars"' in caplog.text
-    tokens_of(_table(["Question", "Answer"], ["Hi", "Yo"]))
-    assert "--prompt-field question --completion-field answer" in caplog.text
+    assert marked_examples(_table(["Question", "Answer"], ["Hi", "Yo"])) == [_plain("Hi", "Yo")]
 
 
 def test_rows_that_have_their_start_and_end_tokens_get_no_second_ones():
@@ -203,14 +202,17 @@ def test_rows_that_have_their_start_and_end_tokens_get_no_second_ones():
     np.testing.assert_equal(tokens_of(wrapped, **options), expected)
 
 
-def test_validation_data_that_is_also_trained_on_is_counted(caplog):
+def test_validation_data_is_never_trained_on():
     Path("data").mkdir()
     for name, some in (("all", _PAIRS), ("train", _PAIRS[:30]), ("valid", _PAIRS[30:])):
         write_records([pair | {"text": "words"} for pair in some], f"data/{name}.jsonl")
-    plan_run(TrainConfig(data="data", loss_on="answers", kernels="numpy"))
-    assert "10 of the 10 validation examples are also trained on" in caplog.text
-    both_splits_of("data")
-    assert f"this is also trained on: {Path('data/all.jsonl')}" in caplog.text
+    settings = dict(loss_on="answers", kernels="numpy")
+    for data, counts in (("data", 60), ("data/all.jsonl", 30), ("data/valid.jsonl", 10)):
+        config = TrainConfig(data=data, val_data="data/valid.jsonl", **settings)
+        examples = plan_run(config).examples
+        assert (len(examples.inputs[0].training), len(examples.validation)) == (counts, 10)
+    with pytest.raises(UserError, match=r"all\.jsonl lies beside the splits.*--val-data"):
+        both_splits_of("data")
 
 
 @pytest.mark.parametrize("texts", [("Hi", "Hello", "{}+1", "?"), ("Write a poem", "{} geese")])

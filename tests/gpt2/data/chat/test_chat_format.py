@@ -1,9 +1,13 @@
 """Chat templates."""
 
+import os
 import sys
+import threading
 
+import psutil
 import pytest
 
+from gpt2._data.chat import sandbox
 from gpt2._data.chat.chat_format import ChatFormat
 from gpt2.errors import UserError
 from tests.gpt2.inference.builders import IM_END, IM_START, chat_model
@@ -55,3 +59,14 @@ def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(template, messa
     with pytest.raises(UserError, match=message):
         ChatFormat(open_tokenizer(chat_model(template)))
     assert ChatFormat(ByteTokenizer()).prompt_ids(_TURNS)  # the next template runs as ever
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a timer of the process's own time")
+def test_a_pause_of_the_machine_does_not_count_against_a_template():
+    slow = "{% for _ in range(99999) %}{% for _ in range(99) %}{% endfor %}{% endfor %}done"
+    sandbox.render("", {})
+    process = psutil.Process(sandbox._process(os.getpid()).pid)
+    threading.Timer(0.05, process.suspend).start()
+    threading.Timer(sandbox.MOST_SECONDS + 1, process.resume).start()
+    assert sandbox.render(slow, {}) == "done"

@@ -64,7 +64,7 @@ def test_other_fields_are_named_and_every_token_may_be_scored():
     fields = dict(prompt_field="q", completion_field="a")
     assert marked_examples(name, **fields) == [_PLAIN.replace("Yo", "42")]
     assert marked_examples(name, **fields, loss_on="all") == [
-        "#[## User:\nHi\n### Assistant:\n42<|endoftext|>\n]"
+        "#[## User:\nHi\n### Assistant:\n42<|endoftext|>]"
     ]
 
 
@@ -72,6 +72,9 @@ def test_a_record_with_a_text_field_stays_text_unless_asked():
     name = write_records([{"instruction": "H", "input": "i", "output": "Yo", "text": "Hi Yo"}])
     assert kind_of([name], opener_of()) == "text"
     assert marked_examples(name, loss_on="answers") == [_PLAIN.replace("Hi", "H\n\ni")]
+    name = write_records([{"question": "Who?", "answer": "The otter", "text": "A passage."}])
+    with pytest.raises(UserError, match=r"--text-field text .* or --loss-on answers"):
+        kind_of([name], opener_of())
 
 
 _TURN = "<s>{{ m.role }}:{{ %s }}</s>\n"
@@ -96,9 +99,13 @@ _CHAT += "{%% if add_generation_prompt %%}<s>assistant:{%% endif %%}"
         ),
         (  # as Mistral moves the system's message to the last question
             _TURN % "('!' if loop.revindex < 3 and m.role == 'user' else '') ~ m.content",
-            "<s>user:a</s>\n<s>assistant:[b </s>]\n<s>user:!c</s>\n<s>assistant:[d</s>]",
+            "<s>user:!a</s>\n<s>assistant:[b </s>] and then "
+            "<s>user:a</s>\n<s>assistant:b </s>\n<s>user:!c</s>\n<s>assistant:[d</s>]",
         ),
-        ("{{ m.content }};", "a;[b ];c;[d<|endoftext|>]"),
+        (
+            "{{ m.content }};",
+            "a;<s>assistant:[b <|endoftext|>] and then a;b ;c;<s>assistant:[d<|endoftext|>]",
+        ),
     ],
 )
 def test_each_answer_is_scored_through_the_end_of_its_turn(turn, expected):
@@ -106,13 +113,14 @@ def test_each_answer_is_scored_through_the_end_of_its_turn(turn, expected):
     (write_tokenizer(Path("own")) / "tokenizer_config.json").write_text(json.dumps(config))
     roles = ["user", "assistant"] * 2
     messages = [dict(role=r, content=x) for r, x in zip(roles, ["a", "b ", "c", "d"], strict=True)]
-    assert marked_examples(write_records([{"messages": messages}]), "./own") == [expected]
+    examples = marked_examples(write_records([{"messages": messages}]), "./own")
+    assert examples == expected.split(" and then ")
 
 
 def test_a_special_token_in_a_message_stays_text():
     with opener_of() as opener:
         name = write_records([{"prompt": "<|endoftext|>", "completion": "a<|endoftext|>b"}])
-        (example,) = ExampleReader(opener, ByteTokenizer(), 257).read([name]).training
+        (example,) = ExampleReader(opener, ByteTokenizer()).read([name]).training
     assert example.ids[example.is_scored].tolist() == [*b"a<|endoftext|>b", 256]
     assert example.ids.tolist().count(256) == 1
 
@@ -150,8 +158,8 @@ def test_a_run_counts_epochs_shows_an_example_and_reports_what_is_too_long(capsy
         file.write(json.dumps({"prompt": "long " * 99, "completion": "no"}))
     assert run("--data data.jsonl --seq-len 80 --batch-size 2 --out run", base=_SMALL) == 0
     printed = capsys.readouterr().err
-    assert "1 of the 41 examples of data.jsonl are longer than a row of 80" in printed
-    assert "line 41 of data.jsonl, needs --seq-len 523" in printed
+    assert "ends past a row of 80 tokens: 1 of 41 records" in printed
+    assert "pass --seq-len 523 for line 41 of data.jsonl" in printed
     assert "36 examples" in printed
     assert "packed into 18 rows" in printed
     assert "| ### Assistant:" in printed

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gpt2._data.chat.conversations import pair_in
+from gpt2._data.chat.conversations import PAIR_FORMS, form_of, pair_in
 from gpt2._data.chat.record_files import kind_of
 from tests.gpt2.builders import run
 from tests.gpt2.data.builders import opener_of
@@ -49,16 +49,22 @@ _FORMS = {
 @pytest.mark.parametrize(("record", "question"), _FORMS.values(), ids=_FORMS)
 def test_each_form_is_recognised(record, question):
     assert kind_of([write_records([record])], opener_of()) == "pairs"
-    chosen, rejected = pair_in(record, None)
+    chosen, rejected = pair_in(record, form_of(record, PAIR_FORMS), None)
     assert chosen.messages == [*question, _model("Blue")]
     assert rejected.messages == [*question, _model("Red")]
     assert chosen.answers == rejected.answers == [len(question)]
 
 
 def test_two_whole_texts_are_cut_between_words():
-    chosen, rejected = pair_in(dict(chosen="It is blue", rejected="It is black"), None)
+    chosen, rejected = pair_in(
+        dict(chosen="It is blue", rejected="It is black"), PAIR_FORMS[0], None
+    )
     assert chosen.messages == [_user("It is "), _model("blue")]
     assert rejected.messages[-1] == _model("black")
+    chosen, rejected = pair_in(
+        dict(chosen="天是什么色。是蓝的", rejected="天是什么色。是红的"), PAIR_FORMS[0], None
+    )
+    assert chosen.messages == [_user("天是什么色。"), _model("是蓝的")]
 
 
 def _start(flags, capsys):
@@ -86,13 +92,40 @@ def test_pairs_that_are_equal_or_too_long_are_left_out_and_counted(capsys):
     status, printed = _start(f"--data {data} --seq-len 40", capsys)
     assert status == 0 and "1 pair of" in printed
     assert "the two answers are equal" in printed and "line 2 of data.jsonl" in printed
-    assert "1 of the 2 examples of data.jsonl are longer than a row of 40" in printed
+    assert "ends past a row of 40 tokens: 1 of 3 records" in printed
 
 
-def test_records_that_are_examples_too_stay_examples_unless_dpo_is_asked_for(capsys):
+def test_records_that_are_examples_too_are_pairs_unless_examples_are_asked_for(capsys):
     data = write_records([_CHATS | dict(messages=_CHATS["chosen"])])
-    assert "--dpo-beta 0.1 trains on those" in _start(f"--data {data}", capsys)[1]
-    assert "1 pair of" in _start(f"--data {data} --dpo-beta 0.1", capsys)[1]
+    assert "1 pair of" in _start(f"--data {data}", capsys)[1]
+    assert "1 example of" in _start(f"--data {data} --loss-on answers", capsys)[1]
+
+
+@pytest.mark.parametrize(
+    ("record", "flags"),
+    [
+        (dict(question="Sky?", response_chosen="Blue", response_rejected="Red", history=[]), ""),
+        (dict(prompt="Sky?", chosen_response="Blue", rejected_response="Red"), ""),
+        (dict(messages=[*_ASKED, _model("Blue")], rejected_response="Red"), ""),
+        (dict(query="Sky?", response="Blue", rejected_response="Red"), ""),
+        (
+            dict(
+                input=dict(messages=_ASKED),
+                preferred_output=[_model("Blue")],
+                non_preferred_output=[_model("Red")],
+            ),
+            "",
+        ),
+        (dict(prompt="Sky?", good="Blue", bad="Red"), "--chosen-field good --rejected-field bad"),
+    ],
+)
+def test_pairs_under_other_names_are_the_same_pairs(record, flags, capsys):
+    printed = _start(f"--data {write_records([record])} {flags}", capsys)[1]
+    sides = [f"user | Sky?<|im_end|> | <|im_start|>assistant | [[{x}<|im" for x in ("Blue", "Red")]
+    assert (
+        sides[0] in printed.partition("rejected:")[0]
+        and sides[1] in printed.partition("rejected:")[2]
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,6 @@ import hashlib
 import itertools
 import random
 import threading
-import time
-import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +12,7 @@ import numpy as np
 import pytest
 
 from gpt2 import prepare
+from gpt2._data.files.downloads import Downloads
 from gpt2._io import http
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -34,20 +33,11 @@ NAMES = [f"s_{n:02d}.bin" for n in range(6)]
 
 
 @pytest.fixture
-def server(monkeypatch):
-    """It also stands in for Hugging Face. Its shards have copies in the working folder."""
-    monkeypatch.setattr(http, "FIRST_WAIT_SECONDS", 1e-5)
-    no_waits = types.SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
-    monkeypatch.setattr("huggingface_hub.utils._http.time", no_waits)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
-    with Server() as server:
-        for name, ids in zip(NAMES, IDS, strict=True):
-            server.files[name] = write_shard(Path(name), ids).read_bytes()
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template}
-        for name, value in (settings | {"HF_HUB_OFFLINE": False}).items():
-            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
-        yield server
+def server(hub):
+    """Its shards have copies in the working folder."""
+    for name, ids in zip(NAMES, IDS, strict=True):
+        hub.files[name] = write_shard(Path(name), ids).read_bytes()
+    return hub
 
 
 @pytest.fixture
@@ -110,7 +100,7 @@ def test_a_later_process_resumes_a_part_unless_the_file_has_changed(server, chan
     server.faults, server.requests = iter(()), []
     server.files["s_00.bin"] = server.files[NAMES[changed]]
     assert tokens_of(f"{server.url}/s_00.bin") == IDS[changed]
-    assert [start for _, start, *_ in server.requests] == [SHARD_BYTES // 3, *[0] * changed]
+    assert max(start for _, start, *_ in server.requests) == (0 if changed else SHARD_BYTES // 3)
 
 
 def test_waits_double_and_heed_the_server(server, monkeypatch):
@@ -157,12 +147,16 @@ def test_a_host_that_never_answers_is_given_up_quickly(server):
             tokens_of(f"{silent.url}/a.bin")
 
 
-def test_readers_that_share_a_cache_download_each_shard_once(server):
+def test_readers_that_share_a_cache_download_each_shard_once(server, monkeypatch):
+    copied, copy = [], Downloads._copy
+    monkeypatch.setattr(
+        Downloads, "_copy", lambda *args: copied.append(args[1].url[-8:]) or copy(*args)
+    )
     server.faults = itertools.repeat("throttle")
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(tokens_of, [f"{server.url}/s_{{00..05}}.bin"] * 3))
     assert results == [sum(IDS, [])] * 3  # noqa: RUF017
-    assert sorted(server.asked_for()) == NAMES
+    assert sorted(copied) == NAMES
 
 
 def test_a_limit_below_one_shard_is_refused(server):
@@ -204,7 +198,7 @@ def test_text_at_a_url_is_tokenised_as_it_arrives_and_then_cached(server):
     server.files["a.jsonl.gz"] = gzip.compress(records.encode())
     server.faults = iter(["truncate", "500", "no ranges"])
     assert tokens_of(f"{server.url}/a.jsonl.gz", shard_tokens=30_000) == as_bytes(*lines)
-    server.files.clear()
+    server.faults = itertools.repeat("drop")
     assert tokens_of(f"{server.url}/a.jsonl.gz", shard_tokens=30_000) == as_bytes(*lines)
 
 

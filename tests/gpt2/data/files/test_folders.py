@@ -95,6 +95,14 @@ def test_a_flag_that_applies_to_nothing_gets_a_warning(flags, capsys):
 def test_ids_or_a_vocabulary_that_need_a_tokenizer_say_how_to_make_one(capsys):
     write("data/meta.pkl", b"not even a pickle")
     (np.arange(999, dtype="<u2") % 65).tofile("data/train.bin")
-    for flags in ("--data data", "--vocab-size 1024"):
-        assert run(f"{flags} --steps 1") == 0
+    for flags, status in (("--data data", 2), ("--vocab-size 1024", 0)):
+        assert run(f"{flags} --steps 1") == status
         assert "`gpt2 tokenizer" in capsys.readouterr().err
+    assert run("--data data --tokenizer byte --steps 1") == 0
+
+
+@pytest.mark.parametrize("start", [b"PK\x03\x04", b"\x7fELF\x02\x01"])
+def test_a_stray_binary_file_does_not_push_out_the_books(start):
+    write("books/a.txt", "The otter.")
+    write("books/backup.bin", start + bytes(range(250)) * 8)
+    assert tokens_of("books") == list(b"The otter.")

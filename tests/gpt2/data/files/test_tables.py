@@ -43,11 +43,9 @@ def test_titles_empty_rows_and_compression_change_nothing(caplog):
     assert caplog.text.count("Line 3 of a.csv.gz is taken as its header") == 1
 
 
-def test_a_table_with_no_text_column_stays_text_unless_a_field_is_named(caplog, capsys):
-    path = write("a.csv", content := "id,body\n1,one\n")
-    assert tokens_of(path) == as_bytes(content)
-    assert "(it has id, body), or two with --prompt-field" in caplog.text
-    assert "Until then it is read as plain text" in caplog.text
+def test_a_table_with_no_text_column_is_refused(capsys):
+    with pytest.raises(UserError, match=r"it has id, body\), or two with --prompt-field.* \.txt"):
+        tokens_of(write("a.csv", "id,body\n1,one\n"))
     for field in ("text", "content"):
         assert prepare.main(f"a.csv --tokenizer byte --out o --text-field {field}".split()) == 2
         assert f'error: a.csv has no "{field}"' in capsys.readouterr().err

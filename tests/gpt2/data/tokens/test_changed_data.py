@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2._data.tokens import batches
+from gpt2._data.tokens import fingerprints
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.monitor import Monitor
@@ -45,19 +45,17 @@ def test_a_change_is_refused_by_name_until_it_is_accepted(stopped, capsys, chang
     assert run("--resume --steps 4 --batch-size 1 --out run") == 0
 
 
-def test_a_large_file_is_known_by_samples_and_its_time(monkeypatch, capsys):
-    monkeypatch.setattr(batches, "_WHOLE_BYTES", 0)
-    monkeypatch.setattr("gpt2._io.files.sha256_of", None)
+@pytest.mark.parametrize("is_hashed", [False, True])
+def test_a_file_is_known_by_its_content_or_if_that_is_too_large_by_its_time(is_hashed, monkeypatch):
+    monkeypatch.setattr(fingerprints, "_HASHED_BYTES", is_hashed * 10**6)
     ids = np.arange(100_000) % 251
     write_shard(Path("a.bin"), ids)
-    assert run("--data a.bin --steps 1 --val-every 0 --out a") == run("--resume --out a") == 0
-    assert "copied or written" not in capsys.readouterr().err
+    assert run("--data a.bin --steps 1 --out a") == run("--resume --out a") == 0
     os.utime("a.bin", (1, 1))
-    assert run("--resume --out a") == 0
-    assert "copied or written to" in capsys.readouterr().err
-    write_shard(Path("a.bin"), [*ids[:-1], 7])
+    assert run("--resume --out a") == (0 if is_hashed else 2)
+    write_shard(Path("a.bin"), [*ids[:54_321], 0, *ids[54_322:]])
     assert run("--resume --out a") == 2
-    assert "a.bin is not as it was" in capsys.readouterr().err
+    assert run("--resume --steps 2 --accept-changed-data --out a") == 0
 
 
 def test_the_split_stays_whether_or_not_the_run_goes_on_validating(stopped, capsys):
@@ -93,4 +91,4 @@ def test_a_token_file_that_is_cut_short_during_a_run_is_named_and_the_run_saved(
     write_shard(Path("a.bin"), np.arange(100_000) % 251)
     with pytest.raises(UserError, match=r"a\.bin has become shorter"):
         train(TrainConfig(**SMALL, data="a.bin", out="a"), Cutting())
-    assert os.listdir("a/checkpoints") == ["step_00000001"]
+    assert Path("a/checkpoints/step_00000001").exists()

@@ -37,7 +37,7 @@ def files_of(*sizes, kinds="t"):
 def split(paths, seq_len, shard_tokens=None):
     with opener_of(shard_tokens=shard_tokens) as opener:
         whole, _ = opener.open(paths)
-        pieces = holding_out.choose_pieces(whole, seq_len)
+        pieces = holding_out.choose_pieces(whole, range(len(paths)), seq_len)
         held = ids_in(holding_out.held_out(whole, pieces))
         rest = holding_out.Remainder(whole, pieces)
         assert sum(rest.counts()) == rest.tokens()
@@ -83,7 +83,9 @@ def test_files_far_past_the_first_shard_are_validated_on_without_tokenising_them
     monkeypatch.setattr(holding_out, "MAX_VAL_TOKENS", 300)
     with opener_of(shard_tokens=1000) as opener:
         whole, _ = opener.open(files_of(9000, 9000, 9000))
-        held = Counter(ids_in(holding_out.held_out(whole, holding_out.choose_pieces(whole, 8))))
+        held = Counter(
+            ids_in(holding_out.held_out(whole, holding_out.choose_pieces(whole, range(3), 8)))
+        )
         assert not whole.has(1)
     assert [held[byte] for byte in b"ABC"] == pytest.approx([100] * 3, abs=1)
 
@@ -100,13 +102,15 @@ def test_a_short_run_meets_every_small_input(kinds, trained):
     assert {token for row in trained for token in row} >= set(b"ABC")
 
 
-def test_a_run_says_if_it_will_not_reach_an_input_or_will_repeat_one(monkeypatch, capsys):
+def test_a_run_that_would_not_reach_an_input_is_refused(monkeypatch, capsys):
     monkeypatch.setattr(token_store, "SHARD_TOKENS", 1000)
-    run(f"--data {' '.join(files_of(3000, 3000, kinds='i'))} --steps 2")
-    assert "likely to end before it reaches 001.bin" in capsys.readouterr().err
-    run("--data 001.bin --steps 53")
-    assert "passes over 001.bin 5 times" in (printed := capsys.readouterr().err)
-    assert "likely to end" not in printed
+    first, second = files_of(3000, 3000, kinds="i")
+    assert run(f"--data {first} {second} --steps 2") == 0  # as a shell's glob gives them
+    Path("other").mkdir()
+    second = Path(second).rename(f"other/{second}")
+    assert run(f"--data {first} {second} --steps 2") == 2
+    assert f"end before it reaches {second}" in capsys.readouterr().err
+    assert run(f"--data {first} {second} --steps 2 --data-weights 1 1") == 0
 
 
 def test_validations_count_their_tokens_and_the_last_scores_a_small_split_whole(capsys):
