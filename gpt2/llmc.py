@@ -14,10 +14,9 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from gpt2._cli import train_flags
 from gpt2._cli.foreground import run_training
 from gpt2._cli.llmc_flags import CUDA_FLAGS, PYTHON_FLAGS, translate
-from gpt2._cli.parser import VERSION, as_typed
+from gpt2._cli.parser import VERSION, as_typed, parse_training
 from gpt2._cli.running import command
 from gpt2._ranks.launch import detect
 from gpt2._run.checkpoints.output import TakenError
@@ -45,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
         _log.warning(note)
     if not launch.rank:
         print(as_typed("python -m gpt2.train"), as_typed_flags(translation.settings), flush=True)
-    config, _ = train_flags.parse(as_flags(translation.settings))
+    config, _ = parse_training(as_flags(translation.settings))
     try:
         return run_training(config, "--dry-run" in argv, LlmcLog(cuda=translation.cuda))
     except TakenError as error:  # its own remedies are flags that this command lacks

@@ -14,14 +14,14 @@ examples:
 import sys
 from collections.abc import Sequence
 
-from gpt2._cli import train_flags
 from gpt2._cli.foreground import run_training
+from gpt2._cli.parser import parse_training
 from gpt2._cli.running import command
 
 
 @command
 def main(argv: Sequence[str]) -> int:
-    return run_training(*train_flags.parse(argv, __doc__))
+    return run_training(*parse_training(argv, __doc__))
 
 
 if __name__ == "__main__":

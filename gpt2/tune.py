@@ -16,8 +16,7 @@ import sys
 from collections.abc import Sequence
 
 from gpt2._backend import tile_store
-from gpt2._cli import train_flags
-from gpt2._cli.parser import Parser
+from gpt2._cli.parser import Parser, add_all_of_training, config_from
 from gpt2._cli.running import command
 from gpt2._data.tokens.opener import Opener
 from gpt2._run.plan import plan_run
@@ -35,12 +34,12 @@ def main(argv: Sequence[str]) -> int:
         "--only", nargs="+", default=[""], metavar="NAME",
         help="tune only the kernels whose names start so",
     )  # fmt: skip
-    train_flags.add_all(parser, shown=_FLAGS_IN_HELP)
+    add_all_of_training(parser, shown=_FLAGS_IN_HELP)
     flags = vars(parser.parse_args(argv))
     only = flags.pop("only")
     if not flags["config"]:
         flags.setdefault("model", "d12")
-    config = train_flags.config_from(flags | {"require_gpu": True})
+    config = config_from(flags | {"require_gpu": True})
     # One process tunes for a job of many, at the shapes that each of its ranks will have.
     ranks = config.world_size or config.tensor_parallel * config.pipeline_parallel
     with Opener(config) as opener:

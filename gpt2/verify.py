@@ -18,8 +18,7 @@ from collections.abc import Sequence
 from gpt2._backend.choice import Backend, select_backend
 from gpt2._cli.parser import Parser
 from gpt2._cli.running import command
-from gpt2._evals import debug_state
-from gpt2._run.reference_losses import SERIES, TOLERANCE, our_losses
+from gpt2._run.verifying import SERIES, TOLERANCE, compare_with_state, our_losses
 
 
 @command
@@ -30,7 +29,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--tolerance",
         type=float,
-        default=debug_state.TOLERANCE,
+        default=TOLERANCE,
         help="the largest relative error that passes, with --state (default: %(default)s)",
     )
     parser.add_training_flags("kernels", "require_gpu")
@@ -44,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _compare_tensors(model: str, state: str, tolerance: float, backend: Backend) -> int:
-    differences = list(debug_state.compare_with_state(model, state, backend))
+    differences = list(compare_with_state(model, state, backend))
     print("tensor      RMS error  worst error  (relative to the tensor's RMS, and to its largest)")
     for found in differences:
         verdict = "ok" if found.within(tolerance) else "MISMATCH"

@@ -1,4 +1,4 @@
-"""The sweep that the formulas of `--minutes` are fitted to. They are in gpt2/_run/dial/rule.py.
+"""The sweep that the formulas of `--minutes` are fitted to. They are in gpt2/_run/dial_rule.py.
 
     python -m perf.sweep plays.txt novels.txt:8e6 --work 2e12 1e13 --vary n_embd lr weight_decay
     python -m perf.sweep plays.txt --work 1e13 --try "ema=0.99" "recut=false" --seeds 3
@@ -28,7 +28,7 @@ import numpy as np
 from gpt2._data.tokens.new_tokenizer import make_for_run
 from gpt2._formats.run_folder import RunFolder
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
-from gpt2._run.dial import rule
+from gpt2._run import dial_rule as rule
 from gpt2._run.duration import work_of_a_step
 from gpt2.config import TrainConfig
 from gpt2.trainer import train

@@ -1,9 +1,11 @@
 """Triton kernels run on the GPU if there is one, and otherwise in the interpreter."""
 
 import contextlib
+import importlib
 import itertools
 import multiprocessing
 import os
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -115,3 +117,31 @@ def _strict_interpreter():
         from tests.kernels_triton import strict_interpreter
 
         strict_interpreter.install()
+
+
+def _lacks_a_library(error):
+    """Whether a test itself, and not the product, imports what the base install leaves out."""
+    if machine.HAS_TORCH or not isinstance(error, ModuleNotFoundError):
+        return False
+    frames = [x.filename for x in traceback.extract_tb(error.__traceback__) if x.filename[0] != "<"]
+    return Path(frames[-1]).is_relative_to(machine.ROOT / "tests")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    report = yield
+    if call.excinfo and _lacks_a_library(call.excinfo.value):
+        report.outcome, report.longrepr = "skipped", (*report.location[:2], str(call.excinfo.value))
+    return report
+
+
+def pytest_ignore_collect(collection_path):
+    if machine.HAS_TORCH or not collection_path.match("test_*.py"):
+        return None
+    try:
+        importlib.import_module(
+            ".".join(collection_path.relative_to(machine.ROOT).with_suffix("").parts)
+        )
+    except BaseException as error:
+        return _lacks_a_library(error) or None
+    return None

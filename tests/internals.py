@@ -5,7 +5,6 @@ from gpt2._backend import hardware, tile_store
 from gpt2._backend.choice import numpy_backend, select_backend
 from gpt2._backend.interface import Kernels
 from gpt2._backend.ledger import Ledger
-from gpt2._cli import train_flags
 from gpt2._data.batch import Batch
 from gpt2._data.files import datasets, records
 from gpt2._data.tokens import token_store, token_stream

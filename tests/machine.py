@@ -7,11 +7,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 
 ROOT = Path(__file__).parent.parent
 HAS_TRITON = find_spec("triton") is not None
+HAS_TORCH = find_spec("torch") is not None
 HAS_NUMBA = find_spec("numba") is not None
+if HAS_TORCH:
+    import torch
 ON_GPU = HAS_TRITON and torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
 HAS_BF16 = not ON_GPU or bool(torch.version.hip) or torch.cuda.get_device_capability() >= (8, 0)
 DTYPES = ["float32", "float16", *(["bfloat16"] if HAS_BF16 else [])]

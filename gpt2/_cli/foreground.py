@@ -17,7 +17,7 @@ from gpt2._formats.run_folder import RunFolder
 from gpt2._ranks.launch import detect
 from gpt2._ranks.world import is_joined
 from gpt2._run.checkpoints.resume import resumed
-from gpt2._run.dial.planning import plan_with_dial
+from gpt2._run.dial import plan_with_dial
 from gpt2._run.plan import open_batches
 from gpt2._run.watching.idle_flags import warn_of_idle_flags
 from gpt2._run.watching.monitors import Signals

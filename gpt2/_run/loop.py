@@ -17,7 +17,7 @@ from gpt2._formats.metrics import Record
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._parallel.reducing import WATCHED_STEPS
 from gpt2._ranks.world import StoppedError
-from gpt2._run.dial.planning import plan_with_dial
+from gpt2._run.dial import plan_with_dial
 from gpt2._run.plan import open_batches
 from gpt2._run.references import score_references
 from gpt2._run.run import Run, StartingPoint, find_start

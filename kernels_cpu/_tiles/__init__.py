@@ -1,8 +1,8 @@
-"""The innermost loop of a matrix product, in one file for each instruction set. See `tile.py`."""
+"""The innermost loop of a matrix product, for each instruction set. See `tile.py`."""
 
 import functools
 
-from kernels_cpu._tiles import amx, arm_bf16, avx512_bf16, plain, processor
+from kernels_cpu._tiles import amx, bf16, plain, processor
 from kernels_cpu._tiles.tile import Tile
 
 # On Arm, LLVM lists few of a processor's features, and takes the others from its name.
@@ -20,9 +20,9 @@ def for_bfloat16() -> Tile:
     if "amx-bf16" in features and amx.is_permitted():
         return amx.TILE
     if "avx512bf16" in features:
-        return avx512_bf16.TILE
+        return bf16.AVX512
     if "bf16" in features or processor.name().startswith(_ARM_SERVERS_WITH_BF16):
-        return arm_bf16.TILE
+        return bf16.ARM
     return plain.widened(processor.register_lanes())
 
 
@@ -39,8 +39,8 @@ def is_bfloat16_faster() -> bool:
     Apple's `bfdot` 0.6 of it. On AMD's Zen 4 and 5 and on Arm's Neoverse cores, bf16 has twice.
     """
     tile, name = for_bfloat16(), processor.name()
-    if tile is avx512_bf16.TILE:
+    if tile is bf16.AVX512:
         return name.startswith("znver")
-    if tile is arm_bf16.TILE:
+    if tile is bf16.ARM:
         return name.startswith(_ARM_SERVERS_WITH_BF16)
     return tile is amx.TILE

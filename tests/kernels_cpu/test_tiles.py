@@ -11,7 +11,7 @@ import pytest
 from llvmlite import ir
 
 from kernels_cpu import _tiles
-from kernels_cpu._tiles import amx, arm_bf16, avx512_bf16, plain, processor
+from kernels_cpu._tiles import amx, bf16, plain, processor
 from tests.compare import assert_close
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -55,11 +55,11 @@ def _operands(dtype, steps):
     ("tile", "triple", "cpu", "instruction"),
     [
         (amx.TILE, _X86, "sapphirerapids", "tdpbf16ps"),
-        (avx512_bf16.TILE, _X86, "znver4", "vdpbf16ps"),
+        (bf16.AVX512, _X86, "znver4", "vdpbf16ps"),
         (plain.float32(16), _X86, "skylake-avx512", "vfmadd"),
         (plain.float32(8), _X86, "haswell", "vfmadd"),
-        (arm_bf16.TILE, _ARM, "neoverse-v1", "bfdot"),
-        *((arm_bf16.TILE, _ARM, cpu, "bfdot") for cpu in ("neoverse-n2", "neoverse-n3", "grace")),
+        (bf16.ARM, _ARM, "neoverse-v1", "bfdot"),
+        *((bf16.ARM, _ARM, cpu, "bfdot") for cpu in ("neoverse-n2", "neoverse-n3", "grace")),
         (plain.float32(4), _ARM, "cortex-a76", "fmla"),
     ],
 )
@@ -70,7 +70,7 @@ def test_each_tile_compiles_to_its_instruction(tile, triple, cpu, instruction):
 @pytest.mark.parametrize(
     ("tile", "cpu"),
     [
-        (avx512_bf16.TILE, "znver4"),
+        (bf16.AVX512, "znver4"),
         (plain.float32(16), "icelake-server"),
         (plain.float32(8), "znver3"),
     ],
@@ -118,7 +118,7 @@ operands:
 @pytest.mark.parametrize("adds", [0, 1])
 @pytest.mark.parametrize(
     ("tile", "dtype"),
-    [(arm_bf16.TILE, "bfloat16"), (plain.widened(4), "bfloat16"), (plain.float32(4), "float32")],
+    [(bf16.ARM, "bfloat16"), (plain.widened(4), "bfloat16"), (plain.float32(4), "float32")],
 )
 def test_arms_tiles_under_qemu(tile, dtype, adds, tmp_path):
     steps = 67  # so that some are left over after the unrolled loop

@@ -73,6 +73,8 @@ class Reading:
             columns = re.split(r"\s*[,;\t]\s*", data.first_line[:2000])
             if self.is_resumed and not self.is_field_named:
                 return Documents(PLAIN_TEXT, data.text())
+            if not "".join(data.first_lines[1:]).strip():
+                raise UserError(f"{name} is empty, or has no row below its header")
             problem = _missing_field(name, self.field, columns)
             raise UserError(f"{problem}. To read all of it as plain text, end its name in .txt")
 

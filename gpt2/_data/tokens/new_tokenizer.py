@@ -23,7 +23,7 @@ from gpt2._io.files import json_bytes
 from gpt2._tokenizer.tokenizer_files import END_OF_TEXT, MERGES, VOCAB
 from gpt2._tokenizer.tokenizers import ByteTokenizer, FileTokenizer, Tokenizer
 from gpt2.config import TrainConfig
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 _SAMPLE_BYTES_PER_TOKEN = 1000  # of the vocabulary; a larger sample hardly changes the merges
 _SAMPLED_SHARDS = 4
@@ -49,7 +49,9 @@ def make_for_run(config: TrainConfig, seq_len: int, opener: Opener) -> NewTokeni
     opened = [opener.open(x, ByteTokenizer(), splits_by_speeches=True) for x in inputs_of(config)]
     feeds = [Feed(whole, own, _LONG_TOKEN * seq_len, share) for whole, own in opened]
     sample_bytes = _SAMPLE_BYTES_PER_TOKEN * vocab_size / len(feeds)
-    texts = [text for feed in feeds for text in sample_of(feed.training, sample_bytes)]
+    with explained(after=". Until the tokenizer is made, each byte counts as a token"):
+        corpora = [feed.training for feed in feeds]
+    texts = [text for corpus in corpora for text in sample_of(corpus, sample_bytes)]
     opener.background.progress = Progress("making the tokenizer", 0, None)
     learnt = opener.background.run(lambda: learn_byte_pairs(texts, vocab_size))
     tokenizer = FileTokenizer("this run's checkpoints", as_gpt2_files(learnt))

@@ -10,10 +10,10 @@ import pytest
 
 from gpt2 import llmc, train
 from gpt2._cli.llmc_flags import CUDA_FLAGS, PYTHON_FLAGS, translate
+from gpt2._cli.parser import parse_training
 from gpt2._settings import as_flags, given_in
 from gpt2.errors import UserError
 from tests.gpt2.builders import BYTES, SMALL, read_metrics, write_llmc, write_shard
-from tests.internals import train_flags
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -28,7 +28,7 @@ def _files(in_an_empty_folder):
 
 
 def _config(flags):
-    return train_flags.parse(as_flags(translate(flags.split()).settings))[0]
+    return parse_training(as_flags(translate(flags.split()).settings))[0]
 
 
 def test_it_runs_the_command_that_it_prints_and_writes_main_log(capsys):
@@ -71,7 +71,7 @@ def test_the_python_scripts_flags_get_its_defaults_and_its_log():
 
 
 def test_llmcs_124m_command_is_the_packaged_recipe():
-    ours = train_flags.parse(["--config", "llmc-124m"])[0]
+    ours = parse_training(["--config", "llmc-124m"])[0]
     theirs = _config(
         "-i a -j b -o log124M -v 250 -s 20000 -g 144 -h 1 -b 64 -t 1024 -d 524288 -r 0 -z 1 -c 0.1 "
         "-l 0.0006 -q 0.0 -u 700 -n 5000 -y 1 -x 18865 -e d12"

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2 import train
+from gpt2._cli.parser import parse_training
 from gpt2._settings import values_of
 from gpt2.errors import UserError
 from tests import machine
@@ -18,7 +19,7 @@ from tests.gpt2.data.builders import (
     tokens_of,
     write_megatron,
 )
-from tests.internals import plan_run, scheduled_rate, train_flags
+from tests.internals import plan_run, scheduled_rate
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -42,7 +43,7 @@ SITE = "data-path: ids\nsave: ckpt\nload: ckpt\nlauncher: slurm\ncheckpoint_fact
 def _config(*flags, extra=""):
     Path("model.yml").write_text(MODEL)
     Path("site.YAML").write_text(SITE + extra)
-    return train_flags.parse(["--config", "model.yml", "site.YAML", *flags])[0]
+    return parse_training(["--config", "model.yml", "site.YAML", *flags])[0]
 
 
 @pytest.mark.parametrize(

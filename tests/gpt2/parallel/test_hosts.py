@@ -23,7 +23,8 @@ time.sleep(1000)
 # The job idles at these steps until the test lets it go on, so that it cannot finish too soon.
 _PACED = """
 import pathlib, sys, time
-from gpt2._cli import foreground, train_flags
+from gpt2._cli import foreground
+from gpt2._cli.parser import parse_training
 from gpt2.monitor import Monitor
 class Paced(Monitor):
     def stepped(self, record):
@@ -31,7 +32,7 @@ class Paced(Monitor):
             pathlib.Path(f"../at{record['step']}").touch()
             for _ in range(1200):
                 time.sleep(0 if pathlib.Path(f"../past{record['step']}").exists() else 0.1)
-sys.exit(foreground.run_training(*train_flags.parse(sys.argv[1:]), Paced()))
+sys.exit(foreground.run_training(*parse_training(sys.argv[1:]), Paced()))
 """
 
 

@@ -13,12 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2 import export, train
+from gpt2._cli.parser import parse_training
+from gpt2._run import dial as planning
+from gpt2._run import dial_rule as rule
 from gpt2._run import duration
-from gpt2._run.dial import planning, rule
 from gpt2.config import TrainConfig
 from tests.gpt2.builders import history, run, weights_of, write_shard
 from tests.gpt2.parallel.jobs import run_all
-from tests.internals import plan_run, train_flags
+from tests.internals import plan_run
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -124,7 +126,7 @@ def test_what_the_user_gives_is_kept(step_takes, capsys, flags):
     step_takes(20.0)
     assert run(f"--data book.txt --minutes 1 {flags} --out run", _DIAL) == 0
     assert "has no effect" not in capsys.readouterr().err
-    stored, wanted = _settings("run"), train_flags.parse(flags.split())[0]
+    stored, wanted = _settings("run"), parse_training(flags.split())[0]
     stored["micro_batches"] = stored["total_batch_size"] / stored["batch_size"] / stored["seq_len"]
     for name in wanted.stated:
         assert stored[name] == getattr(wanted, name), name

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from gpt2 import export
+from gpt2._cli.parser import parse_training
 from gpt2.config import TrainConfig
 from tests.gpt2.builders import run, weights_of
-from tests.internals import train_flags
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -38,7 +38,7 @@ def test_recipes_and_files_open_from_python_as_on_the_command_line():
     Path("mine.toml").write_text("n-layer = 2\nlr = 0.5")
     config = TrainConfig.from_files("fast-cpu", Path("mine.toml"), data="book.txt", lr=0.25)
     flags = "--config fast-cpu mine.toml --data book.txt --lr 0.25"
-    assert config == train_flags.parse(flags.split())[0]
+    assert config == parse_training(flags.split())[0]
     assert (config.architecture, config.n_layer, config.lr) == ("qwen3", 2, 0.25)
     assert TrainConfig.from_files("fast-cpu", minutes=1).steps is None
 

@@ -1,6 +1,6 @@
 """Planning a run that has `--minutes`. The plan has ordinary settings, and no longer the minutes.
 
-The formulas of `rule.py` size the model, from the speed of a matrix product and the amount of text.
+The formulas of `dial_rule.py` size the model, from the speed of a matrix product and the amount of text.
 Then a few steps of that model are timed, which settles how many there is time for. All timing ends
 before the run begins, so the same settings always give the same bits.
 """
@@ -21,9 +21,9 @@ from gpt2._formats.checkpoint import Checkpoint
 from gpt2._model.presets import PRESETS
 from gpt2._model.transformer import parameter_count
 from gpt2._ranks.world import World
+from gpt2._run import dial_rule as rule
 from gpt2._run import duration, layout
 from gpt2._run.checkpoints.output import Output
-from gpt2._run.dial import rule
 from gpt2._run.kinds import kind_of_run
 from gpt2._run.plan import RunPlan, open_batches, plan_run
 from gpt2._run.run import Run, StartingPoint

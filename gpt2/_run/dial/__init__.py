@@ -1,1 +1,0 @@
-"""`--minutes`, the dial that chooses a run's settings from its time and its text."""
