@@ -25,6 +25,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 collect_ignore = [] if machine.HAS_TRITON else ["kernels_triton", "emulated_gpu"]
+collect_ignore += [] if machine.HAS_TORCH else ["library"]
 collect_ignore += (
     [] if machine.HAS_NUMBA else ["kernels_cpu", "emulated_gpu"]
 )  # Numba brings llvmlite

@@ -168,7 +168,7 @@ def add_all_of_training(parser: Parser, shown: Sequence[str] | None = None) -> N
 
 
 def config_from(flags: dict[str, Any]) -> TrainConfig:
-    """The TrainConfig of the parsed flags of `add_all_of_training`, over any --config files that they name."""
+    """The TrainConfig of training's parsed flags, over any --config files that they name."""
     in_files = read_configs(flags.pop("config"), settings_of(TrainConfig), flags.pop("neox_era"))
     given = overridden(in_files, flags)
     return TrainConfig(**given, stated=frozenset(given))

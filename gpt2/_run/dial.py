@@ -1,6 +1,6 @@
 """Planning a run that has `--minutes`. The plan has ordinary settings, and no longer the minutes.
 
-The formulas of `dial_rule.py` size the model, from the speed of a matrix product and the amount of text.
+The formulas of `dial_rule.py` size the model, from the speed of a product and the amount of text.
 Then a few steps of that model are timed, which settles how many there is time for. All timing ends
 before the run begins, so the same settings always give the same bits.
 """
