@@ -754,6 +754,12 @@ class TrainConfig(_ChangedOptions, DataConfig):
         "model is a Gemma, and on a CPU float32, or for training bfloat16 where that is faster)",
         on_resume=_ACCEPT,
     )
+    products: Literal["auto", "float", "int16", "int8"] = _hardware(
+        "auto",
+        "what a CPU's linear layers multiply in during training; auto takes integers where they "
+        "reach a loss sooner, unless --dtype is given",
+        on_resume=_ACCEPT,
+    )
     tf32: bool = _hardware(
         False,
         "let float32 matrix products use NVIDIA's faster and coarser TF32",

@@ -34,9 +34,11 @@ from kernels_cpu._support.vectors import (
     lane_numbers,
     lane_sum,
     load,
+    load_whole,
     log2,
     rounded,
     store,
+    store_whole,
 )
 from kernels_cpu._tiles.tile import SIDE
 from kernels_cpu.branch import bias_backward
@@ -56,7 +58,7 @@ def _store_transposed(out_TD: Array, sums_DS: Array, rows_SD: Array) -> None:
     panel_into_rows(sums_DS, rows_SD, len(sums_DS))
     for i in range(len(out_TD)):
         for d in range(0, out_TD.shape[1], LANES):
-            store(out_TD[i], d, load(rows_SD[i], d))
+            store(out_TD[i], d, load_whole(rows_SD[i], d))
 
 
 @inlined
@@ -107,11 +109,13 @@ def _attention_forward(
                 for lane in (0, LANES):
                     query, peak, normaliser = top + lane, full(-math.inf), full(0.0)
                     for key in range(oldest, query + LANES):
-                        score = _visible(load(scores_TS[key], lane), query - key, window, -math.inf)
+                        score = _visible(
+                            load_whole(scores_TS[key], lane), query - key, window, -math.inf
+                        )
                         peak = if_less(peak, score, score, peak)
                     for key in range(oldest, query + LANES, 2):
-                        first = exp2((load(scores_TS[key], lane) - peak) * scale)
-                        second = exp2((load(scores_TS[key + 1], lane) - peak) * scale)
+                        first = exp2((load_whole(scores_TS[key], lane) - peak) * scale)
+                        second = exp2((load_whole(scores_TS[key + 1], lane) - peak) * scale)
                         first = _visible(first, query - key, window, 0.0)
                         second = _visible(second, query - key - 1, window, 0.0)
                         normaliser += first + second
@@ -128,8 +132,8 @@ def _attention_forward(
                 for d in range(0, depth, SIDE):
                     multiply(sums_DS[d:], v_DT[d:, oldest:], p_TS[oldest:], seen - oldest, False)
                 for d in range(D):
-                    store(sums_DS[d], 0, load(sums_DS[d], 0) * normalisers[0])
-                    store(sums_DS[d], LANES, load(sums_DS[d], LANES) * normalisers[1])
+                    store_whole(sums_DS[d], 0, load_whole(sums_DS[d], 0) * normalisers[0])
+                    store_whole(sums_DS[d], LANES, load_whole(sums_DS[d], LANES) * normalisers[1])
                 _store_transposed(
                     out_BTHD[b, start + top : min(start + seen, stop), head], sums_DS, rows_SD
                 )
@@ -190,9 +194,12 @@ def _attention_backward(
                     multiply(dp_SS, kv_2TD[1, SIDE + left :], transposed_2DS[1], depth, False)
                     for lane in (0, LANES):
                         query, earlier = top + lane, full(0.0)
-                        lse, delta = load(lse_BHT[b, head, start:stop], query), load(delta_S, lane)
+                        lse, delta = (
+                            load(lse_BHT[b, head, start:stop], query),
+                            load_whole(delta_S, lane),
+                        )
                         for i in range(SIDE):
-                            p = exp2(load(scores_SS[i], lane) * (root * LOG2_E) - lse)
+                            p = exp2(load_whole(scores_SS[i], lane) * (root * LOG2_E) - lse)
                             p, kept = _visible(p, query - left - i, window, 0.0), full(1.0)
                             if threshold:
                                 lines, key = (
@@ -200,9 +207,11 @@ def _attention_backward(
                                     full(start + left + i),
                                 )
                                 kept = dropout_factors(seeds_BH[b, head], lines, key, threshold)
-                            ds = rounded(p * (load(dp_SS[i], lane) * kept - delta) * root, ds_SS)
-                            store(p_SS[i], lane, p * kept)
-                            store(ds_SS[i], lane, ds)
+                            ds = rounded(
+                                p * (load_whole(dp_SS[i], lane) * kept - delta) * root, ds_SS
+                            )
+                            store_whole(p_SS[i], lane, p * kept)
+                            store_whole(ds_SS[i], lane, ds)
                             if i % 2:
                                 store_pair(ds_TS, left + i - 1, lane, earlier, ds)
                             earlier = ds
@@ -218,7 +227,7 @@ def _attention_backward(
         for t in range(T):
             for which in range(2):
                 for d in range(0, D, LANES):
-                    store(dqkv_T3D[t, G + which], d, load(dkv_2PTS[which, d >> 5, t], d & 31))
+                    store(dqkv_T3D[t, G + which], d, load_whole(dkv_2PTS[which, d >> 5, t], d & 31))
 
 
 @functools.lru_cache(16)

@@ -1,17 +1,20 @@
 """Plain matrix products. Weights are (outputs, inputs), as in PyTorch.
 
-Most go to the tiles of `_support/product.py`. For the few rows of decoding, memory is the limit and
-copying the weights would not pay, so they take dot products with the weights where those lie.
+Most go to the tiles of `_support/product.py`, or in training to those of `integer_product.py`. For
+the few rows of decoding, memory is the limit and copying the weights would not pay, so they take
+dot products with the weights where those lie.
 """
 
 import platform
 import sys
+from typing import Any
 
 import numpy as np
 
 import kernels_ref
 from kernels_cpu._support.compiler import inlined
-from kernels_cpu._support.product import product
+from kernels_cpu._support.integer_product import integer_product, integers_for, layer_product
+from kernels_cpu._support.rounding import Operand
 from kernels_cpu._support.threads import Array, kernel, nothing, tasks
 from kernels_cpu._support.vectors import (
     LANES,
@@ -30,7 +33,7 @@ FEW_ROWS = 8
 
 
 def is_left_to_blas(x: Array) -> bool:
-    return _BLAS_IS_FASTER and x.dtype == np.float32
+    return _BLAS_IS_FASTER and x.dtype == np.float32 and not integers_for(*x.shape)
 
 
 @inlined
@@ -74,7 +77,7 @@ def linear_forward(
     ):
         _dot_products(out_NF, x_NC, weight_FC, nothing(x_NC.dtype) if bias_F is None else bias_F)
     else:
-        product(out_NF[None], x_NC[None], weight_FC.T[None], scale=scale, bias_N=bias_F)
+        layer_product(out_NF, x_NC, weight_FC.T, scale=scale, bias_N=bias_F)
 
 
 def linear_add(out_NF: Array, x_NC: Array, weight_FC: Array) -> None:
@@ -82,7 +85,7 @@ def linear_add(out_NF: Array, x_NC: Array, weight_FC: Array) -> None:
     if is_left_to_blas(x_NC):
         kernels_ref.linear_add(out_NF, x_NC, weight_FC)
     else:
-        product(out_NF[None], x_NC[None], weight_FC.T[None], beta=1.0)
+        layer_product(out_NF, x_NC, weight_FC.T, beta=1.0)
 
 
 def linear_backward_input(dx_NC: Array, dout_NF: Array, weight_FC: Array) -> None:
@@ -97,4 +100,38 @@ def linear_backward_weight(
     if is_left_to_blas(x_NC):
         kernels_ref.linear_backward_weight(dweight_FC, dout_NF, x_NC, accumulate=accumulate)
     else:
-        product(dweight_FC[None], dout_NF.T[None], x_NC[None], beta=float(accumulate))
+        layer_product(dweight_FC, dout_NF.T, x_NC, beta=float(accumulate))
+
+
+class FrozenWeight:
+    """Takes the kernels' place for a weight that never changes, and spares its products work.
+
+    With `memory` for forward and for backward, the weight is rounded only once for each. One that
+    is stored in fewer bits is rounded straight from those. Products in floats go to `in_floats`.
+    """
+
+    def __init__(self, in_floats: Any, memory: list[Array | None]) -> None:
+        self._in_floats, self._memory = in_floats, memory
+        self._kept: dict[bool, Operand] = {}
+
+    def _operand(self, weight: Any, integers: str, is_backward: bool) -> Operand:
+        if is_backward in self._kept:
+            return self._kept[is_backward]
+        values_FC, groups_FG = (weight, None) if isinstance(weight, np.ndarray) else weight.codes()
+        operand = Operand(values_FC.T if is_backward else values_FC, integers, groups_FG)
+        if (memory := self._memory[is_backward]) is not None:
+            operand.keep_in(memory)
+            self._kept[is_backward] = operand
+        return operand
+
+    def linear_forward(self, out_NF: Array, x_NC: Array, weight: Any, bias_F: Array | None) -> None:
+        if integers := integers_for(len(x_NC), *weight.shape):
+            integer_product(out_NF, x_NC, self._operand(weight, integers, False), bias_N=bias_F)
+        else:
+            self._in_floats.linear_forward(out_NF, x_NC, weight, bias_F)
+
+    def linear_backward_input(self, dx_NC: Array, dout_NF: Array, weight: Any) -> None:
+        if integers := integers_for(len(dx_NC), *weight.shape):
+            integer_product(dx_NC, dout_NF, self._operand(weight, integers, True))
+        else:
+            self._in_floats.linear_backward_input(dx_NC, dout_NF, weight)

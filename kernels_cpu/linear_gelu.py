@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from kernels_cpu._support.product import GELU, GELU_SLOPE, product
+from kernels_cpu._support.integer_product import layer_product
+from kernels_cpu._support.product import GELU, GELU_SLOPE
 from kernels_cpu._support.rows import sum_rows
 from kernels_cpu._support.threads import Array, scratch
 from kernels_cpu._tiles.tile import SIDE
@@ -20,8 +21,7 @@ def linear_gelu_forward(
         linear_forward(pre_NF, x_NC, weight_FC)
         gelu_forward(out_NF, pre_NF, bias_F, erf=erf)
         return
-    operands = out_NF[None], x_NC[None], weight_FC.T[None]
-    product(*operands, epilogue=GELU, other_GMN=pre_NF[None], bias_N=bias_F, erf=erf)
+    layer_product(out_NF, x_NC, weight_FC.T, pre_NF, epilogue=GELU, bias_N=bias_F, erf=erf)
 
 
 def linear_gelu_backward(
@@ -34,8 +34,8 @@ def linear_gelu_backward(
         return
     N, F = pre_NF.shape
     partials_SF = scratch("partials", np.float32, math.ceil(N / SIDE), 0 if dbias_F is None else F)
-    product(
-        dpre_NF[None], dnext_NC[None], next_weight_CF[None], epilogue=GELU_SLOPE,
-        other_GMN=pre_NF[None], bias_N=bias_F, erf=erf, totals_SN=partials_SF,
+    layer_product(
+        dpre_NF, dnext_NC, next_weight_CF, pre_NF,
+        epilogue=GELU_SLOPE, bias_N=bias_F, erf=erf, totals_SN=partials_SF,
     )  # fmt: skip
     sum_rows(dbias_F, partials_SF, accumulate)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gpt2._backend.choice import Backend, select_backend
+from gpt2._backend.integers import fast_products, with_products
 
 OURS = "ours"
 # Without these, PyTorch on a CPU loses up to half of a step to page faults.
@@ -20,7 +21,8 @@ Round = Callable[[], float]  # runs a contender for a moment, and returns its se
 @functools.cache
 def backend() -> Backend:
     """What `python -m gpt2.train` would use here. "auto" never picks the interpreter."""
-    return select_backend("auto", trains=True)
+    chosen = select_backend("auto", trains=True)
+    return with_products(chosen, [*fast_products(chosen, width=2048), "float"][0])
 
 
 def on_gpu() -> bool:
@@ -137,6 +139,7 @@ def ceilings() -> tuple[float, float]:
     if not on_gpu():
         operands = [as_numpy(tensor) for tensor in (out, left, right)]
         products.append(rounds_of(lambda: backend().kernels.linear_forward(*operands)))
-    product_seconds = min(product() for product in products * 3)
+    with backend().rounding(backend().products):
+        product_seconds = min(product() for product in products * 3)
     copy_seconds = min(rounds_of(lambda: copy.copy_(source))() for _ in range(3))
     return 2 * size**3 / product_seconds, 2 * source.nbytes / copy_seconds

@@ -94,8 +94,8 @@ def table(results: list[Result]) -> list[str]:
         timing = (_time(seconds[OURS]), *versus, _rate(result)) if seconds else [""] * 5
         lines.append(line(result.name, *timing))
         for name, losses in result.losses.items():
-            each = ", ".join(f"{loss:.3f}" for loss in losses)
-            lines.append(f"  {name:34}{np.mean(losses):11.3f}  is the mean loss of {each}")
+            each = ", ".join(f"{loss:.4f}" for loss in losses)
+            lines.append(f"  {name:34}{np.mean(losses):11.4f}  is the mean loss of {each}")
         for name, peak in result.peak_bytes.items():
             lines.append(f"  {name:34}{_time(seconds[name]):>11}  ")
             if result.tokens:

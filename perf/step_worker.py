@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from gpt2._backend.choice import select_backend
+from gpt2._backend.integers import fast_products, with_products
 from gpt2._data.batch import Batch
 from gpt2._model.architecture import ARCHITECTURES
 from gpt2._model.model import Model
@@ -46,7 +47,9 @@ def build(contender: str, model: str, batch: int, seq_len: int) -> tuple[TakeSte
     backend = select_backend("numpy" if contender == "twins" else "auto", trains=True)
     config, read = MODELS[model], random_weights(0)
     on_gpu = backend.name == "triton"
-    if contender not in ("ours", "twins"):
+    if contender == "ours":
+        backend = with_products(backend, [*fast_products(backend, config.n_embd), "float"][0])
+    if contender not in ("ours", "floats", "twins"):
         from perf.baseline import Baseline
 
         device = "cuda" if on_gpu else "cpu"

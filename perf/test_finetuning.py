@@ -102,14 +102,15 @@ def test_scored_tokens_a_second(lora_rank, race, rehearsal):
     by_length = sorted(plan.examples.inputs[0].training, key=lambda example: example.length)
     groups = [by_length[len(by_length) * quarters // 4 :][:8] for quarters in (1, 3)]
     examples = [example for group in groups for example in group]
-    losses = []
+    losses, tolerance = [], {"float": 1e-4, "int16": 1e-3, "int8": 2e-2}[backend().products]
+    tolerance = 2e-2 if is_narrow() else tolerance
 
     def timed(epoch):
         def one_round():
             settle()
             start = time.perf_counter()
             losses.append(sum(epoch()))
-            assert losses[-1] == pytest.approx(losses[0], rel=2e-2 if is_narrow() else 1e-4)
+            assert losses[-1] == pytest.approx(losses[0], rel=tolerance)
             return time.perf_counter() - start
 
         next(epoch())
@@ -123,13 +124,10 @@ def test_scored_tokens_a_second(lora_rank, race, rehearsal):
     race(Result(f"GSM8K, {'LoRA' if lora_rank else 'in full'}", tokens=scored), contenders, 5)
 
 
-def test_dpo_pairs_a_second(race, rehearsal, tmp_path):
-    """Each question's rejected answer is that of the next question."""
-    if rehearsal:
-        pytest.skip("has no toy size")
-    pytest.importorskip("trl")
+def write_pairs(path, count):
+    """Each question of GSM8K gets the next question's answer as its rejected one."""
     with gzip.open(machine.real_file("gsm8k/train.jsonl.gz")) as file:
-        records = list(map(json.loads, itertools.islice(file, 1025 if on_gpu() else 25)))
+        records = list(map(json.loads, itertools.islice(file, count + 1)))
     pairs = [
         {
             "prompt": [{"role": "user", "content": own["question"]}],
@@ -138,8 +136,16 @@ def test_dpo_pairs_a_second(race, rehearsal, tmp_path):
         }
         for own, other in itertools.pairwise(records)
     ]
-    (data := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
-    result = Result(f"DPO with LoRA, {len(pairs)} pairs")
+    path.write_text("\n".join(map(json.dumps, pairs)))
+    return path
+
+
+def test_dpo_pairs_a_second(race, rehearsal, tmp_path):
+    if rehearsal:
+        pytest.skip("has no toy size")
+    pytest.importorskip("trl")
+    data = write_pairs(tmp_path / "pairs.jsonl", count := 1024 if on_gpu() else 24)
+    result = Result(f"DPO with LoRA, {count} pairs")
 
     def epoch_of(name, worker, *options):
         def one_round():

@@ -60,20 +60,26 @@ def test_memory_of_lora_on_a_llama_of_1b(results, tmp_path):
             assert peak <= most
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_step_in_int8_beside_one_in_bf16(dtype, race):
+def _steps_of(rows, **settings):
+    config = TrainConfig(lora_rank=8, seq_len=512, batch_size=len(rows), **settings)
+    (trainer := Trainer(config)).step(rows)
+    return lambda: settle() or trainer.step(rows)["seconds"]
+
+
+def test_a_step_in_int8_beside_wider_ones(race):
     rows = np.random.default_rng(0).integers(0, 49152, (16 if on_gpu() else 1, 513))
+    dtypes = {OURS: "int8", "frozen in bf16": "bfloat16", "as it is": None}
+    contenders = {x: _steps_of(rows, model=_SMOLLM2, frozen_dtype=dtypes[x]) for x in dtypes}
+    race(Result("LoRA on SmolLM2, frozen in int8", tokens=512 * len(rows)), contenders, 5)
 
-    def steps_in(frozen_dtype):
-        config = TrainConfig(
-            model=_SMOLLM2, lora_rank=8, seq_len=512, batch_size=len(rows), dtype=dtype,
-            frozen_dtype=frozen_dtype,
-        )  # fmt: skip
-        (trainer := Trainer(config)).step(rows)
-        return lambda: settle() or trainer.step(rows)["seconds"]
 
-    contenders = {OURS: steps_in("int8"), "frozen in bf16": steps_in("bfloat16")}
-    race(Result(f"a step in {dtype}, frozen in int8", tokens=rows[:, 1:].size), contenders, 5)
+def test_a_step_of_a_llama_of_1b_beside_one_in_floats(race, tmp_path):
+    huggingface.write(tmp_path, _LLAMA_1B, random_weights(0), "bfloat16", {})
+    rows = np.random.default_rng(0).integers(0, 128256, (1, 513))
+    settings = dict(model=str(tmp_path), tokenizer="byte", frozen_dtype="int8", recompute="block")
+    contenders = {OURS: _steps_of(rows, **settings)}
+    contenders["floats"] = _steps_of(rows, products="float", **settings)
+    race(Result("LoRA on 1.2B, frozen in int8", tokens=512), contenders, 3)
 
 
 def test_validation_loss_on_gsm8k(results, tmp_path):

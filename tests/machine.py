@@ -18,7 +18,7 @@ ON_GPU = HAS_TRITON and torch.cuda.is_available() and os.environ.get("TRITON_INT
 HAS_BF16 = not ON_GPU or bool(torch.version.hip) or torch.cuda.get_device_capability() >= (8, 0)
 DTYPES = ["float32", "float16", *(["bfloat16"] if HAS_BF16 else [])]
 # With these variables, Numba compiles as for a laptop that has no AVX-512.
-AS_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+AS_AVX2 = {"NUMBA_CPU_NAME": "skylake", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 needs_numba = pytest.mark.skipif(not HAS_NUMBA, reason="needs Numba")

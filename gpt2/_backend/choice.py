@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from types import ModuleType
@@ -43,6 +44,8 @@ class Backend:
     is_untuned: bool = False  # whether `gpt2 tune` has yet to run on this kind of GPU
     uses_graphs: bool = True  # whether a GPU replays its launches as graphs
     is_fp16_by_default: bool = False  # as on a card with no bf16, if no type was asked for
+    products: str = "float"  # or "int16" or "int8": what a training step's linear layers take
+    head_backward: str = "float"  # the same for the way back from the logits, which needs 12 bits
 
     @property
     def itemsize(self) -> int:
@@ -53,12 +56,25 @@ class Backend:
         """The type of statistics, gradients, master weights and moments. Only tests use fp64."""
         return "float64" if self.dtype == "float64" else "float32"
 
+    @property
+    def settings(self) -> dict[str, str]:
+        """The flags that ask for this backend."""
+        return {"kernels": self.name, "dtype": self.dtype, "products": self.products}
+
     def with_range_for(self, outgrows_fp16: bool) -> "Backend":
         """This backend, or the same in fp32 for a model whose activations fp16 cannot hold."""
         if not (outgrows_fp16 and self.is_fp16_by_default):
             return self
         log.info("This model's activations outgrow float16, so it computes in float32.")
         return replace(self, dtype="float32", peak_flops=None, is_fp16_by_default=False)
+
+    def rounding(self, products: str) -> AbstractContextManager[None]:
+        """A block within which the linear layers take these products."""
+        if self.products == "float":
+            return nullcontext()
+        from kernels_cpu._support.integer_product import rounding
+
+        return rounding(products)
 
     def logits_error(self) -> DivergedError:
         """The error for logits that are not finite."""
@@ -198,7 +214,7 @@ def _compiled_backend(dtype: str | None, trains: bool) -> Backend | None:
             str(error).strip().partition("\n")[0],
         )
         return None
-    device = _tiles.describe(dtype)
+    device = f"{_tiles.processor.name()}, with the {_tiles.for_type(dtype).name} tile"
     return Backend(cast(Kernels, kernels_cpu), "cpu", device, dtype, is_on_host=True)
 
 

@@ -67,7 +67,8 @@ def _from_format_3(manifest: Json) -> Json:
         [name, size, "" if time else digest, time] for name, size, digest, time in data["files"]
     ]
     by_speeches = bool(manifest["settings"].get("new_tokenizer"))
-    return manifest | {"data": data | {"files": files, "splits_by_speeches": by_speeches}}
+    data = data | {"files": files, "splits_by_speeches": by_speeches}
+    return manifest | {"data": data, "settings": manifest["settings"] | {"products": "float"}}
 
 
 def _with_held_out_start(manifest: Json) -> Json:

@@ -25,7 +25,7 @@ class Head:
     def __init__(self, setup: LayerSetup) -> None:
         config, buffers = setup.config, setup.buffers
         self.kernels, self.ranks = setup.backend.kernels, setup.ranks
-        self.parameters, self._full_dtype = setup.parameters, setup.backend.full_dtype
+        self.parameters, self._backend = setup.parameters, setup.backend
         N, C = setup.N, config.n_embd
         self.norm = Norm("ln_f", setup, buffers.activation("head input", "checkpoint", N, C))
         name = "wte" if config.tied_head else "lm_head"
@@ -64,7 +64,9 @@ class Head:
         """Upload what each target's loss is multiplied by. Call it after `set_targets`."""
         self.is_weighted = weights_BT is not None
         if weights_BT is not None:
-            self.kernels.upload(self._weights_N, weights_BT.astype(self._full_dtype).ravel())
+            self.kernels.upload(
+                self._weights_N, weights_BT.astype(self._backend.full_dtype).ravel()
+            )
 
     def _weights_of(self, rows: slice) -> Array | None:
         return self._weights_N[rows] if self.is_weighted else None
@@ -111,10 +113,11 @@ class Head:
         self, losses_N: Array, dnormed_NC: Array, normed_NC: Array, dloss_1: Array, accumulate: bool
     ) -> None:
         """Compute the losses, and the gradients of the norm's output and of the weight."""
-        weight = self.linear.weight
+        weight, backend = self.linear.weight, self._backend
+        is_fused = self.ranks.size == 1 and backend.head_backward == backend.products
         for index, rows in enumerate(self.chunks):
             adds = accumulate or index > 0
-            if self.ranks.size == 1 and weight.grad is not None:
+            if is_fused and weight.grad is not None:
                 # One call does the four steps below, and may fuse some.
                 self.kernels.linear_cross_entropy(
                     losses_N[rows], dnormed_NC[rows], weight.grad,
@@ -126,8 +129,15 @@ class Head:
                 logits_NV = self.logits(normed_NC[rows])
                 self._cross_entropy(losses_N[rows], logits_NV, rows, dloss_1)
                 dlogits_NV = logits_NV  # the kernel has replaced the logits with their gradient
-                self.linear.backward_input(dnormed_NC[rows], dlogits_NV)
-                self.linear.backward_weight(dlogits_NV, normed_NC[rows], adds)
+                self.backward(dnormed_NC[rows], dlogits_NV, normed_NC[rows], adds)
+
+    def backward(
+        self, dnormed_NC: Array, dlogits_NV: Array, normed_NC: Array, accumulate: bool
+    ) -> None:
+        """Go back from one chunk's logits. Most of their gradients would round to 0 in 8 bits."""
+        with self._backend.rounding(self._backend.head_backward):
+            self.linear.backward_input(dnormed_NC, dlogits_NV)
+            self.linear.backward_weight(dlogits_NV, normed_NC, accumulate)
 
     def _cross_entropy(
         self, losses_N: Array, logits_NV: Array, rows: slice, dloss_1: Array | None

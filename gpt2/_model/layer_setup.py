@@ -48,6 +48,7 @@ class Additions:
     lora: Lora | None = None
     shares_prompts: bool = False  # between the two answers of DPO's pairs
     frozen_dtype: FrozenDType | None = None
+    keeps_rounded: bool = False  # frozen weights, for products in integers. It changes no bit
 
     @property
     def trained_tokens(self) -> tuple[int, ...]:

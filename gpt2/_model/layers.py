@@ -25,8 +25,9 @@ from numpy.typing import NDArray
 from gpt2._backend.interface import Array, Kernels
 from gpt2._model.adapter import adapters_of
 from gpt2._model.architecture import ModelConfig
+from gpt2._model.frozen_products import products_of
 from gpt2._model.layer_setup import Dropout, LayerSetup
-from gpt2._model.narrow_matrix import NarrowMatrix, Widening
+from gpt2._model.narrow_matrix import NarrowMatrix
 from gpt2._model.parameters import Parameter
 from gpt2._model.rotary import rotary_table
 from gpt2._model.spec import Spec, initial_std
@@ -77,9 +78,8 @@ class Linear:
         self.adapters = adapters_of(name, setup)  # None without LoRA
         # A frozen layer with no adapters has no weight gradient, so nothing keeps its input for it.
         self.needs_input = self.weight.grad is not None or self.adapters is not None
-        self.products: Kernels | Widening = self.kernels
-        if isinstance(self.weight.value, NarrowMatrix):  # it is frozen, and stored in fewer bits
-            self.products = Widening(self.weight.value, setup.backend, setup.buffers, setup.N)
+        # These are the kernels, unless a frozen weight is stored in fewer bits, or rounded.
+        self.products = products_of(self.weight, setup)
         # Whether it is one plain product, which another layer's kernel may then take over.
         self.is_plain = self.products is self.kernels and self.adapters is None
 

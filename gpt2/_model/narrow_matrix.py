@@ -5,7 +5,6 @@ In 8 or 4 bits, each 32 neighbours in a row share a scale. `kernels_ref/_widen.p
 
 import math
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +13,6 @@ from numpy.typing import NDArray
 
 from gpt2._backend.choice import Backend, numpy_backend
 from gpt2._backend.interface import Array
-from gpt2._model.buffers import Buffers
 from gpt2._model.lora import is_adapter, is_frozen
 from gpt2._model.spec import Spec, WeightReader
 from gpt2._ranks.group import Group
@@ -24,8 +22,6 @@ from gpt2.config import TrainConfig
 _BITS = {"bfloat16": 16, "int8": 8, "int4": 4}
 _GROUP = 32
 _BLOCK_ELEMENTS = 1 << 18  # so many weights are converted at a time, within the CPU's caches
-# The most weights that are wide at once. A GPU pays more for each launch.
-_WIDE_ON_A_CPU, _WIDE_ON_A_GPU = 1 << 22, 1 << 24
 
 
 def bits_for(spec: Spec, frozen_dtype: FrozenDType | None, backend: Backend) -> int | None:
@@ -76,6 +72,11 @@ class NarrowMatrix:
     def stored(self, rows: slice) -> tuple[Array, Array | None]:
         return self.words_FW[rows], None if self.scales_FP is None else self.scales_FP[rows]
 
+    def codes(self) -> tuple[Array, Array | None]:
+        """In 8 or 16 bits and on the host: a view with a number for each weight, and the scales."""
+        codes_FC = self.words_FW.view(np.int8 if self.bits == 8 else np.uint16)
+        return codes_FC[:, : self.shape[1]], self.scales_FP
+
     def load(self, read: WeightReader) -> None:
         values_FC, mean_C = read(self.whole), np.zeros(1, np.float32)
         if self.mean_C is not None:
@@ -99,49 +100,6 @@ class NarrowMatrix:
         numpy_backend().kernels.widen(values_FC, words, scales, bits=self.bits, mean_row_C=mean)
         parts = self._ranks.collect(values_FC)
         return {self.whole.name: self.whole.join(parts)} if parts else {}
-
-
-class Widening:
-    """Computes with a narrow matrix: some of its rows at a time are widened into scratch.
-
-    A linear layer calls it in the place of the kernels. It serves batches of N tokens.
-    """
-
-    def __init__(self, matrix: NarrowMatrix, backend: Backend, buffers: Buffers, N: int) -> None:
-        self._kernels, (F, C) = backend.kernels, matrix.shape
-        most = _WIDE_ON_A_CPU if backend.is_on_host else _WIDE_ON_A_GPU
-        self._wide_FC = buffers.scratch("wide", min(math.ceil(most / C / 128) * 128, F), C)
-        self._sums_NC = None
-        is_in_parts = len(self._wide_FC) < F
-        if is_in_parts and buffers.recompute is not None and backend.dtype != backend.full_dtype:
-            self._sums_NC = buffers.scratch("sums of parts", N, C, float32=True)
-
-    def _parts(self, matrix: NarrowMatrix) -> Iterator[tuple[slice, Array]]:
-        for start in range(0, len(matrix), len(self._wide_FC)):
-            wide_FC = self._wide_FC[: len(matrix) - start]
-            rows = slice(start, start + len(wide_FC))
-            self._kernels.widen(wide_FC, *matrix.stored(rows), bits=matrix.bits)
-            yield rows, wide_FC
-
-    def linear_forward(
-        self, out_NF: Array, x_NC: Array, matrix: NarrowMatrix, bias_F: Array | None
-    ) -> None:
-        for rows, wide_FC in self._parts(matrix):
-            own_bias_F = None if bias_F is None else bias_F[rows]
-            self._kernels.linear_forward(out_NF[:, rows], x_NC, wide_FC, own_bias_F)
-
-    def linear_backward_input(self, dx_NC: Array, dout_NF: Array, matrix: NarrowMatrix) -> None:
-        if len(self._wide_FC) == len(matrix):
-            self._kernels.linear_backward_input(dx_NC, dout_NF, next(self._parts(matrix))[1])
-            return
-        # The parts' products must add up in fp32, which the kernel for a weight's gradient does.
-        sums_NC = dx_NC if self._sums_NC is None else self._sums_NC[: len(dx_NC)]
-        for rows, wide_FC in self._parts(matrix):
-            self._kernels.linear_backward_weight(
-                sums_NC, dout_NF[:, rows].T, wide_FC, accumulate=rows.start > 0
-            )
-        if sums_NC is not dx_NC:
-            dx_NC[...] = sums_NC
 
 
 def as_rounded(read: WeightReader, config: TrainConfig) -> WeightReader:

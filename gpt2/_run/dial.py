@@ -284,8 +284,7 @@ def _steps_per_epoch(plan: RunPlan, batches: BatchSource, steps: int) -> float:
 
 def _command(plan: RunPlan, settings: dict[str, Any]) -> str:
     """The command for the same run, with all that followed from this machine spelt out."""
-    by_machine = {"kernels": plan.backend.name, "dtype": plan.backend.dtype}
-    flags = settings | by_machine | {"batch_size": plan.settings.batch_size}
+    flags = settings | plan.backend.settings | {"batch_size": plan.settings.batch_size}
     flags = {
         name: value for name, value in flags.items() if name not in ("out", "resume", "overwrite")
     }

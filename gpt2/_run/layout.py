@@ -7,6 +7,7 @@ import math
 import socket
 from typing import Any
 
+from gpt2._backend import integers
 from gpt2._backend.choice import Backend, select_backend
 from gpt2._model.architecture import ModelConfig
 from gpt2._ranks.mesh import Mesh, divisors
@@ -105,6 +106,26 @@ def backend_for(
         )  # fmt: skip
         backend = dataclasses.replace(backend, dtype=config.dtype, is_on_host=False)
     return dataclasses.replace(backend, uses_graphs=config.graphs)
+
+
+def products_for(
+    config: TrainConfig,
+    backend: Backend,
+    world: World,
+    earlier: dict[str, Any] | None,
+    width: int,
+    allowed: tuple[str, ...],
+) -> Backend:
+    """The backend with its `--products`, which are the same on every rank."""
+    products: str = config.products
+    if products == "auto" and earlier is not None:
+        products = earlier["products"]
+    elif products == "auto":
+        fast = [] if config.dtype else integers.fast_products(backend, width)
+        on_every_rank = set(allowed).intersection(*world.gather(fast))
+        products = next((each for each in fast if each in on_every_rank), "float")
+    with_them = integers.with_products(backend, products)
+    return with_them if len(set(world.gather(with_them.products))) == 1 else backend
 
 
 MAX_STEP_TOKENS = 2**30  # the kernels count a batch's rows in 32 bits

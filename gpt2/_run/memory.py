@@ -117,6 +117,14 @@ class MemoryPlanner:
         for_rows = shape.micro_batches * shape.batch_size * row_bytes if backend.is_on_host else 0
         return MemoryPlan(for_parameters, for_optimizer, for_activations, ledger.take(), for_rows)
 
+    def keeping_rounded_if_it_fits(self, batch_size: int, budget: int) -> "MemoryPlanner":
+        """Frozen weights are rounded to integers only once, where there is ample room for that."""
+        if self.backend.products == "float" or self.config.recompute != "none":
+            return self
+        additions = dataclasses.replace(self.additions, keeps_rounded=True)
+        keeping = dataclasses.replace(self, additions=additions)
+        return keeping if keeping.plan(batch_size, "none").total <= budget * 3 // 4 else self
+
     def largest_batch(self, choices: list[int], recompute: Recompute, budget: int) -> int | None:
         """The largest of the rising `choices` that fits in `budget` bytes."""
         fitting = bisect.bisect(choices, budget, key=lambda n: self.plan(n, recompute).total)

@@ -216,7 +216,7 @@ class RunPlan:
             stored["hellaswag_data"] = anchored(stored["hellaswag_data"])
         # These two have done their part, in `vocab_size` and in `total_batch_size`.
         stored |= {"vocab_multiple": None, "micro_batches": None}
-        by_machine = {"kernels": self.backend.name, "dtype": self.backend.dtype}
+        by_machine = self.backend.settings
         automatic = [name for name, value in by_machine.items() if stored[name] != value]
         return stored | by_machine | {"world_size": self.mesh.everyone.size, "automatic": automatic}
 
@@ -278,7 +278,9 @@ def plan_run(
 
     # The ranks and their kernels.
     mesh = layout.mesh_for(config, architecture, world, dry)
-    backend = backend or layout.backend_for(config, world, dry, saved.settings if saved else None)
+    earlier, width = saved.settings if saved else None, architecture.n_embd
+    backend = backend or layout.backend_for(config, world, dry, earlier)
+    backend = layout.products_for(config, backend, world, earlier, width, ("int8", "int16"))
     backend = backend.with_range_for(architecture.outgrows_fp16 and config.dtype is None)
     backend.check_sizes(architecture.head_dim, architecture.n_embd)
     if not dry:  # before the free memory is measured, since NCCL takes some
@@ -300,6 +302,7 @@ def plan_run(
     )
     budget = layout.memory_budget(config, backend, world, dry)
     batch_size = layout.micro_batch_size(config, source.recipe.batch_size, planner, budget)
+    planner = planner.keeping_rounded_if_it_fits(batch_size, budget)
     rows = planner.rows or batch_size * (config.micro_batches or 1)
     total_batch_size = config.total_batch_size or rows * kind.seq_len * mesh.data.size
     return RunPlan(
@@ -308,7 +311,7 @@ def plan_run(
         source=source,
         architecture=architecture,
         held_out=held_out,
-        additions=additions,
+        additions=planner.additions,
         kind=kind,
         resumes=saved is not None or (source.lora is not None and source.lora == lora),
         backend=backend,

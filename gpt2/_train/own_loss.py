@@ -77,9 +77,8 @@ class OwnLoss(Loss):
             )
             dlogits_NV[is_scored_N, : len(head.own_ids)] = dloss * scored_NV[:, own]
         model.kernels.upload(own_NV, dlogits_NV)
-        head.linear.backward_input(head.dnormed_NC[rows], own_NV)
+        head.backward(head.dnormed_NC[rows], own_NV, normed_NC, accumulate)
         restore_input_gradient(head.dnormed_NC[rows], dlogits_NV, model.parameters)
-        head.linear.backward_weight(own_NV, normed_NC, accumulate)
         return loss
 
     def _call(self, *arguments: NDArray[Any]) -> tuple[float, NDArray[Any]]:

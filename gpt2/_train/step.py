@@ -65,7 +65,8 @@ class Step:
 
     def run(self, batch: Batch, lr: float, loss: Loss | None = None) -> None:
         """Update the weights once, by the gradient of the batch's mean loss."""
-        self._compute_gradients(batch, loss)
+        with self.model.backend.rounding(self.model.backend.products):  # see `--products`
+            self._compute_gradients(batch, loss)
         self.optimizer.set_lr(lr)
         self._update()
 

@@ -36,7 +36,9 @@ def inlined(function: _Function) -> _Function:
 @functools.cache
 def _version() -> str:
     """Numba's cache notices a change only in a function's own file, so its name carries this."""
-    digest = hashlib.sha256(f"{_tiles.for_bfloat16().name} {numba.config.BOUNDSCHECK}".encode())
+    digest = hashlib.sha256(
+        f"{_tiles.for_type('bfloat16').name} {numba.config.BOUNDSCHECK}".encode()
+    )
     for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]

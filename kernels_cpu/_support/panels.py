@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from kernels_cpu import _tiles
 from kernels_cpu._support.compiler import inlined
 from kernels_cpu._support.threads import Array
-from kernels_cpu._support.vectors import LANES, full, load, prefetch, store
+from kernels_cpu._support.vectors import LANES, full, load, prefetch, store_whole
 from kernels_cpu._tiles import processor
 from kernels_cpu._tiles.tile import BYTE, NUMBER, SIDE, WORD, Tile, offset
 
@@ -24,7 +24,7 @@ _ROWS_AHEAD = 8
 
 
 def _tile_for(matrix: Any) -> Tile:
-    return _tiles.for_float32() if matrix.dtype == types.float32 else _tiles.for_bfloat16()
+    return _tiles.for_type("bfloat16" if matrix.dtype == types.uint16 else str(matrix.dtype))
 
 
 def _start_and_stride(context: Any, builder: Any, kind: Any, matrix: Any, *least_shape: Any) -> Any:
@@ -56,18 +56,33 @@ def depth_multiple(_: Any, like: Any) -> Any:
 
 
 @intrinsic
+def bits_of(_: Any, like: Any) -> Any:
+    """The bits of an array's type. The compiler knows them, and so drops the other types' code."""
+    return types.int64(like), lambda *_: NUMBER(like.dtype.bitwidth)
+
+
+def _call_tile(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    sums, a, panel, (_, depth), (_, adds), *ahead = zip(signature.args, args, strict=True)
+    out, _ = _start_and_stride(context, builder, *sums, SIDE, SIDE)
+    rows = _start_and_stride(context, builder, *a, SIDE, depth)
+    columns, _ = _start_and_stride(context, builder, *panel, depth, SIDE)
+    places = [x for matrix in ahead for x in _start_and_stride(context, builder, *matrix, 1, 1)]
+    function = _tile_for(a[0]).function_in(builder.module, len(ahead))
+    builder.call(function, [out, *rows, columns, _words(builder, depth, a[0]), adds, *places])
+
+
+@intrinsic
 def multiply(_: Any, sums: Any, a: Any, panel: Any, depth: Any, adds: Any) -> Any:
     """Overwrite `sums[:32]` with a[:32, :depth] @ panel[:depth], or add that to it."""
+    return types.void(sums, a, panel, types.int64, types.boolean), _call_tile
 
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        depth = args[3]
-        out, _ = _start_and_stride(context, builder, sums, args[0], SIDE, SIDE)
-        rows = _start_and_stride(context, builder, a, args[1], SIDE, depth)
-        columns, _ = _start_and_stride(context, builder, panel, args[2], depth, SIDE)
-        function = _tile_for(a).function_in(builder.module)
-        builder.call(function, [out, *rows, columns, _words(builder, depth, a), args[4]])
 
-    return types.void(sums, a, panel, types.int64, types.boolean), codegen
+@intrinsic
+def multiply_and_fetch(
+    _: Any, sums: Any, a: Any, panel: Any, depth: Any, adds: Any, first: Any, second: Any
+) -> Any:
+    """The same, while the first 32 rows and columns of two matrices are brought into the cache."""
+    return types.void(sums, a, panel, types.int64, types.boolean, first, second), _call_tile
 
 
 @intrinsic
@@ -162,7 +177,7 @@ def copy_rows(target: Array, source: Array, rows: int) -> None:
     """Copy a matrix into the first `rows` rows of a larger one, with zeros around it."""
     for i in range(rows):
         for k in range(0, padded(source.shape[1]), LANES):
-            store(target[i], k, load(source[i], k) if i < len(source) else full(0.0))
+            store_whole(target[i], k, load(source[i], k) if i < len(source) else full(0.0))
 
 
 @inlined

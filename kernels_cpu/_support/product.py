@@ -1,7 +1,7 @@
 """The matrix product behind every linear layer: out = epilogue(scale * a @ b), with fp32 sums.
 
 A task computes one block of `out`. It copies its columns of `b` into panels, which stay in the L2
-cache while strips of 32 rows of `a` pass by. As soon as a strip's sums are complete, the epilogue
+cache while strips of 32 rows of `a` pass by. As soon as a tile's sums are complete, the epilogue
 adds the bias, applies any GELU and rounds. Every sum runs in the order of its terms, so the size of
 the blocks changes no bit, and may follow the number of threads.
 """
@@ -17,13 +17,12 @@ from kernels_cpu._support.panels import (
     copy_rows,
     depth_multiple,
     fill_panels,
-    multiply,
+    multiply_and_fetch,
     padded,
     panel_into_rows,
     prepare_tiles,
     rows_into_panel,
 )
-from kernels_cpu._support.rows import add_to
 from kernels_cpu._support.threads import (
     Array,
     kernel,
@@ -33,7 +32,7 @@ from kernels_cpu._support.threads import (
     thread_of,
     workspace,
 )
-from kernels_cpu._support.vectors import LANES, load, rounded, store
+from kernels_cpu._support.vectors import LANES, full, load, load_whole, rounded, store
 from kernels_cpu._tiles.tile import SIDE
 
 # The epilogues, in terms of x = scale * a @ b, and of `other`, which has the shape of `out`.
@@ -46,35 +45,35 @@ _PANEL_BYTES = 576 << 10  # of a task's panels: a good part of an L2 cache
 _MOST_COLUMNS = 768
 _MOST_ROWS = 1024  # of a block whose sums must wait for the next part of the depth
 _LEAST_SHARED_WORK = 1 << 19  # multiplications; a smaller product is left to one thread
-_NO_TOTALS = np.empty((1, 0), np.float32)
+NO_TOTALS = np.empty((1, 0), np.float32)
 _TRANSPOSED_STRIPS = 8  # of a transposed `a` are copied together, to read whole cache lines
 
 
 @inlined
-def _finish_row(
-    out_N: Array, other_N: Array, sums_PS: Array, bias_N: Array, totals_N: Array,
-    is_first: bool, scale: float, beta: float, epilogue: int, erf: bool,
+def finish_tile(
+    out_SS: Array, other_SS: Array, sums_SS: Array, bias_S: Array, totals_S: Array,
+    scale: float, beta: float, epilogue: int, erf: bool,
 ) -> None:  # fmt: skip
-    for n in range(0, len(out_N), LANES):
-        x = load(sums_PS[n >> 5], n & 31) * scale
+    """The epilogue of a tile. At a matrix's edge, `out_SS` has fewer rows or columns."""
+    for n in range(0, out_SS.shape[1], LANES):
+        bias, total = load(bias_S, n), full(0.0)
         if epilogue == PLAIN:
-            if len(bias_N):
-                x += load(bias_N, n)
-            if beta:
-                x += beta * load(other_N, n)
+            for i in range(len(out_SS)):
+                x = load_whole(sums_SS[i], n) * scale + bias
+                store(out_SS[i], n, x + beta * load(other_SS[i], n) if beta else x)
+        elif epilogue == GELU:
+            for i in range(len(out_SS)):
+                x = load_whole(sums_SS[i], n) * scale
+                store(other_SS[i], n, x)
+                # GELU sees what is stored, as it does in backward and in recomputation.
+                store(out_SS[i], n, gelu_and_slope(rounded(x, other_SS) + bias, erf)[0])
         else:
-            if epilogue == GELU:
-                store(other_N, n, x)
-            # GELU sees what is stored, as it does in backward and in recomputation.
-            z = rounded(x, other_N) if epilogue == GELU else load(other_N, n)
-            if len(bias_N):
-                z += load(bias_N, n)
-            if epilogue == GELU:
-                x = gelu_and_slope(z, erf)[0]
-            else:
-                x *= gelu_and_slope(z, erf)[1]
-                add_to(totals_N, n, x, is_first)
-        store(out_N, n, x)
+            for i in range(len(out_SS)):
+                slope = gelu_and_slope(load(other_SS[i], n) + bias, erf)[1]
+                x = load_whole(sums_SS[i], n) * scale * slope
+                store(out_SS[i], n, x)
+                total += x
+            store(totals_S, n, total)
 
 
 @kernel
@@ -126,16 +125,13 @@ def _product(
                         rows = strip
 
                 place = m - top if block_depth < K else 0
-                for p in range(panel_count):
-                    multiply(sums[p, place:], rows, panels[p], depth, start > 0)
-                if stop == K:
-                    totals = totals_SN[m // SIDE if len(totals_SN) > 1 else 0, left:right]
-                    for i in range(min(SIDE, M - m)):
-                        _finish_row(
-                            out_GMN[g, m + i, left:right], other_GMN[g, m + i, left:right],
-                            sums[:, place + i], bias_N[left:right], totals, i == 0,
-                            scale, beta, epilogue, erf,
-                        )  # fmt: skip
+                for n in range(left, right, SIDE):
+                    p, here = (n - left) // SIDE, (g, slice(m, m + SIDE), slice(n, n + SIDE))
+                    out, other, own = out_GMN[here], other_GMN[here], sums[p, place:]
+                    multiply_and_fetch(own, rows, panels[p], depth, start > 0, out, other)
+                    if stop == K:
+                        totals = totals_SN[m // SIDE if len(totals_SN) > 1 else 0, n:]
+                        finish_tile(out, other, own, bias_N[n:], totals, scale, beta, epilogue, erf)
 
 
 def _even_part(size: int, parts: int) -> int:
@@ -195,7 +191,7 @@ def product(
     rows, columns, depth = _blocks(G, M, N, K, dtype.itemsize, a_is_transposed, team().size)
     _product(
         out_GMN, out_GMN if other_GMN is None else other_GMN, a_G, b_G,
-        or_nothing(bias_N, dtype), _NO_TOTALS if totals_SN is None else totals_SN,
+        or_nothing(bias_N, dtype), NO_TOTALS if totals_SN is None else totals_SN,
         a_is_transposed, b_is_transposed, scale, beta, epilogue, erf, rows,
         workspace("panels", dtype, columns // SIDE, depth, SIDE),
         workspace("sums", np.float32, columns // SIDE, rows if depth < K else SIDE, SIDE),

@@ -126,6 +126,33 @@ def as_floats(_: Any, x: Any) -> Any:
 
 
 @intrinsic
+def to_floats(_: Any, x: Any) -> Any:
+    """Convert integers that have a sign."""
+    return _emitting(_FLOATS(_BITS), lambda builder, x: builder.sitofp(x, _F32S))
+
+
+@intrinsic
+def to_integers(_: Any, x: Any) -> Any:
+    """Round numbers below 2^22 to the nearest. Adding 1.5 * 2^23 leaves that in the lowest bits."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        shift = _F32S([12582912.0] * LANES)
+        return builder.sub(*(builder.bitcast(y, _I32S) for y in (builder.fadd(x, shift), shift)))
+
+    return _emitting(_BITS(_FLOATS), emit)
+
+
+def _exchange(builder: Any, x: Any, distance: int) -> Any:
+    return builder.shuffle_vector(x, x, _I32S([lane ^ distance for lane in range(LANES)]))
+
+
+@intrinsic(prefer_literal=True)
+def exchanged(_: Any, x: Any, distance: Any) -> Any:
+    """Each lane changes places with the one that lies 1, 2, 4 or 8 away."""
+    return _emitting(x(x, distance), lambda b, x, _: _exchange(b, x, distance.literal_value))
+
+
+@intrinsic
 def sqrt(_: Any, x: Any) -> Any:
     return _emitting(
         _FLOATS(_FLOATS), lambda builder, x: _call(builder, "llvm.sqrt.v16f32", _F32S, x)
@@ -159,8 +186,7 @@ def _folding(combine: Callable[..., Any]) -> tuple[Any, Any]:
 
     def emit(builder: Any, x: Any) -> Any:
         for half in (8, 4, 2, 1):
-            swapped = builder.shuffle_vector(x, x, _I32S([lane ^ half for lane in range(LANES)]))
-            x = combine(builder, x, swapped)
+            x = combine(builder, x, _exchange(builder, x, half))
         return builder.extract_element(x, _I32(0))
 
     return _emitting(types.float32(_FLOATS), emit)
@@ -246,6 +272,32 @@ def store(_: Any, row: Any, start: Any, x: Any) -> Any:
                 )
 
     return (types.void(row, types.int64, _FLOATS), codegen) if _is_row(row) else None
+
+
+def _whole_place(context: Any, builder: Any, kind: Any, row: Any, start: Any) -> Any:
+    if context.enable_boundscheck:
+        size = builder.extract_value(context.make_array(kind)(context, builder, row).shape, 0)
+        cgutils.do_boundscheck(context, builder, builder.add(start, _I64(LANES - 1)), size)
+    return _place(context, builder, kind, row, start)[0]
+
+
+@intrinsic
+def load_whole(_: Any, row: Any, start: Any) -> Any:
+    """For a workspace that has all 16 lanes. It is quicker, as it need not look."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _widen(builder, builder.load(_whole_place(context, builder, row, *args), align=1))
+
+    return _FLOATS(row, types.int64), codegen
+
+
+@intrinsic
+def store_whole(_: Any, row: Any, start: Any, x: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place = _whole_place(context, builder, row, *args[:2])
+        builder.store(_narrow(builder, args[2], row), place, align=1)
+
+    return types.void(row, types.int64, _FLOATS), codegen
 
 
 @intrinsic

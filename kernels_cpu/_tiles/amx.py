@@ -1,11 +1,12 @@
-"""The tile for Intel's AMX, whose eight registers each hold a matrix of 16 rows of 16 words.
+"""The tiles for Intel's AMX, whose eight registers each hold a matrix of 16 rows of 16 words.
 
 Registers 0 to 3 are the four quarters of the sums, 4 and 5 the upper and lower rows of `a`, and 6
-and 7 the left and right columns of the panel. `tdpbf16ps` takes 16 steps at once.
+and 7 the left and right columns of the panel. A product takes 16 steps at once.
 """
 
 import ctypes
 import sys
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -38,7 +39,7 @@ def _configure(builder: Any) -> None:
     _do(builder, "ldtilecfg", builder.bitcast(place, BYTE.as_pointer()))
 
 
-def _emit(builder: Any, given: Operands) -> None:
+def _emit(instruction: str, builder: Any, given: Operands) -> None:
     row_bytes = NUMBER(_ROW_BYTES)
     quarters = [offset(builder, given.sums, (i, 16 * _ROW_BYTES), (j, 64)) for i, j in _QUARTERS]
     with builder.if_else(given.adds) as (adding, overwriting):
@@ -55,9 +56,10 @@ def _emit(builder: Any, given: Operands) -> None:
             _do(builder, "tileloadd64", 4 + half, rows, given.a_stride)
             _do(builder, "tileloadd64", 6 + half, columns, row_bytes)
         for register, (i, j) in enumerate(_QUARTERS):
-            _do(builder, "tdpbf16ps", register, 4 + i, 6 + j)
+            _do(builder, instruction, register, 4 + i, 6 + j)
     for register, place in enumerate(quarters):
         _do(builder, "tilestored64", register, place, row_bytes)
 
 
-TILE = Tile("AMX", _emit, depth_multiple=32, emit_preparation=_configure)
+BFLOAT16 = Tile("AMX", partial(_emit, "tdpbf16ps"), depth_multiple=32, emit_preparation=_configure)
+INT8 = Tile("AMX int8", partial(_emit, "tdpbssd"), emit_preparation=_configure)

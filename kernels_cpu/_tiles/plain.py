@@ -6,9 +6,9 @@ from kernels_cpu._tiles.tile import Tile, in_registers
 
 # By a register's lanes: how many registers wide a block of sums is, and its bands of rows. AVX-512
 # and Arm have 32 registers, and AVX2 has 16.
-_BLOCKS = {16: (2, [11, 11, 10]), 8: (2, [6] * 4 + [4] * 2), 4: (4, [4] * 8)}
-# Widening needs spare registers.
-_WIDENING_BLOCKS = {16: (2, [8] * 4), 8: (2, [4] * 8), 4: (4, [4] * 8)}
+BLOCKS = {16: (2, [11, 11, 10]), 8: (2, [6] * 4 + [4] * 2), 4: (4, [4] * 8)}
+# For tiles that need spare registers, as widening does.
+NARROW_BLOCKS = {16: (2, [8] * 4), 8: (2, [4] * 8), 4: (4, [4] * 8)}
 
 
 def _multiply_add(builder: Any, sums: Any, a: Any, b: Any) -> Any:
@@ -24,9 +24,9 @@ def _widening_multiply_add(builder: Any, sums: Any, a: Any, b: Any) -> Any:
 
 
 def float32(lanes: int) -> Tile:
-    return Tile("fp32", in_registers(_multiply_add, lanes, *_BLOCKS[lanes]), depth_multiple=1)
+    return Tile("fp32", in_registers(_multiply_add, lanes, *BLOCKS[lanes]))
 
 
 def widened(lanes: int) -> Tile:
-    emit = in_registers(_widening_multiply_add, lanes, *_WIDENING_BLOCKS[lanes])
+    emit = in_registers(_widening_multiply_add, lanes, *NARROW_BLOCKS[lanes])
     return Tile("widened bf16", emit, depth_multiple=2)

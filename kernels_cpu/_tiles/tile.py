@@ -6,8 +6,12 @@
 wide. Both are read in words of 32 bits, where a word is one fp32 number, or two bf16 numbers that
 are neighbours along the dimension that is summed over. A step takes one word of each row of `a`,
 and 32 words of the panel.
+
+In a tile for integers, a word is two int16 or four int8. Its steps are a multiple of 16, and it
+always overwrites its sums, which are int32.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +21,7 @@ from numba.core import cgutils
 
 SIDE = 32
 _UNROLL = 4
-BYTE, WORD, NUMBER = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+BYTE, WORD, NUMBER, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 class Operands(NamedTuple):
@@ -29,25 +33,30 @@ class Operands(NamedTuple):
     panel: Any
     steps: Any
     adds: Any  # whether `sums` is added to, or overwritten
+    # A pointer and a stride for any 32 rows that the caller will touch next. A tile may fetch them.
+    ahead: list[tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
 class Tile:
     name: str
     emit: Callable[[Any, Operands], None]
-    depth_multiple: int  # the summed dimension must be padded to a multiple of this
+    depth_multiple: int = 1  # the summed dimension must be padded to a multiple of this
+    a_offset: int = 0  # what must be added to the integers of `a`, if it takes them without a sign
     emit_preparation: Callable[[Any], None] = lambda builder: None  # once on each thread
 
-    def function_in(self, module: Any) -> Any:
+    def function_in(self, module: Any, fetched: int = 0) -> Any:
         """The tile's function, which is added to the module if it is not there yet."""
-        pointer, name = BYTE.as_pointer(), f"tile.{self.name}"
+        pointer, name = BYTE.as_pointer(), f"tile.{self.name}.{fetched}"
         if name not in module.globals:
             arguments = [pointer, pointer, NUMBER, pointer, NUMBER, ir.IntType(1)]
+            arguments += [pointer, NUMBER] * fetched
             function = ir.Function(module, ir.FunctionType(ir.VoidType(), arguments), name)
             function.linkage = "linkonce_odr"
             function.attributes.add("noinline")
             builder = ir.IRBuilder(function.append_basic_block())
-            self.emit(builder, Operands(*function.args))
+            ahead = list(zip(function.args[6::2], function.args[7::2], strict=True))
+            self.emit(builder, Operands._make([*function.args[:6], ahead]))
             builder.ret_void()
         return module.globals[name]
 
@@ -87,15 +96,19 @@ def _unrolled_loop(builder: Any, count: Any, body: Callable[[Any], None]) -> Non
 
 
 def in_registers(
-    multiply_add: Callable[[Any, Any, Any, Any], Any], lanes: int, vectors: int, bands: list[int]
+    multiply_add: Callable[[Any, Any, Any, Any], Any],
+    lanes: int,
+    vectors: int,
+    bands: list[int],
+    number: Any = FLOAT,
 ) -> Callable[[Any, Operands], None]:
-    """The code of a tile whose sums lie in SIMD registers of `lanes` numbers.
+    """The code of a tile whose sums lie in SIMD registers of `lanes` times a `number`.
 
     There is no room for all the sums at once, so the rows go in `bands`, and the columns `vectors`
     registers at a time. In a step, each row's word is copied to every lane of a register, and
     `multiply_add(builder, sums, row_words, panel_words)` gives the new sums.
     """
-    floats, words = ir.VectorType(ir.FloatType(), lanes), ir.VectorType(WORD, lanes)
+    numbers, words = ir.VectorType(number, lanes), ir.VectorType(WORD, lanes)
 
     def one_block(builder: Any, given: Operands, rows: int, top: Any, left: Any) -> None:
         places = {}
@@ -104,11 +117,16 @@ def in_registers(
                 place = offset(
                     builder, given.sums, (top, 4 * SIDE), (left, 4), (i * SIDE + j * lanes, 4)
                 )
-                places[i, j] = builder.bitcast(place, floats.as_pointer())
-        sums = {key: cgutils.alloca_once_value(builder, floats(None)) for key in places}
+                places[i, j] = builder.bitcast(place, numbers.as_pointer())
+        sums = {key: cgutils.alloca_once_value(builder, numbers(None)) for key in places}
         with builder.if_then(given.adds):
             for key, place in places.items():
                 builder.store(builder.load(place, align=4), sums[key])
+
+        for (ahead, stride), i in itertools.product(given.ahead, range(rows)):
+            to_read, into_l2, is_data = WORD(0), WORD(2), WORD(1)
+            place = offset(builder, ahead, (top, stride), (i, stride), (left, 4))
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), place, to_read, into_l2, is_data)
 
         row_starts = [
             _in_own_register(
@@ -131,7 +149,12 @@ def in_registers(
                     total = multiply_add(builder, builder.load(sums[i, j]), spread, column)
                     builder.store(total, sums[i, j])
 
-        _unrolled_loop(builder, given.steps, one_step)
+        if number == FLOAT:
+            _unrolled_loop(builder, given.steps, one_step)
+        else:  # with more turns, LLVM would regroup the additions, and run out of registers
+            with cgutils.for_range_slice(builder, NUMBER(0), given.steps, NUMBER(2)) as (step, _):
+                one_step(step)
+                one_step(builder.add(step, NUMBER(1)))
 
         for key, place in places.items():
             builder.store(builder.load(sums[key]), place, align=4)

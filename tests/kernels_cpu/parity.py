@@ -57,11 +57,12 @@ def assert_matches_twin(builder, dtype, shape, seed=0):
 if __name__ == "__main__":
     if "--padded-as-for-amx" in sys.argv:
         sys.argv.remove("--padded-as-for-amx")
-        tile = dataclasses.replace(_tiles.for_bfloat16(), depth_multiple=32)
-        _tiles.for_bfloat16 = lambda: tile
+        tile = dataclasses.replace(_tiles._for_bfloat16(), depth_multiple=32)
+        _tiles._for_bfloat16 = lambda: tile
+        _tiles.for_type.cache_clear()
     for dtype in sys.argv[1:]:
         for builder, shapes in CASES.items():
             for shape in shapes:
                 print(dtype, builder.__name__, shape)
                 assert_matches_twin(builder, dtype, shape)
-        print(_tiles.describe(dtype))
+        print(f"{_tiles.processor.name()}, with the {_tiles.for_type(dtype).name} tile")

@@ -106,4 +106,4 @@ def test_with_bounds_checked(dtype):
     ids=["float32", "bfloat16"],
 )
 def test_held_to_avx2(arguments, tile):
-    assert _sweep(arguments, **machine.AS_AVX2) == f"haswell, with the {tile} tile"
+    assert _sweep(arguments, **machine.AS_AVX2) == f"skylake, with the {tile} tile"

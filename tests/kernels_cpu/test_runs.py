@@ -102,7 +102,9 @@ def test_a_resumed_run_keeps_its_kernels_and_type(flags, kind):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_dry_run_names_the_tile_of_its_type(dtype, capsys):
     assert run(f"--kernels auto --dtype {dtype} --dry-run") == 0
-    assert f"{_tiles.describe(dtype)}, in {dtype}" in "".join(capsys.readouterr())
+    assert f"with the {_tiles.for_type(dtype).name} tile, in {dtype}" in "".join(
+        capsys.readouterr()
+    )
 
 
 def test_a_run_in_bf16_resumes_in_the_base_install(monkeypatch, caplog):
@@ -116,8 +118,10 @@ def test_a_run_in_bf16_resumes_in_the_base_install(monkeypatch, caplog):
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_bit_for_bit_with_other_threads(monkeypatch):
-    flags = "--kernels cpu --dtype bfloat16 --optimizer muon --dropout 0.1 --n-embd 128"
+@pytest.mark.parametrize("products", ["float", "int8"])
+def test_a_killed_run_resumes_bit_for_bit_with_other_threads(products, monkeypatch):
+    flags = f"--kernels cpu --dtype bfloat16 --products {products} --optimizer muon"
+    flags += " --dropout 0.1 --n-embd 128"
     flags += " --steps 100 --batch-size 16 --checkpoint-every 7 --val-tokens 64 --resume"
     assert run(f"{flags} --out whole") == 0
     for threads in "121":

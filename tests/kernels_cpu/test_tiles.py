@@ -1,6 +1,7 @@
 """The tiles of processors that this machine need not have: compiled for them, and emulated."""
 
 import ctypes
+import functools
 import re
 import shutil
 import subprocess
@@ -11,11 +12,16 @@ import pytest
 from llvmlite import ir
 
 from kernels_cpu import _tiles
-from kernels_cpu._tiles import amx, bf16, plain, processor
+from kernels_cpu._tiles import amx, bf16, integers, plain, processor
+from kernels_ref._rounding import LARGEST_CODE, STRETCH
 from tests.compare import assert_close
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-_STRIDE = 80  # in words; the rows of `a` are longer than the part that is read
+_STRIDE = 272  # in words; the rows of `a` are longer than the part that is read
+
+# One for each start of a name in the tables: first those with `sdot` alone, then those with i8mm.
+_ARM_NAMES = ["neoverse-n1", "apple-m1", "cortex-x1", "cortex-a76", "cortex-a78"]
+_ARM_NAMES += ["cortex-a710", "neoverse-v1", "neoverse-n2", "neoverse-n3", "grace"]
 
 
 def _module_of(tile):
@@ -51,10 +57,31 @@ def _operands(dtype, steps):
     return rng.standard_normal((32, 32), np.float32), a, panel, product
 
 
+def _integer_operands(dtype, tile):
+    """The same for a whole stretch. The first rows and columns have the largest codes of all."""
+    rng, largest, per_word = np.random.default_rng(0), LARGEST_CODE[dtype], 32 // int(dtype[3:])
+    a = rng.integers(-largest, largest + 1, (32, _STRIDE * per_word))
+    b = rng.integers(-largest, largest + 1, (STRETCH, 32))
+    a[0], a[1], b[:, 0], b[:, 1] = largest, -largest, largest, -largest
+    a += tile.a_offset
+    panel = b.reshape(-1, per_word, 32).transpose(0, 2, 1).astype(dtype, order="C")
+    return np.full((32, 32), 7, np.int32), a.astype(dtype), panel, a[:, :STRETCH] @ b
+
+
 @pytest.mark.parametrize(
     ("tile", "triple", "cpu", "instruction"),
     [
-        (amx.TILE, _X86, "sapphirerapids", "tdpbf16ps"),
+        (amx.INT8, _X86, "sapphirerapids", "tdpbssd"),
+        *((integers.vnni(8, 16), _X86, cpu, "vpdpbusd\t%zmm") for cpu in ("znver4", "cascadelake")),
+        (integers.vnni(8, 8), _X86, "alderlake", "{vex}\tvpdpbusd\t%ymm"),
+        (integers.vnni(16, 16), _X86, "icelake-client", "vpdpwssd\t%zmm"),
+        (integers.vnni(16, 8), _X86, "alderlake", "{vex}\tvpdpwssd\t%ymm"),
+        (integers.avx2(16, 8), _X86, "skylake", "vpmaddwd\t%ymm"),
+        (integers.avx2(16, 16), _X86, "skylake-avx512", "vpmaddwd\t%zmm"),
+        (integers.avx2(8, 16), _X86, "skylake-avx512", "vpmaddwd\t%zmm"),
+        *((integers.SDOT, _ARM, cpu, "sdot") for cpu in _ARM_NAMES[:6]),
+        *((integers.I8MM, _ARM, cpu, "smmla") for cpu in _ARM_NAMES[6:]),
+        (amx.BFLOAT16, _X86, "sapphirerapids", "tdpbf16ps"),
         (bf16.AVX512, _X86, "znver4", "vdpbf16ps"),
         (plain.float32(16), _X86, "skylake-avx512", "vfmadd"),
         (plain.float32(8), _X86, "haswell", "vfmadd"),
@@ -73,6 +100,11 @@ def test_each_tile_compiles_to_its_instruction(tile, triple, cpu, instruction):
         (bf16.AVX512, "znver4"),
         (plain.float32(16), "icelake-server"),
         (plain.float32(8), "znver3"),
+        (integers.avx2(16, 8), "znver3"),
+        (integers.vnni(8, 8), "alderlake"),
+        (integers.vnni(16, 8), "alderlake"),
+        (integers.vnni(8, 16), "znver4"),
+        (integers.vnni(16, 16), "tigerlake"),
     ],
 )
 def test_a_tiles_inner_loops_neither_spill_nor_compute_the_rows_addresses(tile, cpu):
@@ -80,7 +112,7 @@ def test_a_tiles_inner_loops_neither_spill_nor_compute_the_rows_addresses(tile, 
     loops = [body for _, body in re.findall(label_and_jump_back, _assembly(tile, _X86, cpu))]
     assert loops
     for body in loops:
-        scalar = [line for line in body.splitlines() if not line.startswith("\tv")]
+        scalar = [line for line in body.splitlines() if not line.startswith(("\tv", "\t{vex}"))]
         assert len(scalar) <= 3  # the step, the place in the panel, and a comparison
         assert "%rsp" not in body
 
@@ -111,31 +143,44 @@ operands:
 """
 
 
-@pytest.mark.skipif(
-    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-as")),
-    reason="needs Debian's qemu-user and binutils-aarch64-linux-gnu",
-)
+def _on_arm(tile, sums, a, panel, adds, folder):
+    if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-as")):
+        pytest.skip("needs Debian's qemu-user and binutils-aarch64-linux-gnu")
+    (folder / "operands").write_bytes(sums.tobytes() + a.tobytes() + panel.tobytes())
+    program = _ARM_PROGRAM.format(stride=4 * _STRIDE, steps=len(panel), adds=adds)
+    (folder / "main.s").write_text(program)
+    (folder / "tile.s").write_text(_assembly(tile, _ARM, "neoverse-v1"))
+    for command in (
+        "aarch64-linux-gnu-as -march=armv8.6-a+sve main.s tile.s -o program.o",
+        "aarch64-linux-gnu-ld program.o -o program",
+        "qemu-aarch64 -cpu max program",
+    ):
+        printed = subprocess.check_output(command.split(), cwd=folder)
+    return np.frombuffer(printed, sums.dtype).reshape(32, 32)
+
+
 @pytest.mark.parametrize("adds", [0, 1])
 @pytest.mark.parametrize(
     ("tile", "dtype"),
     [(bf16.ARM, "bfloat16"), (plain.widened(4), "bfloat16"), (plain.float32(4), "float32")],
 )
 def test_arms_tiles_under_qemu(tile, dtype, adds, tmp_path):
-    steps = 67  # so that some are left over after the unrolled loop
-    sums, a, panel, product = _operands(dtype, steps)
-    (tmp_path / "operands").write_bytes(sums.tobytes() + a.tobytes() + panel.tobytes())
-    (tmp_path / "main.s").write_text(
-        _ARM_PROGRAM.format(stride=4 * _STRIDE, steps=steps, adds=adds)
-    )
-    (tmp_path / "tile.s").write_text(_assembly(tile, _ARM, "neoverse-v1"))
-    for command in (
-        "aarch64-linux-gnu-as -march=armv8.6-a+sve main.s tile.s -o program.o",
-        "aarch64-linux-gnu-ld program.o -o program",
-        "qemu-aarch64 -cpu max program",
-    ):
-        printed = subprocess.check_output(command.split(), cwd=tmp_path)
-    result = np.frombuffer(printed, np.float32).reshape(32, 32)
-    assert_close(result, product + adds * sums, "float32")
+    sums, a, panel, product = _operands(dtype, 67)  # some steps are left after the unrolled loop
+    assert_close(_on_arm(tile, sums, a, panel, adds, tmp_path), product + adds * sums, "float32")
+
+
+@pytest.mark.parametrize(
+    ("tile", "dtype"),
+    [
+        (integers.SDOT, "int8"),
+        (integers.I8MM, "int8"),
+        (integers.portable(8), "int8"),
+        (integers.portable(16), "int16"),
+    ],
+)
+def test_arms_integer_tiles_under_qemu(tile, dtype, tmp_path):
+    *operands, product = _integer_operands(dtype, tile)
+    np.testing.assert_array_equal(_on_arm(tile, *operands, 0, tmp_path), product)
 
 
 class _Amx:
@@ -162,43 +207,91 @@ class _Amx:
         a, b = (self.registers[i].view("bfloat16").astype("f4").reshape(16, 16, 2) for i in factors)
         self.registers[sums].view(np.float32)[:] += np.einsum("mkp,knp->mn", a, b)
 
+    def tdpbssd(self, sums, *factors):
+        a, b = (self.registers[i].view(np.int8).astype("i4").reshape(16, 16, 4) for i in factors)
+        self.registers[sums].view(np.int32)[:] += np.einsum("mkp,knp->mn", a, b)
 
-@pytest.mark.parametrize("adds", [False, True])
-def test_amx_with_its_instructions_emulated(adds):
+
+def _run_here(code, sums, a, panel, adds):
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_default_triple().create_target_machine()
+    with llvm.create_mcjit_compiler(llvm.parse_assembly(code), target) as engine:
+        engine.finalize_object()
+        run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(engine.get_function_address("run"))
+        run(sums.ctypes.data, a.ctypes.data, 4 * _STRIDE, panel.ctypes.data, len(panel), adds)
+    return sums
+
+
+def _on_amx(tile, *arguments):
     byte, word, unit = ctypes.c_uint8, ctypes.c_int64, _Amx()
-    signatures = dict(ldtilecfg=[word], tilezero=[byte], tdpbf16ps=[byte] * 3)
+    signatures = dict(ldtilecfg=[word], tilezero=[byte], tdpbf16ps=[byte] * 3, tdpbssd=[byte] * 3)
     signatures |= dict.fromkeys(["tileloadd64", "tilestored64"], (byte, word, word))
     callbacks = {n: ctypes.CFUNCTYPE(None, *s)(getattr(unit, n)) for n, s in signatures.items()}
     for name, callback in callbacks.items():
         llvm.add_symbol(f"emulated_{name}", ctypes.cast(callback, ctypes.c_void_p).value)
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    module = llvm.parse_assembly(_module_of(amx.TILE).replace("llvm.x86.", "emulated_"))
-    target = llvm.Target.from_default_triple().create_target_machine()
-    with llvm.create_mcjit_compiler(module, target) as engine:
-        engine.finalize_object()
-        run = ctypes.CFUNCTYPE(None, *[word] * 6)(engine.get_function_address("run"))
-        sums, a, panel, product = _operands("bfloat16", steps=64)
-        expected = product + adds * sums
-        run(sums.ctypes.data, a.ctypes.data, 4 * _STRIDE, panel.ctypes.data, len(panel), adds)
-    assert_close(sums, expected, "float32")
+    return _run_here(_module_of(tile).replace("llvm.x86.", "emulated_"), *arguments)
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_amx_with_its_instructions_emulated(adds):
+    sums, a, panel, product = _operands("bfloat16", steps=64)
+    expected = product + adds * sums
+    assert_close(_on_amx(amx.BFLOAT16, sums, a, panel, adds), expected, "float32")
+
+
+def test_amx_in_int8_with_its_instructions_emulated():
+    *operands, product = _integer_operands("int8", amx.INT8)
+    np.testing.assert_array_equal(_on_amx(amx.INT8, *operands, False), product)
+
+
+def _as_intels_manual_says(builder, name, result, *arguments):
+    """Each sum gets the products of its word's numbers. Only `vpdpbusd`'s first has no sign."""
+    *sums, a, b = arguments
+    bits = 8 if "vpdpbusd" in name else 16
+    count, wide = result.count * 32 // bits, ir.IntType(32)
+    a, b = (builder.bitcast(x, ir.VectorType(ir.IntType(bits), count)) for x in (a, b))
+    a = (builder.zext if bits == 8 else builder.sext)(a, ir.VectorType(wide, count))
+    products = builder.mul(a, builder.sext(b, a.type))
+    for part in range(32 // bits):
+        lanes = result(list(range(part, count, 32 // bits)))
+        sums.append(builder.shuffle_vector(products, products, lanes))
+    return functools.reduce(builder.add, sums)
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("kind", [integers.vnni, integers.avx2])
+def test_the_integer_tiles_of_x86_with_their_instructions_emulated(kind, bits, lanes, monkeypatch):
+    monkeypatch.setattr(integers, "call", _as_intels_manual_says)
+    tile = kind(bits, lanes)
+    *operands, product = _integer_operands(f"int{bits}", tile)
+    np.testing.assert_array_equal(_run_here(_module_of(tile), *operands, False), product)
+
+
+_AVX512 = "avx avx2 avx512f avx512bw avx512vnni"
 
 
 @pytest.mark.parametrize(
-    ("name", "features", "tile", "is_faster"),
+    ("name", "features", "for_bf16", "is_faster", "for_int8", "fast"),
     [
-        ("znver4", "avx512f avx512bf16", "AVX512-BF16", True),
-        ("znver3", "avx", "widened bf16", False),
-        ("sapphirerapids", "avx512f avx512bf16 amx-bf16", "AMX", True),
-        ("cooperlake", "avx512f avx512bf16", "AVX512-BF16", False),
-        ("neoverse-v1", "neon", "Arm bf16", True),
-        ("neoverse-n1", "neon", "widened bf16", False),
-        ("apple-m4", "bf16", "Arm bf16", False),
+        ("znver4", f"{_AVX512} avx512bf16", "AVX512-BF16", True, "VNNI int8", "int8"),
+        ("znver3", "avx avx2", "widened bf16", False, "AVX2 int8", "int16"),
+        ("znver2", "avx avx2", "widened bf16", False, "AVX2 int8", ""),
+        ("alderlake", "avx avx2 avxvnni", "widened bf16", False, "VNNI int8", "int8 int16"),
+        ("sapphirerapids", f"{_AVX512} amx-bf16 amx-int8", "AMX", True, "AMX int8", "int8"),
+        ("cooperlake", f"{_AVX512} avx512bf16", "AVX512-BF16", False, "VNNI int8", "int8 int16"),
+        ("sandybridge", "avx", "widened bf16", False, "portable int8", ""),
+        ("neoverse-v1", "neon", "Arm bf16", True, "Arm i8mm", "int8"),
+        ("neoverse-n1", "neon", "widened bf16", False, "Arm sdot", "int8"),
+        ("cortex-a72", "neon", "widened bf16", False, "portable int8", ""),
+        ("apple-m4", "bf16", "Arm bf16", False, "Arm sdot", ""),
     ],
 )
-def test_the_table_of_processors(name, features, tile, is_faster, monkeypatch):
+def test_the_table_of_processors(name, features, for_bf16, is_faster, for_int8, fast, monkeypatch):
     monkeypatch.setattr(processor, "name", lambda: name)
     monkeypatch.setattr(processor, "features", features.split)
     monkeypatch.setattr(amx, "is_permitted", lambda: True)
-    monkeypatch.setattr(_tiles, "for_bfloat16", _tiles.for_bfloat16.__wrapped__)
-    assert (_tiles.for_bfloat16().name, _tiles.is_bfloat16_faster()) == (tile, is_faster)
+    monkeypatch.setattr(_tiles, "for_type", _tiles.for_type.__wrapped__)
+    assert (_tiles.for_type("bfloat16").name, _tiles.is_bfloat16_faster()) == (for_bf16, is_faster)
+    assert (_tiles.for_type("int8").name, _tiles.fast_integers()) == (for_int8, fast.split())

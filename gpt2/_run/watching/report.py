@@ -47,6 +47,10 @@ def describe_plan(plan: RunPlan) -> list[str]:
         line("tokenizer", plan.tokenizer.description),
         line("kernels", f"{backend.name} on {backend.device}, in {backend.dtype}"),
     ]
+    if backend.products != "float":
+        lines.append(
+            line("", f"training rounds its products to {backend.products}, which is faster")
+        )
     if backend.is_untuned:
         hint = "not tuned for this card: `gpt2 tune`, given this model and batch, may speed them up"
         lines.append(line("", hint))

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests import machine
 
@@ -46,6 +47,7 @@ class Job:
     """`folders` gives each rank a working folder of its own."""
 
     def __init__(self, size, arguments, folders=None, variables=as_torchrun):
+        pytest.importorskip("torch")
         self._stack, port = contextlib.ExitStack(), free_port()
         logs = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         self._logs = [logs / str(rank) for rank in range(size)]

@@ -185,6 +185,7 @@ def test_a_plan_says_what_share_of_the_time_a_link_would_take(capsys, monkeypatc
 
 
 def test_nccls_own_account_of_an_error_is_shown():
+    pytest.importorskip("torch")
     message = "NCCL error in: x.cpp:1\nncclSystemError\nLast error:\nNo space left in /dev/shm"
     with pytest.raises(LostRankError, match="No space left in /dev/shm"), talking():
         raise RuntimeError(message)

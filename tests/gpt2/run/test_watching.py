@@ -11,6 +11,7 @@ from gpt2 import plot
 from gpt2.plotting import figure_of
 from tests.gpt2.builders import read_metrics, run
 
+pytest.importorskip("matplotlib")
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
