@@ -71,7 +71,8 @@ def modelfile(gguf_name: str, tokenizer: Tokenizer, vocabulary: Vocabulary) -> b
             with_system = _go_template(template, True, start)
             code = "{{ if .System }}" + with_system + "{{ else }}" + code + "{{ end }}"
     lines = [MARK.decode(), f'FROM "./{gguf_name}"', f'TEMPLATE """{code}"""']
-    for name, value in (_DEFAULTS | settings | vocabulary.conventions.sampling).items():
+    parameters: dict[str, Any] = _DEFAULTS | settings | vocabulary.conventions.sampling
+    for name, value in parameters.items():
         values = [f'"""{x}"""' for x in value if '"' not in x] if name == "stop" else [value]
         lines += [f"PARAMETER {_PARAMETERS.get(name, name)} {each}" for each in values]
     return "".join(f"{line}\n" for line in lines).encode()
