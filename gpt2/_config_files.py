@@ -1,4 +1,4 @@
-"""`--config`: TOML files of training's flags, packaged recipes, and GPT-NeoX's YAML files."""
+"""`--config`: TOML files of training's flags, packaged recipes, runs, and GPT-NeoX's YAML."""
 
 import logging
 import tomllib
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from gpt2 import _neox_yaml as neox_yaml
-from gpt2._io.files import reading
+from gpt2._io.files import read_json, reading
 from gpt2._io.text import read_text
-from gpt2._settings import LENGTHS, Setting, as_texts, checked
+from gpt2._settings import LENGTHS, OnResume, Setting, as_texts, checked
 from gpt2.errors import UserError, explained
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,16 @@ def _read(path: Path) -> str:
     return read_text(path)
 
 
+def _of_run(folder: Path, known: Mapping[str, Setting]) -> dict[str, Any]:
+    """The settings that repeat a run, without those that said where it was to be stored."""
+    stored = read_json(folder / "settings.json")
+    lasting = [
+        name for name in stored if name in known and known[name].on_resume is not OnResume.FORGET
+    ]
+    given = _checked_all(str(folder), {name: stored[name] for name in lasting}, known)
+    return {name: value for name, value in given.items() if value != known[name].default}
+
+
 def warn_of_short_rows(seq_len: int) -> None:
     log.warning(
         "--context only makes room: the model still trains on rows of %d tokens, and knows no "
@@ -53,6 +63,8 @@ def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
     for ways_to_say_one_thing in (LENGTHS, ("tokenizer", "new_tokenizer")):
         if later.keys() & ways_to_say_one_thing:
             dropped.update(ways_to_say_one_thing)
+    if later.keys() & LENGTHS:  # a run's aims belong to its steps
+        dropped.add("aims")
     if "data" in later and len(as_texts(later["data"])) != len(earlier.get("data_weights", ())):
         dropped.add("data_weights")
     context, seq_len = later.get("context"), earlier.get("seq_len")
@@ -77,6 +89,9 @@ def read_configs(
             translated = neox_yaml.translate(merged, neox_era)
         settings = _checked_all(origin, translated, known)
     for path in (path for path in paths if path not in yaml):
+        if (path / "settings.json").is_file():
+            settings = overridden(settings, _of_run(path, known))
+            continue
         try:
             given = _checked_all(str(path), tomllib.loads(_read(path)), known)
         except (ValueError, RecursionError) as error:

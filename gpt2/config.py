@@ -550,9 +550,9 @@ class TrainConfig(_ChangedOptions, DataConfig):
     minutes: float | None = _steps(
         None,
         "train the best model that this much time allows, in place of --steps: this chooses the "
-        "tokenizer, sizes and rates that you leave out",
+        "tokenizer, sizes and rates that you leave out; with --resume, train for this much longer",
         above_and_below(0, 10**7),
-        on_resume=_FORGET,  # it does its part at the first start, by setting all those
+        on_resume=_FORGET,  # it does its part at each start, by setting all those
         is_common=True,
         metavar="M",
     )
@@ -611,6 +611,18 @@ class TrainConfig(_ChangedOptions, DataConfig):
         "the step at which the learning rate stops falling (default: --steps)",
         at_least(1),
         on_resume=_ANNOUNCE,
+    )
+    aims: tuple[float, ...] = _optimizer(
+        (),
+        "how --minutes has stretched or shrunk the schedule, which it records so that the run can "
+        "be repeated: from step A, with a share B of it passed, the schedule was to end at step C",
+        Check(
+            lambda x: (
+                len(x) % 3 == 0 and all(0 <= a < c for a, c in zip(x[::3], x[2::3], strict=True))
+            ),
+            "threes of a step, a share and a later step",
+        ),
+        metavar="A B C",
     )
     final_lr_frac: float = _optimizer(
         0.1, "the last learning rate, as a fraction of --lr", between(0, 1), on_resume=_ANNOUNCE

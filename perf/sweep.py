@@ -26,6 +26,7 @@ from pathlib import Path
 import numpy as np
 
 from gpt2._data.tokens.new_tokenizer import make_for_run
+from gpt2._data.tokens.opener import Opener
 from gpt2._formats.run_folder import RunFolder
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._run import dial_rule as rule
@@ -66,7 +67,8 @@ def split(text_name, folder):
 def _tokens_in(training, vocab_size):
     config = TrainConfig(data=training, new_tokenizer=vocab_size, val_every=0)
     sample = training.read_bytes()[:1_000_000]
-    ids = make_for_run(config, 1, None).tokenizer.encode(sample.decode(errors="ignore"))
+    with Opener(config) as opener:
+        ids = make_for_run(config, 1, opener).tokenizer.encode(sample.decode(errors="ignore"))
     return len(ids) * training.stat().st_size / len(sample)
 
 

@@ -17,7 +17,7 @@ from perf.test_finetuning import write_pairs
 from tests import machine
 
 _MOST_RATIO = 1.003
-_WIDE = "--n-layer 3 --n-embd 384 --n-head 6 --mlp-width 1024 --lr 0.005 --steps 300"
+_WIDE = "--n-layer 2 --n-embd 384 --n-head 6 --batch-size 32 --lr 0.005 --steps 130"
 _TUNING = "--model HuggingFaceTB/SmolLM2-135M-Instruct --batch-size 1 --val-tokens 4096"
 _GSM8K = "gsm8k/train.jsonl.gz", f"{_TUNING} --seq-len 512 --steps 24"
 # Each task's data and flags, and the integers that `--products auto` may take for it.

@@ -38,7 +38,7 @@ def _on_the_card(capsys):
             yield
     printed = capsys.readouterr()
     print(printed.err, printed.out)  # for the log
-    assert not re.search("portable|graph|Falling back", printed.err)
+    assert not re.search("portable|graph|on the CPU", printed.err)
 
 
 def _losses(flags, out):

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "float64": 8}
 
+_NO_GPU = "no NVIDIA or AMD GPU was found"
 _INSTALL = "run `pip install torch`"
 _INSTALL_ROCM = "install torch's ROCm build, as pytorch.org/get-started describes"
 
@@ -42,6 +43,7 @@ class Backend:
     is_on_host: bool = False  # whether its arrays are in main memory
     side_by_side: SideBySide | None = None  # only the twins have it
     is_untuned: bool = False  # whether `gpt2 tune` has yet to run on this kind of GPU
+    lacks_a_gpu: bool = False  # whether one was looked for, and the machine has none
     uses_graphs: bool = True  # whether a GPU replays its launches as graphs
     is_fp16_by_default: bool = False  # as on a card with no bf16, if no type was asked for
     products: str = "float"  # or "int16" or "int8": what a training step's linear layers take
@@ -75,6 +77,14 @@ class Backend:
         from kernels_cpu._support.integer_product import rounding
 
         return rounding(products)
+
+    def seconds_compiling(self) -> float:
+        """How long this process has spent on kernels that a later one will find compiled."""
+        if self.name == "cpu":
+            from kernels_cpu._support.compiler import durations
+
+            return sum(durations)
+        return float(cast(Any, self.kernels).seconds_compiling) if self.gpu else 0.0
 
     def logits_error(self) -> DivergedError:
         """The error for logits that are not finite."""
@@ -176,11 +186,10 @@ def select_backend(
                 log.info("This run keeps its NumPy kernels. --kernels cpu would be faster.")
     compiled = None if kernels == "numpy" else _compiled_backend(dtype, trains)
     backend = compiled or numpy_backend()
-    if obstacle is not None:
-        kind = "NumPy kernels on" if backend.name == "numpy" else "compiled kernels for"
-        log.info("Falling back to the %s the CPU: %s.", kind, obstacle)
-    if kernels != "numpy" and not find_spec("numba"):
-        log.info('`pip install ".[cpu]"` adds compiled kernels, which can train twice as fast.')
+    if obstacle == _NO_GPU and (trains or kernels == "auto"):  # a run's first lines say so
+        backend = replace(backend, lacks_a_gpu=True)
+    elif obstacle is not None:
+        log.info("This runs on the CPU: %s.", obstacle)
     if dtype not in (None, backend.dtype):
         log.info("These kernels have no fast %s, so this run computes in %s.", dtype, backend.dtype)
     return backend
@@ -226,7 +235,7 @@ def _gpu_obstacle() -> str | None:
     """Why Triton cannot run on a GPU here, or None if it can."""
     vendor = hardware.gpu_vendor()
     if vendor is None:
-        return "no NVIDIA or AMD GPU was found"
+        return _NO_GPU
     if _interpreting():
         return "TRITON_INTERPRET is set, which keeps Triton off the GPU; unset it"
     install = _INSTALL if vendor == "NVIDIA" else _INSTALL_ROCM

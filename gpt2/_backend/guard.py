@@ -5,12 +5,14 @@ Importing this module imports torch and Triton.
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from numpy.typing import NDArray
 from triton.runtime.errors import OutOfResources
 
+import kernels_ref
 import kernels_triton
 from gpt2.errors import DeviceError, LostRankError, UserError
 from kernels_triton._support import tiles
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 # torch's allocator, the driver and BLAS each have their own words for it.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED")
+_LONGEST_LAUNCH = 0.2  # seconds
 
 WHAT_TO_SEND = (
     "Please send us this message, your command, and the files that `perf/gpu_check.sh OUTDIR` "
@@ -48,11 +51,22 @@ class GuardedKernels:
     before it adds to any output.
     """
 
+    seconds_compiling = 0.0
+
+    @contextlib.contextmanager
+    def _timing(self, name: str) -> Iterator[None]:
+        """A launch only queues its kernel, so one that takes long has compiled it."""
+        start = time.monotonic()
+        yield
+        seconds = time.monotonic() - start
+        if seconds > _LONGEST_LAUNCH and name not in kernels_ref.memory.__all__:
+            self.seconds_compiling += seconds
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = getattr(kernels_triton, name)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with explaining_failures(name), tiles.forced({}) as chosen:
+            with explaining_failures(name), tiles.forced({}) as chosen, self._timing(name):
                 try:
                     return function(*args, **kwargs)
                 except OutOfResources as error:

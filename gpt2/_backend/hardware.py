@@ -60,7 +60,7 @@ def product_flops(kernels: Kernels, dtype: str) -> float:
     out, x, weight = (kernels.zeros((size, size), dtype) for _ in range(3))
     x[...] = weight[...] = 1  # memory that was never written is slow to read on some processors
     marker, seconds = kernels.zeros((1,), "int32"), []
-    for _ in range(8):
+    for _ in range(5):
         before = kernels.snapshot(marker)
         kernels.linear_forward(out, x, weight)
         seconds.append(kernels.snapshot(marker).seconds_since(before))

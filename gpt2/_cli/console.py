@@ -13,7 +13,7 @@ from gpt2._formats.metrics import Record
 from gpt2._io.background import Progress
 from gpt2._model.transformer import flops_per_token
 from gpt2._run.plan import RunPlan
-from gpt2._run.watching.report import describe_plan, line
+from gpt2._run.watching.report import first_screen, line
 from gpt2.monitor import Monitor, Start
 
 _SECONDS_BETWEEN_LINES = 2.0  # where there is no terminal to redraw
@@ -89,8 +89,7 @@ class ConsoleMonitor(Monitor):
         self._plan = plan
         self._flops_per_token = flops_per_token(plan.architecture, plan.settings.seq_len)
         resumed = f", resumed after step {start.step:,}" if start.step else ""
-        first, *others = start.data.split("\n")
-        lines = [*describe_plan(plan), line("data", first), *(line("", each) for each in others)]
+        lines = first_screen(plan, start.data, start.step)
         lines.append(line("folder", f"{start.folder}{resumed}"))
         print(harmless("\n".join(lines)), file=sys.stderr)
         if sys.stderr.isatty():
@@ -101,20 +100,21 @@ class ConsoleMonitor(Monitor):
         self._recent_seconds.append(record["seconds"])
         seconds = statistics.median_low(self._recent_seconds)  # the first step also compiles
         rate = plan.tokens_per_step / seconds
+        last = (plan.pace and plan.pace.aimed_at) or plan.settings.steps
         parts = [
-            f"step {step}/{plan.settings.steps}",
+            f"step {step}/{last}",
             f"loss {record['loss']:.4f}",
             f"{rate:,.0f} tokens/s",
         ]
         if plan.backend.peak_flops:
             peak = plan.backend.peak_flops * plan.mesh.everyone.size
             parts.append(f"{rate * self._flops_per_token / peak:.0%} MFU")
-        seconds_left = min(seconds * (plan.settings.steps - step), 1e13)  # timedelta's limit
+        seconds_left = min(seconds * (last - step), 1e13)  # timedelta's limit
         time_left = datetime.timedelta(seconds=round(seconds_left))
         parts.append(f"{time_left} left")
         if self._bar is not None:
-            self._bar.update(0, completed=step, description=" | ".join(parts))
-        elif time.monotonic() >= self._next_line or step == plan.settings.steps:
+            self._bar.update(0, completed=step, total=last, description=" | ".join(parts))
+        elif time.monotonic() >= self._next_line or step == last:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             print(" | ".join(parts), file=sys.stderr)
 
@@ -144,6 +144,9 @@ class ConsoleMonitor(Monitor):
             self._bar.console.out(text, highlight=False)  # above the bar, and not as markup
         else:
             print(text, flush=True)
+
+    def has_examples(self) -> bool:
+        return self._plan.examples is not None
 
     def close(self) -> None:
         if self._bar is not None:

@@ -29,12 +29,9 @@ from gpt2.trainer import TrainResult, train
 
 log = logging.getLogger(__name__)
 
-_NEXT = """
-Try next:
-  python -m gpt2.sample --model {} --prompt "The "
-  python -m gpt2.train --data YOUR.txt --minutes 5    the best model of your text in that time
-  python -m gpt2.train --data YOUR.txt --model gpt2   fine-tune OpenAI's GPT-2 (550 MB)
-  python -m gpt2.train --help"""
+_WITH_OWN_TEXT = """Then train on a text of yours:
+  python -m gpt2.train --data YOUR.txt --minutes 5    the best new model in that time
+  python -m gpt2.train --data YOUR.txt --model gpt2   fine-tune OpenAI's GPT-2 (550 MB)"""
 
 
 def _status(result: TrainResult, signals: Signals) -> int:
@@ -87,14 +84,29 @@ def run_training(config: TrainConfig, dry_run: bool, *monitors: Monitor) -> int:
         _print_plan(config, launch.size)
         return 0
 
-    result = train(config, signals, *monitors, ConsoleMonitor())
+    result = train(config, signals, *monitors, console := ConsoleMonitor())
     folder = shlex.quote(result.folder.as_posix())
+    if result.finished and (outcome := _outcome(RunFolder(result.folder))):
+        print(outcome)
     if result.step:
         saved = f"The run is saved after step {result.step:,} in {result.folder}"
         print(harmless(saved), flush=True)
     if status := _status(result, signals):
         log.info("To continue: %s --resume --out %s", as_typed("python -m gpt2.train"), folder)
         return status
+    command = "chat" if console.has_examples() else "sample"
+    log.info("Try it: %s --model %s", as_typed(f"python -m gpt2.{command}"), folder)
     if config.model == "tiny" and not config.data and not config.resume and launch.size == 1:
-        print(as_typed(_NEXT).format(folder), file=sys.stderr)
+        print(as_typed(_WITH_OWN_TEXT), file=sys.stderr)
     return 0
+
+
+def _outcome(folder: RunFolder) -> str | None:
+    """The result of the model that the run hands over, in a sentence."""
+    if not (validations := folder.metrics.validations()):
+        return None
+    first, kept = validations[0], folder.better_than_newest() or validations[-1]
+    text = f"The loss on held-out data went from {first['val_loss']:.2f} to {kept['val_loss']:.2f}"
+    if "val_bits_per_byte" in kept:
+        text += f", which is {kept['val_bits_per_byte']:.2f} bits for each byte of text"
+    return f"{text}."

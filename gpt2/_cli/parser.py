@@ -155,8 +155,8 @@ def add_all_of_training(parser: Parser, shown: Sequence[str] | None = None) -> N
         default=[],
         metavar="FILE",
         help=f"take settings from a packaged recipe ({', '.join(RECIPES)}), from TOML files of "
-        "these flags, or from GPT-NeoX's YAML files. Later files override earlier ones, TOML "
-        "overrides YAML, and flags override all",
+        "these flags, from the folder of a run to repeat, or from GPT-NeoX's YAML. Later files "
+        "override earlier ones, TOML overrides YAML, and flags override all",
     )
     era = (
         "which GPT-NeoX's defaults and cosine a --config in YAML means: that before or since "

@@ -108,6 +108,7 @@ class BatchPlan:
     val_tokens: int
     whole_val_tokens: int  # the last validation scores all of its data, if that is at most this
     earlier: DataState = DataState()  # of the run that the model comes from, if any
+    takes_more_text: bool = False  # whether a resumed run's data may have grown
     held_out: Sequence[list[Piece]] = ()  # of each feed, if a new tokenizer has settled that
 
     def rows_of_step(self, data: Rows, step: int) -> NDArray[Any]:

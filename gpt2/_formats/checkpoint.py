@@ -67,6 +67,7 @@ class Manifest:
     generation_config: dict[str, Any] = field(default_factory=dict)  # of the model that it began as
     validation_checksum: int | None = None  # of the rows that its validations score
     began_as: Base | None = None  # under DPO, the starting model, unless that is a preset
+    given_to_minutes: list[str] | None = None  # the user's settings, if `--minutes` sized the model
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import os
 import re
 import shutil
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 
 
 _SETTINGS, _METRICS, _CHECKPOINTS, _LOCK = "settings.json", "metrics.jsonl", "checkpoints", ".lock"
-_BASE = "base"
+_BASE, _EARLIER = "base", "earlier_run"
+_PARTS = (_CHECKPOINTS, _BASE, _EARLIER, _METRICS, _SETTINGS)
 
 # A run can go on from a "step". A "best" has only the weights of the model that validated best.
 Kind = Literal["step", "best"]
@@ -101,6 +103,10 @@ class RunFolder:
         version = settings.pop("format_version")
         return upgrades.upgrade_settings(settings) if version == 1 else settings
 
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        content = {"format_version": checkpoint.FORMAT_VERSION, **settings}
+        files.write_bytes(self.settings_path, files.json_bytes(content))
+
     def require_own(self) -> None:
         """Refuse a folder in which another program has put a settings.json."""
         if self.settings_path.exists() and not self.metrics.path.exists():
@@ -133,8 +139,7 @@ class RunFolder:
             log.warning(
                 "The run has no checkpoint, so it starts again. Its metrics are kept in %s.", kept
             )
-        content = {"format_version": checkpoint.FORMAT_VERSION, **settings}
-        files.write_bytes(self.settings_path, files.json_bytes(content))
+        self.write_settings(settings)
         with files.writing(self.path):
             (self.path / _CHECKPOINTS).mkdir(exist_ok=True)
         return self.metrics.keep_until(step)
@@ -147,6 +152,16 @@ class RunFolder:
         with files.writing(kept):
             self.metrics.path.rename(kept)
         return kept
+
+    def set_aside_run(self) -> None:
+        """Move the whole run into a folder of its own, so that a new one can begin here."""
+        kept = next(_unused(self.path / f"{_EARLIER}.new"))
+        with files.writing(kept):
+            kept.mkdir()
+            for name in _PARTS:
+                if (self.path / name).exists():
+                    (self.path / name).rename(kept / name)
+            kept.rename(self.path / _EARLIER)
 
     def keep_base(self, base: Path) -> Path:
         """The path of this run's base model.
@@ -179,7 +194,7 @@ class RunFolder:
 
     def remove_run(self) -> None:
         """Delete what a run has written, and nothing else. The caller holds the lock."""
-        for name in (_CHECKPOINTS, _BASE, _METRICS, _SETTINGS):
+        for name in _PARTS:
             if (self.path / name).exists():
                 with files.writing(self.path / name):
                     files.remove((self.path / name).rename(files.temporary_name(self.path / name)))
@@ -218,8 +233,23 @@ class RunFolder:
             return best
         return None
 
+    def trails_earlier_run(self) -> bool:
+        """Whether a run that has begun again is unfinished, or has ended worse on the same text."""
+        earlier = RunFolder(self.path / _EARLIER)
+        if (before := earlier.latest(with_optimizer=False)) is None:
+            return False
+        own = self.latest(with_optimizer=False)
+        if own is None or own.manifest.step < own.manifest.settings["steps"]:
+            return True
+        ours, theirs = ([{}, *x.metrics.validations()][-1] for x in (self, earlier))
+        is_worse = ours.get("val_bits_per_byte", 0) > theirs.get("val_bits_per_byte", math.inf)
+        return is_worse and own.manifest.data.files == before.manifest.data.files
+
     def for_use(self) -> checkpoint.Checkpoint | None:
         """The checkpoint that `--model` means: the newest, unless another validated better."""
+        if self.trails_earlier_run():
+            log.info("Using the model of %s, which is still the better.", self.path / _EARLIER)
+            return RunFolder(self.path / _EARLIER).for_use()
         if best := self.better_than_newest():
             path = self.saved_models()[best["step"]]
             log.info("Using the model of step %d, which validated best.", best["step"])

@@ -62,6 +62,8 @@ class ModelSource:
     generation_config: dict[str, Any] = field(default_factory=dict)  # see `conventions.py`
     settings: dict[str, Any] = field(default_factory=dict)  # of the run that trained it, if ours
     data: DataState = field(default_factory=DataState)  # and what that run read
+    steps_done: int = 0  # in that run
+    given_to_minutes: list[str] | None = None  # see `Manifest`
     has_vision_tower: bool = False  # in its files, where it is left
 
     # A model that was fine-tuned in part may have adapters, and has its other weights from a base.
@@ -93,6 +95,8 @@ class ModelSource:
             generation_config=saved.generation_config,
             settings=saved.settings,
             data=saved.data,
+            steps_done=saved.step,
+            given_to_minutes=saved.given_to_minutes,
             lora=saved.lora,
             unmerged=unmerged,
             base=base,

@@ -68,7 +68,8 @@ def _from_format_3(manifest: Json) -> Json:
     ]
     by_speeches = bool(manifest["settings"].get("new_tokenizer"))
     data = data | {"files": files, "splits_by_speeches": by_speeches}
-    return manifest | {"data": data, "settings": manifest["settings"] | {"products": "float"}}
+    settings = manifest["settings"] | {"products": "float"}
+    return manifest | {"data": data, "settings": settings, "given_to_minutes": None}
 
 
 def _with_held_out_start(manifest: Json) -> Json:

@@ -1,15 +1,12 @@
-"""Planning a run that has `--minutes`. The plan has ordinary settings, and no longer the minutes.
+"""Planning a run that has `--minutes`. The plan has ordinary settings, and a `Pace`.
 
-The formulas of `dial_rule.py` size the model, from the speed of a product and the amount of text.
-Then a few steps of that model are timed, which settles how many there is time for. All timing ends
-before the run begins, so the same settings always give the same bits.
+The formulas of `dial_rule.py` size a new model, from the speed of a product and the amount of text.
+`going_on.py` has the rules for a model that we have trained before. The steps are only an estimate,
+which `pace.py` corrects as the run goes.
 """
 
-import contextlib
 import dataclasses
 import math
-import time
-from collections.abc import Iterator
 from typing import Any
 
 from gpt2._data.files.datasets import DATASETS
@@ -18,96 +15,27 @@ from gpt2._data.tokens.holding_out import inputs_of
 from gpt2._data.tokens.new_tokenizer import sample_of
 from gpt2._data.tokens.opener import Opener
 from gpt2._formats.checkpoint import Checkpoint
+from gpt2._formats.sources import ModelSource, open_model
 from gpt2._model.presets import PRESETS
 from gpt2._model.transformer import parameter_count
 from gpt2._ranks.world import World
 from gpt2._run import dial_rule as rule
-from gpt2._run import duration, layout
-from gpt2._run.checkpoints.output import Output
+from gpt2._run import duration, going_on, layout
 from gpt2._run.kinds import kind_of_run
-from gpt2._run.plan import RunPlan, open_batches, plan_run
-from gpt2._run.run import Run, StartingPoint
-from gpt2._settings import as_typed_flags, given_in
+from gpt2._run.pace import Pace
+from gpt2._run.plan import RunPlan, open_batches, plan_run, source_of, with_data_of_run
+from gpt2._settings import given_in
 from gpt2._tokenizer.tokenizers import ByteTokenizer, open_tokenizer
+from gpt2._train.schedules import share_of_schedule, with_aim
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
-_PYTHON_SECONDS = 1.0  # to start the interpreter, import the modules, and exit
-_LOADING_SECONDS = 2.0  # for kernels that are already compiled; any more is put down to compiling
-LEAST_SHARE = 0.25  # of the time goes to the steps, however long the start has taken
-_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.05, 30.0
-
-# Measured on two cores with a solid-state disk, for each parameter: loading it and writing two
-# samples with it, and saving it with the optimizer's state.
-_SECONDS_TO_USE, _SECONDS_TO_SAVE = 3e-8, 3e-8
-
-
-class Clock:
-    """The time that a command has left."""
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self._deadline = time.monotonic() + seconds - _PYTHON_SECONDS
-        self.is_late = False
-
-    def seconds_for_steps(self, other_seconds: float = 0.0) -> float:
-        left = self._deadline - time.monotonic() - other_seconds
-        self.is_late = left < LEAST_SHARE * self.seconds
-        return max(left, LEAST_SHARE * self.seconds)
-
-    def excuse_compiling(self, seconds: float) -> None:
-        """Move the deadline by the time spent compiling, which happens only once on a machine."""
-        self._deadline += max(seconds - _LOADING_SECONDS, 0)
-
-    @contextlib.contextmanager
-    def excusing_compilation(self) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        self.excuse_compiling(time.monotonic() - start)
-
-
-def time_a_step(plan: RunPlan, batches: BatchSource, clock: Clock) -> float:
-    """The mean seconds of a step, on a model that is then thrown away. All ranks call it."""
-    world = plan.mesh.world
-    unused_folder = Output(TrainConfig(), world, contextlib.ExitStack())
-    with plan.explaining_lack_of_memory():
-        run = Run(StartingPoint(plan, None, unused_folder, None, Opener()))
-
-        def seconds_of_one() -> float:
-            start, batch = time.monotonic(), batches.training_batch(run.log.steps_done + 1)
-            world.meet()
-            run.take_step(batch, plan.rows_per_step, lr=0.0)
-            run.log.read()
-            return time.monotonic() - start
-
-        # The first step compiles the kernels, and a GPU then records its graphs.
-        first_steps = [seconds_of_one() for _ in range(3 if plan.backend.gpu else 1)]
-        allowed, timed = min(_TIMED_SHARE * clock.seconds, _MOST_TIMED_SECONDS), list[float]()
-        while world.broadcast(sum(timed) < allowed):
-            timed.append(seconds_of_one())
-    seconds = sum(timed) / len(timed)
-    clock.excuse_compiling(sum(first_steps) - len(first_steps) * seconds)
-    return float(world.broadcast(seconds))
-
-
-def validation_in_steps(plan: RunPlan, batches: BatchSource, is_last: bool) -> float:
-    """How many steps take as long as one validation."""
-    # A forward pass is a third of a step, or half of one whose frozen weights get no gradient.
-    forward_share = 1 / 2 if plan.settings.lora_rank else 1 / 3
-    own_rows = sum(len(batch) for batch in batches.validation_batches(is_last))
-    return own_rows * plan.mesh.data.size / plan.rows_per_step * forward_share
-
-
-def seconds_around_the_steps(plan: RunPlan) -> float:
-    """An estimate for loading the model, sampling from it and saving it."""
-    saving = 0 if plan.settings.lora_rank else _SECONDS_TO_SAVE
-    return parameter_count(plan.architecture) * (_SECONDS_TO_USE + saving)
-
-
-_USUAL_WIDTH = 100  # for the speed, which is needed before the model has been chosen
+_USUAL_WIDTH = 128  # for the speed, which is needed before the model has been chosen
 _FINE_TUNING_EPOCHS = 3
 # A validation scores at most this share of the tokens that the run trains on.
 _USUALLY_VALIDATED, _LAST_VALIDATED = 0.1, 0.3
+# Measured on two cores with a solid-state disk, for each parameter.
+_SECONDS_TO_LOAD, _SECONDS_TO_SAMPLE, _SECONDS_TO_SAVE = 1e-8, 2e-8, 3e-8
 _PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 _WORK_TO_FINE_TUNE = 2e13  # some twenty steps of that model
 _WORK_TO_RIVAL = 1e19  # about that of GPT-2's own size on FineWeb
@@ -121,62 +49,115 @@ def plan_with_dial(
     world: World | None = None,
     dry: bool = False,
 ) -> RunPlan:
-    """`plan_run`, for a config that may have `minutes`. A `dry` plan estimates a step's time."""
+    """`plan_run`, for a config that may have `minutes`. The plan may begin a resumed run again."""
     if config.minutes is None:
         return plan_run(config, opener, checkpoint, world=world, dry=dry)
-    world, clock = world or World(), Clock(60 * config.minutes)
-    given = {name: value for name, value in given_in(config).items() if name != "minutes"}
-    with clock.excusing_compilation():
-        backend = layout.backend_for(config, world, dry, None)
-        speed = min(world.gather(duration.work_per_second(backend, _USUAL_WIDTH)))
-    speed *= config.world_size or world.size
+    world, pace = world or World(), Pace(60 * config.minutes)
+    source = source_of(config, checkpoint)
+    earlier = source.settings if checkpoint else None
+    backend = layout.backend_for(config, world, dry, earlier)
+    pace.seconds_compiling = backend.seconds_compiling
+    usual = layout.products_for(config, backend, world, earlier, _USUAL_WIDTH)
+    speed = min(world.gather(duration.work_per_second(usual, _USUAL_WIDTH)))
+    work = speed * (config.world_size or world.size) * world.broadcast(pace.seconds_for_steps())
 
-    budget, chosen = None, given
-    if config.model in PRESETS and kind_of_run(config, opener) == "text":
-        chosen = _settings_that_are_implied(config, given) | given
-        text_bytes, characters = _measure_text(config, chosen.get("tokenizer"), opener)
-        work = speed * world.broadcast(clock.seconds_for_steps())
-        budget = rule.Budget(work, text_bytes, characters)
-        chosen = rule.sizes(budget, chosen)
-    chosen = chosen | {"steps": 1}
-    plan = plan_run(_config_of(chosen), opener, world=world, dry=dry, backend=backend)
+    given = {name: value for name, value in given_in(config).items() if name != "minutes"}
+    budget, chosen, news = None, given, []
+    if source.weights is None and kind_of_run(config, opener) == "text":
+        budget, chosen = _sized(given, work, opener)
+    elif world.size == 1 and (again := going_on.settings_to_begin_again(config, source)):
+        larger = _sized(again, work, opener)
+        if larger[0].useful_work > going_on.OUTGROWING_WORK * going_on.work_done(source):
+            (budget, chosen), given = larger, again
+            checkpoint, opener.saved, source = None, None, open_model(TrainConfig.model)
+            news.append("this much time suits a larger model, so training begins again with one")
+    if source.settings and checkpoint is None and _has_its_kind_of_data(config, source, opener):
+        chosen = going_on.settings_to_keep(source, work, given)
+
+    done = checkpoint.manifest.step if checkpoint else 0
+    opener.config = new = _config_of(chosen | {"steps": source.settings["steps"] if done else 1})
+    plan = plan_run(new, opener, checkpoint, world=world, dry=dry, backend=backend, source=source)
     if plan.shortfall and not dry:
         raise UserError(plan.shortfall)
-    plan, batches = open_batches(plan, opener)
-    if dry:
-        step_seconds = duration.seconds_of_a_step(plan)
-    else:
+    plan, batches = open_batches(dataclasses.replace(plan, pace=pace), opener, done)
+    if not dry:
         batches.check()
-        step_seconds = time_a_step(plan, batches, clock)
-    if plan.settings.dpo_beta:  # the starting model scores each pair first
-        step_seconds *= 1.5
-    length = world.broadcast(_length(plan, batches, clock, step_seconds))
-    most_epochs = rule.MOST_EPOCHS if budget else _FINE_TUNING_EPOCHS
-    steps_per_epoch = _steps_per_epoch(plan, batches, length["steps"])
+    step_seconds = world.broadcast(duration.seconds_of_a_step(plan))
+    later = world.broadcast(_length(plan, batches, pace, step_seconds, done))
 
-    steps = min(length["steps"], math.ceil(most_epochs * steps_per_epoch))
-    epochs = steps / steps_per_epoch
-    notes = [
-        f"a step {'should take' if dry else 'takes'} {step_seconds:.2g} seconds, so {steps:,} of "
-        f"them take {duration.in_words(steps * step_seconds)}, and make {epochs:.2g} epochs"
-    ]
-    if steps < length["steps"]:
-        notes.append(
-            f"the data is too small to use the time: after {most_epochs} epochs the model would "
-            "only learn it by heart, so the run ends early"
+    steps_per_epoch = _steps_per_epoch(plan, batches, later["steps"])
+    pace.most_steps = _most_steps(plan, steps_per_epoch, done, is_new=budget is not None)
+    if later["steps"] > pace.most_steps:
+        news.append(
+            "the data is too small to use the time, so the run will end early: more data, and "
+            "not more time, is what would make this model better"
         )
-    elif clock.is_late:
-        notes.append("starting has used most of the time, so the run will take longer")
-    later = length | {"steps": steps}
+    steps = later["steps"] = min(later["steps"], pace.most_steps)
+    if plan.settings.dpo_beta and steps - done < steps_per_epoch:
+        pace.most_steps = steps  # the starting model scores only the pairs that these steps meet
+    later |= _going_on(plan, done, steps) if checkpoint else _from_the_start(plan, steps)
+    notes = []
     if budget:
         sizes = plan.architecture.n_embd, plan.settings.total_batch_size
-        later |= rule.rates(budget, chosen, *sizes, steps, epochs)
-        notes = [*_reasons(budget, later), *notes]
-    plan = plan.with_settings(**later)
-    if config.model in PRESETS:
-        notes += _advice_on_fine_tuning(budget)
-    notes.append(f"to repeat this run exactly: {_command(plan, chosen | later)}")
-    return dataclasses.replace(plan, notes=notes)
+        later |= rule.rates(budget, chosen, *sizes, steps, steps / steps_per_epoch)
+        notes = _reasons(budget, later)
+        if not given.keys() & {"model", "n_layer", "n_embd"}:
+            plan = dataclasses.replace(plan, given_to_minutes=sorted(given))
+    if source.weights is None:
+        news += _advice_on_fine_tuning(budget)
+    return dataclasses.replace(plan.with_settings(**later), notes=notes, news=news)
+
+
+def _sized(given: rule.Choices, work: float, opener: Opener) -> tuple[rule.Budget, rule.Choices]:
+    """The sizes of a new model, for this much work on its text."""
+    opener.config = config = _config_of(given)
+    chosen = _settings_that_are_implied(config, given) | given
+    budget = rule.Budget(work, *_measure_text(config, chosen.get("tokenizer"), opener))
+    return budget, rule.sizes(budget, chosen)
+
+
+def _has_its_kind_of_data(config: TrainConfig, source: ModelSource, opener: Opener) -> bool:
+    """Whether a run that starts from another trains on text, examples or pairs as that did."""
+    opener.config = config
+    before = "examples" if source.data.examples_sha256 else "text"
+    before = "pairs" if source.settings.get("dpo_beta") else before
+    return (
+        not config.data or kind_of_run(with_data_of_run(config, source, opener), opener) == before
+    )
+
+
+def _most_steps(plan: RunPlan, steps_per_epoch: float, done: int, is_new: bool) -> int:
+    """After more steps than these, the model would only learn its data by heart."""
+    source = plan.source
+    if plan.examples or not (is_new or going_on.is_from_scratch(source)):
+        return done + math.ceil(_FINE_TUNING_EPOCHS * steps_per_epoch)
+    most = math.ceil(rule.MOST_EPOCHS * steps_per_epoch)
+    if not done and source.settings.get("data") == plan.stored_settings()["data"]:
+        most -= source.steps_done * source.settings["total_batch_size"] // plan.tokens_per_step
+    if most <= done:
+        raise UserError(
+            f"this model has read its text {rule.MOST_EPOCHS} times, and more time would only make "
+            "it learn that by heart. More text is what it needs: name the old and the new in --data"
+        )
+    return most
+
+
+def _from_the_start(plan: RunPlan, steps: int) -> rule.Choices:
+    """The intervals do not divide the steps, or the end might come just after one."""
+    config, later = plan.config, {"aims": (0, 0, steps)}
+    every = {"val_every": max(math.ceil(0.29 * steps), 10), "sample_every": math.ceil(0.6 * steps)}
+    is_open = {name for name in every if getattr(config, name) is None}
+    return later | {name: every[name] for name in is_open if getattr(plan.settings, name)}
+
+
+def _going_on(plan: RunPlan, done: int, steps: int) -> rule.Choices:
+    """The rate goes back up to where it would be in a run that had all these steps at once."""
+    settings = plan.settings
+    place = min(share_of_schedule(settings, done), done / steps)
+    return {
+        "aims": with_aim(settings, done, steps, place),
+        "decay_steps": settings.decay_steps or (None if settings.aims else settings.steps),
+    }
 
 
 def _reasons(budget: rule.Budget, rates: rule.Choices) -> list[str]:
@@ -246,19 +227,29 @@ def _measure_text(
     return max(text_bytes, 1), rule.common_characters(sample)
 
 
-def _length(plan: RunPlan, batches: BatchSource, clock: Clock, step_seconds: float) -> rule.Choices:
-    """The steps that there is time for, and the sizes of the validations that go with them."""
-    steps = clock.seconds_for_steps(seconds_around_the_steps(plan)) / step_seconds
+def _length(
+    plan: RunPlan, batches: BatchSource, pace: Pace, step_seconds: float, done: int
+) -> rule.Choices:
+    """The last step that there should be time for, and the sizes of its validations."""
+    parameters, settings = parameter_count(plan.architecture), plan.settings
+    seconds = pace.seconds_for_steps() - parameters * _SECONDS_TO_LOAD
+    if settings.dpo_beta:  # the starting model scores each pair first
+        seconds /= 1.5
+    pace.most_steps = done + max(int(seconds / step_seconds), 1)
+    pace.seconds_to_save = 0 if settings.lora_rank else parameters * _SECONDS_TO_SAVE
+    pace.costs["sample"] = parameters * _SECONDS_TO_SAMPLE / step_seconds
     sizes = {}
-    if plan.settings.val_every:
-        sizes = _validation_sizes(plan, steps)
+    if settings.val_every:
+        sizes = {} if done else _validation_sizes(plan, pace.most_steps)
         batches.plan = dataclasses.replace(batches.plan, **sizes)
-        usual, last = (validation_in_steps(plan, batches, x) for x in (False, True))
-        every = plan.config.val_every or max(steps / 4, 10)
-        left = min((steps - last) / (1 + usual / every), steps - last - usual)
-        steps = max(left, LEAST_SHARE * steps)
-    # With a multiple of four, the fourth validation is also the last.
-    return {"steps": max(round(steps), 1) if steps < 40 else 4 * round(steps / 4)} | sizes
+        usual, last = (sum(map(len, batches.validation_batches(x))) for x in (False, True))
+        # A forward pass is about half of a step, since it multiplies in floats.
+        pace.costs["validation"] = usual * plan.mesh.data.size / plan.rows_per_step / 2
+        pace.last_validation = 1 if last == usual else 1 + last / max(usual, 1)
+    if not done:
+        settings = plan.with_settings(**_from_the_start(plan, pace.most_steps)).settings
+        seconds -= pace.costs["validation"] * step_seconds  # that of step 0
+    return {"steps": pace.last_step(settings, done, step_seconds, seconds)} | sizes
 
 
 def _validation_sizes(plan: RunPlan, steps: float) -> rule.Choices:
@@ -275,17 +266,8 @@ def _validation_sizes(plan: RunPlan, steps: float) -> rule.Choices:
 
 
 def _steps_per_epoch(plan: RunPlan, batches: BatchSource, steps: int) -> float:
-    """The steps of an epoch: an estimate, unless the run would reach the end of its data."""
+    """The steps of an epoch: an estimate, unless the run might reach the end of its data."""
     rows = batches.rows_per_epoch_roughly()
-    if steps * plan.rows_per_step > rows:
+    if steps * plan.rows_per_step > rows / 2:
         rows = batches.rows_per_epoch()
     return max(rows, 1) / plan.rows_per_step
-
-
-def _command(plan: RunPlan, settings: dict[str, Any]) -> str:
-    """The command for the same run, with all that followed from this machine spelt out."""
-    flags = settings | plan.backend.settings | {"batch_size": plan.settings.batch_size}
-    flags = {
-        name: value for name, value in flags.items() if name not in ("out", "resume", "overwrite")
-    }
-    return f"python -m gpt2.train {as_typed_flags(flags)}"

@@ -4,6 +4,9 @@ The unit is *work*: the FLOPs that large matrix products would get done in the s
 compiled kernels in bf16.
 """
 
+import dataclasses
+import functools
+
 from gpt2._backend import hardware
 from gpt2._backend.choice import Backend
 from gpt2._model.architecture import ModelConfig
@@ -14,6 +17,11 @@ from gpt2.config import TrainConfig
 # Measured on CPUs, a step gets 0.9 * width / (width + 170) of the speed of a large product. The
 # narrower a model is, the more of its time goes to norms, activations and small products.
 _BEST_SHARE, _HALF_SPEED_WIDTH = 0.9, 170
+# The faster the products are beside the rest, the wider a model must be to get half their speed.
+# The figure for int8 follows from that of bf16, whose products take twice as long.
+_HALF_SPEED_WIDTHS = {("cpu", "float32"): 60, ("cpu", "int16"): 130, ("cpu", "int8"): 400}
+_HALF_SPEED_WIDTHS |= {("numpy", "float32"): 260}
+_GPUS_SHARE = 0.7  # of the speed that these formulas give: so it is for `d12` on an H200
 _UPDATE_WORK = 400  # for each parameter: an update is limited by memory, and not by arithmetic
 _NEWTON_SCHULZ_FLOPS = 27  # for each parameter of a block, times the width
 
@@ -22,13 +30,16 @@ def work_per_second(backend: Backend, width: int) -> float:
     """For a model of about this width, from a known card's peak or else a timed product."""
     is_for_another_machine = not backend.is_on_host and backend.name != "triton"
     dtype = "float32" if is_for_another_machine else backend.dtype
-    speed = backend.peak_flops or hardware.product_flops(backend.kernels, dtype)
-    half_speed_width = _HALF_SPEED_WIDTH
-    if backend.name == "numpy":  # all but its products are slow
-        half_speed_width = 260
-    elif backend.name == "cpu" and dtype == "float32":  # its products are slower, and the rest not
-        half_speed_width = 60
+    speed = backend.peak_flops or _product_flops(dataclasses.replace(backend, dtype=dtype))
+    kind = dtype if backend.products == "float" else backend.products
+    half_speed_width = _HALF_SPEED_WIDTHS.get((backend.name, kind), _HALF_SPEED_WIDTH)
     return speed * (width + _HALF_SPEED_WIDTH) / (width + half_speed_width)
+
+
+@functools.cache
+def _product_flops(backend: Backend) -> float:
+    with backend.rounding(backend.products):
+        return hardware.product_flops(backend.kernels, backend.dtype)
 
 
 def work_of_a_step(model: ModelConfig, config: TrainConfig, seq_len: int, tokens: int) -> float:
@@ -47,7 +58,8 @@ def work_of_a_step(model: ModelConfig, config: TrainConfig, seq_len: int, tokens
 def seconds_of_a_step(plan: RunPlan) -> float:
     settings, model = plan.settings, plan.architecture
     work = work_of_a_step(model, settings, settings.seq_len, plan.tokens_per_step)
-    return work / work_per_second(plan.backend, model.n_embd) / plan.mesh.everyone.size
+    speed = work_per_second(plan.backend, model.n_embd) * plan.mesh.everyone.size
+    return work / speed / (_GPUS_SHARE if plan.backend.peak_flops else 1)
 
 
 def in_words(seconds: float) -> str:

@@ -114,7 +114,7 @@ def products_for(
     world: World,
     earlier: dict[str, Any] | None,
     width: int,
-    allowed: tuple[str, ...],
+    allowed: tuple[str, ...] = ("int8", "int16"),
 ) -> Backend:
     """The backend with its `--products`, which are the same on every rank."""
     products: str = config.products

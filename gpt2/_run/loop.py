@@ -58,7 +58,7 @@ def run_training(config: TrainConfig, monitor: Monitors, stack: contextlib.ExitS
 
 def _training_loop(run: Run, upkeep: "Upkeep") -> None:
     network = NetworkWatch(run)
-    for step in range(run.log.steps_done + 1, run.settings.steps + 1):
+    while (step := run.log.steps_done + 1) <= run.settings.steps:  # `--minutes` may move the end
         batches = upkeep.batches_for([step])
         if not batches:  # a monitor, a signal or --patience has ended the run
             return
@@ -72,9 +72,8 @@ def _loop_of_local_steps(run: Run, outer: OuterOptimizer, upkeep: "Upkeep") -> N
 
     This is `--local-steps`, whose arithmetic is in `_parallel/local_steps.py`.
     """
-    length, last = run.settings.local_steps, run.settings.steps
-    network = NetworkWatch(run)
-    while (done := run.log.steps_done) < last:
+    length, network = run.settings.local_steps, NetworkWatch(run)
+    while (done := run.log.steps_done) < (last := run.settings.steps):
         steps = range(done + 1, min((done // length + 1) * length, last) + 1)
         batches = upkeep.batches_for(steps)
         if not batches:
@@ -95,19 +94,30 @@ class Upkeep:
     ) -> None:
         self._run, self._batches, self._evaluator, self._monitor = run, batches, evaluator, monitor
         self._saves = False  # whether the ranks have agreed to save after the steps under way
+        self._aims = False  # and whether to look at the clock then
         self.best = BestSoFar(run)
+
+    def _timing(self, what: str) -> contextlib.AbstractContextManager[None]:
+        pace = self._run.plan.pace
+        return contextlib.nullcontext() if pace is None else pace.timing(what)
+
+    def _validate(self, is_new: bool = False) -> None:
+        with self._timing("validation"):
+            self._consider(self._evaluator.validate(is_new))
 
     def before_first_step(self, is_validated: bool) -> None:
         """Make the validation that is due at the start, or that a resumed run has missed."""
         run = self._run
         if self.best.notice_new_data(self._batches):
-            self._consider(self._evaluator.validate(is_new=True))
+            self._validate(is_new=True)
             is_validated = True
         else:
             self._consider(None)
         before = run.log.steps_done - (run.settings.local_steps or 1)
         if self._is_due(run.settings.val_every, since=before) and not is_validated:
-            self._consider(self._evaluator.validate())
+            self._validate()
+        if run.plan.pace is not None:
+            run.plan.pace.seconds_for_steps()
         run.log.restart_clock()
 
     def batches_for(self, steps: Sequence[int]) -> list[Batch]:
@@ -117,13 +127,19 @@ class Upkeep:
         stops = self._monitor.should_stop()
         batches = [] if stops else [self._batches.training_batch(step) for step in steps]
         # If one rank wants to stop or to save, all of them do.
-        stops, self._saves = self._run.world.any_of_each(stops, self._run.saver.is_due(steps[-1]))
+        run, pace = self._run, self._run.plan.pace
+        wishes = stops, run.saver.is_due(steps[-1]), pace is not None and pace.is_due()
+        stops, self._saves, self._aims = run.world.any_of_each(*wishes)
         return [] if stops else batches
 
     def after(self, steps: Sequence[int]) -> None:
         """Save, validate and sample, where that has come due during these steps."""
-        run, settings = self._run, self._run.settings
+        run, settings, pace = self._run, self._run.settings, self._run.plan.pace
         is_last = steps[-1] == settings.steps
+        if pace is not None and self._aims and not is_last:
+            run.log.read()
+            if last_step := run.world.broadcast(pace.aim(settings, steps[-1])):
+                run.aim_at(last_step)
         validates = self._is_due(settings.val_every, since=steps[0] - 1)
         samples = self._is_due(settings.sample_every, since=steps[0] - 1)
         if not (is_last or self._saves or validates or samples):
@@ -131,11 +147,13 @@ class Upkeep:
         run.log.read()  # waits for the device
         # Checkpoints of a run that may be diverging would push out those that could rescue it.
         if is_last or (self._saves and not run.log.bad_steps):
-            self.save()
+            with self._timing("save"):
+                self.save()
         if validates:
-            self._consider(self._evaluator.validate())
+            self._validate()
         if samples:
-            self._evaluator.sample()
+            with self._timing("sample"):
+                self._evaluator.sample()
         run.log.restart_clock()
 
     def _consider(self, validation: Record | None) -> None:

@@ -32,6 +32,7 @@ from gpt2._ranks.world import World
 from gpt2._run import layout, new_tokens
 from gpt2._run.kinds import OnText, kind_of_run, read_kind
 from gpt2._run.memory import MemoryPlan, MemoryPlanner
+from gpt2._run.pace import Pace
 from gpt2._settings import flag, given_in, settings_of, values_of
 from gpt2._tokenizer.tokenizers import Tokenizer, open_tokenizer
 from gpt2._train.freezing import check_freezing, lora_for
@@ -80,7 +81,12 @@ class RunPlan:
     planner: MemoryPlanner
     memory: MemoryPlan
     memory_budget: int
-    notes: Sequence[str] = ()  # what `--minutes` has chosen, and why
+
+    # With `--minutes`:
+    pace: Pace | None = None
+    notes: Sequence[str] = ()  # what it has chosen, and why
+    news: Sequence[str] = ()  # what the user should know of that
+    given_to_minutes: list[str] | None = None  # the user's own settings, if it has sized the model
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -221,6 +227,13 @@ class RunPlan:
         return stored | by_machine | {"world_size": self.mesh.everyone.size, "automatic": automatic}
 
 
+def source_of(config: TrainConfig, checkpoint: Checkpoint | None) -> ModelSource:
+    """The model that a run starts from."""
+    if checkpoint is None:
+        return open_model(config.model, config.base_model)
+    return ModelSource.of(checkpoint, config.base_model)
+
+
 def plan_run(
     config: TrainConfig,
     opener: Opener | None = None,  # None for a `Trainer`, which opens no data
@@ -229,6 +242,7 @@ def plan_run(
     world: World | None = None,
     dry: bool = False,
     backend: Backend | None = None,  # if it has been chosen already
+    source: ModelSource | None = None,  # if it has been opened already
 ) -> RunPlan:
     """Decide everything. A `checkpoint` takes the place of the config's model and tokenizer.
 
@@ -236,12 +250,9 @@ def plan_run(
     Text is opened later. Questions and chats are read now.
     """
     world, saved = world or World(), checkpoint.manifest if checkpoint else None
-    if checkpoint is None:
-        source = open_model(config.model, config.base_model)
-    else:
-        source = ModelSource.of(checkpoint, config.base_model)
+    source = source or source_of(config, checkpoint)
     if opener is not None and saved is None and source.settings:
-        config = _with_data_of_run(config, source, opener)
+        config = with_data_of_run(config, source, opener)
     config = _with_recipe(config, source.recipe)
 
     # The model and its tokens.
@@ -280,7 +291,7 @@ def plan_run(
     mesh = layout.mesh_for(config, architecture, world, dry)
     earlier, width = saved.settings if saved else None, architecture.n_embd
     backend = backend or layout.backend_for(config, world, dry, earlier)
-    backend = layout.products_for(config, backend, world, earlier, width, ("int8", "int16"))
+    backend = layout.products_for(config, backend, world, earlier, width)
     backend = backend.with_range_for(architecture.outgrows_fp16 and config.dtype is None)
     backend.check_sizes(architecture.head_dim, architecture.n_embd)
     if not dry:  # before the free memory is measured, since NCCL takes some
@@ -319,10 +330,11 @@ def plan_run(
         planner=planner,
         memory=planner.plan(batch_size, config.recompute),
         memory_budget=budget,
+        given_to_minutes=saved.given_to_minutes if saved else None,
     )
 
 
-def _with_data_of_run(config: TrainConfig, source: ModelSource, opener: Opener) -> TrainConfig:
+def with_data_of_run(config: TrainConfig, source: ModelSource, opener: Opener) -> TrainConfig:
     """A run that starts from another reads its data as that did, and by default the same data."""
     if config.data:
         opener.config = config
@@ -495,4 +507,5 @@ def _batch_plan(plan: RunPlan, steps_done: int) -> BatchPlan:
         whole_val_tokens=settings.whole_val_tokens,
         held_out=plan.held_out,
         earlier=plan.source.data,
+        takes_more_text=plan.pace is not None,
     )

@@ -33,7 +33,7 @@ from gpt2._run.checkpoints.saver import Saver
 from gpt2._run.plan import RunPlan, plan_run
 from gpt2._run.self_check import checked_backend
 from gpt2._train.optimizer import Optimizer, Status, UpdateReport, parameter_groups
-from gpt2._train.schedules import scheduled_rate
+from gpt2._train.schedules import scheduled_rate, with_aim
 from gpt2._train.step import Loss
 from gpt2.config import TrainConfig
 from gpt2.errors import DivergedError, UserError
@@ -79,6 +79,8 @@ def find_start(
     plan = planner(config, opener if opens_data else None, checkpoint, world=world)
     if plan.shortfall:
         raise UserError(plan.shortfall)
+    if checkpoint is not None and not plan.resumes:
+        checkpoint, output.begins_again = None, True
     if output.overwrites and output.folder and plan.source.is_read_from(output.folder.path):
         raise UserError(f"--overwrite would delete {config.model}, which this run starts from")
     return StartingPoint(plan, checkpoint, output, copies, opener)
@@ -140,6 +142,12 @@ class Run:
                 self.optimizer.average.update(step, self.optimizer.status.plan_3)
         self.log.add(lr, rows_of_all * self.plan.row_length)
 
+    def aim_at(self, last_step: int) -> None:
+        """End at another step, and let the learning rate fall from here to there."""
+        aims = with_aim(self.settings, self.log.steps_done, last_step)
+        self.settings = dataclasses.replace(self.settings, steps=last_step, aims=aims)
+        self.plan = dataclasses.replace(self.plan, settings=self.settings)
+
     def use_average(self, is_wanted: bool = True) -> None:
         """Under `--ema`, give the model the averaged weights, or else the latest ones."""
         if self.optimizer.average:
@@ -176,7 +184,10 @@ class Run:
             began_as=self._began_as,
             generation_config=self.plan.source.generation_config,
             validation_checksum=self.validation_checksum,
+            given_to_minutes=self.plan.given_to_minutes,
         )
+        if self.world.leads and self.plan.pace is not None:
+            self.output.folder.write_settings(manifest.settings)
         self.prune(self.saver.save(self.output.folder, manifest, kind))
 
     def prune(self, new: Path | None = None) -> None:

@@ -4,9 +4,41 @@ import math
 
 from gpt2.config import TrainConfig
 
+_PLACES = 10**6  # a schedule that follows `aims` is one of so many steps
+
+
+def share_of_schedule(settings: TrainConfig, done: int) -> float:
+    """How much of its schedule a run has passed after `done` steps.
+
+    Each of the `aims` is a step, the share at that step, and the step at which that would reach 1.
+    """
+    start, share, end = 0.0, 0.0, float(settings.decay_steps or settings.steps or 1)
+    for index in range(0, len(settings.aims), 3):
+        if settings.aims[index] <= done:
+            start, share, end = settings.aims[index : index + 3]
+    return min(share + (1 - share) * (done - start) / (end - start), 1)
+
+
+def with_aim(
+    settings: TrainConfig, done: int, end: int, share: float | None = None
+) -> tuple[float, ...]:
+    """The run's `aims` once it means to end at step `end`. The rate does not jump, by default."""
+    share = share_of_schedule(settings, done) if share is None else share
+    return (*settings.aims, done, round(share, 6), end)
+
 
 def scheduled_rate(settings: TrainConfig, step: int) -> float:
     """The learning rate of a planned run's step, which counts from 1."""
+    if settings.aims and step > settings.aims[0]:
+        place, schedule = (
+            round(share_of_schedule(settings, step - 1) * _PLACES),
+            settings.lr_schedule,
+        )
+        warm = 1 if schedule == "constant" else min(step / (settings.warmup_steps or 1), 1)
+        peak, floor = (settings.lr or 0.0) * warm, settings.final_lr_frac
+        return learning_rate(
+            schedule, place, steps=_PLACES, peak=peak, warmup=0, final_fraction=floor
+        )
     return learning_rate(
         settings.lr_schedule,
         step - 1,

@@ -25,6 +25,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # No function allocates, so none needs Numba's reference counts, which threads would fight over.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SCALARS = {float: types.float32, int: types.int64, bool: types.boolean}
+durations: list[float] = []  # the seconds of each compilation in this process
 
 
 def inlined(function: _Function) -> _Function:
@@ -85,8 +86,8 @@ class Compiled:
                 dispatcher.enable_caching()
                 dispatcher._cache._cache_file.__class__ = _CheckedCacheFile
                 stack.enter_context(filelock.FileLock(Path(dispatcher.stats.cache_path, "lock")))
-            listener = _OnCompiling()
-            stack.enter_context(numba.core.event.install_listener("numba:compile", listener))
+            stack.enter_context(numba.core.event.install_listener("numba:compile", _OnCompiling()))
+            stack.enter_context(numba.core.event.install_timer("numba:compile", durations.append))
             if dispatcher.signatures:
                 dispatcher.disable_compile(False)
             try:

@@ -52,7 +52,7 @@ def _assert_follows_numpy(target, flags, dtype, ranks=1, layout=""):
     assert status == 0, printed
     assert f"triton on emulated {target}, in {dtype}" in printed
     assert "Checking the kernels" in printed
-    assert not re.search("portable|graph|Falling back|skipped|overflowed", printed), printed
+    assert not re.search("portable|graph|on the CPU|skipped|overflowed", printed), printed
 
     assert run(f"{flags} --kernels numpy --dtype float32 --out numpy", base="") == 0
     for key in ("loss", "val_loss"):

@@ -76,8 +76,8 @@ def test_help_opens_on_a_dozen_flags_and_names_all_there_is(capsys, monkeypatch)
 
 
 def test_the_report_names_the_tokenizer_and_the_loss_of_guessing(in_an_empty_folder, capsys):
-    assert run("--steps 2 --batch-size 2 --total-batch-size 96") == 0
-    report = capsys.readouterr().err
+    assert run("--steps 2 --batch-size 2 --total-batch-size 96 --dry-run") == 0
+    report = capsys.readouterr().out
     assert "tokenizer  byte" in report and "guessing among 257 tokens would give 5.55" in report
     assert "2 steps of 96 tokens each (6 rows of 16)" in report
     assert "3 micro-batches of 2 rows" in report and "tiny, resized: 41.9K parameters" in report

@@ -173,7 +173,7 @@ def _products_of(folder):
 def test_a_run_names_its_products_and_resumes_with_them(flags, expected, monkeypatch, capsys):
     assert run(f"{_JOB} {flags} --out whole") == 0
     assert _products_of("whole") == expected
-    assert (f"products to {expected}" in capsys.readouterr().err) == (expected != "float")
+    assert (f"products in {expected}" in capsys.readouterr().err) == (expected != "float")
     shutil.copytree("whole", "cut")
     cut_back("cut", 4)
     monkeypatch.setattr(_tiles, "fast_integers", lambda: ["int8", "int16"])

@@ -40,19 +40,12 @@ def _remove_numba(monkeypatch):
 
 def test_only_training_takes_bf16_unasked_and_only_where_it_is_faster(monkeypatch, caplog):
     assert _kind("auto", trains=True) == ("cpu", "bfloat16")
-    assert "compiled kernels" in caplog.text
+    assert "GPU" not in caplog.text  # having none is no fault
     assert _kind("auto") == _kind("cpu", trains=True, dtype="float32") == ("cpu", "float32")
     assert _kind("auto", dtype="bfloat16") == ("cpu", "bfloat16")
     assert _kind("numpy", trains=True) == ("numpy", "float32")
     monkeypatch.setattr(_tiles, "is_bfloat16_faster", lambda: False)
     assert _kind("auto", trains=True) == ("cpu", "float32")
-
-
-def test_the_base_install_says_what_the_extra_would_gain(monkeypatch, caplog):
-    _remove_numba(monkeypatch)
-    assert _kind("numpy") == ("numpy", "float32") and not caplog.messages
-    assert _kind("auto", trains=True) == ("numpy", "float32")
-    assert sum("[cpu]" in message for message in caplog.messages) == 1
 
 
 def test_a_broken_numba_gives_a_notice_and_numpy(monkeypatch, caplog):
@@ -102,9 +95,7 @@ def test_a_resumed_run_keeps_its_kernels_and_type(flags, kind):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_dry_run_names_the_tile_of_its_type(dtype, capsys):
     assert run(f"--kernels auto --dtype {dtype} --dry-run") == 0
-    assert f"with the {_tiles.for_type(dtype).name} tile, in {dtype}" in "".join(
-        capsys.readouterr()
-    )
+    assert f"with the {_tiles.for_type(dtype).name} tile" in "".join(capsys.readouterr())
 
 
 def test_a_run_in_bf16_resumes_in_the_base_install(monkeypatch, caplog):

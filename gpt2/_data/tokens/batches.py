@@ -23,7 +23,12 @@ from gpt2._data.files import locations
 from gpt2._data.files.records import suffix_of
 from gpt2._data.source import BatchPlan, BatchSource, DataState, FeedState, Fingerprint
 from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, SourceFile, describe_inputs
-from gpt2._data.tokens.fingerprints import fingerprints_of, inherit_split, what_changed
+from gpt2._data.tokens.fingerprints import (
+    fingerprints_of,
+    has_only_more,
+    inherit_split,
+    what_changed,
+)
 from gpt2._data.tokens.holding_out import Feed, inputs_of, share_to_hold_out
 from gpt2._data.tokens.loader import Loader, OtherDataError
 from gpt2._data.tokens.opener import Opener, validates_on_its_data
@@ -92,14 +97,13 @@ class TokenBatches(BatchSource):
             return [None] * count
         # Only rank 0 has stored its files' times. The rows' checksum speaks for the other ranks.
         change = what_changed(saved.files, self._fingerprints) if saved.files else None
-        change, accepts_change = (
-            self.plan.mesh.world.broadcast(change),
-            self.plan.settings.accept_changed_data,
-        )
-        if change is not None and not accepts_change:
+        has_more = change is not None and has_only_more(saved.files, self._fingerprints)
+        change, has_more = self.plan.mesh.world.broadcast((change, has_more))
+        accepts_change = self.plan.settings.accept_changed_data
+        if change and not (accepts_change or (has_more and self.plan.takes_more_text)):
             raise UserError(
                 f"the run's data has changed: {change}. Put it back as it was; or pass "
-                "--accept-changed-data to go on"
+                f"{'--minutes or ' if has_more else ''}--accept-changed-data to go on"
             )
         if change and [x.size for x in saved.files] != [x.size for x in self._fingerprints]:
             return [None] * count
@@ -245,6 +249,7 @@ class TokenBatches(BatchSource):
         rows = self._recent_rows[step]
         if self._saved is not None:
             is_same = self._digest(rows) == self._saved.last_rows_sha256
+            is_same |= self._feeds[0].saved is None  # the data has been split anew
             if not is_same and self._saved.is_upgraded:
                 self._go_on_with_other_tokens()
             elif not is_same and not settings.accept_changed_data:

@@ -1,8 +1,11 @@
 """Knowing a run's files again: when it is resumed, and when another run starts from its model."""
 
+import hashlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from gpt2._data.files.locations import describe
 from gpt2._data.source import DataState, Fingerprint, Piece
@@ -48,6 +51,27 @@ def what_changed(saved: Sequence[Fingerprint], now: Sequence[Fingerprint]) -> st
     return f"{describe(odd)} is {'missing' if longer is saved else 'new'}"
 
 
+def _has_grown(saved: Fingerprint, now: Fingerprint) -> bool:
+    """Whether a file is the saved one with more text at its end."""
+    if not (saved.digest and 0 < (saved.size or 0) < (now.size or 0)):
+        return False
+    with files.reading(Path(now.name)):
+        start = np.memmap(now.name, np.uint8, "r", shape=saved.size)
+        return hashlib.sha256(start.data).hexdigest()[:32] == saved.digest
+
+
+def _as_known_before(saved: Sequence[Fingerprint], now: Sequence[Fingerprint]) -> list[str]:
+    """Each file's digest or name. One that has only grown since gets the digest that it had."""
+    by_name = {Path(each.name).name: each for each in saved}
+    pairs = [(by_name.get(Path(each.name).name, each), each) for each in now]
+    return [old.digest if _has_grown(old, new) else new.digest or new.name for old, new in pairs]
+
+
+def has_only_more(saved: Sequence[Fingerprint], now: Sequence[Fingerprint]) -> bool:
+    """Whether all the saved text is still there, with any more in new files or after it."""
+    return {each.digest or each.name for each in saved} <= set(_as_known_before(saved, now))
+
+
 def inherit_split(feeds: Sequence[Feed], now: Sequence[Fingerprint], earlier: DataState) -> None:
     """Of the files that an earlier run has read, hold out what that held out, and nothing else."""
     starts = [0, *itertools.accumulate(len(feed.whole.sources) for feed in feeds)]
@@ -59,9 +83,9 @@ def inherit_split(feeds: Sequence[Feed], now: Sequence[Fingerprint], earlier: Da
         for start, feed in zip(starts, earlier.feeds, strict=False)
         for piece in feed.held_out
     ]
-    known = set(names)
+    known, names_now = set(names), _as_known_before(earlier.files, now)
     for feed, start, stop in zip(feeds, starts, starts[1:], strict=False):
-        own = {each.digest or each.name: file for file, each in enumerate(now[start:stop])}
+        own = {name: file for file, name in enumerate(names_now[start:stop])}
         for span, tokens in spans:
             if span and span[0] in own:
                 first = own[span[0]]

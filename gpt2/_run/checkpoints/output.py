@@ -48,6 +48,7 @@ class Output:
         self.is_validated = False  # whether the step that the run begins after has its validation
         self._waiting: list[Record] = []
         self.overwrites = False
+        self.begins_again = False  # with a new model, while the run that it holds is kept inside
         if not world.leads or self.folder is None:
             return
         holds_run, content = self.folder.holds_run, run_folder.content_of(self.folder.path)
@@ -71,6 +72,8 @@ class Output:
         folder = self.folder
         if folder is not None and self.overwrites:
             folder.remove_run()
+        elif folder is not None and self.begins_again:
+            folder.set_aside_run()
         elif self._world.leads and not self.is_resumed:
             folder = folder or RunFolder.create_new()
             self._stack.enter_context(folder.locked())

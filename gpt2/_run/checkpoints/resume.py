@@ -35,8 +35,12 @@ def resumed(
     _refuse_impossible(changes, saved, folder, checkpoint.manifest.step if checkpoint else 0)
     _announce(changes, saved)
     settings = saved | changes
-    if settings["epochs"] is not None:  # the data will show how many steps that is
+    if settings["aims"] and changes.keys() & {"steps", "epochs"}:  # they set the schedule anew
+        settings |= {"aims": (), "decay_steps": changes.get("decay_steps")}
+    if settings["epochs"] or settings["minutes"]:  # the data or the time will show the steps
         settings["steps"] = None
+    if settings["minutes"] and checkpoint is None:  # no step is saved, so the run starts again
+        settings["aims"] = ()
     stated = settings.keys() - {"text_field"} | given.keys()  # stating that one has a meaning
     if checkpoint is not None and checkpoint.manifest.data.is_field_named:
         stated.add("text_field")
@@ -65,8 +69,6 @@ def _given_settings(config: TrainConfig) -> dict[str, Any]:
     given = given_in(config)
     if given.get("batch_size") == "auto":  # free memory varies, and other sizes round differently
         del given["batch_size"]
-    if given.pop("minutes", None):
-        log.info("--minutes did its part at the run's first start, whose steps and sizes stay.")
     # These two did their part at the first start, in `total_batch_size` and in `vocab_size`.
     given.pop("micro_batches", None)
     multiple = given.pop("vocab_multiple", None) or 1

@@ -7,7 +7,7 @@ from gpt2._config_files import warn_of_short_rows
 from gpt2._model.architecture import INITIALISATION, ROTARY_SCALING
 from gpt2._run.plan import RunPlan
 from gpt2._settings import flag
-from gpt2.config import TrainConfig
+from gpt2.config import ModelOptions, TrainConfig
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
             ["micro_batches"],
             "--total-batch-size decides how many there are",
         ),
+        (plan.pace, ["decay_steps"], "with --minutes the rate falls until the time is up"),
         (given.val_tokens, ["val_steps"], "--val-tokens is given too"),
         (not settings.val_every, ["val_data", "hellaswag"], "--val-every is 0"),
         (not settings.hellaswag, ["hellaswag_data"], "--hellaswag is not given"),
@@ -65,7 +66,8 @@ def warn_of_idle_flags(plan: RunPlan) -> None:
     ]
     reasons = {name: reason for holds, names, reason in table if holds for name in names}
     for name, reason in reasons.items():
-        if getattr(given, name) and getattr(given, name) != getattr(TrainConfig, name):
+        usual = getattr(TrainConfig, name), getattr(ModelOptions, name, None)
+        if getattr(given, name) and getattr(given, name) not in usual:
             log.warning("%s has no effect: %s.", flag(name), reason)
 
     if given.context and not given.seq_len and settings.seq_len < model.context:

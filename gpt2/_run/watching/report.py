@@ -1,8 +1,10 @@
-"""A plan in words, as the start of a run and `--dry-run` print it."""
+"""A plan in words: a few lines for the start of a run, and all of it for `--dry-run`."""
 
 import math
 from collections.abc import Sequence
+from importlib.util import find_spec
 
+from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.files.locations import counted
 from gpt2._model.lora import is_frozen
@@ -39,28 +41,55 @@ def _rounded(count: int) -> str:
     return str(count)
 
 
+def first_screen(plan: RunPlan, data: str, steps_done: int) -> list[str]:
+    """What is learnt, from what, on what and for how long."""
+    settings, model = plan.settings, plan.architecture
+    sizes = f"{counted(model.n_layer, 'layer')} of width {model.n_embd}"
+    steps = f"{counted(settings.steps - steps_done, 'step')} of {plan.tokens_per_step:,} tokens"
+    if plan.pace is not None:
+        steps = f"about {steps}, in at most {duration.in_words(plan.pace.seconds)}"
+    rate = f"by {_RULE_NAMES[settings.optimizer]} at a learning rate of up to {settings.lr:g}"
+    return [
+        f"{_describe_model(plan)[0]}; {sizes}",
+        *_labelled("data", data.split("\n")),
+        line("tokenizer", plan.tokenizer.description),
+        line("kernels", _kernels_in_short(plan.backend)),
+        *_describe_ranks(plan),
+        *_describe_trained(plan),
+        line("steps", f"{steps}, {rate}"),
+        line("loss", "; ".join(plan.kind.describe_loss(model.vocab_size))),
+        *_labelled("note", plan.news),
+    ]
+
+
+def _kernels_in_short(backend: Backend) -> str:
+    remarks = ["no GPU found"] if backend.lacks_a_gpu else []
+    text = f"{backend.name} on {backend.device}, in {backend.dtype}"
+    if backend.name == "cpu":
+        products = "" if backend.products == "float" else f" with products in {backend.products}"
+        text = f"CPU, compiled, in {backend.dtype}{products}"
+    elif backend.name == "numpy":
+        text = "CPU, by NumPy"
+        remarks += [] if find_spec("numba") else ['`pip install ".[cpu]"` makes it twice as fast']
+    elif backend.is_untuned:
+        remarks.append("`gpt2 tune`, given this model and batch, may speed them up")
+    return f"{text} ({'; '.join(remarks)})" if remarks else text
+
+
 def describe_plan(plan: RunPlan) -> list[str]:
-    backend, mesh = plan.backend, plan.mesh
+    backend = plan.backend
     lines = [
-        *_labelled("minutes", plan.notes),
+        *_labelled("minutes", [*plan.notes, *plan.news]),
         *_describe_model(plan),
         line("tokenizer", plan.tokenizer.description),
-        line("kernels", f"{backend.name} on {backend.device}, in {backend.dtype}"),
+        line("kernels", _kernels_in_short(backend)),
     ]
-    if backend.products != "float":
-        lines.append(
-            line("", f"training rounds its products to {backend.products}, which is faster")
-        )
-    if backend.is_untuned:
-        hint = "not tuned for this card: `gpt2 tune`, given this model and batch, may speed them up"
-        lines.append(line("", hint))
-    if mesh.everyone.size > 1:
-        is_sharded = plan.settings.zero and not plan.settings.local_steps
-        data = f"data {mesh.data.size}" + (" with ZeRO-1" if is_sharded else "")
-        others = f"tensor {mesh.tensor.size}, pipeline {mesh.pipeline.size}"
-        lines.append(line("ranks", f"{mesh.everyone.size}: {data}, {others}"))
+    if backend.name == "cpu":
+        lines.append(line("", f"on {backend.device}"))
     return [
         *lines,
+        *_describe_ranks(plan),
+        *_describe_trained(plan),
         *_describe_tuning(plan),
         *_describe_steps(plan),
         *_describe_optimizer(plan),
@@ -68,11 +97,23 @@ def describe_plan(plan: RunPlan) -> list[str]:
     ]
 
 
+def _describe_ranks(plan: RunPlan) -> list[str]:
+    mesh = plan.mesh
+    if mesh.everyone.size == 1:
+        return []
+    is_sharded = plan.settings.zero and not plan.settings.local_steps
+    data = f"data {mesh.data.size}" + (" with ZeRO-1" if is_sharded else "")
+    others = f"tensor {mesh.tensor.size}, pipeline {mesh.pipeline.size}"
+    return [line("ranks", f"{mesh.everyone.size}: {data}, {others}")]
+
+
 def _describe_model(plan: RunPlan) -> list[str]:
     model, name = plan.architecture, plan.settings.model
-    if model != plan.source.config:
+    if plan.given_to_minutes is not None:
+        name = "a Qwen3" if plan.settings.architecture == "qwen3" else "a new one"
+    elif model != plan.source.config:
         name += ", resized" if plan.source.weights is None else ", changed"
-    weights = "starting from random weights" if plan.source.weights is None else "pretrained"
+    weights = "starting from random weights" if plan.source.weights is None else "already trained"
     sizes = (
         f"{counted(model.n_layer, 'layer')}, {counted(model.n_head, 'head')}, "
         f"width {model.n_embd}, vocabulary {model.vocab_size:,}, context {model.context:,}"
@@ -97,20 +138,24 @@ def _describe_model(plan: RunPlan) -> list[str]:
     return lines
 
 
+def _describe_trained(plan: RunPlan) -> list[str]:
+    settings, lora = plan.settings, plan.additions.lora
+    if lora is None and not settings.freeze:
+        return []
+    modules = Transformer.declare(plan.architecture, lora).values()
+    trained = [x for module in modules for x in module if not is_frozen(settings, x)]
+    text = f"{_rounded(sum(math.prod(spec.shape) for spec in trained))} parameters"
+    if lora is not None:
+        adapters = counted(len(lora.targets), "LoRA adapter")
+        text += f", in {adapters} of rank {lora.rank} and alpha {lora.alpha:g}"
+        if lora.tokens:
+            text += f", and the rows of {counted(len(lora.tokens), 'token')}"
+    stored = f", in {settings.frozen_dtype}" if settings.frozen_dtype else ""
+    return [line("trained", f"{text}; the others are frozen{stored}")]
+
+
 def _describe_tuning(plan: RunPlan) -> list[str]:
     additions, settings, lines = plan.additions, plan.settings, []
-    lora = additions.lora
-    if lora is not None or settings.freeze:
-        modules = Transformer.declare(plan.architecture, lora).values()
-        trained = [x for module in modules for x in module if not is_frozen(settings, x)]
-        text = f"{_rounded(sum(math.prod(spec.shape) for spec in trained))} parameters"
-        if lora is not None:
-            adapters = counted(len(lora.targets), "LoRA adapter")
-            text += f", in {adapters} of rank {lora.rank} and alpha {lora.alpha:g}"
-            if lora.tokens:
-                text += f", and the rows of {counted(len(lora.tokens), 'token')}"
-        stored = f", in {settings.frozen_dtype}" if settings.frozen_dtype else ""
-        lines.append(line("trained", f"{text}; the others are frozen{stored}"))
     if additions.has_dropout:
         text = f"{additions.dropout:g}"
         if additions.attention_dropout != additions.dropout:

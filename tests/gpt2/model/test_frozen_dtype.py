@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import kernels_ref
-from gpt2._model import narrow_matrix
+from gpt2._model import frozen_products
 from gpt2._model.narrow_matrix import narrowed
 from gpt2._model.spec import reader_of
 from gpt2._train.optimizer import parameter_groups
@@ -80,8 +80,8 @@ _GEMMA = dataclasses.replace(MODERN, **ARCHITECTURES["gemma3"], tied_head=False,
 def test_it_is_the_model_whose_weights_are_the_rounded_ones(
     kind, config, frozen_dtype, monkeypatch
 ):
-    monkeypatch.setattr(narrow_matrix, "_WIDE_ON_A_CPU", 1)  # so that most matrices come in parts
-    monkeypatch.setattr(narrow_matrix, "_WIDE_ON_A_GPU", 1)
+    monkeypatch.setattr(frozen_products, "_WIDE_ON_A_CPU", 1)  # so that most matrices come in parts
+    monkeypatch.setattr(frozen_products, "_WIDE_ON_A_GPU", 1)
     targets = frozenset({"h.0.attn.c_proj", "h.1.mlp.c_proj"})
     options = dict(
         groups=parameter_groups(TrainConfig(lora_rank=2)), lora=Lora(2, 2, targets, (3,))

@@ -1,9 +1,8 @@
 """`--minutes`. How good its models are, and how punctual, is measured in perf/test_learning.py."""
 
+import dataclasses
 import json
 import re
-import shlex
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,12 +11,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2 import export, train
+from gpt2 import export, trainer
 from gpt2._cli.parser import parse_training
-from gpt2._run import dial as planning
 from gpt2._run import dial_rule as rule
-from gpt2._run import duration
+from gpt2._run import duration, pace
+from gpt2._run.kinds import OnText
+from gpt2._run.run import Run
 from gpt2.config import TrainConfig
+from gpt2.monitor import Monitor
 from tests.gpt2.builders import history, run, weights_of, write_shard
 from tests.gpt2.parallel.jobs import run_all
 from tests.internals import plan_run
@@ -35,12 +36,28 @@ def _a_book(in_an_empty_folder):
 
 @pytest.fixture
 def step_takes(monkeypatch):
-    """Makes believe that a step takes so many seconds, on a slow machine whose clock stands."""
+    """Makes believe that a step takes so many seconds, and that nothing else takes any time.
 
-    def set_seconds(seconds):
-        monkeypatch.setattr(planning, "time_a_step", lambda *_: seconds)
-        monkeypatch.setattr(planning, "time", SimpleNamespace(monotonic=lambda: 0.0))
-        monkeypatch.setattr(duration, "work_per_second", lambda *_: 1e9)
+    The plan expects that many. What a step really takes is `clock.slowness(now)` times as much.
+    """
+    clock = SimpleNamespace(now=0.0, slowness=lambda now: 1, monotonic=lambda: clock.now)
+    take_step, validate = Run.take_step, OnText.validate
+
+    def set_seconds(seconds, to_validate=0.0, flops=1e9):
+        def taking(function, its_seconds):
+            def timed(*args):
+                clock.now += its_seconds(*args) * clock.slowness(clock.now)
+                return function(*args)
+
+            return timed
+
+        monkeypatch.setattr(Run, "take_step", taking(take_step, lambda *_: seconds))
+        timed = taking(validate, lambda *args: to_validate * len(args[3]))  # for each batch
+        monkeypatch.setattr(OnText, "validate", timed)
+        monkeypatch.setattr(pace, "time", clock)
+        monkeypatch.setattr(duration, "seconds_of_a_step", lambda plan: seconds)
+        monkeypatch.setattr(duration, "work_per_second", lambda *_: flops)
+        return clock
 
     return set_seconds
 
@@ -49,39 +66,141 @@ def _settings(folder):
     return json.loads(Path(folder, "settings.json").read_text())
 
 
-def test_the_printed_flags_and_a_resume_repeat_the_run_which_is_a_stock_qwen3(capsys):
-    assert (
-        run("--data book.txt --minutes 0.04 --checkpoint-every 2 --keep-every 2 --out a", _DIAL)
-        == 0
-    )
-    (flags,) = re.findall(r"exactly: python -m gpt2.train (.*)", capsys.readouterr().err)
-    assert "--minutes" not in flags and _settings("a")["minutes"] is None
-    assert train.main([*shlex.split(flags), "--out", "again"]) == 0
+def _rates(folder):
+    return [record["lr"] for record in history(folder) if "lr" in record]
 
-    shutil.copytree("a", "resumed")
-    for checkpoint in sorted(Path("resumed/checkpoints").glob("step_*"))[1:]:
-        shutil.rmtree(checkpoint)
-    assert run("--data book.txt --minutes 0.04 --resume --out resumed", _DIAL) == 0
-    for other in ("again", "resumed"):
-        assert history(other) == history("a")
-        np.testing.assert_equal(weights_of(other), weights_of("a"))
+
+def _assert_same(first, second):
+    assert history(first) == history(second)
+    np.testing.assert_equal(weights_of(first), weights_of(second))
+
+
+_TINY = "--n-layer 1 --n-embd 32 --total-batch-size 64 --seq-len 32"
+
+
+@pytest.mark.parametrize("factor", [1, 2, 0.5])
+@pytest.mark.parametrize("since", [0, 20, 45, 56])
+def test_a_run_ends_on_time_and_fully_decayed_when_the_speed_changes(step_takes, since, factor):
+    clock = step_takes(0.4, to_validate=0.15)
+    clock.slowness = lambda now: factor if now >= since else 1
+    assert run(f"--data book.txt --minutes 1 {_TINY} --out run", _DIAL) == 0
+    assert clock.now == pytest.approx(60, rel=0.05)
+    rates = _rates("run")
+    assert len(rates) == _settings("run")["steps"] and rates[-1] < 0.1 * max(rates)
+    assert rates[10:] == sorted(rates[10:], reverse=True)
+
+
+class _KilledAt(Monitor):
+    def __init__(self, step):
+        self.step = step
+
+    def stepped(self, record):
+        if record["step"] == self.step:
+            raise SystemExit  # which saves nothing
+
+
+def test_a_run_that_aimed_again_is_killed_resumed_and_repeated(step_takes):
+    step_takes(0.5).slowness = lambda now: 2 if 10 < now < 25 else 1
+    config = parse_training(f"{_DIAL} --data book.txt --minutes 1 --checkpoint-every 20".split())[0]
+    with pytest.raises(SystemExit):
+        trainer.train(dataclasses.replace(config, out="a"), _KilledAt(70))
+    assert len(_settings("a")["aims"]) > 6
+    assert run("--resume --out a", base="") == 0
+    assert _rates("a")[-1] < 0.1 * max(_rates("a"))
+    assert run("--config a --out again", base="") == 0
+    _assert_same("again", "a")
 
     assert export.main(["--model", "a", "--out", "hf"]) == 0
     assert json.loads(Path("hf/config.json").read_text())["architectures"] == ["Qwen3ForCausalLM"]
 
 
-@pytest.mark.parametrize(("minutes", "steps"), [(1, 12), (2, 24)])
-def test_the_steps_fill_the_time(step_takes, minutes, steps):
-    step_takes(5.0)
-    assert run(f"--data book.txt --minutes {minutes} --val-every 0 --out run", _DIAL) == 0
-    assert _settings("run")["steps"] == steps
+@pytest.mark.parametrize("first", ["--minutes 1", "--steps 100 --lr-schedule linear"])
+def test_a_finished_run_goes_on_for_more_minutes_and_can_be_repeated(step_takes, first):
+    clock = step_takes(0.5)
+    assert run(f"--data book.txt {first} {_TINY} --out run", _DIAL) == 0
+    before, start = _rates("run"), clock.now
+    assert run("--resume --minutes 1 --out run", base="") == 0
+    assert clock.now - start == pytest.approx(60, rel=0.05)
+    more = _rates("run")[len(before) :]
+    assert _rates("run")[: len(before)] == before
+    assert more[0] == pytest.approx(0.55 * max(before), rel=0.2) and more[-1] < 0.11 * max(before)
+    assert run("--config run --out again", base="") == 0
+    assert _rates("again") == _rates("run")
+    np.testing.assert_equal(weights_of("again"), weights_of("run"))
 
 
-def test_validations_take_their_time_from_the_steps(step_takes):
+def _held_out(folder):
+    newest = max(Path(folder, "checkpoints").glob("step_*"))
+    return json.loads((newest / "checkpoint.json").read_text())["data"]["feeds"][0]["held_out"]
+
+
+@pytest.mark.parametrize("more", ["in the file", "in another file"])
+def test_more_text_keeps_what_was_held_out(step_takes, capsys, more):
+    step_takes(2.0)
+    assert run(f"--data book.txt --minutes 1 {_TINY} --out run", _DIAL) == 0
+    (piece,), text = _held_out("run"), "The wolves came after 12 bears.\n" * 900
+    with Path("book.txt" if more == "in the file" else "a.txt").open("a") as file:
+        file.write(text)
+    data = "" if more == "in the file" else "--data a.txt book.txt"
+    assert run(f"--resume {data} --out run", base="") == 2
+    assert "pass --minutes or" in capsys.readouterr().err
+    assert run(f"--resume --minutes 1 {data} --out run", base="") == 0
+    assert _held_out("run")[-1][2] == piece[2] and len(_held_out("run")) == 1 + bool(data)
+    assert len(_rates("run")) > 50
+
+    Path("book.txt").write_text(text + Path("book.txt").read_text())
+    assert run("--resume --minutes 1 --out run", base="") == 2
+
+
+@pytest.mark.parametrize("how", ["--resume --out run", "--model run --kernels numpy --out more"])
+def test_much_more_time_begins_again_with_a_larger_model(step_takes, capsys, how):
+    step_takes(3.0, flops=1e8)
+    assert run("--data book.txt --minutes 1 --seed 5 --out run", _DIAL) == 0
+    small, weights, out = _settings("run"), weights_of("run"), how.split()[-1]
+    step_takes(4.0, flops=5e9)
+    config = parse_training(f"--minutes 3 --checkpoint-every 2 {how}".split())[0]
+    with pytest.raises(SystemExit):
+        trainer.train(config, _KilledAt(5))
+    np.testing.assert_equal(
+        weights_of("run"), weights
+    )  # the old model serves until the new is done
+
+    assert run(f"--resume --out {out}", base="") == 0
+    large = _settings(out)
+    assert large["n_embd"] > small["n_embd"] and (large["seed"], large["kernels"]) == (5, "numpy")
+    assert weights_of(out)["ln_f.weight"].shape == (large["n_embd"],)
+
+
+def test_a_run_that_began_again_and_ended_worse_hands_over_the_earlier_model(step_takes, capsys):
+    step_takes(3.0, flops=1e8)
+    assert run("--data book.txt --minutes 1 --out run", _DIAL) == 0
+    weights = weights_of("run")
+    step_takes(40.0, flops=5e9)
+    assert run("--resume --minutes 3 --lr 1e-9 --out run", base="") == 0
+    assert "begins again" in capsys.readouterr().err
+    np.testing.assert_equal(weights_of("run"), weights)
+
+
+def test_a_run_that_starts_from_another_learns_as_that_did(step_takes):
+    step_takes(0.5)
+    assert run(f"--data book.txt --minutes 1 {_TINY} --out run", _DIAL) == 0
+    assert run("--model run --minutes 1 --out more", _DIAL) == 0
+    before, after = _settings("run"), _settings("more")
+    for name in ("optimizer", "weight_decay", "total_batch_size", "seq_len", "data", "beta1"):
+        assert after[name] == before[name], name
+    assert after["optimizer"] == "muon" and 0.1 * before["lr"] < after["lr"] < before["lr"]
+    assert _held_out("more") == _held_out("run")
+    losses = [record["val_loss"] for record in history("more") if "val_loss" in record]
+    assert losses[-1] < losses[0]
+
+
+def test_the_first_screen_is_short_and_the_last_says_what_to_try(step_takes, capsys):
     step_takes(5.0)
-    assert run("--data book.txt --minutes 2 --val-every 1 --out run", _DIAL) == 0
-    assert _settings("run")["steps"] < 16
-    assert _settings("run")["val_tokens"] == 3 * _settings("run")["total_batch_size"]
+    assert run("--data book.txt --minutes 1 --out run", _DIAL) == 0
+    printed = capsys.readouterr()
+    assert len(printed.err.partition("step 1/")[0].splitlines()) < 10
+    assert printed.err.endswith("Try it: python -m gpt2.sample --model run\n")
+    assert re.search(r"held-out data went from [\d.]+ to [\d.]+, which is [\d.]+ bits", printed.out)
 
 
 def test_a_small_text_ends_the_run_early(step_takes, capsys):
@@ -92,15 +211,8 @@ def test_a_small_text_ends_the_run_early(step_takes, capsys):
     assert "too small to use the time" in printed
     (epochs,) = re.findall(r"takes ([\d.]+) epochs", printed)
     assert float(epochs) == pytest.approx(rule.MOST_EPOCHS, rel=0.15)
-
-
-def test_a_trained_model_gets_only_its_steps(step_takes):
-    assert run("--data book.txt --steps 1 --out base") == 0
-    step_takes(5.0)
-    flags = "--model base --data book.txt --val-every 0"
-    assert run(f"{flags} --minutes 1 --out timed", _DIAL) == 0
-    assert run(f"{flags} --steps 12 --out counted", _DIAL) == 0
-    assert history("timed") == history("counted")
+    assert run("--resume --minutes 1 --out run", base="") == 2
+    assert "More text is what it needs" in capsys.readouterr().err
 
 
 def test_examples_get_at_most_three_epochs_and_advice(step_takes, capsys):
@@ -108,7 +220,7 @@ def test_examples_get_at_most_three_epochs_and_advice(step_takes, capsys):
     Path("pairs.csv").write_text("prompt,completion\n" + "".join(f"{n},{n}\n" for n in range(60)))
     assert run("--data pairs.csv --minutes 5 --out run", _DIAL) == 0
     printed = capsys.readouterr().err
-    assert "after 3 epochs" in printed and "SmolLM2-135M-Instruct" in printed
+    assert "too small to use the time" in printed and "SmolLM2-135M-Instruct" in printed
 
 
 @pytest.mark.parametrize(
@@ -137,7 +249,7 @@ def test_a_dry_run_gives_the_plan_and_its_duration_and_writes_nothing(capsys):
     assert run("--model d12 --steps 100000 --dry-run", _DIAL) == 0
     printed = capsys.readouterr().out
     assert re.search(
-        r"(?s)a step should take.*\nduration +about.*\nduration +about .* days", printed
+        r"(?s)FLOPs that this machine.*\nduration +about.*\nduration +about .* days", printed
     )
     assert [path.name for path in Path().iterdir()] == ["book.txt"]
 

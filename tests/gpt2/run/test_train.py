@@ -39,7 +39,8 @@ def test_with_no_torch_and_no_network_it_falls_back_and_learns(tmp_path):
         command, capture_output=True, env=environment, encoding="utf-8", errors="replace"
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.startswith("Falling back to the NumPy kernels") and "Try next" in done.stderr
+    assert done.stderr.count("no GPU found") == 1 and "[cpu]" in done.stderr
+    assert "Try it" in done.stderr
     assert "--- sample at step 30 ---" in done.stdout
     (folder,) = (tmp_path / "runs").iterdir()
     losses = read_metrics(folder, "val_loss")
@@ -74,7 +75,10 @@ def test_a_run_repeats_bit_for_bit_however_often_it_is_watched(tmp_path):
 def test_saved_settings_repeat_the_run(tmp_path):
     run("--steps 3 --batch-size auto --total-batch-size 64 --out a")
     settings = json.loads((tmp_path / "a/settings.json").read_text())
-    assert settings.pop("format_version") == 4 and settings.pop("automatic") == ["dtype"]
+    assert settings.pop("format_version") == 4 and settings.pop("automatic") == [
+        "dtype",
+        "products",
+    ]
     assert settings["batch_size"] == 4
     assert train_api(TrainConfig(**settings | {"out": "b"})).losses == metric(tmp_path, "a")
 
