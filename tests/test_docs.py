@@ -73,7 +73,8 @@ def _opens(model):
 
 
 def _trained(command, printed, written):
-    (folder,) = (path.parent for path in written if path.name == "metrics.jsonl")
+    logs = [path for path in written if path.name == "metrics.jsonl"]
+    (folder,) = (path.parent for path in logs if "earlier_run" not in path.parts)
     assert folder == Path(_flag(command, "--out") or folder)
     steps = json.loads((folder / "settings.json").read_text())["steps"]
     assert "--minutes" in command or steps == int(re.findall(r"steps[ =](\d+)", command)[-1])

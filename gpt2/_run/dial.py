@@ -67,7 +67,7 @@ def plan_with_dial(
         budget, chosen = _sized(given, work, opener)
     elif world.size == 1 and (again := going_on.settings_to_begin_again(config, source)):
         larger = _sized(again, work, opener)
-        if larger[0].useful_work > going_on.OUTGROWING_WORK * going_on.work_done(source):
+        if going_on.is_outgrown(source, *larger):
             (budget, chosen), given = larger, again
             checkpoint, opener.saved, source = None, None, open_model(TrainConfig.model)
             news.append("this much time suits a larger model, so training begins again with one")

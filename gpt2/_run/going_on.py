@@ -9,14 +9,14 @@ import math
 
 from gpt2._formats.sources import ModelSource
 from gpt2._model.presets import PRESETS
-from gpt2._run.dial_rule import Choices
+from gpt2._run.dial_rule import Budget, Choices
 from gpt2._run.duration import work_of_a_step
 from gpt2._settings import LENGTHS, OnResume, given_in, settings_of, values_of
 from gpt2.config import TrainConfig
 
 # The loss falls by about 2.4% with each doubling of the work. So beginning again with twice the
 # work that is done ends 1.4% above a run that had both at once, and going on would end no lower.
-OUTGROWING_WORK = 2
+_OUTGROWING_WORK = 2
 
 _LEAST_STEPS = 100  # a model's own batch shrinks, if the time has no room for so many
 _LEAST_RATE = 0.1  # of a run's peak
@@ -37,8 +37,14 @@ def _work_of_a_step(source: ModelSource) -> float:
     return work_of_a_step(source.config, own, own.seq_len or 1, own.total_batch_size or 1)
 
 
-def work_done(source: ModelSource) -> float:
+def _work_done(source: ModelSource) -> float:
     return source.steps_done * _work_of_a_step(source)
+
+
+def is_outgrown(source: ModelSource, budget: Budget, sizes: Choices) -> bool:
+    """Whether a new model of these sizes, which suit the new time, would end better."""
+    is_larger = sizes["n_layer"] > source.config.n_layer or sizes["n_embd"] > source.config.n_embd
+    return is_larger and budget.useful_work > _OUTGROWING_WORK * _work_done(source)
 
 
 def is_from_scratch(source: ModelSource) -> bool:
@@ -68,7 +74,7 @@ def settings_to_keep(source: ModelSource, work: float, given: Choices) -> Choice
     if given.get("lora_rank", own.lora_rank) != own.lora_rank or "optimizer" in given:
         return given  # then its rates would not suit
     kept = {name: x for name, x in source.settings.items() if name in _KEPT and x is not None}
-    factor = max(work / (work + work_done(source)), _LEAST_RATE)
+    factor = max(work / (work + _work_done(source)), _LEAST_RATE)
     if not given.keys() & {"total_batch_size", "batch_size", "micro_batches", "seq_len"}:
         rows = (own.total_batch_size or 1) // kept["seq_len"]
         fewer = max(int(rows * min(work / _work_of_a_step(source) / _LEAST_STEPS, 1)), 1)

@@ -46,6 +46,13 @@ def _exhaustive_but(usual, values):
     return [v if v in usual else pytest.param(v, marks=pytest.mark.exhaustive) for v in values]
 
 
+# CI has time for our users' cards: a T4, an RTX 40, an H100 and an MI250X.
+_MARKS = {"sm_75": [], "sm_89": [], "sm_90": [pytest.mark.any_triton], "gfx90a": []}
+_ON_EACH_TARGET = pytest.mark.parametrize(
+    "target", [pytest.param(x, marks=_MARKS.get(x, pytest.mark.exhaustive)) for x in TARGETS]
+)
+
+
 @pytest.mark.parametrize("target", _any_triton_for(["sm_90", "gfx90a"], TARGETS))
 def test_a_d12_step_compiles(apart, target, capfd):
     dtype = "float16" if target == "sm_75" else "bfloat16"
@@ -71,7 +78,7 @@ def test_the_tiny_preset_compiles(apart, target, dtype):
     assert not any(used.uses_tf32 for _, used in kernels)
 
 
-@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
+@_ON_EACH_TARGET
 def test_a_step_with_muon_compiles(apart, target):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     kernels = apart(compile_jobs.training, target, "d12", 64, 1024, dtype, optimizer="muon")
@@ -79,7 +86,7 @@ def test_a_step_with_muon_compiles(apart, target):
     assert not any(used.spilled_bytes for name, used in kernels if name in _FOR_MUON)
 
 
-@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
+@_ON_EACH_TARGET
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_a_step_of_the_modern_block_compiles(apart, target, head_size):
     dtype = "float16" if target == "sm_75" else "bfloat16"
@@ -93,7 +100,7 @@ def test_a_step_of_the_modern_block_compiles(apart, target, head_size):
         assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
 
 
-@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
+@_ON_EACH_TARGET
 def test_a_step_with_the_fused_head_compiles(apart, target):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     product = tile_table.product(128, 128, 32, 8, 2, TMA=int(target in ("sm_90", "sm_100")))
@@ -129,7 +136,7 @@ _GEMMA_270M = ARCHITECTURES["gemma3"] | dict(
 )  # fmt: skip
 
 
-@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
+@_ON_EACH_TARGET
 @pytest.mark.parametrize("frozen_dtype", _exhaustive_but(["int4"], ["int4", None]))
 def test_a_step_of_gemma_3_270m_compiles(apart, target, frozen_dtype):
     """A layer of each kind: with LoRA on packed rows, or else in full on plain ones."""
@@ -145,7 +152,7 @@ def test_a_step_of_gemma_3_270m_compiles(apart, target, frozen_dtype):
         assert [(name, used.spilled_bytes) for name, used in kernels if used.spilled_bytes] == []
 
 
-@pytest.mark.parametrize("target", _any_triton_for(["sm_90"], TARGETS))
+@_ON_EACH_TARGET
 def test_the_losses_with_weights_compile(apart, target):
     dtype = "float16" if target == "sm_75" else "bfloat16"
     kernels = apart(compile_jobs.weighted_losses, target, dtype)

@@ -23,7 +23,6 @@ from tests.gpt2.builders import (
 )
 from tests.gpt2.parallel.jobs import run_all
 from tests.internals import ModelConfig
-from tests.machine import slow_but
 
 # Five layers divide unevenly, and so do 257 tokens. The clip is active from the first step.
 _RUN = "--kernels numpy --n-layer 5 --n-head 6 --n-embd 24 --context 16 --seq-len 12 --steps 6"
@@ -63,6 +62,8 @@ LAYOUTS = {
     "all": (8, "--tensor-parallel 2 --pipeline-parallel 2 --zero 1 --recompute block"),
 }
 _QUICK = "gpt2"  # the model of the quick tests, which have two ranks
+_USUAL = ("qwen", "lora", "dpo1")  # the others that CI has time for on more ranks
+_RARE = tuple(model for model in MODELS if model not in (_QUICK, *_USUAL))
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +86,7 @@ def folder(tmp_path_factory):
 def printed(folder):
     """Makes a model's runs on some number of ranks, when a test first asks for them.
 
-    Gives each rank's output. Starting the ranks takes long, so all slow models share one start.
+    Gives each rank's output. Starting the ranks takes long, so several models share one start.
     """
 
     @functools.cache
@@ -101,11 +102,11 @@ def printed(folder):
             assert re.findall(r"status (\d+)", output) == ["0"] * len(commands), output
         return outputs
 
-    def on(size, only_quick=False):
-        groups = [(_QUICK,), tuple(model for model in MODELS if model != _QUICK)]
-        outputs = [run_on(size, models) for models in groups[: 1 if only_quick else 2]]
+    def on(size, only_quick=False, with_rare=False):
+        groups = [(_QUICK,), _USUAL, _RARE][: 1 if only_quick else 3 if with_rare else 2]
+        outputs = [run_on(size, models) for models in groups]
         if size > 1:
-            on(1, only_quick)
+            on(1, only_quick, with_rare)
         return ["".join(parts) for parts in zip(*outputs, strict=True)]
 
     return on
@@ -122,10 +123,17 @@ def assert_same_checkpoint(first, second):
             assert error <= 2e-3 * np.abs(values).max(), (path.name, name)
 
 
-@pytest.mark.parametrize("layout", slow_but(["data", "zero", "tensor", "pipeline"], LAYOUTS))
-@pytest.mark.parametrize("model", slow_but([_QUICK], MODELS))
+def _each_model_in_each_layout():
+    for model in MODELS:
+        for layout, (size, _) in LAYOUTS.items():
+            marks = [pytest.mark.slow] * (model != _QUICK or size > 2)
+            marks += [pytest.mark.exhaustive] * (model in _RARE and size > 2)
+            yield pytest.param(model, layout, marks=marks)
+
+
+@pytest.mark.parametrize(("model", "layout"), list(_each_model_in_each_layout()))
 def test_losses_norms_and_checkpoints_are_those_of_one_process(printed, model, layout):
-    printed(LAYOUTS[layout][0], only_quick=model == _QUICK)
+    printed(LAYOUTS[layout][0], only_quick=model == _QUICK, with_rare=model in _RARE)
     clip = json.loads(Path(f"{model}-alone/settings.json").read_text())["grad_clip"]
     assert min(record.get("grad_norm", 1) for record in history(f"{model}-alone")[:3]) > clip
     assert_same_history(f"{model}-{layout}", f"{model}-alone")
@@ -148,20 +156,23 @@ def _at_step_3(source, name):
 
 
 @pytest.mark.slow
-def test_a_run_resumes_under_any_other_layout(printed):
-    printed(2)
+@pytest.mark.parametrize(
+    "models", [(_QUICK, *_USUAL), pytest.param(_RARE, marks=pytest.mark.exhaustive)]
+)
+def test_a_run_resumes_under_any_other_layout(printed, models):
+    printed(2, with_rare=models == _RARE)
     moves = {"alone": "--zero 1", "zero": "--pipeline-parallel 2", "tensor": "--tensor-parallel 1"}
     moves |= {"pipeline": "--tensor-parallel 2 --pipeline-parallel 1"}
-    for model in MODELS:
+    for model in models:
         for before in moves:
             _at_step_3(f"{model}-{before}", f"{model}-{before}-on")
             _at_step_3(f"{model}-{before}", f"{model}-{before}-back")
             assert run(f"--resume --out {model}-{before}-back", base="") == 0
     run_all(
-        2, *(f"--resume --out {m}-{b}-on {flags}" for m in MODELS for b, flags in moves.items())
+        2, *(f"--resume --out {m}-{b}-on {flags}" for m in models for b, flags in moves.items())
     )
     for name in (
-        f"{m}-{before}-{way}" for m in MODELS for before in moves for way in ("on", "back")
+        f"{m}-{before}-{way}" for m in models for before in moves for way in ("on", "back")
     ):
         assert_same_history(name, f"{name[:4]}-alone")
         assert_same_checkpoint(name, f"{name[:4]}-alone")
@@ -195,7 +206,9 @@ def test_gradients_may_be_summed_in_16_bits(printed):
 @pytest.mark.slow
 def test_the_same_layout_resumes_bit_for_bit(printed):
     printed(3)
-    names = [f"{model}-{layout}" for model in MODELS for layout in ("zero3", "pipeline3")]
+    names = [
+        f"{model}-{layout}" for model in (_QUICK, *_USUAL) for layout in ("zero3", "pipeline3")
+    ]
     for name in names:
         _at_step_3(name, f"{name}-again")
     run_all(3, *(f"--resume --out {name}-again" for name in names))
