@@ -20,13 +20,12 @@ _MOST_RATIO = 1.003
 _WIDE = "--n-layer 2 --n-embd 384 --n-head 6 --batch-size 32 --lr 0.005 --steps 130"
 _TUNING = "--model HuggingFaceTB/SmolLM2-135M-Instruct --batch-size 1 --val-tokens 4096"
 _GSM8K = "gsm8k/train.jsonl.gz", f"{_TUNING} --seq-len 512 --steps 24"
-# Each task's data and flags, and the integers that `--products auto` may take for it.
 _TASKS = {
-    "shakespeare": ("tinyshakespeare.txt", "--config fast-cpu", "int16 int8"),
-    "novels": ("novels.jsonl.xz", f"--config fast-cpu {_WIDE}", "int16 int8"),
-    "lora": (_GSM8K[0], f"{_GSM8K[1]} --lora-rank 8 --lora-targets all", "int16 int8"),
-    "full": (*_GSM8K, "int16 int8"),
-    "dpo": (None, f"{_TUNING} --steps 16 --lora-rank 8 --lr 1e-4", "int16 int8"),
+    "shakespeare": ("tinyshakespeare.txt", "--config fast-cpu"),
+    "novels": ("novels.jsonl.xz", f"--config fast-cpu {_WIDE}"),
+    "lora": (_GSM8K[0], f"{_GSM8K[1]} --lora-rank 8 --lora-targets all"),
+    "full": _GSM8K,
+    "dpo": (None, f"{_TUNING} --steps 16 --lora-rank 8 --lr 1e-4"),
 }
 
 
@@ -34,7 +33,9 @@ _TASKS = {
 def test_integers_end_where_floats_do(task, results, request, tmp_path):
     if not (seeds := request.config.getoption("seeds")):
         pytest.skip("needs --seeds, and five minutes of a core for each")
-    name, flags, taken = _TASKS[task]
+    name, flags = _TASKS[task]
+    if task == "shakespeare":  # its seeds differ by 0.6%, and any rounding acts as another seed
+        seeds *= 3
     data = machine.real_file(name) if name else write_pairs(tmp_path / "pairs.jsonl", 100)
     flags += " --kernels cpu --dtype float32 --val-every 100000 --sample-every 0"
 
@@ -54,5 +55,5 @@ def test_integers_end_where_floats_do(task, results, request, tmp_path):
         }
     losses = {products: [run.result() for run in each] for products, each in runs.items()}
     results.append(Result(f"losses on {task}", losses=losses))
-    for products in taken.split():
+    for products in ("int16", "int8"):
         assert np.mean(losses[products]) <= _MOST_RATIO * np.mean(losses["float"])

@@ -114,7 +114,6 @@ def products_for(
     world: World,
     earlier: dict[str, Any] | None,
     width: int,
-    allowed: tuple[str, ...] = ("int8", "int16"),
 ) -> Backend:
     """The backend with its `--products`, which are the same on every rank."""
     products: str = config.products
@@ -122,7 +121,7 @@ def products_for(
         products = earlier["products"]
     elif products == "auto":
         fast = [] if config.dtype else integers.fast_products(backend, width)
-        on_every_rank = set(allowed).intersection(*world.gather(fast))
+        on_every_rank = set(fast).intersection(*world.gather(fast))
         products = next((each for each in fast if each in on_every_rank), "float")
     with_them = integers.with_products(backend, products)
     return with_them if len(set(world.gather(with_them.products))) == 1 else backend
