@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
+
 from kernels_cpu._support.rows import flat_block_count, starts_in
-from kernels_cpu._support.threads import BFLOAT16, Array, kernel, or_nothing, tasks
+from kernels_cpu._support.threads import Array, kernel, or_nothing, tasks
 from kernels_cpu._support.vectors import LANES, if_less, lane_numbers, load, sqrt, store
 
 
@@ -37,7 +39,7 @@ def adamw_update(
         return
     root = math.sqrt(correction2)  # both bias corrections move into the rate and into eps
     _adamw_update(
-        master_N, or_nothing(rounded_N, BFLOAT16), m_N, v_N, grads_N, grad_scale,
+        master_N, or_nothing(rounded_N, np.uint16), m_N, v_N, grads_N, grad_scale,
         beta1, 1 - beta1, beta2, 1 - beta2, eps * root, lr * root / correction1,
         decayed, 1 - lr * weight_decay,
     )  # fmt: skip

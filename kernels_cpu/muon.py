@@ -7,7 +7,7 @@ import numpy as np
 import kernels_ref
 from kernels_cpu._support.product import product
 from kernels_cpu._support.rows import flat_block_count, starts_in
-from kernels_cpu._support.threads import BFLOAT16, Array, kernel, or_nothing, tasks
+from kernels_cpu._support.threads import Array, kernel, or_nothing, tasks
 from kernels_cpu._support.vectors import LANES, full, lane_sum, load, store
 from kernels_cpu.linear import is_left_to_blas
 
@@ -82,5 +82,5 @@ def muon_update(
     *, scale: float, weight_decay: float,
 ) -> None:  # fmt: skip
     if plan_3.item(0) != 0:
-        lr, rounded_N = lr_1.item(), or_nothing(rounded_N, BFLOAT16)
+        lr, rounded_N = lr_1.item(), or_nothing(rounded_N, np.uint16)
         _muon_update(master_N, rounded_N, direction_N, 1 - lr * weight_decay, lr * scale)

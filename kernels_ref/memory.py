@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernels_ref._support.blocks import Array
+from kernels_ref._support.blocks import Array, numpy_type
 
 __all__ = [
     "Snapshot",
@@ -25,7 +25,7 @@ _CACHE_LINE = 64  # NumPy aligns to 16 bytes, so that each AVX-512 access would 
 
 def zeros(shape: tuple[int, ...], dtype: str) -> Array:
     """A new array of zeros. `dtype` is a name such as "float32" or "int32"."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * numpy_type(dtype).itemsize
     raw = np.zeros(size + _CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)

@@ -125,7 +125,9 @@ def test_time_to_nanogpts_loss(race, rehearsal, dial_on_shakespeare):
     race(result, {mode: in_pytorch(mode) for mode in modes} | {OURS: ours}, 3)
 
 
-@pytest.mark.parametrize(("minutes", "kernels"), [(0.5, "cpu"), (1, "numpy"), (5, "cpu")])
+@pytest.mark.parametrize(
+    ("minutes", "kernels"), [(0.25, "cpu"), (0.45, "cpu"), (0.7, "numpy"), (2.5, "cpu")]
+)
 def test_the_dials_loss_and_time(minutes, kernels, race, rehearsal, dial_on_shakespeare):
     if rehearsal:
         pytest.skip("it has no toy size")
@@ -139,7 +141,29 @@ def test_the_dials_loss_and_time(minutes, kernels, race, rehearsal, dial_on_shak
     race(result, {OURS: one_seed}, 3)
     result.losses[OURS] = [curve.val_loss for curve in curves]
     result.curves[name] = max(curves, key=lambda curve: curve.val_loss)
-    assert result.seconds[OURS] == pytest.approx(60 * minutes, rel=0.1)
+    assert result.seconds[OURS] == pytest.approx(60 * minutes, rel=0.05, abs=1)
+
+
+def test_half_of_the_cores_time_gives_about_half_of_the_speed(race, rehearsal):
+    if rehearsal or on_gpu():
+        pytest.skip("a figure for machines with no GPU, which has no toy size")
+
+    def beside(busy_programs):
+        command = [sys.executable, "-c", "while True: pass"]
+        others = [subprocess.Popen(command) for _ in range(busy_programs)]
+        try:
+            ends = _our_run(
+                _corpus("tinyshakespeare.txt"), "--config fast-cpu --steps 70"
+            ).step_ends
+        finally:
+            for process in others:
+                process.kill()
+                process.wait()
+        return ends[-1] - ends[5]
+
+    result = Result("steps, beside a busy program for each core")
+    race(result, {"busy": lambda: beside(os.cpu_count()), OURS: lambda: beside(0)}, 3)
+    assert result.seconds["busy"] < 2.5 * result.seconds[OURS]
 
 
 @pytest.mark.parametrize("corpus", ["tinyshakespeare.txt", "novels.jsonl.xz"])

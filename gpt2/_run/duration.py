@@ -19,7 +19,7 @@ from gpt2.config import TrainConfig
 _BEST_SHARE, _HALF_SPEED_WIDTH = 0.9, 170
 # The faster the products are beside the rest, the wider a model must be to get half their speed.
 # The figure for int8 follows from that of bf16, whose products take twice as long.
-_HALF_SPEED_WIDTHS = {("cpu", "float32"): 60, ("cpu", "int16"): 130, ("cpu", "int8"): 400}
+_HALF_SPEED_WIDTHS = {("cpu", "float32"): 60, ("cpu", "int16"): 85, ("cpu", "int8"): 400}
 _HALF_SPEED_WIDTHS |= {("numpy", "float32"): 260}
 _GPUS_SHARE = 0.7  # of the speed that these formulas give: so it is for `d12` on an H200
 _UPDATE_WORK = 400  # for each parameter: an update is limited by memory, and not by arithmetic

@@ -11,6 +11,7 @@ import math
 
 import numpy as np
 
+from gpt2._formats.tensor_file import numpy_type
 from kernels_cpu._support.activations import gelu_and_slope
 from kernels_cpu._support.compiler import inlined
 from kernels_cpu._support.panels import (
@@ -205,6 +206,6 @@ def product(
 def is_tile_right(dtype: str) -> bool:
     """Whether a product of small integers, which is exact in any type, equals NumPy's."""
     a_MK, b_KN = np.random.default_rng(0).integers(-1, 2, (2, 70, 70))
-    out_1MN = np.ones((1, 70, 70), dtype)
+    out_1MN = np.ones((1, 70, 70), numpy_type(dtype))
     product(out_1MN, a_MK.astype(dtype)[None], b_KN.astype(dtype)[None], beta=1.0)
     return np.array_equal(out_1MN[0], 1 + a_MK @ b_KN)

@@ -18,12 +18,12 @@ import functools
 import math
 import os
 import platform
+import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numba
 import numpy as np
 from llvmlite import ir
@@ -37,7 +37,6 @@ from kernels_ref import zeros
 from kernels_ref._support.blocks import blas_threads
 
 Array: TypeAlias = Any  # in a kernel, an array of bf16 appears as one of uint16
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 # The threads meet at a board in memory. A worker is the board's address plus the thread's number.
 _MOST_THREADS = 1024
@@ -46,7 +45,9 @@ _OPEN_CALL, _CALLS, _FUNCTION, _ARGUMENTS, _THREADS = 0, 8, 16, 24, 32
 _HELPERS_INSIDE, _TAKEN = 128, 256  # `_TAKEN` is the first of one counter for each share
 
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_PATIENCE = 1 << (15 if _IS_X86 else 20)  # a helper looks this often, about 1 ms, and then sleeps
+# A waiting thread spins for about 0.1 ms. Then it naps, since a spinning thread uses up its share
+# of a busy machine, and loses its core in the middle of a task. After some naps a helper sleeps.
+_PAUSES, _NAPS = 4096, 8
 _WORD, _NOTHING = ir.IntType(64), ir.VoidType()
 _TAKES_TWO_WORDS = ir.FunctionType(_NOTHING, [_WORD, _WORD])
 
@@ -78,18 +79,28 @@ def _fetch_and_add(_: Any, address: Any, value: Any) -> Any:
     return _instruction(types.int64, lambda b, at, x: b.atomic_rmw("add", at, x, "seq_cst"))
 
 
-@intrinsic
-def _pause(_: Any) -> Any:
-    """Tells the processor that this is a waiting loop, so that its other thread runs faster."""
+def _calling(name: str, *arguments: Any) -> tuple[Any, Any]:
+    """An intrinsic that calls a function of LLVM or of the system."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        if _IS_X86:
-            kind = ir.FunctionType(_NOTHING, [])
-            builder.call(
-                cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), []
-            )
+        kind = ir.FunctionType(_NOTHING, [argument.type for argument in arguments])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
     return types.void(), codegen
+
+
+@intrinsic
+def _pause(_: Any) -> Any:
+    """Idle for some tens of nanoseconds, so that the core's other thread runs faster."""
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return _calling("llvm.aarch64.isb", ir.IntType(32)(15))
+    return _calling("llvm.x86.sse2.pause" if _IS_X86 else "llvm.donothing")
+
+
+@intrinsic
+def _nap(_: Any) -> Any:
+    """Leave this core to others for a moment. Windows cannot sleep for less than a millisecond."""
+    return _calling("SwitchToThread") if sys.platform == "win32" else _calling("usleep", _WORD(100))
 
 
 @intrinsic
@@ -98,6 +109,16 @@ def _call(_: Any, function: Any, worker: Any, arguments: Any) -> Any:
         builder.call(builder.inttoptr(args[0], _TAKES_TWO_WORDS.as_pointer()), args[1:])
 
     return types.void(types.int64, types.int64, types.int64), codegen
+
+
+@inlined
+def _wait(looks: int) -> int:
+    """Wait a little, after so many looks at the board. Returns their new count."""
+    if looks < _PAUSES:
+        _pause()
+    else:
+        _nap()
+    return looks + 1
 
 
 @inlined
@@ -131,8 +152,9 @@ def _next_task(worker: int, count: int) -> int:
                 return task
     if thread == 0:
         _write(board + _OPEN_CALL, 0)
+        looks = 0
         while _read(board + _HELPERS_INSIDE):
-            _pause()
+            looks = _wait(looks)
     return -1
 
 
@@ -140,11 +162,10 @@ def _next_task(worker: int, count: int) -> int:
 def _help(worker: int) -> None:
     """Join each call that opens, and return after a while with none."""
     board, joined, idle = worker - worker % _MOST_THREADS, 0, 0
-    while idle < _PATIENCE:
+    while idle < _PAUSES + _NAPS:
         call = _read(board + _OPEN_CALL)
         if call == 0 or call == joined:
-            idle += 1
-            _pause()
+            idle = _wait(idle)
             continue
         _fetch_and_add(board + _HELPERS_INSIDE, 1)
         if _read(board + _OPEN_CALL) == call:  # still open, so the caller will now wait for us
@@ -239,6 +260,11 @@ def _let_the_helpers_fall_asleep() -> None:
         time.sleep(0.001)
 
 
+@functools.cache
+def _is_bfloat16(dtype: Any) -> bool:
+    return np.dtype(dtype).name == "bfloat16"
+
+
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Compile a function of a `worker` and other arguments. Callers pass only the others."""
     compiled, ndarray, uint16 = Compiled(function), np.ndarray, np.dtype(np.uint16)
@@ -246,7 +272,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     def launch(*arguments: Any) -> None:
         threads = team()
         plain = [
-            x.view(uint16) if type(x) is ndarray and x.dtype == BFLOAT16 else x for x in arguments
+            x.view(uint16) if type(x) is ndarray and _is_bfloat16(x.dtype) else x for x in arguments
         ]
         with threads.lock:
             while threads.asleep:
@@ -278,7 +304,7 @@ def scratch(name: str, dtype: Any, *shape: int) -> Array:
         if len(_workspaces.memory.get(name, ())) <= size or len(_workspaces.views) > 1000:
             _workspaces.views.clear()
             _workspaces.memory[name] = zeros((size + 1,), "uint8")
-        view = _workspaces.memory[name][:size].view(np.uint16 if dtype == BFLOAT16 else dtype)
+        view = _workspaces.memory[name][:size].view(np.uint16 if _is_bfloat16(dtype) else dtype)
         view = _workspaces.views[key] = view.reshape(shape)
     return view
 
@@ -286,7 +312,7 @@ def scratch(name: str, dtype: Any, *shape: int) -> Array:
 @functools.cache
 def nothing(dtype: Any, ndim: int = 1) -> Array:
     """An empty array, which a kernel takes in place of None so that one compilation serves both."""
-    return np.empty((0,) * ndim, np.uint16 if dtype == BFLOAT16 else dtype)
+    return np.empty((0,) * ndim, np.uint16 if _is_bfloat16(dtype) else dtype)
 
 
 def or_nothing(array: Array | None, dtype: Any, ndim: int = 1) -> Array:
