@@ -61,6 +61,8 @@ class Chat:
             config = dataclasses.replace(config, **self._model.conventions.sampling)
         if config.num_samples != 1:
             raise UserError("a chat has one answer to each message: leave num_samples at 1")
+        if self._model.conventions.labels:  # a classifier has learnt from one text at a time
+            self.reset()
         asked = [*self.messages, {"role": "user", "content": text}]
         prompt = self._model.chat_prompt(self._ids_that_fit(asked, config.max_tokens))
         assert prompt is not None

@@ -1,7 +1,7 @@
 """List runs from best to worst, with the settings in which they differ.
 
-Runs are ranked by their bits per byte on held-out text. Unlike the loss, which
-is in nats a token, that compares between tokenizers.
+Runs are ranked by their accuracy on held-out data, or else by their bits per
+byte. Unlike the loss, which is in nats a token, that compares between tokenizers.
 
 examples:
   python -m gpt2.compare runs/small runs/large
@@ -16,7 +16,7 @@ from gpt2._cli.running import command, harmless
 from gpt2._settings import as_typed_flags
 from gpt2.comparing import compare
 
-_HEADINGS = ("bits per byte", "loss", "on bytes", "at step", "seconds")
+_HEADINGS = ("bits per byte", "loss", "accuracy", "on bytes", "at step", "seconds")
 
 
 def _shown(value: float | None, form: str) -> str:
@@ -40,6 +40,7 @@ def main(argv: Sequence[str]) -> int:
         cells = [
             _shown(each.val_bits_per_byte, ".4f"),
             _shown(each.val_loss, ".4f"),
+            _shown(each.accuracy, ".1%"),
             _shown(each.val_bytes, ","),
             _shown(each.step, ","),
             _shown(each.seconds, ",.0f"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpt2._formats.metrics import Record
 from gpt2._formats.run_folder import RunFolder
-from gpt2._settings import Name, as_texts, values_of
+from gpt2._settings import Name, as_texts, settings_of
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
@@ -17,6 +17,9 @@ __all__ = ["RunSummary", "compare"]
 
 _log = logging.getLogger(__name__)
 
+# These settings change no weight, or only follow from the others.
+_IDLE_SECTIONS = ("saving", "watching the run")
+_IDLE = ("aims", "warmup_steps", "batch_size", "workers", "memory_limit", "timeout", "require_gpu")
 _SAME_AMOUNT = 0.01  # validations whose bytes differ by more than this share are on other text
 
 
@@ -28,13 +31,14 @@ class RunSummary:
     step: int  # that of the model that the run hands over
     val_bits_per_byte: float | None
     val_loss: float | None  # in nats a token
+    accuracy: float | None  # a classifier's, or exact match, or DPO's
     val_bytes: int | None  # how much text was scored
     seconds: float  # of all the run's steps
-    settings: dict[str, Any]  # only those in which the compared runs differ
+    settings: dict[str, Any]  # only those that differ between the runs, and bear on the result
 
 
 def compare(runs: Name | Sequence[Name]) -> list[RunSummary]:
-    """A summary of each run folder. The one with the fewest bits per byte comes first."""
+    """A summary of each run folder. The best comes first, by accuracy or by bits per byte."""
     summaries = [_summary_of(run) for run in as_texts(runs)]
     if not summaries:
         raise UserError("there is no run to compare")
@@ -42,16 +46,22 @@ def compare(runs: Name | Sequence[Name]) -> list[RunSummary]:
     first = summaries[0].settings
     names = [name for name in first if any(x.settings[name] != first[name] for x in summaries)]
     summaries = [replace(x, settings={name: x.settings[name] for name in names}) for x in summaries]
-    return sorted(summaries, key=lambda each: each.val_bits_per_byte or math.inf)
+    summaries.sort(key=lambda each: each.val_bits_per_byte or math.inf)
+    if all(each.accuracy is not None for each in summaries):
+        summaries.sort(key=lambda each: -(each.accuracy or 0))
+    return summaries
 
 
 def _summary_of(run: str) -> RunSummary:
     folder = RunFolder(Path(run).expanduser())
     if not folder.settings_path.exists():
         raise UserError(f"{run} is not a run folder: it has no settings.json")
-    stored, defaults = folder.read_settings(), values_of(TrainConfig())
-    del defaults["out"], defaults["resume"]
-    settings = {name: stored.get(name, default) for name, default in defaults.items()}
+    stored = folder.read_settings()
+    settings = {
+        name: stored.get(name, declared.default)
+        for name, declared in settings_of(TrainConfig).items()
+        if declared.section not in _IDLE_SECTIONS and name not in _IDLE
+    }
     settings = {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}
 
     validations, seconds, step = list[Record](), 0.0, 0
@@ -71,6 +81,7 @@ def _summary_of(run: str) -> RunSummary:
         step=int(shown.get("step", step)),
         val_bits_per_byte=bits,
         val_loss=loss,
+        accuracy=shown.get("exact_match", shown.get("val_accuracy")),
         val_bytes=text_bytes,
         seconds=seconds,
         settings=settings,

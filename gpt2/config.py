@@ -245,6 +245,16 @@ class ModelOptions:
         "divide attention's scores by the square root of this (default: the head size)",
         between(1, 2**24),
     )
+    embedding_multiplier: float = _architecture(
+        1.0, "multiply the embedding's output by this, as Granite does", POSITIVE
+    )
+    attention_multiplier: float | None = _architecture(
+        None, "multiply attention's scores by this, in place of --query-scalar's part", POSITIVE
+    )
+    residual_multiplier: float = _architecture(
+        1.0, "multiply each branch by this before it is added to the residual stream", POSITIVE
+    )
+    logits_scaling: float = _architecture(1.0, "divide the logits by this", POSITIVE)
     sliding_window: int | None = _architecture(
         None,
         "let attention see only this many of the latest tokens, its own among them",
@@ -361,8 +371,8 @@ class TrainConfig(_ChangedOptions, DataConfig):
     model: str = _model(
         "tiny",
         "a preset with random weights (tiny, d6, d12, d24, d36, d48, forge-s, forge-m, forge-l), "
-        "or a trained model: OpenAI's gpt2 to gpt2-xl, a Hugging Face id or folder, an llm.c model "
-        "file, a run folder or one of its checkpoints",
+        "or a trained model: OpenAI's gpt2 to gpt2-xl, a Hugging Face id or folder, a GGUF or "
+        "llm.c file, a run folder or one of its checkpoints",
         is_common=True,
         is_path=True,
     )
@@ -468,8 +478,7 @@ class TrainConfig(_ChangedOptions, DataConfig):
     )
     lora_targets: tuple[str, ...] = _tuning(
         (),
-        "the linear layers that get an adapter, by their names in transformers, or all (default: "
-        "c_attn, query_key_value, or q_proj and v_proj)",
+        "the linear layers that get an adapter, by their names in transformers (default: all)",
         metavar="NAME",
     )
     freeze: tuple[str, ...] = _tuning(

@@ -19,7 +19,7 @@ from typing import Any
 
 from gpt2._cli.console import DataDisplay
 from gpt2._cli.parser import DATA, TRAINED_MODELS, Parser, take_reading
-from gpt2._cli.running import command
+from gpt2._cli.running import command, harmless
 from gpt2._io import files
 from gpt2.evaluation import evaluate
 
@@ -31,15 +31,23 @@ def _pair(text: str) -> tuple[str, str]:
     return name, path
 
 
-def _print_scores(task: str, metrics: dict[str, float]) -> None:
+def _print_scores(task: str, metrics: dict[str, Any]) -> None:
     for name, value in metrics.items():
-        if "_stderr" in name:
+        if "_stderr" in name or isinstance(value, dict | list):
             continue
         # The standard error of "acc" is "acc_stderr", and that of "acc,strict" "acc_stderr,strict".
         metric, comma, variant = name.partition(",")
         error = metrics.get(f"{metric}_stderr{comma}{variant}")
         shown = f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
         print(f"{task:32}{name:16}{shown:>12}" + ("" if error is None else f" +- {error:.4f}"))
+    if "per_label" in metrics:
+        print(f"\n{'label':32}{'precision':>10}{'recall':>10}{'examples':>10}")
+        for label, x in metrics["per_label"].items():
+            print(
+                harmless(f"{label:32}{x['precision']:10.1%}{x['recall']:10.1%}{x['examples']:10,}")
+            )
+        for x in metrics["confusions"]:
+            print(harmless(f"{x['label']} was taken for {x['answer']}: {x['count']:,}"))
 
 
 @command

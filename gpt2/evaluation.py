@@ -13,6 +13,7 @@ from gpt2._data.tokens.opener import Opener
 from gpt2._evals import exact_match, hellaswag, perplexity
 from gpt2._evals.perplexity import ByteCounter
 from gpt2._evals.scorer import SCORED_TOKENS, Report, Scorer
+from gpt2._formats.conventions import LABELS
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._io.background import Progress, Watcher
 from gpt2._settings import DType, FrozenDType, KernelChoice, Name, as_text, as_texts
@@ -50,7 +51,7 @@ def evaluate(
     frozen_dtype: FrozenDType | None = None,
     require_gpu: bool = False,
     watcher: Watcher | None = None,
-) -> dict[str, dict[str, float]]:
+) -> dict[str, dict[str, Any]]:
     """Metrics by task, and those of `data` under "data". The arguments are the command's flags."""
     tasks, data = as_texts(tasks), as_texts(data) if data else []
     files = {_task_names([name])[0]: as_text(path) for name, path in (task_data or {}).items()}
@@ -63,8 +64,6 @@ def evaluate(
     for name, count in (("--limit", limit), ("--max-tokens", max_tokens)):
         if count is not None and count < 1:
             raise UserError(f"{name} must be at least 1, not {count}")
-    if (out or max_tokens) and not generate:
-        raise UserError("--out and --max-tokens are for the answers of --generate: add that")
     answers_path = Path(out).expanduser() if out else None
     if answers_path and answers_path.exists() and not exact_match.are_answers(answers_path):
         raise UserError(f"{out} exists, and holds no earlier answers: give --out a new file")
@@ -77,12 +76,19 @@ def evaluate(
         )
     loaded = LoadedModel(model, tokenizer, base_model, kernels, dtype, frozen_dtype, require_gpu)
     scorer = _scorer(loaded, seq_len)
-    results: dict[str, dict[str, float]] = {}
+    results: dict[str, dict[str, Any]] = {}
     watch = watcher or (lambda progress: None)
     try:
         with Opener(reading, watcher) as opener:
-            use_columns_of_run(opener, loaded.source.settings, data)
+            use_columns_of_run(opener, loaded.source.columns, data)
             kind = kind_of(data, opener)
+            generate = generate or (
+                kind == "examples" and LABELS in loaded.source.generation_config
+            )
+            if (out or max_tokens) and not generate:
+                raise UserError(
+                    "--out and --max-tokens are for the answers of --generate: add that"
+                )
             if generate and kind != "examples":
                 raise UserError(
                     "--generate needs questions and answers in --data: --prompt-field and "

@@ -155,8 +155,13 @@ def _write_peft(job: _Job) -> list[Path]:
             "these adapters were trained on weights that are rounded to int4, and PEFT would put "
             "them onto the original ones: use --format hf"
         )
+    base = source.base()
+    if base.model_type == "granitemoehybrid" and any(".mlp." in x for x in source.lora.targets):
+        raise UserError(
+            "this Granite has one layer for its MLP's gate and up, to which PEFT cannot give two "
+            "adapters: use --format hf"
+        )
     with _hf_folder(job) as (folder, generation_config):
-        base = source.base()
         assert base.identity is not None
         identity = base.identity()
         if identity.revision is None and run_folder.content_of(Path(identity.name)) != "model":
@@ -175,9 +180,8 @@ def _write_peft(job: _Job) -> list[Path]:
                 "%s of this export.", huggingface.GENERATION_CONFIG,
             )  # fmt: skip
         read = source.unmerged()
-        peft.write(
-            folder, job.config, source.lora, read, job.dtype, identity, base.has_vision_tower
-        )
+        beside_vision = base.model_type == hf_families.WITH_VISION
+        peft.write(folder, job.config, source.lora, read, job.dtype, identity, beside_vision)
     return [job.path]
 
 

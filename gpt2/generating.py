@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpt2._data.chat import record_files
 from gpt2._data.tokens.opener import Opener
-from gpt2._inference.answer_files import FINISH_REASON, GENERATED, AnswerFile
+from gpt2._inference.answer_files import AnswerFile, fields_for
 from gpt2._inference.loaded_model import ANSWERS_AT_ONCE, LoadedModel
 from gpt2._inference.questions import QuestionReader
 from gpt2._io import files
@@ -60,14 +60,14 @@ def generate(
 
     path, patterns = Path(out).expanduser(), [as_text(data)]
     with Opener(reading, watcher) as opener:
-        record_files.use_columns_of_run(opener, loaded.source.settings, patterns)
+        record_files.use_columns_of_run(opener, loaded.source.columns, patterns)
         sources, reading = record_files.files_of(patterns, opener), opener.config
         if path.exists() and any(path.samefile(opener.path_of(each)) for each in sources):
             raise UserError(f"{out} holds the questions: write the answers to another file")
         reader = QuestionReader(loaded, opener, template, system)
         questions = reader.read(sources)
     reader.account.report(_log.warning)
-    for question, name in itertools.product(questions, (GENERATED, FINISH_REASON)):
+    for question, name in itertools.product(questions, added := fields_for(loaded)):
         if name in question.record:
             raise UserError(f'{question.where} has a field "{name}" already: rename it')
 
@@ -84,7 +84,7 @@ def generate(
     taken = f"another process is writing {out}: stop it, or choose another --out"
     with files.locked(path.with_name(f".{path.name}.lock"), taken), contextlib.ExitStack() as stack:
         stack.callback(watch, None)
-        answers = AnswerFile(path, [each.record for each in questions], origin, overwrite)
+        answers = AnswerFile(path, [each.record for each in questions], added, origin, overwrite)
         if answers.done:
             _log.info("%s has %s answers already, which stay.", out, f"{answers.done:,}")
         left = list(enumerate(questions))[answers.done :]

@@ -17,11 +17,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gpt2._data.batch import Batch
+from gpt2._data.batch import IGNORED, Batch
+from gpt2._data.chat.chat_format import with_fixed_template
 from gpt2._data.source import DataState
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.metrics import Record
-from gpt2._inference.loaded_model import Writer
+from gpt2._inference.loaded_model import Answer, Writer
 from gpt2._model.lora import is_frozen
 from gpt2._model.predictions import evaluate_loss, logits_of, target_scores
 from gpt2._model.spec import reader_of
@@ -38,6 +39,8 @@ from gpt2.monitor import Monitor, Start
 __all__ = ["TrainResult", "Trainer", "train"]
 
 _log = logging.getLogger(__name__)
+
+Chats = Sequence[Sequence[Mapping[str, Any]]]
 
 _AS_THE_MODEL_IS = SampleConfig(temperature=1.0)
 
@@ -134,6 +137,7 @@ class Trainer:
             run.model, run.plan.tokenizer, run.plan.source, run.plan.trained_length
         )
         self._drawn = 0  # how many continuations have been drawn since the last step
+        self._cut = set[str]()  # those of them that ended at `max_tokens`
         self._weights_were_set = False  # since the last step
 
     def __enter__(self) -> Self:
@@ -165,7 +169,7 @@ class Trainer:
 
     def step(
         self,
-        rows: ArrayLike,
+        rows: ArrayLike | Chats,
         *,
         scored: ArrayLike | None = None,
         lr: float | None = None,
@@ -178,14 +182,16 @@ class Trainer:
         first is the target of the one before it. `scored`, of the shape (rows, seq_len), may say
         which targets count towards the loss. `lr` takes the place of the schedule's rate.
 
+        `rows` may be chats instead, each a list of messages. Their answers are then scored.
+
         The loss is the mean over the scored targets. Any `weights`, one for each target or for each
-        row, multiply their cross-entropies first. A `loss` takes the place of cross-entropy. It is
-        given the logits (N, vocab_size) and the ids (N) of some scored targets, and if it takes a
-        third argument, their places in `rows[:, 1:].ravel()`. It returns their losses (N), and the
-        gradient of the sum of those by the logits.
+        row or chat, multiply their cross-entropies first. A `loss` takes the place of
+        cross-entropy. It is given the logits (N, vocab_size) and the ids (N) of some scored
+        targets, and if it takes a third argument, their places in `rows[:, 1:].ravel()`. It returns
+        their losses (N), and the gradient of the sum of those by the logits.
         """
         run = self._open_run()
-        batch = own_loop.checked_batch(rows, scored, weights, run.plan)
+        run.fit_step_to(batch := self._batch_of(rows, scored, weights))
         if weights is not None and loss is not None:
             raise UserError("weights are for cross-entropy: apply them inside your loss function")
         first_row = run.plan.mesh.data.own(len(batch)).start
@@ -204,20 +210,24 @@ class Trainer:
             own = own_loop.own_share(batch, run.plan)
             run.take_step(own, len(batch), None if lr is None else float(lr), own_loss)
         self._gradient_scale, self._weights_were_set, self._drawn = loss_scale, False, 0
+        self._cut.clear()
         run.log.read()
         return records[0]
 
     def loss(
-        self, rows: ArrayLike, *, scored: ArrayLike | None = None, weights: ArrayLike | None = None
+        self,
+        rows: ArrayLike | Chats,
+        *,
+        scored: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
     ) -> float:
         """The mean loss on rows such as `step` takes. Nothing is learnt from them."""
         run = self._open_run()
-        batch = own_loop.own_share(
-            own_loop.checked_batch(rows, scored, weights, run.plan), run.plan
-        )
+        run.fit_step_to(batch := self._batch_of(rows, scored, weights))
         run.world.meet()
         run.use_average()
-        loss, _ = evaluate_loss(run.model, run.step.network, batch.split(run.settings.batch_size))
+        batches = own_loop.own_share(batch, run.plan).split(run.step.shape.batch_size)
+        loss, _ = evaluate_loss(run.model, run.step.network, batches)
         return loss
 
     def logits(self, tokens: ArrayLike) -> NDArray[Any]:
@@ -233,28 +243,38 @@ class Trainer:
         run.use_average()
         return logits_of(run.model, tokens_BT)
 
-    def logprobs(self, rows: ArrayLike) -> NDArray[Any]:
-        """Each target's log-probability, as (rows, T), for ids as (rows, T + 1)."""
+    def logprobs(self, rows: ArrayLike | Chats) -> NDArray[Any]:
+        """Each target's log-probability, as (rows, T), for ids as (rows, T + 1).
+
+        For chats, it is that of each chat's answers as a whole.
+        """
         run = self._open_run()
-        ids, context = own_loop.checked_ids(rows, "rows", run.plan), run.model.config.context
-        if not 2 <= ids.shape[1] <= context + 1:
-            raise UserError(f"a row must have from 2 to {context + 1} tokens")
+        if own_loop.are_chats(rows):
+            batch = self._batch_of(rows, None, None)
+        else:
+            ids, context = own_loop.checked_ids(rows, "rows", run.plan), run.model.config.context
+            if not 2 <= ids.shape[1] <= context + 1:
+                raise UserError(f"a row must have from 2 to {context + 1} tokens")
+            batch = Batch.of_rows(ids)
         run.world.meet()
         run.use_average()
-        T = ids.shape[1] - 1
-        size = min(max(SCORED_TOKENS // T, 1), len(ids))
-        network, batches = run.model.for_inference(size, T), Batch.of_rows(ids).split(size)
-        scores = [target_scores(run.model, network, batch)[0] for batch in batches]
-        return np.concatenate(scores)[: len(ids)]
+        B, T = batch.inputs_BT.shape
+        network = run.model.for_inference(size := min(max(SCORED_TOKENS // T, 1), B), T)
+        scores = [target_scores(run.model, network, part)[0] for part in batch.split(size)]
+        scores_BT, is_scored_BT = np.concatenate(scores)[:B], batch.targets_BT != IGNORED
+        if batch.pairs_BT is None:
+            return scores_BT
+        return np.bincount(batch.pairs_BT[is_scored_BT] - 1, scores_BT[is_scored_BT])
 
     def generate(
         self, prompts: Sequence[Any], config: SampleConfig = _AS_THE_MODEL_IS, **settings: Any
     ) -> list[Any]:
         """Continue each prompt with the present weights. `settings` change fields of `config`.
 
-        A list of ids gets a list of ids, which includes any end token, and a text gets a text. With
-        `num_samples`, each prompt's continuations come in turn. Each call draws anew, unless it is
-        given a `seed`, and the same program draws the same again.
+        A list of ids gets a list of ids, which includes any end token, and a text gets a text. A
+        chat gets the text of its next answer. With `num_samples`, each prompt's continuations come
+        in turn. Each call draws anew, unless it is given a `seed`, and the same program draws the
+        same again.
         """
         run = self._open_run()
         config = dataclasses.replace(config, **settings)
@@ -266,9 +286,12 @@ class Trainer:
         config = dataclasses.replace(config, seed=config.seed + (self.steps_done << 32))
         listed = [prompts] if isinstance(prompts, str) else prompts
         first_number = 0 if "seed" in settings else self._drawn
-        written = own_loop.continuations(self._writer, listed, config, first_number, run.plan)
+        writer = self._chat_writer() if own_loop.are_chats(listed) else self._writer
+        written = own_loop.continuations(writer, listed, config, first_number, run.plan)
         self._drawn += len(written)
-        return written
+        answers = [each for each in written if isinstance(each, Answer)]
+        self._cut |= {x.text for x in answers if x.finish_reason == "length" and x.text}
+        return [answer.text for answer in answers] or written
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         """Overwrite some or all weights, by name. The optimizer's state stays as it is.
@@ -326,6 +349,23 @@ class Trainer:
                 run.save(DataState(), self._has_documents)
         assert run.output.folder is not None
         return run.output.folder.path
+
+    def _chat_writer(self) -> Writer:
+        """The writer, with a chat template that the run's checkpoints then keep."""
+        kind, writer = self._open_run().plan.kind, self._writer
+        assert writer is not None
+        if "chat_format" not in vars(writer):
+            kind.tokenizer = writer.tokenizer = with_fixed_template(kind.tokenizer)
+        return writer
+
+    def _batch_of(self, rows: Any, scored: ArrayLike | None, weights: ArrayLike | None) -> Batch:
+        run = self._open_run()
+        if not own_loop.are_chats(rows):
+            return own_loop.checked_batch(rows, scored, weights, run.plan)
+        if scored is not None:
+            raise UserError('scored is for token ids: give a message a "weight" of 0 instead')
+        length = run.step.shape.seq_len
+        return own_loop.packed_chats(rows, weights, self._chat_writer(), length, self._cut)
 
     def _before_gathering_weights(self, run: Run) -> None:
         run.world.meet()

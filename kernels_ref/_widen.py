@@ -1,11 +1,14 @@
-"""Widening a frozen matrix that is stored in 16, 8 or 4 bits a weight.
+"""Widening a frozen matrix that is stored in 16, 8, 6, 5 or 4 bits a weight.
 
-Each row is padded to whole groups of 32 weights, and its bytes are held as int32 words.
+Each row is padded to whole groups of 32 weights, and its bytes are held as int32 words. Below 16
+bits a weight is a signed code times a scale, plus any offset. A group has one scale and offset, or
+one for each of its halves.
 
 16 bits: a weight is a bf16, and there are no scales.
- 8 bits: a weight is a signed byte times its group's scale.
- 4 bits: byte i of a group's 16 holds weight i in its upper half and weight i + 16 in its lower
-         half. The upper half is signed, and the lower is counted from -8.
+ 8 bits: a code is a byte.
+ 4 bits: byte i of a group's 16 holds code i in its upper half and code i + 16 in its lower half.
+         The upper half is signed, and the lower is counted from -8.
+ 5 or 6: those 16 bytes hold the codes' highest four bits. A word follows for each lower bit.
 """
 
 import numpy as np
@@ -15,17 +18,20 @@ from kernels_ref._support.blocks import Array, over_rows
 _GROUP = 32
 
 
-def _weights(words_NW: Array, scales_NP: Array | None, bits: int) -> Array:
-    if scales_NP is None:  # a bf16 is the upper half of an fp32
+def _codes(words_NW: Array, bits: int) -> Array:
+    if bits == 16:  # a bf16 is the upper half of an fp32
         return (words_NW.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    codes = words_NW.view(np.int8).reshape(*scales_NP.shape, _GROUP * bits // 8)
-    if bits == 4:
-        codes = np.concatenate([codes >> 4, (codes & 15) - 8], -1)
-    return np.asarray(codes * scales_NP[..., None]).reshape(len(words_NW), -1)
+    codes = stored = words_NW.view(np.int8).reshape(len(words_NW), -1, _GROUP * bits // 8)
+    if bits < 8:
+        codes = np.concatenate([stored[..., :16] >> 4, (stored[..., :16] & 15) - 8], -1)
+        for start in range(16, 4 * bits, 4):
+            word = stored[..., start : start + 4].view(np.uint8)
+            codes = 2 * codes + np.unpackbits(word, -1, bitorder="little").view(np.int8)
+    return codes
 
 
 def widen(
-    out_NC: Array, words_FW: Array, scales_FP: Array | None,
+    out_NC: Array, words_FW: Array, scales_FP: Array | None, offsets_FP: Array | None = None,
     *, bits: int, rows_N: Array | None = None, mean_row_C: Array | None = None,
 ) -> None:  # fmt: skip
     """Overwrite `out_NC` with the matrix, or with its `rows_N`, plus any `mean_row_C`.
@@ -35,8 +41,12 @@ def widen(
 
     def block(some: slice) -> None:
         rows = some if rows_N is None else rows_N[some].clip(0, len(words_FW) - 1)
-        weights = _weights(words_FW[rows], None if scales_FP is None else scales_FP[rows], bits)
-        out_NC[some] = weights[:, : out_NC.shape[1]]
+        weights = _codes(words_FW[rows], bits)
+        if scales_FP is not None:
+            weights = weights.reshape(*scales_FP[rows].shape, -1) * scales_FP[rows, :, None]
+        if offsets_FP is not None:
+            weights += offsets_FP[rows, :, None]
+        out_NC[some] = weights.reshape(len(weights), -1)[:, : out_NC.shape[1]]
         if mean_row_C is not None:
             out_NC[some] += mean_row_C
         if rows_N is not None:

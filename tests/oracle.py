@@ -16,6 +16,7 @@ _FOLLOWED = {
     "rotary_original_context", "rotary_low_turns", "rotary_high_turns", "embedding_std",
     "branch_norms", "scaled_embedding", "query_scalar", "sliding_window", "window_pattern",
     "sliding_rotary_base", "rotary_pattern", "rotary_scaling_kind", "rotary_magnitude",
+    "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling",
 }  # fmt: skip
 
 
@@ -76,7 +77,9 @@ def logits(w, tokens, config):
             k = norm(k, f"{block}.attn.k_norm", "rmsnorm")
         layer, hidden = int(block[2:]), future
         scores = _rotated(q, config, layer) @ _rotated(k, config, layer).mT
-        scores = scores / math.sqrt(config.query_scalar or q.shape[-1])
+        scores = scores * (
+            config.attention_multiplier or (config.query_scalar or q.shape[-1]) ** -0.5
+        )
         if _slides(config, layer):
             hidden = future | torch.ones_like(future).tril(-config.sliding_window)
         attended = scores.masked_fill(hidden, -math.inf).softmax(-1) @ v
@@ -97,16 +100,18 @@ def logits(w, tokens, config):
         x = x + w["wpe.weight"][:time]
     if config.scaled_embedding:
         x = x * math.sqrt(config.n_embd)
+    x, r = x * config.embedding_multiplier, config.residual_multiplier
     for block in (f"h.{layer}" for layer in range(config.n_layer)):
         if config.parallel_residual:
-            x = x + attention(x, block) + mlp(x, block)
+            x = x + r * (attention(x, block) + mlp(x, block))
         elif config.branch_norms:
             x = x + norm(attention(x, block), f"{block}.ln_1_post")
             x = x + norm(mlp(x, block), f"{block}.ln_2_post")
         else:
-            x = x + attention(x, block)
-            x = x + mlp(x, block)
-    return norm(x, "ln_f") @ w["wte.weight" if config.tied_head else "lm_head.weight"].T
+            x = x + r * attention(x, block)
+            x = x + r * mlp(x, block)
+    head = w["wte.weight" if config.tied_head else "lm_head.weight"]
+    return norm(x, "ln_f") @ head.T / config.logits_scaling
 
 
 def loss(w, rows, config, scored=None):

@@ -84,8 +84,9 @@ class Kernels(Protocol):
     def subtract_row(self, out_NC: Array, x_NC: Array, row_C: Array) -> None: ...
 
     def widen(
-        self, out_NC: Array, words_FW: Array, scales_FP: Array | None, *, bits: int,
-        rows_N: Array | None = None, mean_row_C: Array | None = None,
+        self, out_NC: Array, words_FW: Array, scales_FP: Array | None,
+        offsets_FP: Array | None = None, *, bits: int, rows_N: Array | None = None,
+        mean_row_C: Array | None = None,
     ) -> None: ...  # fmt: skip
 
     def linear_forward(

@@ -134,6 +134,7 @@ class ConsoleMonitor(Monitor):
             super().replay([record])
 
     def scored(self, step: int, task: str, accuracy: float) -> None:
+        task = "accuracy" if self._plan.kind.labels else task
         self._result(f"step {step}: {task} {accuracy:.4f}")
 
     def sampled(self, step: int, text: str) -> None:

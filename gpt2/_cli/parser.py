@@ -18,8 +18,8 @@ VERSION = f"gpt2 {__version__}"
 
 # Help that several commands share.
 TRAINED_MODELS = (
-    "OpenAI's gpt2 to gpt2-xl, a Hugging Face id or folder, an llm.c model file, a run folder or "
-    "one of its checkpoints"
+    "OpenAI's gpt2 to gpt2-xl, a Hugging Face id or folder, a GGUF or llm.c file, a run folder "
+    "or one of its checkpoints"
 )
 TOKENIZERS = (
     "gpt2, byte, a tokenizer.json, or a folder that has one or has vocab.json and merges.txt"

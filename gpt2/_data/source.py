@@ -70,6 +70,7 @@ class DataState:
     # For a run on questions or chats:
     examples_sha256: str = ""  # a checksum of all their tokens
     holds_out_examples: bool | list[int] = False  # an upgraded run lists their records' checksums
+    shared_prefix: int = 0  # see `Examples.prefix`
 
     @property
     def is_known(self) -> bool:

@@ -4,13 +4,15 @@ import dataclasses
 import logging
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from gpt2._data.chat import record_files
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals.scorer import Report
-from gpt2._inference.answer_files import FINISH_REASON, GENERATED, Lines
+from gpt2._inference.answer_files import Lines, fields_for
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._inference.questions import Question, QuestionReader
 from gpt2._io import files
@@ -47,7 +49,7 @@ def evaluate(
     max_tokens: int | None,
     out: Path | None,
     report: Report,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Answer greedily, show the first wrong answers, and save all of them to any `out`."""
     prompts = {}
     for number, question in enumerate(questions):
@@ -60,12 +62,14 @@ def evaluate(
     penalty = model.conventions.sampling.get("repetition_penalty", 1.0)
     config = SampleConfig(max_tokens=longest, temperature=0, repetition_penalty=penalty)
 
-    added = [GENERATED, FINISH_REASON, "exact_match"]
-    lines_of = Lines(out or Path(), [question.record for question in questions], added)
+    added = fields_for(model)
+    lines_of = Lines(
+        out or Path(), [question.record for question in questions], [*added, "exact_match"]
+    )
     lines, wrong = list[bytes](), list[tuple[Question, str]]()
     for question, answer in zip(questions, model.answers(prompts, config), strict=True):
         is_right = answer.text.strip() in question.expected
-        lines.append(lines_of.of(question.record, [*answer, is_right]))
+        lines.append(lines_of.of(question.record, [*answer[: len(added)], is_right]))
         if not is_right:
             wrong.append((question, answer.text))
         report(len(lines), len(questions))
@@ -74,7 +78,33 @@ def evaluate(
     _show(wrong, len(questions), is_saved=out is not None)
     share = 1 - len(wrong) / len(questions)
     error = math.sqrt(share * (1 - share) / max(len(questions) - 1, 1))
-    return {"exact_match": share, "exact_match_stderr": error}
+    metrics = {"exact_match": share, "exact_match_stderr": error}
+    if not (labels := model.conventions.labels):
+        return metrics
+    return (
+        metrics
+        | {"accuracy": share, "accuracy_stderr": error}
+        | _by_label(labels, questions, wrong)
+    )
+
+
+def _by_label(
+    labels: Sequence[str], questions: list[Question], wrong: list[tuple[Question, str]]
+) -> dict[str, Any]:
+    """Precision is the share of a label's answers that are right, and recall that of its rows."""
+    rows, per_label = Counter(question.expected[0] for question in questions), {}
+    confusions = Counter((question.expected[0], answer) for question, answer in wrong)
+    for label in sorted({*labels, *rows}):
+        right = rows[label] - sum(n for (own, _), n in confusions.items() if own == label)
+        given = right + sum(n for (_, answer), n in confusions.items() if answer == label)
+        per_label[label] = {
+            "precision": right / max(given, 1),
+            "recall": right / max(rows[label], 1),
+            "examples": rows[label],
+        }
+    commonest = confusions.most_common(_SHOWN_ROWS)
+    listed = [{"label": own, "answer": answer, "count": n} for (own, answer), n in commonest]
+    return {"per_label": per_label, "confusions": listed}
 
 
 def _show(wrong: list[tuple[Question, str]], count: int, is_saved: bool) -> None:

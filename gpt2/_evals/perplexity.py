@@ -119,8 +119,13 @@ def of_pairs(
     metrics = _metrics((-chosen_P).tolist(), list(map(len, answers)), counter.count(answers))
     return metrics | {
         "pairs": len(pairs),
-        "chosen_is_likelier": (chosen_P > rejected_P).mean().item(),
+        "chosen_is_likelier": share_above_zero(chosen_P - rejected_P),
     }
+
+
+def share_above_zero(margins_P: NDArray[Any]) -> float:
+    """A tie counts as half. So does a margin that only rounding has moved from 0."""
+    return float((1 + np.sign(margins_P.round(3))).sum() / 2 / max(len(margins_P), 1))
 
 
 def share_of_exact_answers(scorer: Scorer, examples: Sequence[Example]) -> float:

@@ -23,6 +23,7 @@ _SAMPLING = {
     name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 }
 _SAMPLING["stop_strings"] = "stop"
+LABELS = "answer_labels"  # our own key, for the only answers that a classifier gives
 NOT_FOLLOWED = ("typical_p", "no_repeat_ngram_size", "bad_words_ids")
 
 
@@ -32,6 +33,7 @@ class Conventions:
     ends: tuple[int, ...]  # end-of-text, then any token that ends a turn, then any others
     sampling: dict[str, Any]  # the fields of a SampleConfig that the model sets
     generation_config: dict[str, Any]  # for an export: the model's own, with these tokens
+    labels: tuple[str, ...]  # if the model is a classifier
 
 
 def conventions_of(tokenizer: Tokenizer, stored: dict[str, Any]) -> Conventions:
@@ -55,7 +57,8 @@ def conventions_of(tokenizer: Tokenizer, stored: dict[str, Any]) -> Conventions:
         "bos_token_id": ends[0] if start is None else start,  # it stands in for an empty prompt
         "eos_token_id": ends if len(ends) > 1 else ends[0],
     }
-    return Conventions(start, tuple(ends), _sampling(stored), exported)
+    labels = tuple(map(str, stored.get(LABELS) or ()))
+    return Conventions(start, tuple(ends), _sampling(stored), exported, labels)
 
 
 def _sampling(stored: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A model as a GGUF file, which llama.cpp and Ollama run. The `gguf` package does the writing."""
+"""A model as a GGUF file, which llama.cpp and Ollama run. `gguf_reading.py` has the way back."""
 
 import logging
 import math
@@ -25,7 +25,16 @@ _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"
 _TYPES |= {"q4_0": "Q4_0"}
 QUANTISED = ("q8_0", "q4_0")
 _BLOCK = 32  # these give so many weights of a row one scale, and each of them 8 or 4 bits
-_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+LABELS_KEY = "gpt2_triton.labels"  # a classifier's, which llama.cpp ignores
+GRANITE_KEYS = {
+    "embedding_multiplier": "embedding_scale",
+    "attention_multiplier": "attention.scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
+# We rotate element i of a head with element i + D/2. In these, llama.cpp rotates 2i with 2i + 1.
+ROTATES_NEIGHBOURS = ("llama", "smollm3", "granite")
 _NAMES = {
     "wte": "token_embd",
     "wpe": "position_embd",
@@ -127,9 +136,12 @@ def _describe(writer: Any, config: ModelConfig) -> None:
         writer.add_layer_norm_eps(config.norm_eps)
     if _architecture(config) == "gptneox":
         writer.add_parallel_residual(config.parallel_residual)
+    if writer.arch == "granite":
+        for name, key in GRANITE_KEYS.items():
+            writer.add_float32(f"granite.{key}", getattr(config, name) or config.head_dim**-0.5)
 
 
-def _shapes(config: ModelConfig, spec: Spec) -> dict[str, tuple[int, ...]]:
+def shapes_of(config: ModelConfig, spec: Spec) -> dict[str, tuple[int, ...]]:
     """The names and shapes of the tensors that one of our parameters becomes."""
     module, _, kind = spec.name.rpartition(".")
     family, block = family_of(config), ""
@@ -146,24 +158,23 @@ def _shapes(config: ModelConfig, spec: Spec) -> dict[str, tuple[int, ...]]:
 
 
 def _tensors(config: ModelConfig, spec: Spec, values: NDArray[Any]) -> list[NDArray[Any]]:
-    """The values of the tensors that `_shapes` names, in its order."""
+    """The values of the tensors that `shapes_of` names, in its order."""
     family = family_of(config)
     if _architecture(config) == "gemma3" and ".q_norm." in spec.name:
         # llama.cpp knows no query scalar, but takes 62 layers to mean that of Gemma 3 27B.
         assumed = config.n_embd // config.n_head if config.n_layer == 62 else config.head_dim
         values = values * math.sqrt(assumed / (config.query_scalar or config.head_dim))
     if not isinstance(family, Llama) or spec.stacked == 1:
-        return [values] * len(_shapes(config, spec))
+        return [values] * len(shapes_of(config, spec))
     parts = family.to_theirs(spec, values)
-    if _architecture(config) in ("llama", "smollm3") and ".c_attn." in spec.name:
-        # We rotate element i of a head with element i + D/2. llama.cpp rotates 2i with 2i + 1.
+    if _architecture(config) in ROTATES_NEIGHBOURS and ".c_attn." in spec.name:
         for index, part in enumerate(parts[:2]):
             by_half = part.reshape(-1, 2, config.rotary_pairs, *part.shape[1:])
             parts[index] = by_half.swapaxes(1, 2).reshape(part.shape)
     return parts
 
 
-def _rope_scaling_factors(config: ModelConfig) -> dict[str, NDArray[Any]]:
+def rope_scaling_factors(config: ModelConfig) -> dict[str, NDArray[Any]]:
     """Llama 3's RoPE scaling, as the divisor of each frequency. Empty without scaling."""
     if config.rotary_scaling == 1 or config.rotary_scaling_kind != "llama3":
         return {}
@@ -198,7 +209,7 @@ def _add_sampling(writer: Any, sampling: dict[str, Any]) -> None:
         if name == "stop":  # which a GGUF file has no key for
             continue
         add = writer.add_int32 if name == "top_k" else writer.add_float32
-        add(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}", min(value, 2**31 - 1))
+        add(f"general.sampling.{SAMPLING_KEYS.get(name, name)}", min(value, 2**31 - 1))
 
 
 def write(
@@ -218,11 +229,12 @@ def write(
     else:
         vocabulary.add_to(writer)
         _add_sampling(writer, vocabulary.conventions.sampling)
+        writer.add_array(LABELS_KEY, list(vocabulary.conventions.labels))  # unless it is empty
 
-    extras = _rope_scaling_factors(config)
+    extras = rope_scaling_factors(config)
     shapes = {name: values.shape for name, values in extras.items()}
     for spec in specs(config):
-        shapes |= _shapes(config, spec)
+        shapes |= shapes_of(config, spec)
     for name, shape in shapes.items():
         kind = gguf.GGMLQuantizationType[_TYPES[_type_of(name, shape, dtype)]]
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))

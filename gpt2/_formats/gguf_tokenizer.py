@@ -1,6 +1,6 @@
-"""A tokenizer as a GGUF file holds it.
+"""A tokenizer as a GGUF file holds it, and the way back.
 
-llama.cpp has two tokenizers that we write. Its byte-level BPE takes the tokens and the merges, but
+llama.cpp has two tokenizers that we know. Its byte-level BPE takes the tokens and the merges, but
 only a name for the pre-tokenizer, which splits text into words, so it must know that one. Its
 SentencePiece takes the tokens and a score for each, and merges the best pair first.
 """
@@ -10,17 +10,26 @@ import json
 import logging
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from gpt2._data.chat.chat_format import ChatTemplate
 from gpt2._formats.conventions import Conventions
-from gpt2._tokenizer.tokenizer_files import LLAMA3_WORDS, QWEN_WORDS, SPACE, as_stored
+from gpt2._io.files import json_bytes
+from gpt2._tokenizer.tokenizer_files import (
+    CONFIG,
+    LLAMA3_WORDS,
+    QWEN_WORDS,
+    SPACE,
+    WHOLE,
+    as_stored,
+)
 from gpt2._tokenizer.tokenizers import Tokenizer, parsed_files
 from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6  # its kinds of token
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # its kinds of token
 _ENDS = ("eos", "eot", "eom")  # the ends of a text, a turn and a message. It stops at each.
 
 # Mistral's later tokenizers also cut a word where small letters give way to capitals.
@@ -31,13 +40,16 @@ _LEAD, _UPPER, _LOWER = (
 )
 _TEKKEN_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _TEKKEN_WORDS += r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# The steps of each pre-tokenizer, by llama.cpp's names. Exports take the first name that fits.
 _SPLITTINGS = {
-    ("GPT-2's words",): "gpt-2",
-    ("single digits", "GPT-2's words"): "smollm",
-    (QWEN_WORDS, "bytes"): "qwen2",
-    (LLAMA3_WORDS, "bytes"): "llama-bpe",
-    (_TEKKEN_WORDS, "bytes"): "tekken",
+    **dict.fromkeys(("gpt-2", "olmo", "mpt"), ("GPT-2's words",)),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), ("single digits", "GPT-2's words")),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (QWEN_WORDS, "bytes")),
+    **dict.fromkeys(("llama-bpe", "llama3", "dbrx", "smaug-bpe"), (LLAMA3_WORDS, "bytes")),
+    "tekken": (_TEKKEN_WORDS, "bytes"),
 }
+# In these a word that is a token skips the merges, and by default a text gets a start token.
+_LIKE_LLAMA3 = ("llama-bpe", "llama3", "tekken")
 
 
 @dataclass(frozen=True)
@@ -62,7 +74,8 @@ def _step_name(step: dict[str, Any]) -> str | None:
         return "GPT-2's words" if step["use_regex"] else "bytes"
     if step["type"] == "Digits" and step["individual_digits"]:
         return "single digits"
-    if step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:
+    keeps_matches = [("Isolated", False), ("Removed", True)]  # and our patterns match all the text
+    if step["type"] == "Split" and (step["behavior"], step["invert"]) in keeps_matches:
         return str(step["pattern"].get("Regex"))
     return None
 
@@ -77,9 +90,8 @@ def _splitting(described: dict[str, Any]) -> str | None:
     if model["type"] != "BPE" or first is None or is_normalised:
         return None
     steps: tuple[Any, ...] = tuple(map(_step_name, first.get("pretokenizers", [first])))
-    name = _SPLITTINGS.get(steps)
-    # llama.cpp implements `ignore_merges` for these two, and only for them.
-    return name if model["ignore_merges"] == (name in ("llama-bpe", "tekken")) else None
+    names = (name for name, own in _SPLITTINGS.items() if own == steps)
+    return next((x for x in names if model["ignore_merges"] == (x in _LIKE_LLAMA3)), None)
 
 
 def _is_sentencepiece(described: dict[str, Any]) -> bool:
@@ -179,8 +191,8 @@ def vocabulary_of(tokenizer: Tokenizer, rows: int, conventions: Conventions) -> 
     model, splitting = described["model"], _splitting(described)
     if not (splitting or _is_sentencepiece(described)) or len(tokenizer.start_ids) > 1:
         raise UserError(
-            "only a BPE in the style of GPT-2, GPT-NeoX, SmolLM, Qwen, Llama, Mistral or Gemma "
-            "is written as GGUF, and this tokenizer is another kind"
+            "only a BPE in the style of GPT-2, GPT-NeoX, SmolLM, Qwen, Llama, Mistral, Granite or "
+            "Gemma is written as GGUF, and this tokenizer is another kind"
         )
 
     known = {}
@@ -214,3 +226,79 @@ def vocabulary_of(tokenizer: Tokenizer, rows: int, conventions: Conventions) -> 
             "add_space_prefix": adds_spaces,
         }
     return Vocabulary(rules | fields, conventions, _templates(tokenizer, conventions, lacks_space))
+
+
+def _byte_level_in(fields: dict[str, Any], vocab: dict[str, int]) -> Any:
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+    if (name := fields.get("pre")) not in _SPLITTINGS:
+        raise UserError(f"it splits text as {name} does, which is not supported")
+    known = {
+        "GPT-2's words": pre_tokenizers.ByteLevel(add_prefix_space=False),
+        "bytes": pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        "single digits": pre_tokenizers.Digits(individual_digits=True),
+    }
+    steps = [known.get(x) or pre_tokenizers.Split(Regex(x), "isolated") for x in _SPLITTINGS[name]]
+    pairs = (tuple(merge.split(" ")) for merge in fields["merges"])
+    merges = [pair for pair in pairs if "".join(pair) in vocab]
+    whole = Tokenizer(models.BPE(vocab, merges, ignore_merges=name in _LIKE_LLAMA3))
+    whole.pre_tokenizer = pre_tokenizers.Sequence(steps) if steps[1:] else steps[0]
+    whole.decoder = decoders.ByteLevel()
+    return whole
+
+
+def _sentencepiece_in(fields: dict[str, Any], vocab: dict[str, int]) -> Any:
+    """Any two tokens that spell a third are a merge, whose rank follows that one's score."""
+    from tokenizers import Tokenizer, decoders, models, normalizers
+
+    by_score = sorted(vocab, key=lambda token: -fields["scores"][vocab[token]])
+    pairs = ((token[:cut], token[cut:]) for token in by_score for cut in range(1, len(token)))
+    merges = [(left, right) for left, right in pairs if left in vocab and right in vocab]
+    whole = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+    there: list[Any] = [normalizers.Replace(" ", SPACE)]
+    back = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if fields.get("add_space_prefix", True):
+        there, back = [normalizers.Prepend(SPACE), *there], [*back, decoders.Strip(" ", 1)]
+    whole.normalizer, whole.decoder = normalizers.Sequence(there), decoders.Sequence(back)
+    return whole
+
+
+def _files_of(fields: dict[str, Any], templates: dict[str, str]) -> dict[str, bytes]:
+    from tokenizers import AddedToken, processors
+
+    build = {"gpt2": _byte_level_in, "llama": _sentencepiece_in}.get(fields.get("model", ""))
+    if build is None:
+        raise UserError(f"its kind is {fields.get('model')}, which is not supported")
+    tokens, kinds = fields["tokens"], fields["token_type"]
+    count = max(number for number, kind in enumerate(kinds) if kind != _UNUSED) + 1
+    whole = build(fields, {token: number for number, token in enumerate(tokens[:count])})
+    whole.add_tokens([
+        AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
+        for token, kind in zip(tokens, kinds, strict=True)
+        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+    ])  # fmt: skip
+
+    ids = {x: fields[f"{x}_id"] for x in ("bos_token", "eos_token") if f"{x}_id" in fields}
+    config = {role: tokens[number] for role, number in ids.items()}
+    is_usual = fields["model"] == "llama" or fields.get("pre") in _LIKE_LLAMA3
+    if fields.get("add_bos_token", is_usual):
+        start = {"id": "start", "ids": [ids["bos_token"]], "tokens": [config["bos_token"]]}
+        whole.post_processor = processors.TemplateProcessing("start $A", "start $A $B:1", [start])
+    config["chat_template"] = as_stored(templates) if templates else None
+    return {WHOLE: whole.to_str().encode(), CONFIG: json_bytes(config)}
+
+
+def files_in(keys: dict[str, Any], origin: Path) -> dict[str, bytes]:
+    """The files, in Hugging Face's formats, of the tokenizer that a GGUF file's keys describe."""
+    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in keys.items()}
+    templates = {
+        key.removeprefix("tokenizer.chat_template").lstrip(".") or "default": source
+        for key, source in keys.items()
+        if key.startswith("tokenizer.chat_template") and isinstance(source, str)
+    }
+    try:
+        return _files_of(fields, templates)
+    except Exception as error:  # `tokenizers` raises nothing more specific
+        raise UserError(
+            f"the tokenizer in {origin} cannot be used ({error}): pass the model's own --tokenizer"
+        ) from error

@@ -6,8 +6,17 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 
 from gpt2._formats.hf_family import Family, Stored, gelu_name, read_gelu, renamed, swap_row_groups
-from gpt2._formats.hf_llamas import Gemma3, Llama, Mistral, Qwen2, Qwen3, SmolLM3
-from gpt2._model.architecture import ModelConfig
+from gpt2._formats.hf_llamas import (
+    DenseGraniteHybrid,
+    Gemma3,
+    Granite,
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+    SmolLM3,
+)
+from gpt2._model.architecture import GRANITE, ModelConfig
 from gpt2._model.spec import Spec
 from gpt2._settings import flag
 from gpt2.errors import UserError
@@ -136,7 +145,18 @@ class NeoX(Family):
 
 FAMILIES = {
     family.model_type: family
-    for family in (GPT2, NeoX, Llama, Qwen2, Qwen3, Mistral, SmolLM3, Gemma3)
+    for family in (
+        GPT2,
+        NeoX,
+        Llama,
+        Qwen2,
+        Qwen3,
+        Mistral,
+        SmolLM3,
+        Gemma3,
+        Granite,
+        DenseGraniteHybrid,
+    )
 }
 WITH_VISION = "gemma3"  # the `model_type` of a Gemma whose text model lies beside a vision tower
 FAMILIES |= {WITH_VISION: Gemma3, "ministral": Mistral}
@@ -149,6 +169,8 @@ def family_of(config: ModelConfig) -> Family:
         return NeoX(config) if config.rotary_fraction else GPT2(config)
     if config.mlp == "geglu":
         return Gemma3(config)
+    if any(getattr(config, name) != getattr(ModelConfig, name) for name in GRANITE):
+        return Granite(config)
     if config.qk_norm:
         return Qwen3(config)
     slides = [config.window_of(layer) is not None for layer in range(config.n_layer)]

@@ -15,7 +15,7 @@ from gpt2._formats.hf_family import (
     swap_row_groups,
     unsupported,
 )
-from gpt2._model.architecture import ARCHITECTURES, ROTARY_SCALING, ModelConfig
+from gpt2._model.architecture import ARCHITECTURES, GRANITE, ROTARY_SCALING, ModelConfig
 from gpt2._model.spec import Spec
 from gpt2._settings import Biases
 from gpt2.errors import UserError
@@ -297,6 +297,44 @@ class SmolLM3(Llama):
 
     def expressible(self) -> list[str]:
         return [*super().expressible(), "rotary_pattern", "sliding_window", "window_pattern"]
+
+
+class Granite(Llama):
+    """Llama, with four constant factors."""
+
+    model_type, model_class = "granite", "GraniteForCausalLM"
+    keys: ClassVar = Llama.keys | {name: (name, 1.0) for name in GRANITE}
+
+    def _other_keys(self) -> Stored:
+        factor = self.config.attention_multiplier or self.config.head_dim**-0.5
+        return super()._other_keys() | {"attention_multiplier": factor}
+
+
+class DenseGraniteHybrid(Granite):
+    """Granite 4's class, where it has neither Mamba layers nor experts. It exports as Granite."""
+
+    model_type = "granitemoehybrid"
+    keys: ClassVar = Granite.keys | {"mlp_width": ("shared_intermediate_size", 1024)}
+    names: ClassVar = _LLAMA_NAMES | {"mlp.c_fc": "shared_mlp"}
+    names["mlp.c_proj"] = "shared_mlp.output_linear"
+    biases: ClassVar = Qwen3.biases
+
+    @classmethod
+    def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
+        kinds = stored.get("layer_types") or stored.get("layers_block_type") or ["mamba"]
+        if any(kind not in ("attention", "full_attention") for kind in kinds):
+            raise UserError(f"{origin} has Mamba layers, and only attention is supported")
+        if stored.get("num_local_experts", 8):
+            raise UserError(
+                f"{origin} is a mixture of experts, and only dense models are supported"
+            )
+        if stored.get("position_embedding_type") != "rope":
+            raise UserError(f"{origin} has no positions at all, which is not supported")
+        return super()._other_fields(stored, origin)
+
+    def _rows_of_parts(self, spec: Spec) -> dict[str, int]:
+        is_mlp = ".c_fc." in spec.name
+        return {"input_linear": spec.shape[0]} if is_mlp else super()._rows_of_parts(spec)
 
 
 class Gemma3(Llama):

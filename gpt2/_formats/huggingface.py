@@ -34,6 +34,8 @@ def read_config(source: Path | str) -> ModelConfig:
     """The architecture of a model in a folder or on the Hub."""
     stored = read_json(hub.fetch(source, "config.json"))
     if (family := FAMILIES.get(kind := str(stored.get("model_type", "gpt2")))) is None:
+        if any(stored.get(key) for key in ("num_local_experts", "num_experts")):
+            kind += ", a mixture of experts"
         raise UserError(f"{source} has model_type = {kind}; only {', '.join(FAMILIES)} are known")
     config = family.read(stored, str(source))
     if kind == WITH_VISION:
@@ -53,8 +55,8 @@ def read_config(source: Path | str) -> ModelConfig:
     return config
 
 
-def has_vision_tower(source: Path | str) -> bool:
-    return read_json(hub.fetch(source, "config.json")).get("model_type") == WITH_VISION
+def model_type_of(source: Path | str) -> str:
+    return str(read_json(hub.fetch(source, "config.json")).get("model_type", "gpt2"))
 
 
 def is_folder_of_weights(source: Path | str) -> bool:
@@ -115,7 +117,7 @@ def _has_own_head(stored: TensorFiles, config: ModelConfig) -> bool:
 
 def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
     """A reader of a model's weights, after checking every tensor's name and shape."""
-    family, stored = family_of(config), _open_weights(source, config)
+    family, stored = FAMILIES[model_type_of(source)](config), _open_weights(source, config)
     names = {
         spec.name: list(map(family.plain_name, family.tensors(spec))) for spec in specs(config)
     }

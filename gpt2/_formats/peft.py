@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._formats.checkpoint import Base
-from gpt2._formats.hf_families import GPT2, VISION, NeoX, family_of
+from gpt2._formats.hf_families import GPT2, VISION, family_of
 from gpt2._formats.tensor_file import TensorFiles, for_storing
 from gpt2._io.files import json_bytes
 from gpt2._model.architecture import ModelConfig
@@ -71,10 +71,8 @@ def _is_named(module: str, name: str) -> bool:
 
 
 def parts_named(names: Sequence[str], config: ModelConfig) -> frozenset[str]:
-    """The parts that PEFT would adapt for these `target_modules`. With none, its default ones."""
-    defaults = {GPT2: ["c_attn"], NeoX: ["query_key_value"]}
-    names = [each for name in names for each in name.split(",") if each]
-    names = names or defaults.get(type(family_of(config)), ["q_proj", "v_proj"])
+    """The parts that PEFT would adapt for these `target_modules`. With none, all of them."""
+    names = [each for name in names for each in name.split(",") if each] or ["all"]
     layers, found = list(_layers(config)), set[str]()
     for name in names:
         is_all = name in ("all", "all-linear")

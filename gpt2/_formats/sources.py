@@ -1,4 +1,4 @@
-"""Opening what `--model` names: a preset, a run, or a Hugging Face, PEFT or llm.c model.
+"""Opening what `--model` names: a preset, a run, or a Hugging Face, PEFT, GGUF or llm.c model.
 
 A known name wins over a path: `./gpt2` is a folder, and `gpt2` is OpenAI's model.
 """
@@ -19,16 +19,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.chat.chat_format import with_fixed_template
+from gpt2._data.chat.record_files import LABEL
 from gpt2._data.source import DataState
-from gpt2._formats import huggingface, llmc_files, peft, run_folder
+from gpt2._formats import gguf_tokenizer, huggingface, llmc_files, peft, run_folder
 from gpt2._formats.checkpoint import Base, Checkpoint, read_checkpoint
+from gpt2._formats.conventions import LABELS
 from gpt2._formats.run_folder import RunFolder
 from gpt2._formats.tensor_file import metadata_of
 from gpt2._io import hub
 from gpt2._io.files import read_json, reading, sha256_of
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.lora import Lora
-from gpt2._model.narrow_matrix import as_rounded
+from gpt2._model.narrow_matrix import Grid, as_rounded
 from gpt2._model.presets import FINE_TUNING, PRESETS, Recipe
 from gpt2._model.spec import Spec, WeightReader, random_weights
 from gpt2._tokenizer.tokenizer_files import VOCAB, WHOLE
@@ -40,7 +42,7 @@ from gpt2._tokenizer.tokenizers import (
     open_tokenizer,
 )
 from gpt2.config import TrainConfig
-from gpt2.errors import UserError, explained
+from gpt2.errors import UserError, explained, require_library
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,8 @@ class ModelSource:
     data: DataState = field(default_factory=DataState)  # and what that run read
     steps_done: int = 0  # in that run
     given_to_minutes: list[str] | None = None  # see `Manifest`
-    has_vision_tower: bool = False  # in its files, where it is left
+    model_type: str = ""  # in its config.json
+    grids: dict[str, Grid] = field(default_factory=dict)  # on which a GGUF file's matrices lie
 
     # A model that was fine-tuned in part may have adapters, and has its other weights from a base.
     lora: Lora | None = None
@@ -136,8 +139,26 @@ class ModelSource:
 
         config = dataclasses.replace(self.config, vocab_size=size)
         return dataclasses.replace(
-            self, config=config, weights=lambda: functools.partial(read_grown, self.reader(0))
+            self,
+            config=config,
+            weights=lambda: functools.partial(read_grown, self.reader(0)),
+            grids={name: grid for name, grid in self.grids.items() if name.startswith("h.")},
         )
+
+    def frozen_grids(self, is_unmerged: bool) -> dict[str, Grid]:
+        """The grids of the weights that `unmerged` gives, or else of those that `weights` gives."""
+        if self.base is None:
+            return self.grids
+        if not is_unmerged or self.base().base is not None:
+            return {}
+        return self.base().with_vocabulary(self.config.vocab_size).grids
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The settings that name the fields of the model's data. An export has lost its run's."""
+        if self.settings or not self.generation_config.get(LABELS):
+            return self.settings
+        return {"prompt_field": "text", "completion_field": LABEL}
 
     def is_read_from(self, path: Path) -> bool:
         """Whether the model, or a base of it, has its weights at or under `path`."""
@@ -188,10 +209,13 @@ def _open(name: str, base_model: str | None = None) -> ModelSource:
         if name and path.is_dir():
             return _from_folder(path, base_model)
         if path.is_file():
+            with path.open("rb") as file:  # Ollama's files have no suffix
+                if file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf":
+                    return _from_gguf(path)
             inside_a_folder = path.suffix.lower() in (".json", ".safetensors")
             return _from_folder(path.parent, base_model) if inside_a_folder else _from_llmc(path)
     looks_like_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?", name)
-    if looks_like_id and path.suffix.lower() != ".bin" and not path.parent.exists():
+    if looks_like_id and path.suffix.lower() not in (".bin", ".gguf") and not path.parent.exists():
         return _from_huggingface(name, base_model)
     raise UserError(
         f"--model {name} is not a folder, a file, a Hugging Face id such as "
@@ -257,7 +281,7 @@ def _whole_model(source: Path | str, generation_config: Path | None) -> ModelSou
         trained_length=config.context,
         identity=_once(_identity_of_huggingface, source),
         generation_config=huggingface.read_generation_config(source, generation_config),
-        has_vision_tower=huggingface.has_vision_tower(source),
+        model_type=huggingface.model_type_of(source),
     )
 
 
@@ -332,6 +356,22 @@ def _from_llmc(path: Path) -> ModelSource:
         weights=file.weights,
         trained_length=config.context,
         identity=functools.cache(lambda: _identity(path, [sha256_of(path)], path)),
+    )
+
+
+def _from_gguf(path: Path) -> ModelSource:
+    require_library("a GGUF file", "gguf")
+    from gpt2._formats import gguf_file, gguf_reading
+
+    model = gguf_reading.GGUFModel(file := gguf_file.GGUFFile(path))
+    return ModelSource(
+        model.config,
+        FileTokenizer(path, functools.partial(gguf_tokenizer.files_in, file.keys, path)),
+        weights=lambda: model.read,
+        trained_length=model.config.context,
+        identity=functools.cache(lambda: _identity(path, [sha256_of(path)], path)),
+        generation_config=gguf_reading.generation_config_in(file.keys),
+        grids=model.grids(),
     )
 
 

@@ -11,16 +11,19 @@ from pathlib import Path
 from typing import IO, Any
 
 from gpt2._data.files.records import AsTyped
-from gpt2._inference.loaded_model import Answer
+from gpt2._inference.loaded_model import Answer, Writer
 from gpt2._io import files
 from gpt2._settings import as_given
 from gpt2.errors import UserError
 
-GENERATED, FINISH_REASON = "generated", "finish_reason"
-
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _NOT_WRITTEN = (".xls", ".xlsx", ".ods", ".parquet", ".gz", ".zst", ".zip")
 _FORMULA = re.compile(r"\s*[=+@-](?![0-9.]*$)|[\t\r]")  # how one starts, for a spreadsheet
+
+
+def fields_for(model: Writer) -> list[str]:
+    """The names of an `Answer`'s parts in a file."""
+    return ["generated", "finish_reason", *["confidence"] * bool(model.conventions.labels)]
 
 
 def _as_json(value: Any) -> str:
@@ -90,10 +93,15 @@ class AnswerFile:
     """
 
     def __init__(
-        self, path: Path, records: Sequence[dict[str, Any]], origin: dict[str, Any], overwrite: bool
+        self,
+        path: Path,
+        records: Sequence[dict[str, Any]],
+        added: list[str],
+        origin: dict[str, Any],
+        overwrite: bool,
     ) -> None:
         self._path, self._records, self.done = path, records, 0
-        self._lines = Lines(path, records, [GENERATED, FINISH_REASON])
+        self._lines, self._added = Lines(path, records, added), added
         origin_path, size = path.with_name(f".{path.name}.origin"), 0
         if path.exists() and not overwrite:
             size = self._count_answers()
@@ -132,5 +140,6 @@ class AnswerFile:
 
     def append(self, answer: Answer | None) -> None:
         with files.writing(self._path), self._path.open("ab") as file:
-            file.write(self._lines.of(self._records[self.done], list(answer or (None, None))))
+            values = list(answer or [None] * 3)[: len(self._added)]
+            file.write(self._lines.of(self._records[self.done], values))
         self.done += 1

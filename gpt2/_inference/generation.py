@@ -5,8 +5,9 @@ A `Writer` brings the prompts, the decoder and the model's own end tokens.
 
 import contextlib
 import dataclasses
+import itertools
 import sys
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -21,6 +22,7 @@ from gpt2.errors import UserError
 class Prompt:
     ids: list[int]
     most_tokens: int = sys.maxsize  # in its continuation, whatever `max_tokens` allows
+    is_chat: bool = False  # then a classifier answers it with a label
 
 
 FinishReason = Literal["stop", "length"]  # as in OpenAI's API: the text has ended, or was cut
@@ -122,6 +124,32 @@ def generate_texts(
             yield number, piece, "stop" if has_stopped else "length"
         else:
             yield number, piece, None
+
+
+def classify(
+    decoder: Decoder, prompts: Sequence[Sequence[int]], labels: Collection[tuple[int, ...]]
+) -> list[tuple[tuple[int, ...], float]]:
+    """Each prompt's label, and its probability if only tokens that lead to a label may be drawn.
+
+    A label is the ids of a whole answer. Each token is the likeliest of those that may come next,
+    so a greedy program that knows nothing of the labels writes the same, if it writes a label.
+    """
+    possible, confidences = [list(labels) for _ in prompts], [1.0] * len(prompts)
+    decoder.start(prompts)
+    for count in itertools.count():
+        if not np.isfinite(logits_BV := decoder.logits()).all():
+            raise decoder.model.backend.logits_error()
+        tokens = [0] * len(prompts)
+        for row, own in enumerate(possible):
+            if len(own) > 1:
+                logits_K = logits_BV[row, (choices := sorted({label[count] for label in own}))]
+                tokens[row] = choices[logits_K.argmax()]
+                confidences[row] /= float(np.exp(logits_K - logits_K.max()).sum())
+                possible[row] = [label for label in own if label[count] == tokens[row]]
+        if all(len(own) == 1 for own in possible):
+            break
+        decoder.feed(tokens, [min(len(prompt) + count, decoder.window - 1) for prompt in prompts])
+    return [(own[0], confidence) for own, confidence in zip(possible, confidences, strict=True)]
 
 
 class StopFilter:

@@ -10,10 +10,19 @@ from typing import Any, NamedTuple
 
 from gpt2._backend.choice import Backend, select_backend
 from gpt2._backend.ledger import Ledger, gigabytes
+from gpt2._data.chat.answers import AnswerFinder
 from gpt2._data.chat.chat_format import ChatFormat
+from gpt2._data.chat.conversations import conversation_of
 from gpt2._formats.conventions import NOT_FOLLOWED, Conventions, conventions_of
 from gpt2._formats.sources import ModelSource, open_model
-from gpt2._inference.generation import FinishReason, Prompt, first_token, generate, generate_texts
+from gpt2._inference.generation import (
+    FinishReason,
+    Prompt,
+    classify,
+    first_token,
+    generate,
+    generate_texts,
+)
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
 from gpt2._model.layer_setup import Additions
@@ -40,6 +49,7 @@ ANSWERS_AT_ONCE = 64
 class Answer(NamedTuple):
     text: str
     finish_reason: FinishReason
+    confidence: float | None = None  # a classifier's
 
 
 class Writer:
@@ -64,6 +74,16 @@ class Writer:
     def chat_format(self) -> ChatFormat:
         return ChatFormat(self.tokenizer)
 
+    @functools.cached_property
+    def _labels_by_ids(self) -> dict[tuple[int, ...], str]:
+        """A classifier's labels, by the ids with which it has learnt to write them."""
+        labels, chat = {}, self.chat_format
+        for label in self.conventions.labels:
+            messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": label}]
+            for exchange in AnswerFinder(chat, conversation_of(messages)).exchanges():
+                labels[tuple(chat.encode_exchange(*exchange)[1])] = label
+        return labels
+
     def _require_known(self, ids: list[int]) -> None:
         if max(ids) >= (size := self.model.config.vocab_size):
             raise UserError(
@@ -74,7 +94,8 @@ class Writer:
     def chat_prompt(self, ids: list[int]) -> Prompt | None:
         """A prompt whose answer ends where the window does, or None if it does not fit in that."""
         self._require_known(ids)
-        return Prompt(ids, self.window - len(ids) + 1) if len(ids) <= self.window else None
+        room = self.window - len(ids) + 1
+        return Prompt(ids, room, is_chat=True) if room > 0 else None
 
     def plain_prompt(self, prompt: str) -> Prompt:
         if not isinstance(prompt, str):
@@ -132,6 +153,8 @@ class Writer:
 
     def stream_reply(self, prompt: Prompt, config: SampleConfig) -> Iterator[str]:
         """Stream one continuation, reusing the last call's KV cache."""
+        if self.conventions.labels:
+            return (answer.text for answer in self.answers({0: prompt}, config))
         # A larger cache starts empty, so it grows by doubling.
         decoder = self._take_decoder(1, 1 << (len(prompt.ids) + config.max_tokens).bit_length())
         pieces = self._pieces(decoder, {0: prompt}, config, reuse_cache=True)
@@ -153,6 +176,9 @@ class Writer:
         self, prompts: Mapping[int, Prompt], config: SampleConfig, batch_size: int = ANSWERS_AT_ONCE
     ) -> Iterator[Answer]:
         """Continue numbered prompts in batches. Yield each answer as soon as it is its turn."""
+        if all(prompt.is_chat for prompt in prompts.values()) and self.conventions.labels:
+            yield from self._classified(prompts, batch_size)
+            return
         for decoder, some in self._in_batches(prompts, config, batch_size):
             texts, reasons = dict.fromkeys(some, ""), dict[int, FinishReason | None]()
             waiting = list(some)
@@ -161,6 +187,14 @@ class Writer:
                 while waiting and (reason := reasons.get(waiting[0])):
                     yield Answer(texts[waiting.pop(0)], reason)
             yield from (Answer("", "length") for _ in waiting)  # `max_tokens` is 0
+
+    def _classified(self, prompts: Mapping[int, Prompt], batch_size: int) -> Iterator[Answer]:
+        labels = self._labels_by_ids
+        config = SampleConfig(max_tokens=max(map(len, labels)))
+        for decoder, some in self._in_batches(prompts, config, batch_size):
+            for ids, confidence in classify(decoder, [x.ids for x in some.values()], labels):
+                yield Answer(labels[ids], "stop", round(confidence, 4))
+            self._decoder = decoder
 
     def continued_ids(self, prompts: Mapping[int, Prompt], config: SampleConfig) -> list[list[int]]:
         """Each continuation's ids, with any end token, which a model must learn to write too."""
@@ -201,10 +235,16 @@ class LoadedModel(Writer):
         lora = source.lora if frozen_dtype else None
         additions, ledger = Additions(lora=lora, frozen_dtype=frozen_dtype), Ledger()
         _planned(source.config, backend, additions, ledger)
+        if (size := ledger.take()) > backend.free_bytes() * 3 // 4 and not frozen_dtype:
+            # A GGUF file's matrices stay narrow only now, as each token must then widen them.
+            grids = source.frozen_grids(is_unmerged=True)
+            lora = source.lora if grids else None
+            _planned(source.config, backend, additions := Additions(lora=lora, grids=grids), ledger)
+            size = ledger.take()
         remedy = "choose a smaller --model"
         if frozen_dtype is None:
             remedy += ", or --frozen-dtype int8 or int4"
-        _require_room(ledger.take(), backend.free_bytes(), f"{model} needs", remedy)
+        _require_room(size, backend.free_bytes(), f"{model} needs", remedy)
         if source.weights is None:
             log.warning("%s is a preset, so its weights are random.", model)
         read = source.unmerged() if lora and source.unmerged else source.reader(TrainConfig.seed)

@@ -170,9 +170,12 @@ def json_bytes(content: Any) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
 
 
-def nulled(numbers: Mapping[str, float]) -> dict[str, float | None]:
+def nulled(numbers: Mapping[str, Any]) -> dict[str, Any]:
     """Replace NaN and infinity, which JSON cannot hold, with None."""
-    return {name: value if math.isfinite(value) else None for name, value in numbers.items()}
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in numbers.items()
+    }
 
 
 def refuse_lfs_pointer(path: Path | str, start: bytes) -> None:

@@ -29,6 +29,8 @@ ROTARY_SCALING = (
     "rotary_magnitude",
 )
 
+GRANITE = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+
 # What `--architecture` changes in a preset.
 _LLAMA = {"norm": "rmsnorm", "mlp": "swiglu", "biases": "none", "rotary_fraction": 1.0}
 ARCHITECTURES: dict[str, dict[str, Any]] = {
@@ -80,8 +82,11 @@ class ModelConfig(ModelOptions):
             )
         if self.branch_norms and self.parallel_residual:
             raise UserError("--branch-norms and --parallel-residual do not go together")
+        if self.branch_norms and self.residual_multiplier != 1:
+            raise UserError("--branch-norms and --residual-multiplier do not go together")
         if self.score_factor != 1 and (self.rotary_fraction != 1 or "N" in self.rotary_pattern):
-            raise UserError("--query-scalar needs rotary positions on whole heads in every layer")
+            cause = "--attention-multiplier" if self.attention_multiplier else "--query-scalar"
+            raise UserError(f"{cause} needs rotary positions on whole heads in every layer")
         if self.rotary_scaling_kind == "yarn" and self.rotary_base == 1:
             raise UserError("YaRN needs a --rotary-base above 1")
 
@@ -96,8 +101,25 @@ class ModelConfig(ModelOptions):
 
     @property
     def score_factor(self) -> float:
-        """What `query_scalar` multiplies the usual scores of attention by."""
+        """What the usual scores of attention are multiplied by."""
+        if self.attention_multiplier is not None:
+            return self.attention_multiplier * math.sqrt(self.head_dim)
         return math.sqrt(self.head_dim / (self.query_scalar or self.head_dim))
+
+    @property
+    def embedding_factor(self) -> float:
+        """What the embedding's output is multiplied by.
+
+        Granite multiplies each branch by r. Dividing the whole stream by r does the same at no
+        cost, since only norms read it, and they ignore its scale but for their epsilon.
+        """
+        gemmas = math.sqrt(self.n_embd) if self.scaled_embedding else 1
+        return gemmas * self.embedding_multiplier / self.residual_multiplier
+
+    @property
+    def stream_eps(self) -> float:
+        """The epsilon of the norms that read the stream: see `embedding_factor`."""
+        return self.norm_eps / self.residual_multiplier**2
 
     @property
     def yarn_magnitude(self) -> float:
@@ -174,7 +196,7 @@ class ModelConfig(ModelOptions):
             ("window_pattern", "sliding_rotary_base"): self.sliding_window is None,
             ("gelu",): self.mlp == "swiglu",
             # A size that is spelt out may still be the one that GPT-2 would have.
-            ("query_scalar",): self.score_factor == 1,
+            ("query_scalar",): self.query_scalar in (None, self.head_dim),
             ("n_kv_head",): self.kv_heads == self.n_head,
             ("head_size",): self.head_dim * self.n_head == self.n_embd,
             ("mlp_width",): self.mlp_dim == 4 * self.n_embd,

@@ -65,7 +65,7 @@ def products_of(weight: Parameter, setup: LayerSetup) -> Kernels | Widening:
     is_narrow = isinstance(value, NarrowMatrix)
     products = Widening(value, backend, setup.buffers, setup.N) if is_narrow else backend.kernels
     is_rounded = setup.trains and backend.products != "float" and weight.grad is None
-    if not is_rounded or (is_narrow and value.bits == 4):
+    if not is_rounded or (is_narrow and not value.has_plain_codes):
         return products
     keep = None
     if setup.additions.keeps_rounded and not is_narrow:

@@ -26,7 +26,7 @@ class Head:
         config, buffers = setup.config, setup.buffers
         self.kernels, self.ranks = setup.backend.kernels, setup.ranks
         self.parameters, self._backend = setup.parameters, setup.backend
-        N, C = setup.N, config.n_embd
+        N, C, self._logits_scaling = setup.N, config.n_embd, config.logits_scaling
         self.norm = Norm("ln_f", setup, buffers.activation("head input", "checkpoint", N, C))
         name = "wte" if config.tied_head else "lm_head"
         self.linear = Linear(name, setup)
@@ -74,7 +74,12 @@ class Head:
     def forward(self, stream: Stream) -> None:
         """Apply the final norm. `logits` and the losses read its output, `norm.out_NC`."""
         self.parameters.wait_for("wte", "ln_f", "lm_head")
-        self.norm.forward(stream)
+        self._scale(self.norm.forward(stream))
+
+    def _scale(self, x_NC: Array) -> None:
+        """Granite divides its logits by a constant. Their far smaller input can take that."""
+        if self._logits_scaling != 1:
+            x_NC *= 1 / self._logits_scaling
 
     def logits(self, normed_NC: Array) -> Array:
         """The logits of one chunk, with the vocabulary's padding. The next call overwrites them."""
@@ -100,6 +105,7 @@ class Head:
 
     def norm_backward(self, dstream_NC: Array, accumulate: bool) -> None:
         self.ranks.sum(self.dnormed_NC)
+        self._scale(self.dnormed_NC)
         self.norm.backward(
             dstream_NC, self.dnormed_NC, accumulate, need_output=False, add_to_stream=False
         )

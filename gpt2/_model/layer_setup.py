@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from gpt2._data.shuffle import mixed
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.buffers import Buffers
 from gpt2._model.lora import Lora
+from gpt2._model.narrow_matrix import Grid
 from gpt2._model.parameters import Parameters
 from gpt2._ranks.group import Group
 from gpt2._settings import FrozenDType
@@ -46,8 +47,9 @@ class Additions:
     dropout: float = 0.0  # on the embedding and on each branch
     attention_dropout: float = 0.0
     lora: Lora | None = None
-    shares_prompts: bool = False  # between the two answers of DPO's pairs
+    row_growth: int = 1  # how many times as long a row may get with copies: see `shared_prompts.py`
     frozen_dtype: FrozenDType | None = None
+    grids: dict[str, Grid] = field(default_factory=dict)  # of a GGUF file's matrices, by name
     keeps_rounded: bool = False  # frozen weights, for products in integers. It changes no bit
 
     @property

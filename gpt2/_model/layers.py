@@ -268,7 +268,7 @@ class Norm:
         return specs
 
     def __init__(self, name: str, setup: LayerSetup, stream_NC: Array) -> None:
-        self.kernels, self.eps = setup.backend.kernels, setup.config.norm_eps
+        self.kernels, self.eps = setup.backend.kernels, setup.config.stream_eps
         self.weight = setup.parameters[f"{name}.weight"]
         self.bias = setup.parameters.get(f"{name}.bias")
         buffers, role = setup.buffers, name.rpartition(".")[2]  # ln_1, ln_2 or ln_f

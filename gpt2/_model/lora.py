@@ -15,6 +15,8 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.spec import Spec, WeightReader
 from gpt2.config import TrainConfig
 
+USUAL_RANK = 8
+
 
 @dataclass(frozen=True)
 class Part:

@@ -11,7 +11,7 @@ from gpt2._model.architecture import ModelConfig
 from gpt2._model.buffers import Buffers
 from gpt2._model.centring import CentredParameters
 from gpt2._model.layer_setup import Additions, Cache, LayerSetup
-from gpt2._model.narrow_matrix import NarrowMatrix, bits_for
+from gpt2._model.narrow_matrix import Grid, NarrowMatrix, bits_for
 from gpt2._model.parameters import FROZEN, ParameterGroup, Parameters, group_of
 from gpt2._model.spec import Layout
 from gpt2._model.transformer import Transformer
@@ -43,8 +43,11 @@ class Model:
         narrow = []
         for spec in itertools.chain(*held.values()):
             bits = bits_for(spec, self.additions.frozen_dtype, backend)
-            if bits is not None and group_of(spec, groups).rule is None:
-                narrow.append(NarrowMatrix(spec, bits, backend, self.mesh.tensor))
+            grid = Grid(bits) if bits else self.additions.grids.get(spec.name)
+            if not bits and spec.axis == 1 and spec.shape[1] % (32 * self.mesh.tensor.size):
+                grid = None  # the ranks would cut through the file's groups
+            if grid is not None and group_of(spec, groups).rule is None:
+                narrow.append(NarrowMatrix(spec, grid, backend, self.mesh.tensor))
         taken = {matrix.whole for matrix in narrow}
         held = {module: [x for x in specs if x not in taken] for module, specs in held.items()}
 

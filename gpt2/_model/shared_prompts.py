@@ -1,10 +1,11 @@
-"""Attention for DPO's rows, in which two answers follow one copy of their prompt.
+"""Attention for rows in which several texts follow one copy of the start that they share.
 
-The second answer's positions go on from the prompt's: 0 1 2, 3 4 5, 3 4. So the linear layers,
-which take nearly all of the time, see the prompt once. Attention needs each chat whole. A lookup
-copies the prompt in front of the second answer, and another moves the results back.
+That is the prompt of DPO's two answers, or a system message that all examples have. A later text's
+positions go on from the start's: 0 1 2, 3 4 5, 3 4. So the linear layers, which take nearly all of
+the time, see the start once. Attention needs each text whole. A lookup copies the start in front of
+each, and another moves the results back.
 
-T counts the tokens of a row, and M = 2 T those of the same row with the copies.
+T counts the tokens of a row, and M those that the same row has room for with the copies.
 """
 
 from typing import Any
@@ -23,29 +24,26 @@ class PromptCopies:
     """The lookups of one micro-batch, which all blocks share. A negative index gives zeros."""
 
     def __init__(self, setup: LayerSetup) -> None:
-        self._kernels, B, T = setup.backend.kernels, setup.B, setup.T
-        self.positions_BM = setup.buffers.token_ids(B, 2 * T)
-        self.sources_BM = setup.buffers.token_ids(B, 2 * T)  # the token that each place holds
-        self.originals_BM = setup.buffers.token_ids(B, 2 * T)  # the same, but -1 in a copy
-        self.places_BT = setup.buffers.token_ids(B, T)  # where each token goes
-        self.copies_BT = setup.buffers.token_ids(B, T)  # where its copy goes, if it has one
+        self._kernels, B, M = setup.backend.kernels, setup.B, setup.additions.row_growth * setup.T
+        self.positions_BM = setup.buffers.token_ids(B, M)
+        self.sources_BM = setup.buffers.token_ids(B, M)  # the token that each place holds
+        self.originals_BM = setup.buffers.token_ids(B, M)  # the same, but -1 in a copy
+        self.places_BT = setup.buffers.token_ids(B, setup.T)  # where each token goes
 
     def set_positions(self, positions_BT: NDArray[Any]) -> None:
-        B, T = positions_BT.shape
+        (B, T), M = positions_BT.shape, self.sources_BM.shape[1]
         positions_N, tokens_N = positions_BT.ravel(), np.arange(B * T)
-        # The first token of a second answer has as many tokens copied before it as its position.
+        # The first token of a later text has as many tokens copied before it as its position.
         copied_N = np.where(positions_N == np.roll(positions_N, 1) + 1, 0, positions_N)
-        places_N = tokens_N + tokens_N // T * T + copied_N.reshape(B, T).cumsum(1).ravel()
-        copies_N = np.full(B * T, -1)
-        for token in np.flatnonzero(copied_N):
-            start = token - positions_N[token - 1] - 1
-            count = copied_N[token]
-            copies_N[start : start + count] = np.arange(places_N[token] - count, places_N[token])
+        places_N = tokens_N // T * M + tokens_N % T + copied_N.reshape(B, T).cumsum(1).ravel()
+        starts_N = np.maximum.accumulate(np.where(positions_N == 0, tokens_N, 0))
 
-        originals = np.full(2 * B * T, -1)
+        originals = np.full(B * M, -1)
         originals[places_N] = tokens_N
         sources = originals.copy()
-        sources[copies_N[copies_N >= 0]] = tokens_N[copies_N >= 0]
+        for token in np.flatnonzero(copied_N):
+            place, count = places_N[token], copied_N[token]
+            sources[place - count : place] = starts_N[token] + np.arange(count)
         padding = (sources < 0).reshape(B, -1).cumsum(1).ravel() - 1
         positions = np.where(sources < 0, padding % _PADDING, positions_N[sources])
         for array, values in (
@@ -53,7 +51,6 @@ class PromptCopies:
             (self.sources_BM, sources),
             (self.originals_BM, originals),
             (self.places_BT, places_N),
-            (self.copies_BT, copies_N),
         ):
             self._kernels.upload(array, values.astype(np.int32).reshape(B, -1))
 
@@ -61,13 +58,14 @@ class PromptCopies:
 class SharedPromptAttention(Attention):
     def __init__(self, name: str, setup: LayerSetup, norm: Norm, copies: PromptCopies) -> None:
         super().__init__(name, setup, norm)
-        self._copies, buffers, B, M = copies, setup.buffers, setup.B, 2 * setup.T
+        self._copies, buffers, (B, M) = copies, setup.buffers, copies.sources_BM.shape
         qkv_3HD, out_HD = self.qkv_BT3HD.shape[2:], self.attended_BTHD.shape[2:]
         self._lse_BHM = buffers.activation("whole lse", "costly", B, out_HD[0], M, float32=True)
         self._qkv_BM3HD = buffers.scratch("whole qkv", B, M, *qkv_3HD)
         self._dqkv_BM3HD = buffers.scratch("whole dqkv", B, M, *qkv_3HD)
         self._out_BMHD = buffers.scratch("whole attended", B, M, *out_HD)
         self._dout_BMHD = buffers.scratch("whole dattended", B, M, *out_HD)
+        self._sums_BT3HD = buffers.scratch("summed dqkv", *self.qkv_BT3HD.shape, float32=True)
 
     def _look_up(self, out: Array, indices: Array, x: Array) -> None:
         self.kernels.embedding_forward(by_token(out), indices, by_token(x), None)
@@ -89,8 +87,9 @@ class SharedPromptAttention(Attention):
             self._qkv_BM3HD, accumulate=accumulate, **self._mask(copies.positions_BM),
         )  # fmt: skip
 
-        # A prompt's gradient is the sum of what reaches it and its copy. The whole QKV is free now.
-        own, copied = self._qkv_BM3HD.reshape(2, *self.dqkv_BT3HD.shape)
-        self._look_up(own, copies.places_BT, self._dqkv_BM3HD)
-        self._look_up(copied, copies.copies_BT, self._dqkv_BM3HD)
-        self.kernels.add_branch(by_token(self.dqkv_BT3HD), by_token(own), by_token(copied), None)
+        # A token's gradient is the sum of what reaches it and its copies, as in an embedding.
+        self.kernels.clear(self._sums_BT3HD)
+        self.kernels.embedding_backward(
+            by_token(self._sums_BT3HD), by_token(self._dqkv_BM3HD), copies.sources_BM
+        )
+        self.dqkv_BT3HD[...] = self._sums_BT3HD

@@ -201,11 +201,12 @@ class Transformer:
     def __init__(self, setup: LayerSetup) -> None:
         self.setup, config = setup, setup.config
         self.embedding = self._make_embedding()
-        self._scales_embedding = config.scaled_embedding and isinstance(self.embedding, Embedding)
+        is_first_stage = isinstance(self.embedding, Embedding)
+        self._embedding_factor = config.embedding_factor if is_first_stage else 1
         kind = _kind_of_block(config)
         attention: MakeAttention = Attention
         self._prompt_copies = None
-        if setup.additions.shares_prompts and setup.trains:
+        if setup.additions.row_growth > 1 and setup.trains:
             self._prompt_copies = PromptCopies(setup)
             attention = partial(SharedPromptAttention, copies=self._prompt_copies)
         self.blocks = [kind(f"h.{layer}", setup, attention) for layer in self._layers()]
@@ -281,9 +282,9 @@ class Transformer:
             reducer.embedding_backward(self.embedding, self.dstream_NC, accumulate)
 
     def _scale_embedding(self, x_NC: Array) -> None:
-        """Gemma multiplies the embedding's output by a constant, and so its gradient too."""
-        if self._scales_embedding:
-            x_NC *= math.sqrt(self.setup.config.n_embd)
+        """Gemma and Granite multiply the embedding's output by a constant, and so its gradient."""
+        if self._embedding_factor != 1:
+            x_NC *= self._embedding_factor
 
     def _recompute(self, block: Block) -> None:
         """Fill those of the block's activations again that `--recompute` has not kept."""

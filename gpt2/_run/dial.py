@@ -16,6 +16,7 @@ from gpt2._data.tokens.new_tokenizer import sample_of
 from gpt2._data.tokens.opener import Opener
 from gpt2._formats.checkpoint import Checkpoint
 from gpt2._formats.sources import ModelSource, open_model
+from gpt2._model.lora import USUAL_RANK
 from gpt2._model.presets import PRESETS
 from gpt2._model.transformer import parameter_count
 from gpt2._ranks.world import World
@@ -36,6 +37,8 @@ _FINE_TUNING_EPOCHS = 3
 _USUALLY_VALIDATED, _LAST_VALIDATED = 0.1, 0.3
 # Measured on two cores with a solid-state disk, for each parameter.
 _SECONDS_TO_LOAD, _SECONDS_TO_SAMPLE, _SECONDS_TO_SAVE = 1e-8, 2e-8, 3e-8
+# With time for fewer tokens than these, LoRA gains more by its speed than it loses by its rank.
+_TOKENS_FOR_ALL = 1_000_000
 _PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 _WORK_TO_FINE_TUNE = 2e13  # some twenty steps of that model
 _WORK_TO_RIVAL = 1e19  # about that of GPT-2's own size on FineWeb
@@ -75,8 +78,16 @@ def plan_with_dial(
         chosen = going_on.settings_to_keep(source, work, given)
 
     done = checkpoint.manifest.step if checkpoint else 0
-    opener.config = new = _config_of(chosen | {"steps": source.settings["steps"] if done else 1})
-    plan = plan_run(new, opener, checkpoint, world=world, dry=dry, backend=backend, source=source)
+    ways = _ways_to_fine_tune(source, given, work) if source.weights and not checkpoint else [{}]
+    kind, length = None, {"steps": source.settings["steps"] if done else 1}
+    for way in ways:
+        opener.config = new = _config_of((given if "lora_rank" in way else chosen) | way | length)
+        plan = plan_run(
+            new, opener, checkpoint, world=world, dry=dry, backend=backend, source=source, kind=kind
+        )
+        if not plan.shortfall:
+            break
+        kind = plan.kind
     if plan.shortfall and not dry:
         raise UserError(plan.shortfall)
     plan, batches = open_batches(dataclasses.replace(plan, pace=pace), opener, done)
@@ -114,6 +125,21 @@ def _sized(given: rule.Choices, work: float, opener: Opener) -> tuple[rule.Budge
     chosen = _settings_that_are_implied(config, given) | given
     budget = rule.Budget(work, *_measure_text(config, chosen.get("tokenizer"), opener))
     return budget, rule.sizes(budget, chosen)
+
+
+def _ways_to_fine_tune(source: ModelSource, given: rule.Choices, work: float) -> list[rule.Choices]:
+    """Changes to the settings, each of which needs less memory than the one before."""
+    ways: list[rule.Choices] = [{}, {"recompute": "block"}]
+    if not (given.keys() & {"lora_rank", "freeze", "optimizer", "lr"} or source.lora):
+        few_tokens = duration.work_of_a_step(source.config, TrainConfig(), 256, _TOKENS_FOR_ALL)
+        adapted = [way | {"lora_rank": min(USUAL_RANK, source.config.n_embd)} for way in ways]
+        is_better = source.grids or (work < few_tokens and not source.settings)
+        ways = adapted if is_better else ways + adapted
+    is_partial = source.lora or any((given | ways[-1]).get(x) for x in ("lora_rank", "freeze"))
+    if is_partial and not source.grids:
+        ways.append(ways[-1] | {"frozen_dtype": "int8"})
+    ways.append(ways[-1] | {"batch_size": 1})
+    return [{name: x for name, x in way.items() if name not in given} for way in ways]
 
 
 def _has_its_kind_of_data(config: TrainConfig, source: ModelSource, opener: Opener) -> bool:

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from gpt2._data.batch import IGNORED, Batch
 from gpt2._data.chat.batches import (
-    STEP_TOKENS,
     ExampleBatches,
     Examples,
     PairBatches,
@@ -25,11 +24,13 @@ from gpt2._data.chat.batches import (
 from gpt2._data.chat.chat_format import with_fixed_template
 from gpt2._data.chat.conversations import Form
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader
-from gpt2._data.chat.record_files import DataKind, first_record, kind_of
+from gpt2._data.chat.record_files import LABEL, DataKind, first_record, kind_of, labels_in
 from gpt2._data.source import BatchPlan, BatchSource
 from gpt2._data.tokens.batches import TokenBatches
 from gpt2._data.tokens.opener import Opener
+from gpt2._evals import perplexity
 from gpt2._evals.perplexity import ByteCounter, bits_per_byte
+from gpt2._formats.conventions import LABELS
 from gpt2._formats.metrics import Record
 from gpt2._formats.sources import ModelSource
 from gpt2._formats.upgrades import with_held_out_examples
@@ -61,6 +62,8 @@ class OnText:
     sides = 1  # how many sequences of `seq_len` tokens a row has room for
     question: Sequence[int] = ()  # the tokens that samples answer; with none they write freely
     short_answers: Sequence[Example] = ()  # the validation examples for exact match
+    labels: Sequence[str] = ()  # the only answers of a classifier
+    row_growth = 1  # see `Additions`
 
     def __init__(self, tokenizer: Tokenizer, seq_len: int) -> None:
         self.tokenizer, self.seq_len = tokenizer, seq_len
@@ -105,9 +108,10 @@ class OnExamples(OnText):
 
     examples: Examples
 
-    def __init__(self, examples: Examples) -> None:
+    def __init__(self, examples: Examples, labels: Sequence[str] = ()) -> None:
         super().__init__(examples.tokenizer, examples.seq_len)
-        self.examples = examples
+        self.examples, self.labels = examples, labels
+        self.row_growth = max(examples.row_growth, self.sides)
         shown = (examples.validation or examples.inputs[0].training)[0]
         self.question = shown.ids[: shown.answer_start].tolist()
         some = examples.validation[:MOST_HELD_OUT]
@@ -132,7 +136,9 @@ class OnExamples(OnText):
         )
 
     def recipe(self, source: ModelSource) -> Recipe:
-        rows = min(source.recipe.batch_size, STEP_TOKENS // (self.sides * self.seq_len))
+        rows = min(
+            source.recipe.batch_size, self.examples.step_tokens // (self.sides * self.seq_len)
+        )
         return dataclasses.replace(source.recipe, batch_size=max(rows, 1))
 
     def some_tokens(self, config: TrainConfig, opener: Opener) -> NDArray[Any]:
@@ -169,15 +175,17 @@ class OnPairs(OnExamples):
     def validate(
         self, model: Model, network: Transformer, batches: list[Batch], stops: Callable[[], bool]
     ) -> Record:
-        """DPO's loss, and the share of the pairs whose margin is above 0."""
+        """DPO's loss, and the pairs' margins: their mean, and the share above 0."""
         wanted = itertools.takewhile(lambda _: not stops(), batches)
         numbers_P, preferences_P = score_pairs(model, network, wanted)
         margins_P, count = preferences_P - self.preferences.references[numbers_P], len(numbers_P)
         return {
             "val_loss": float(self.preferences.losses(margins_P).sum() / max(count, 1)),
             "val_tokens": summed_over_copies(model, sum(batch.scored_tokens for batch in batches)),
-            "val_accuracy": float((margins_P > 0).sum() / max(count, 1)),
+            "val_accuracy": perplexity.share_above_zero(margins_P),
             "val_pairs": count,
+            "val_margin": float(margins_P.sum() / max(count, 1)),
+            "val_margin_stderr": float(margins_P.std(ddof=1) / count**0.5) if count > 1 else 0.0,
         }
 
     def describe_loss(self, vocab_size: int) -> list[str]:
@@ -196,7 +204,9 @@ def kind_of_run(config: TrainConfig, opener: Opener) -> DataKind:
     return kind_of(config.data, opener)
 
 
-def read_kind(config: TrainConfig, opener: Opener, text: OnText, model: ModelConfig) -> OnText:
+def read_kind(
+    config: TrainConfig, opener: Opener, text: OnText, model: ModelConfig, source: ModelSource
+) -> OnText:
     """The run's kind, which may be `text`. Examples are read now, since they decide defaults."""
     name, saved = kind_of_run(config, opener), opener.saved
     if name == "text":
@@ -204,5 +214,13 @@ def read_kind(config: TrainConfig, opener: Opener, text: OnText, model: ModelCon
     tokenizer, are_pairs = with_fixed_template(text.tokenizer), name == "pairs"
     saved = saved and with_held_out_examples(saved, opener, config, tokenizer)
     sizes = model.vocab_size, model.context, config.seq_len
-    examples = read_examples(ExampleReader(opener, tokenizer, are_pairs, *sizes), config, saved)
-    return OnPairs(examples, config.dpo_beta) if are_pairs else OnExamples(examples)
+    reader = ExampleReader(opener, tokenizer, are_pairs, *sizes)
+    examples = read_examples(reader, config, saved, source.trained_length)
+    if are_pairs:
+        return OnPairs(examples, config.dpo_beta)
+    labels = earlier = source.generation_config.get(LABELS, [])
+    if saved is None:
+        has_labels = source.weights and (config.completion_field or "").casefold() == LABEL
+        labels = labels_in(config.data, opener) if has_labels else []
+    # More rows for a classifier may lack some of its labels.
+    return OnExamples(examples, sorted({*labels, *earlier}) if {*labels} & {*earlier} else labels)

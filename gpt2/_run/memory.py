@@ -15,7 +15,7 @@ from gpt2._formats import peft
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.decoder import Decoder
 from gpt2._model.layer_setup import Additions
-from gpt2._model.lora import Lora
+from gpt2._model.lora import USUAL_RANK, Lora
 from gpt2._parallel.drivers import model_for, step_for
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._ranks.mesh import Mesh, divisors
@@ -25,7 +25,6 @@ from gpt2._train.step import StepShape
 from gpt2.config import TrainConfig
 
 _RESERVE_BYTES = 400_000_000  # for BLAS's workspaces, loaded kernels, graphs and kernels' scratch
-_ADVISED_RANK = 8
 _RESERVE_SHARE = 0.02  # for the allocator's rounding
 # PyTorch's attention takes 12 arrays the size of the residual stream for one backward. The first
 # step and the graph each keep a set.
@@ -152,12 +151,12 @@ class MemoryPlanner:
         if dataclasses.replace(self, rows=1).largest_batch([1], "block", budget):
             return "The token ids of one step take too much of it: lower --total-batch-size"
         if self.is_pretrained and not self.config.lora_rank:
-            config = dataclasses.replace(self.config, lora_rank=_ADVISED_RANK, optimizer="adamw")
-            lora = Lora(_ADVISED_RANK, _ADVISED_RANK, peft.parts_named(["all"], self.model))
+            config = dataclasses.replace(self.config, lora_rank=USUAL_RANK, optimizer="adamw")
+            lora = Lora(USUAL_RANK, USUAL_RANK, peft.parts_named([], self.model))
             additions = dataclasses.replace(self.additions, lora=lora)
             adapted = dataclasses.replace(self, config=config, additions=additions)
             flags = adapted._fitting_flags(rows, recompute, budget)
-            advice = f"LoRA needs less: --lora-rank {_ADVISED_RANK} --lora-targets all"
+            advice = f"LoRA needs less: --lora-rank {USUAL_RANK}"
             if flags:
                 return f"{advice} {flags} fits"
             return f"{advice}. {adapted.remedy(rows, recompute, budget)}"

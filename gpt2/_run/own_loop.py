@@ -1,20 +1,24 @@
-"""What `Trainer` needs for a loop of your own: checks of your arrays, and sampling."""
+"""What `Trainer` needs for a loop of your own: checks of your arrays, chats, and sampling."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import IGNORED, Batch
+from gpt2._data.chat.answers import AnswerFinder
+from gpt2._data.chat.conversations import conversation_of
+from gpt2._data.chat.example_files import Example
+from gpt2._data.chat.packing import PackedRows, batch_of, row_length_for
 from gpt2._inference.generation import Prompt
 from gpt2._inference.loaded_model import Writer
 from gpt2._model.spec import Spec
 from gpt2._run.layout import MAX_STEP_TOKENS
 from gpt2._run.plan import RunPlan
 from gpt2.config import SampleConfig
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 
 def _as_array(values: ArrayLike, name: str) -> NDArray[Any]:
@@ -24,7 +28,7 @@ def _as_array(values: ArrayLike, name: str) -> NDArray[Any]:
         raise UserError(f"{name} must be an array on the host, with rows of one length") from error
 
 
-def checked_ids(ids: ArrayLike, name: str, plan: RunPlan) -> NDArray[Any]:
+def checked_ids(ids: Any, name: str, plan: RunPlan) -> NDArray[Any]:
     """A matrix of token ids that the model has embeddings for."""
     array, vocab_size = _as_array(ids, name), plan.architecture.vocab_size
     if array.ndim != 2 or not array.size:
@@ -62,7 +66,7 @@ def checked_batch(
     if weights is not None:
         numbers = _as_array(weights, "weights")
         fits = numbers.shape in (shape, shape[:1], (len(ids), 1))
-        if not (fits and numbers.dtype.kind in "biuf" and np.isfinite(numbers).all()):
+        if not (fits and _are_finite(numbers)):
             raise UserError(
                 f"weights must hold a finite number for each target, in the shape {shape}, or for "
                 f"each row, in the shape {shape[:1]}"
@@ -70,6 +74,52 @@ def checked_batch(
         weights_BT = np.broadcast_to(numbers.reshape(len(ids), -1), shape)
         batch = dataclasses.replace(batch, weights_BT=weights_BT)
     return batch
+
+
+def are_chats(rows: Any) -> bool:
+    """Whether this is a list of chats, each of which is a list of messages."""
+    first = rows[0] if isinstance(rows, list | tuple) and rows else None
+    return isinstance(first, list | tuple) and any(isinstance(x, Mapping) for x in first[:1])
+
+
+def packed_chats(
+    chats: Any, weights: ArrayLike | None, writer: Writer, least_length: int, cut: Container[str]
+) -> Batch:
+    """Rows that hold each chat's answers after their prompts. `pairs_BT` numbers the chats from 1.
+
+    An answer that was `cut` at `max_tokens` has no end token, since the model wrote none.
+    """
+    examples, chat_format = [], writer.chat_format
+    for number, chat in enumerate(chats, 1):
+        with explained(f"in chat {number}, "):
+            if not (conversation := conversation_of(chat)).answers:
+                raise UserError("the assistant has no answer to learn")
+            exchanges = list(AnswerFinder(chat_format, conversation).exchanges())
+            for exchange in exchanges:
+                asked, answer = chat_format.encode_exchange(*exchange)
+                is_cut = exchange is exchanges[-1] and conversation.messages[-1]["content"] in cut
+                ids, start = np.array(asked + answer[: -1 if is_cut else None]), len(asked)
+                if writer.chat_prompt(ids[:-1].tolist()) is None:
+                    raise UserError(
+                        f"there are {len(ids):,} tokens, and the model sees {writer.window:,}: "
+                        "raise seq_len, or shorten the chat"
+                    )
+                is_scored, last = np.arange(len(ids)) >= start, slice(start, len(ids))
+                examples.append(Example(ids, is_scored, start, last, "", number=number))
+    longest = max(example.length for example in examples)
+    length = least_length if longest <= least_length else row_length_for(examples, writer.window)
+    packed = PackedRows(examples, length, seed=0)
+    batch = batch_of(packed.rows(0, len(packed)))
+    if weights is None:
+        return batch
+    numbers = _as_array(weights, "weights")
+    if not (numbers.shape == (len(chats),) and _are_finite(numbers)):
+        raise UserError(f"weights must hold a finite number for each of the {len(chats)} chats")
+    return dataclasses.replace(batch, weights_BT=np.append(0, numbers)[batch.pairs_BT])
+
+
+def _are_finite(numbers: NDArray[Any]) -> bool:
+    return numbers.dtype.kind in "biuf" and bool(np.isfinite(numbers).all())
 
 
 def checked_weights(weights: Mapping[str, ArrayLike], trained: list[Spec]) -> dict[str, Any]:
@@ -94,15 +144,22 @@ def own_share(batch: Batch, plan: RunPlan) -> Batch:
 def continuations(
     writer: Writer, prompts: Sequence[Any], config: SampleConfig, first_number: int, plan: RunPlan
 ) -> list[Any]:
-    """`num_samples` for each prompt in turn: texts for texts, and lists of ids for ids."""
-    are_texts = all(isinstance(prompt, str) for prompt in prompts)
-    if config.stop and not are_texts:
+    """`num_samples` for each prompt in turn: an `Answer` for a text or a chat, and ids for ids."""
+    are_ids = not (are_chats(prompts) or all(isinstance(prompt, str) for prompt in prompts))
+    if config.stop and are_ids:
         raise UserError("stop is for prompts that are texts")
-    if are_texts:
-        asked = list(map(writer.plain_prompt, prompts))
-    else:
+    if are_ids:
         asked = [Prompt(checked_ids([ids], "a prompt", plan)[0].tolist()) for ids in prompts]
+    elif are_chats(prompts):
+        asked = [_prompt_of(chat, writer) for chat in prompts]
+    else:
+        asked = list(map(writer.plain_prompt, prompts))
     numbered = dict(enumerate((x for x in asked for _ in range(config.num_samples)), first_number))
-    if are_texts:
-        return [answer.text for answer in writer.answers(numbered, config)]
-    return writer.continued_ids(numbered, config)
+    return list((writer.continued_ids if are_ids else writer.answers)(numbered, config))
+
+
+def _prompt_of(chat: Any, writer: Writer) -> Prompt:
+    ids = writer.chat_format.prompt_ids(conversation_of(chat).messages)
+    if (prompt := writer.chat_prompt(ids)) is None:
+        raise UserError(f"a chat has {len(ids):,} tokens, and the model sees {writer.window:,}")
+    return prompt

@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import gigabytes
 from gpt2._data.chat.batches import Examples
-from gpt2._data.chat.record_files import use_columns_of_run
+from gpt2._data.chat.record_files import use_columns_of_run, use_label_column
 from gpt2._data.source import BatchPlan, BatchSource, Piece
 from gpt2._data.tokens.new_tokenizer import make_for_run
 from gpt2._data.tokens.opener import Opener, anchored
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.checkpoint import Base, Checkpoint
+from gpt2._formats.conventions import LABELS
 from gpt2._formats.sources import ModelSource, open_model
 from gpt2._model.architecture import ARCHITECTURES, INITIALISATION, ModelConfig
 from gpt2._model.layer_setup import Additions
@@ -243,6 +244,7 @@ def plan_run(
     dry: bool = False,
     backend: Backend | None = None,  # if it has been chosen already
     source: ModelSource | None = None,  # if it has been opened already
+    kind: OnText | None = None,  # if the data has been read already
 ) -> RunPlan:
     """Decide everything. A `checkpoint` takes the place of the config's model and tokenizer.
 
@@ -251,7 +253,7 @@ def plan_run(
     """
     world, saved = world or World(), checkpoint.manifest if checkpoint else None
     source = source or source_of(config, checkpoint)
-    if opener is not None and saved is None and source.settings:
+    if opener is not None and saved is None and source.weights:
         config = with_data_of_run(config, source, opener)
     config = _with_recipe(config, source.recipe)
 
@@ -268,11 +270,14 @@ def plan_run(
     check_freezing(config, architecture)
 
     # The kind of training, and the defaults that it brings.
-    kind = OnText(tokenizer, _seq_len(config, source, architecture))
-    if opener is not None:
-        kind = read_kind(config, opener, kind, architecture)
+    if kind is None:
+        kind = OnText(tokenizer, _seq_len(config, source, architecture))
+        if opener is not None:
+            kind = read_kind(config, opener, kind, architecture, source)
     config = kind.with_defaults(config)
-    source = dataclasses.replace(source, recipe=kind.recipe(source))
+    answering = {key: value for key, value in source.generation_config.items() if key != LABELS}
+    answering |= {LABELS: list(kind.labels)} if kind.labels else {}
+    source = dataclasses.replace(source, recipe=kind.recipe(source), generation_config=answering)
 
     # What is trained.
     lora = saved.lora if saved else lora_for(config, architecture, source)
@@ -285,7 +290,11 @@ def plan_run(
     if saved is None and lora is not None and lora == source.lora and not config.frozen_dtype:
         config = dataclasses.replace(config, frozen_dtype=source.settings.get("frozen_dtype"))
     in_attention = config.dropout if config.attention_dropout is None else config.attention_dropout
-    additions = Additions(config.dropout, in_attention, lora, kind.sides > 1, config.frozen_dtype)
+    resumes = saved is not None or (source.lora is not None and source.lora == lora)
+    grids = source.frozen_grids(resumes) if config.lora_rank or config.freeze else {}
+    additions = Additions(
+        config.dropout, in_attention, lora, kind.row_growth, config.frozen_dtype, grids
+    )
 
     # The ranks and their kernels.
     mesh = layout.mesh_for(config, architecture, world, dry)
@@ -324,7 +333,7 @@ def plan_run(
         held_out=held_out,
         additions=planner.additions,
         kind=kind,
-        resumes=saved is not None or (source.lora is not None and source.lora == lora),
+        resumes=resumes,
         backend=backend,
         mesh=mesh,
         planner=planner,
@@ -335,10 +344,11 @@ def plan_run(
 
 
 def with_data_of_run(config: TrainConfig, source: ModelSource, opener: Opener) -> TrainConfig:
-    """A run that starts from another reads its data as that did, and by default the same data."""
-    if config.data:
+    """A trained model reads its data as its run did, and by default the same data."""
+    if config.data or not source.settings:
         opener.config = config
-        use_columns_of_run(opener, source.settings, config.data)
+        use_columns_of_run(opener, source.columns, config.data)
+        use_label_column(opener, config.data)
         return opener.config
     if not (source.data.is_known or source.settings["data"]):
         raise UserError(f"{config.model} was trained by a loop of your own: pass --data")

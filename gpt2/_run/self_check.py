@@ -61,6 +61,7 @@ class _Subject:
     optimizer: dict[str, Any]  # the settings that decide which kernels update the weights
     shape: StepShape
     is_packed: bool
+    has_weights: bool
     sample_window: int
     ranks: tuple[int, int]  # data-parallel and tensor-parallel
 
@@ -148,10 +149,13 @@ def _subject_of(plan: RunPlan) -> _Subject:
         window_pattern="SL" if "L" in model.window_pattern else "S",
         rotary_pattern="".join(sorted(set(model.rotary_pattern))),
     )
+    # The check's random weights lie on no file's grid.
+    grids = {name: x._replace(is_exact=False) for name, x in plan.additions.grids.items()}
     return _Subject(
+        has_weights=plan.kind.preferences is not None,
         model=small,
         vocab_size=math.ceil(model.vocab_size / mesh.tensor.size),
-        additions=dataclasses.replace(plan.additions, lora=lora),
+        additions=dataclasses.replace(plan.additions, lora=lora, grids=grids),
         optimizer=optimizer,
         shape=shape,
         is_packed=plan.examples is not None,
@@ -247,7 +251,7 @@ def _exercise(
     before = list(map(backend.kernels.download, watched))
     for number in (1, 2):
         batch = _batch(subject, shape, seed=number)
-        if additions.shares_prompts:  # DPO's targets have weights
+        if subject.has_weights:  # DPO's targets have weights
             weights_BT = np.random.default_rng(number).uniform(-0.5, 1, batch.targets_BT.shape)
             batch = dataclasses.replace(batch, weights_BT=weights_BT)
         step.run(batch.with_dropout(0, number, 0) if additions.has_dropout else batch, lr=1e-3)
@@ -271,7 +275,7 @@ def _batch(subject: _Subject, shape: StepShape, seed: int) -> Batch:
     lengths_B1 = (T // (2 + np.arange(B) % 3) + 2)[:, None]
     positions_BT = np.arange(T) % lengths_B1
     is_scored_BT = (positions_BT >= lengths_B1 // 2) | (np.arange(T) == T - 1)
-    if subject.additions.shares_prompts:  # the last quarter is a second answer
+    if subject.additions.row_growth > 1:  # the last quarter is a second answer
         is_second_BT = (positions_BT >= lengths_B1 * 3 // 4) & (lengths_B1 >= 4)
         positions_BT = positions_BT - is_second_BT * (lengths_B1 // 4)
     return Batch(batch.inputs_BT, np.where(is_scored_BT, batch.targets_BT, IGNORED), positions_BT)
@@ -286,7 +290,7 @@ def _score_at_full_vocabulary(subject: _Subject, backend: Backend) -> None:
 
     logits_NV = rng.normal(0, 4, (N, V + vocabulary_padding(V)))
     targets_N, losses_N = array(np.array([0, IGNORED, V // 2, V - 1]), "int32"), array(np.zeros(N))
-    weights_N = array(np.array([0.5, 1, -2, 0])) if subject.additions.shares_prompts else None
+    weights_N = array(np.array([0.5, 1, -2, 0])) if subject.has_weights else None
     for_training = dict(loss_scale_1=array(np.ones(1)), weights_N=weights_N)
     for dtype, options in (("float32", {}), (backend.dtype, for_training)):
         arguments = losses_N, array(logits_NV, dtype), targets_N

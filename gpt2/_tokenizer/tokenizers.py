@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -129,12 +129,16 @@ class ByteTokenizer:
 
 
 class FileTokenizer:
-    """A tokenizer whose files are in a folder, on Hugging Face, or already in `files`.
+    """A tokenizer whose files are in a folder, on Hugging Face, or come from `files`.
 
     It loads on first use, so training on token files without samples needs no network.
     """
 
-    def __init__(self, source: Path | str, files: Mapping[str, bytes] | None = None) -> None:
+    def __init__(
+        self,
+        source: Path | str,
+        files: Mapping[str, bytes] | Callable[[], Mapping[str, bytes]] | None = None,
+    ) -> None:
         self.name = "gpt2" if source in hub.OPENAI_MODELS.values() else None
         self.source, self._files = source, files
 
@@ -145,6 +149,8 @@ class FileTokenizer:
         return f"the one in {self.source}"
 
     def files(self) -> Mapping[str, bytes]:
+        if callable(self._files):
+            self._files = self._files()
         if self._files is None and self.name:  # OpenAI's other files add nothing to these two
             self._files = {n: read_small(hub.fetch(self.source, n)) for n in (VOCAB, MERGES)}
         if self._files is None:

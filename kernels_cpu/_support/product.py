@@ -11,7 +11,6 @@ import math
 
 import numpy as np
 
-from gpt2._formats.tensor_file import numpy_type
 from kernels_cpu._support.activations import gelu_and_slope
 from kernels_cpu._support.compiler import inlined
 from kernels_cpu._support.panels import (
@@ -35,6 +34,7 @@ from kernels_cpu._support.threads import (
 )
 from kernels_cpu._support.vectors import LANES, full, load, load_whole, rounded, store
 from kernels_cpu._tiles.tile import SIDE
+from kernels_ref._support.blocks import numpy_type
 
 # The epilogues, in terms of x = scale * a @ b, and of `other`, which has the shape of `out`.
 PLAIN = 0  # out = x + bias + beta * other

@@ -262,7 +262,7 @@ def _let_the_helpers_fall_asleep() -> None:
 
 @functools.cache
 def _is_bfloat16(dtype: Any) -> bool:
-    return np.dtype(dtype).name == "bfloat16"
+    return str(np.dtype(dtype)) == "bfloat16"
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernels_cpu
-from gpt2._model.narrow_matrix import narrowed
+from gpt2._model.narrow_matrix import Grid, narrowed
 from gpt2.config import TrainConfig
 from gpt2.trainer import Trainer
 from kernels_cpu import _tiles
@@ -146,7 +146,7 @@ def test_the_epilogues_of_gelu_follow_each_part(integers):
 @pytest.mark.usefixtures("in_small_parts")
 @pytest.mark.parametrize("is_backward", [False, True])
 def test_an_int8_matrix_is_rounded_straight_from_its_codes(integers, is_backward):
-    words, groups = narrowed(_normal(550, 590), 8)
+    words, groups, _ = narrowed(_normal(550, 590), Grid(8))
     kernels_cpu.widen(wide := np.empty((550, 590), np.float32), words, groups, bits=8)
     codes = words.view(np.int8)[:, :590]
     codes, wide = (codes.T, wide.T) if is_backward else (codes, wide)

@@ -133,7 +133,7 @@ def subtract_row(draw, N, C):
     return dict(out_NC=blank(N, C), x_NC=draw.wide(N, C) + row, row_C=row)
 
 
-def widen(draw, N, C, bits, F=None):
+def widen(draw, N, C, bits, F=None, halves=1, offsets=False):
     """With `F`, the matrix has that many rows, of which some are looked up."""
     groups, rows = -(-C // 32), F or N
     words = draw.ids(-(2**31), 2**31, rows, groups * bits)
@@ -142,7 +142,8 @@ def widen(draw, N, C, bits, F=None):
     return dict(
         out_NC=blank(N, C),
         words_FW=words,
-        scales_FP=None if bits == 16 else draw.wide(rows, groups),
+        scales_FP=None if bits == 16 else draw.wide(rows, groups * halves),
+        offsets_FP=draw.wide(rows, groups * halves) if offsets else None,
         bits=bits,
         rows_N=draw.ids(-1, F + 1, N) if F else None,
         mean_row_C=draw.wide(C) if F else None,

@@ -102,9 +102,13 @@ SHAPES = {
     cases.swiglu_forward: [*_GATED, *_GATED_BY_GELU],
     cases.swiglu_backward: [*_GATED, *_GATED_BY_GELU],
     cases.widen: [
-        dict(N=N, C=C, bits=bits, F=F)
-        for bits in (16, 8, 4)
-        for N, C, F in ((1, 5, None), (19, 1023, None), (37, 96, 7))
+        *(
+            dict(N=N, C=C, bits=bits, F=F)
+            for bits in (16, 8, 4)
+            for N, C, F in ((1, 5, None), (19, 1023, None), (37, 96, 7))
+        ),
+        dict(N=19, C=200, bits=5, offsets=True),
+        dict(N=37, C=96, bits=6, F=7, halves=2, offsets=True),
     ],
     cases.gelu_forward: [
         *(dict(N=N, F=F) for N, F in _ROWS),

@@ -3,11 +3,13 @@
 The examples are read before the run is planned, since they decide its defaults.
 """
 
+import bisect
 import dataclasses
 import functools
 import hashlib
 import itertools
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,6 +35,8 @@ log = logging.getLogger(__name__)
 
 
 STEP_TOKENS = 2048  # by default, the most in a batch of several rows
+_LEAST_SHARED = 0.2  # of the tokens: a shorter prefix would save less than its copies cost
+_STEP_EXAMPLES = 8  # by default, where they share a prefix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +47,27 @@ class Examples:
     validation: list[Example]
     are_held_out: bool | list[int]  # whether some were taken from the inputs, as in `DataState`
     seq_len: int
+    prefix: int  # how many tokens all examples start with, if a row holds those only once
     tokenizer: Tokenizer  # from `with_fixed_template`
     pairs: list[Example]  # if they are pairs for DPO: all of them, in the order of their numbers
+
+    @functools.cached_property
+    def lengths(self) -> list[int]:
+        """What each example takes of a row, the shortest first."""
+        training = (example for each in self.inputs for example in each.training)
+        return sorted(example.length - self.prefix for example in (*self.validation, *training))
+
+    @property
+    def step_tokens(self) -> int:
+        """The most in a step, by default."""
+        enough = self.prefix + _STEP_EXAMPLES * sum(self.lengths) // len(self.lengths)
+        return min(enough, STEP_TOKENS) if self.prefix else STEP_TOKENS
+
+    @property
+    def row_growth(self) -> int:
+        """At most how many times as long a row would be, if each example had its own prefix."""
+        count = bisect.bisect(list(itertools.accumulate(self.lengths)), self.seq_len - self.prefix)
+        return 1 + math.ceil((count - 1) * self.prefix / self.seq_len)
 
 
 def _leave_out_validation(found: Input, validation: list[Example]) -> None:
@@ -82,8 +105,20 @@ def hold_out(found: Input, records: bool | list[int]) -> list[Example]:
     return [x for x, mark in zip(examples, marks, strict=True) if mark in held]
 
 
-def read_examples(reader: ExampleReader, config: TrainConfig, saved: DataState | None) -> Examples:
-    """Read all the examples, choose a row length for them, and hold some out for validation."""
+def _prefix_to_share(examples: list[Example], saved: DataState | None) -> int:
+    prefix = 0 if examples[0].rejected else packing.shared_prefix(examples)
+    if saved is not None:
+        return min(prefix, saved.shared_prefix)
+    return prefix * (prefix * len(examples) >= _LEAST_SHARED * sum(x.length for x in examples))
+
+
+def read_examples(
+    reader: ExampleReader, config: TrainConfig, saved: DataState | None, trained_length: int
+) -> Examples:
+    """Read all the examples, choose a row length for them, and hold some out for validation.
+
+    A model that has a `trained_length` gets one long row for a step, if they share a prefix.
+    """
     inputs = [reader.read(patterns) for patterns in inputs_of(config)]
     validation = [example for each in inputs for example in each.validation]
     if config.val_data:
@@ -110,14 +145,19 @@ def read_examples(reader: ExampleReader, config: TrainConfig, saved: DataState |
                 listed[index] = dataclasses.replace(example, number=len(pairs) + 1)
                 pairs.append(listed[index])
 
-    return Examples(
+    examples = Examples(
         inputs=inputs,
         validation=validation,
         pairs=pairs,
         are_held_out=holds_out,
         seq_len=seq_len,
+        prefix=_prefix_to_share(everything, saved) if trained_length else 0,
         tokenizer=reader.tokenizer,
     )
+    if examples.prefix and not (config.seq_len or config.batch_size or config.total_batch_size):
+        longer = min(examples.step_tokens + -examples.step_tokens % 64, trained_length)
+        return dataclasses.replace(examples, seq_len=max(seq_len, longer))
+    return examples
 
 
 _SHOWN_CHARACTERS = 300  # of each part of the example in the report
@@ -131,8 +171,8 @@ class ExampleBatches(BatchSource):
     def __init__(self, plan: BatchPlan, examples: Examples, saved: DataState | None) -> None:
         self.plan, self._examples, self._saved = plan, examples, saved
         self.has_documents = True
-        seed = plan.settings.seed
-        self._inputs = [PackedRows(each.training, plan.seq_len, seed) for each in examples.inputs]
+        layout = plan.seq_len, plan.settings.seed, examples.prefix
+        self._inputs = [PackedRows(each.training, *layout) for each in examples.inputs]
         self._shares = shuffle.whole_shares(plan.settings.data_weights or [1])
         self._training = shuffle.Mix(self._inputs, self._shares)
 
@@ -140,7 +180,8 @@ class ExampleBatches(BatchSource):
         return batch_of(self.plan.rows_of_step(self._training, step))
 
     def _validation_rows(self, is_last: bool) -> NDArray[Any]:
-        plan, packed = self.plan, PackedRows(self._examples.validation, self.plan.seq_len, seed=0)
+        plan = self.plan
+        packed = PackedRows(self._examples.validation, plan.seq_len, 0, self._examples.prefix)
         count = min(max(plan.val_tokens // self._examples.seq_len, 1), len(packed))
         if is_last and len(packed) * plan.seq_len <= plan.whole_val_tokens:
             count = len(packed)
@@ -163,8 +204,11 @@ class ExampleBatches(BatchSource):
         return digest.hexdigest()
 
     def state(self, step: int) -> DataState:
-        are_held_out = self._examples.are_held_out
-        return DataState(examples_sha256=self._sha256, holds_out_examples=are_held_out)
+        return DataState(
+            examples_sha256=self._sha256,
+            holds_out_examples=self._examples.are_held_out,
+            shared_prefix=self._examples.prefix,
+        )
 
     def check(self) -> None:
         if len(set(self.plan.mesh.world.gather(self._sha256))) > 1:

@@ -312,6 +312,10 @@ def conversation_in(record: Mapping[str, Any], form: Form) -> Conversation:
     )
 
 
+def conversation_of(messages: Sequence[Message]) -> Conversation:
+    return conversation_in({"messages": list(messages)}, Form(("messages",)))
+
+
 # Preferences, for DPO: a question with a chosen answer and a rejected one. The forms are those of
 # TRL, LLaMA-Factory, ms-swift and OpenAI.
 

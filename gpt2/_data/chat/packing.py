@@ -20,27 +20,38 @@ def row_length_for(examples: Sequence[Example], most: int) -> int:
     return min(longest + -longest % _SHORTEST_ROW, most)
 
 
+def shared_prefix(examples: Sequence[Example]) -> int:
+    """How many tokens all the examples start with, before any of them has a scored target."""
+    count = min(int(example.is_scored[1:].argmax()) for example in examples)
+    for example in examples:
+        count = int(np.append(example.ids[:count] != examples[0].ids[:count], True).argmax())
+    return count
+
+
 class PackedRows:
     """An endless list of rows, in which each example comes once an epoch.
 
     The longest example is placed first, and each goes to the fullest row that has room for it (best
-    fit decreasing). The rows are then shuffled anew for each epoch.
+    fit decreasing). The rows are then shuffled anew for each epoch. A row holds the first `prefix`
+    tokens of its examples only once, for `_model/shared_prompts.py`.
     """
 
-    def __init__(self, examples: Sequence[Example], seq_len: int, seed: int) -> None:
-        self.examples, self._seq_len, self._seed = examples, seq_len, seed
+    def __init__(
+        self, examples: Sequence[Example], seq_len: int, seed: int, prefix: int = 0
+    ) -> None:
+        self.examples, self._seq_len, self._seed, self._prefix = examples, seq_len, seed, prefix
         self._packed: list[list[Example]] = []
         room: list[tuple[int, int]] = []  # what each row has left and its number, in rising order
         mixed_up = [examples[index] for index in shuffled(0, len(examples), len(examples), seed)]
         for example in sorted(mixed_up, key=lambda example: -example.length):
-            place = bisect.bisect_left(room, (example.length, 0))
+            place = bisect.bisect_left(room, (example.length - prefix, 0))
             if place < len(room):
                 left, row = room.pop(place)
             else:
-                left, row = seq_len, len(self._packed)
+                left, row = seq_len - prefix, len(self._packed)
                 self._packed.append([])
             self._packed[row].append(example)
-            bisect.insort(room, (left - example.length, row))
+            bisect.insort(room, (left - example.length + prefix, row))
 
     def __len__(self) -> int:
         """The rows of an epoch."""
@@ -53,7 +64,8 @@ class PackedRows:
             at = 0
             for example in self.examples_in(number):
                 for side, sign in zip(example.sides, (1, -1), strict=False):
-                    own = np.arange(0 if side is example else example.shared, len(side.ids) - 1)
+                    held = self._prefix if side is example else example.shared
+                    own = np.arange(held if at else 0, len(side.ids) - 1)
                     place, at = slice(at, at + len(own)), at + len(own)
                     inputs_T[place], positions_T[place] = side.ids[own], own
                     targets_T[place] = np.where(side.is_scored, side.ids, IGNORED)[own + 1]

@@ -19,12 +19,15 @@ from gpt2._data.files.records import BadRowError, Record
 from gpt2._data.tokens.corpus import SourceFile
 from gpt2._data.tokens.opener import Opener
 from gpt2._io.background import Progress
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 log = logging.getLogger(__name__)
 
 
 _MOST_BYTES = 10**9  # since examples are held in memory
+
+LABEL = "label"  # the field that makes a classifier
+_MOST_LABELS = 200
 
 DataKind = Literal["text", "examples", "pairs"]  # token ids count as text
 
@@ -116,6 +119,35 @@ def kind_of(patterns: Sequence[str], opener: Opener) -> DataKind:
                 "or --loss-on answers to learn the second"
             )
     return "text"
+
+
+def labels_in(patterns: Sequence[str], opener: Opener) -> list[str]:
+    """The values of the field `LABEL`, if there are few and they repeat. Otherwise none."""
+    counts, form = Counter[str](), Form((LABEL,))
+    for source in files_of(patterns, opener):
+        for where, record in records_in(source, opener, [form]):
+            with explained(f"in {where}, "):
+                counts[conversations.as_text(Fields(record).peek(LABEL), LABEL).strip()] += 1
+            if len(counts) > _MOST_LABELS:
+                return []
+    del counts[""]
+    return sorted(counts) if 2 <= len(counts) <= counts.total() / 2 else []
+
+
+def use_label_column(opener: Opener, patterns: Sequence[str]) -> None:
+    """Take a table of texts and labels as questions and answers, unless flags say otherwise."""
+    config, text = opener.config, opener.config.prompt_field or "text"
+    if config.completion_field or config.loss_on == "all" or opener.how.is_field_named:
+        return
+    forms = [*PAIR_FORMS, *conversations.forms_for(config)]
+    _, record = first_record(patterns, opener, [table := Form((text, LABEL)), *forms])
+    is_value = not isinstance(Fields(record).peek(LABEL), list | dict)
+    if is_value and conversations.form_of(record, [*forms, table]) == table:
+        with explained(after=". --text-field text reads the texts alone"):
+            if labels_in(patterns, opener):
+                opener.config = dataclasses.replace(
+                    config, prompt_field=text, completion_field=LABEL
+                )
 
 
 def use_columns_of_run(opener: Opener, settings: dict[str, Any], patterns: Sequence[str]) -> None:

@@ -100,4 +100,15 @@ class BestSoFar:
             text = f"{kept['exact_match']:.1%} after step {kept['step']:,}"
             if first["step"] == 0 and "exact_match" in first:
                 text = f"{first['exact_match']:.1%} before training, and {text}"
-            log.info("Exact match on %d held-out examples: %s.", kept["val_examples"], text)
+            name = "Accuracy" if self._run.plan.kind.labels else "Exact match"
+            log.info("%s on %d held-out examples: %s.", name, kept["val_examples"], text)
+        if "val_margin" in kept:
+            margin, error, pairs = kept["val_margin"], kept["val_margin_stderr"], kept["val_pairs"]
+            # That factor is near Student's t for 95%.
+            is_clear = pairs >= 5 and abs(margin) > (2 + 4 / pairs) * error
+            log.info(
+                "On %d held-out pairs, the chosen answers have gained %.3f +- %.3f nats on the "
+                "rejected ones, which %s.", pairs, margin, error,
+                "is more than chance" if is_clear else "may be chance: more pairs or a higher "
+                "--lr would tell",
+            )  # fmt: skip

@@ -3,9 +3,11 @@
 import dataclasses
 import itertools
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 
+from gpt2._data.chat.example_files import Example
 from gpt2._data.source import BatchSource
 from gpt2._data.tokens.opener import Opener
 from gpt2._evals import hellaswag, perplexity
@@ -22,6 +24,8 @@ from gpt2.errors import DivergedError, explained
 from gpt2.monitor import Monitor
 
 log = logging.getLogger(__name__)
+
+_CLASSIFIED_AT_ONCE = 16
 
 
 def load_hellaswag(plan: RunPlan, opener: Opener) -> list[hellaswag.Example]:
@@ -95,16 +99,27 @@ class Evaluator:
             usual = self._figures(is_last=False) or record
             record |= {"usual_val_loss": usual["val_loss"], "usual_val_tokens": usual["val_tokens"]}
         if step == 0 and "val_accuracy" in record:  # DPO's margins are 0 then, but for rounding
-            record["val_accuracy"] = 0.0
+            record["val_accuracy"] = 0.5
         if self._examples and step > 0:
             scorer = Scorer(run.model, run.plan.trained_length, should_stop=self._is_interrupted)
             record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
         if answers := run.plan.kind.short_answers:
-            sizes = run.plan.trained_length, run.plan.planner.scored_tokens
-            scorer = Scorer(run.model, *sizes, should_stop=self._is_interrupted)
-            record["exact_match"] = perplexity.share_of_exact_answers(scorer, answers)
-            record["val_examples"] = len(answers)
+            record |= {"exact_match": self._share_right(answers), "val_examples": len(answers)}
         return None if run.world.any(self._monitor._is_urgent()) else record
+
+    def _share_right(self, examples: Sequence[Example]) -> float:
+        model, plan = self._run.model, self._run.plan
+        if not plan.kind.labels:
+            sizes = plan.trained_length, plan.planner.scored_tokens
+            scorer = Scorer(model, *sizes, should_stop=self._is_interrupted)
+            return perplexity.share_of_exact_answers(scorer, examples)
+        writer = Writer(model, plan.tokenizer, plan.source, plan.trained_length)
+        prompts = [Prompt(x.ids[: x.last_answer.start].tolist(), is_chat=True) for x in examples]
+        answers = writer.answers(dict(enumerate(prompts)), SampleConfig(), _CLASSIFIED_AT_ONCE)
+        written = itertools.takewhile(lambda _: not self._is_interrupted(), answers)
+        expected = (plan.tokenizer.decode(x.ids[x.last_answer][:-1].tolist()) for x in examples)
+        pairs = zip(written, expected, strict=False)
+        return sum(answer.text == label.strip() for answer, label in pairs) / len(examples)
 
     def validate(self, is_new: bool = False) -> Record | None:
         """Validate, and return the record unless a signal stops it. `is_new` marks other data."""

@@ -1,6 +1,7 @@
 """A plan in words: a few lines for the start of a run, and all of it for `--dry-run`."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -52,6 +53,7 @@ def first_screen(plan: RunPlan, data: str, steps_done: int) -> list[str]:
     return [
         f"{_describe_model(plan)[0]}; {sizes}",
         *_labelled("data", data.split("\n")),
+        *_describe_labels(plan),
         line("tokenizer", plan.tokenizer.description),
         line("kernels", _kernels_in_short(plan.backend)),
         *_describe_ranks(plan),
@@ -60,6 +62,13 @@ def first_screen(plan: RunPlan, data: str, steps_done: int) -> list[str]:
         line("loss", "; ".join(plan.kind.describe_loss(model.vocab_size))),
         *_labelled("note", plan.news),
     ]
+
+
+def _describe_labels(plan: RunPlan) -> list[str]:
+    if not (labels := plan.kind.labels):
+        return []
+    named = textwrap.shorten(", ".join(labels), 200)
+    return [line("classifier", f"it will answer with one of {len(labels)} labels: {named}")]
 
 
 def _kernels_in_short(backend: Backend) -> str:
@@ -88,6 +97,7 @@ def describe_plan(plan: RunPlan) -> list[str]:
         lines.append(line("", f"on {backend.device}"))
     return [
         *lines,
+        *_describe_labels(plan),
         *_describe_ranks(plan),
         *_describe_trained(plan),
         *_describe_tuning(plan),
@@ -151,6 +161,8 @@ def _describe_trained(plan: RunPlan) -> list[str]:
         if lora.tokens:
             text += f", and the rows of {counted(len(lora.tokens), 'token')}"
     stored = f", in {settings.frozen_dtype}" if settings.frozen_dtype else ""
+    if plan.additions.grids and not stored:
+        stored = ", as the file has them"
     return [line("trained", f"{text}; the others are frozen{stored}")]
 
 

@@ -17,6 +17,7 @@ import torch
 from gpt2 import export
 from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._formats import gguf_tokenizer
+from gpt2._tokenizer.tokenizers import encode_prompt
 from gpt2.chatting import Chat
 from gpt2.config import SampleConfig
 from gpt2.tokenizing import make_tokenizer
@@ -55,6 +56,13 @@ MODELS = {
     "mistral": _LLAMA | dict(sliding_window=30),
     "smollm3": _LLAMA | dict(n_layer=5, rotary_pattern="RRRN"),
     "smollm3 with YaRN": _LLAMA | _YARN | dict(n_layer=4, rotary_pattern="RRRN"),
+    "granite": _LLAMA
+    | dict(
+        embedding_multiplier=3,
+        attention_multiplier=0.125,
+        residual_multiplier=0.3,
+        logits_scaling=2,
+    ),
     "gemma3": _GEMMA | _LINEAR | dict(n_layer=7, window_pattern="SSSSSL", head_size=256),
     "gemma3 with other layers": _GEMMA | dict(n_layer=3, window_pattern="SL", query_scalar=40),
     "gemma3 with no window": _GEMMA | dict(sliding_window=None),
@@ -206,10 +214,8 @@ def test_llama_cpp_gives_our_probabilities(name):
 
 @pytest.mark.slow
 @_needs_llama_cpp
-@pytest.mark.parametrize(
-    ("steps", "name"), gguf_tokenizer._SPLITTINGS.items(), ids=lambda x: str(x)[:9]
-)
-def test_llama_cpp_gives_our_ids(steps, name):
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "qwen2", "llama-bpe", "dbrx", "tekken"])
+def test_llama_cpp_gives_our_ids(name):
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
     known = {
@@ -224,14 +230,18 @@ def test_llama_cpp_gives_our_ids(steps, name):
     trainer = trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=special)
     made.train_from_iterator([_TEXT[i : i + 3] for i in range(len(_TEXT))], trainer)
     made.pre_tokenizer = pre_tokenizers.Sequence(
-        [known.get(step) or pre_tokenizers.Split(Regex(step), "isolated") for step in steps]
+        [
+            known.get(step) or pre_tokenizers.Split(Regex(step), "isolated")
+            for step in gguf_tokenizer._SPLITTINGS[name]
+        ]
     )
     made.save("tokenizer.json")
     _saved(dict(vocab_size=400), "tokenizer.json")
     assert _export() == 0
     with _llama_cpp() as post:
         theirs = post("tokenize", content=f"{_TEXT}<|im_end|>", add_special=True)["tokens"]
-    assert theirs == open_tokenizer("tokenizer.json").encode(f"{_TEXT}<|im_end|>").tolist()
+    for ours in (open_tokenizer("tokenizer.json"), open_model("model.gguf").tokenizer):
+        assert theirs == ours.encode(f"{_TEXT}<|im_end|>").tolist()
 
 
 @pytest.mark.slow
@@ -255,6 +265,11 @@ def test_llama_cpp_gives_the_ids_of_a_tokenizer_like_llama_2s(legacy, start):
             text = post("apply-template", messages=messages)["prompt"]
             expected = ChatFormat(ours).prompt_ids(messages)
         assert post("tokenize", content=text, add_special=True)["tokens"] == expected
+    read_back = open_model("model.gguf").tokenizer
+    if start is None:
+        assert encode_prompt(read_back, _TEXT) == expected
+    else:
+        assert ChatFormat(read_back).prompt_ids(messages) == expected
 
 
 @pytest.mark.slow
@@ -290,7 +305,9 @@ def test_llama_cpp_writes_our_greedy_answer_under_a_tokenizer_like_gemmas(name):
         ids = post("tokenize", content=prompt, add_special=True)["tokens"]
         reply = post("v1/chat/completions", messages=messages, temperature=0, max_tokens=12)
     assert ids == words.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert ids == ChatFormat(open_model("model.gguf").tokenizer).prompt_ids(messages)
     ours = Chat("./run").reply("the    otter", SampleConfig(temperature=0))
+    assert Chat("model.gguf").reply("the    otter", SampleConfig(temperature=0)) == ours
     assert reply["choices"][0]["message"]["content"] == ours == "blue    kite"
 
 

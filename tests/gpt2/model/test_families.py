@@ -1,4 +1,4 @@
-"""Gemma 3, Mistral and SmolLM3, and the ways of scaling positions, against transformers."""
+"""Gemma 3, Mistral, SmolLM3 and Granite, and scaled positions, against transformers."""
 
 import json
 from pathlib import Path
@@ -37,10 +37,15 @@ _LINEAR = dict(rope_type="linear", factor=4.0, rope_theta=900.0)
 _YARN = dict(rope_type="yarn", factor=4.0, rope_theta=100.0, original_max_position_embeddings=300)
 _GEMMA = dict(head_dim=16, sliding_window=5, layer_types=[_S, _L])
 _GEMMA["rope_parameters"] = {_L: _LINEAR, _S: dict(rope_type="default", rope_theta=30.0)}
+_GRANITE = dict(embedding_multiplier=3.0, attention_multiplier=0.125, residual_multiplier=0.3)
+_GRANITE |= dict(logits_scaling=2.0, rms_norm_eps=0.01)
+_HYBRID = dict(layer_types=["attention"] * 2, num_local_experts=0, num_experts_per_tok=0)
+_HYBRID |= dict(position_embedding_type="rope", shared_intermediate_size=20, mamba_n_heads=2)
 MODELS = {
     "gemma3": ("gemma3_text", _GEMMA | dict(query_pre_attn_scalar=24)),
     "mistral": ("mistral", dict(sliding_window=5, head_dim=16)),
     "smollm3": ("smollm3", dict(no_rope_layers=[1, 0], rope_parameters=_YARN)),
+    "granite": ("granite", _GRANITE | dict(tie_word_embeddings=True)),
     "gemma3 with heads of 256": ("gemma3_text", _GEMMA | dict(head_dim=256, num_key_value_heads=1)),
     "gemma3 as by default": (
         "gemma3_text",
@@ -105,9 +110,38 @@ def test_logits_gradients_and_decoding_match_and_the_export_is_the_same_model(na
 
 
 @pytest.mark.parametrize("kind", [*ON_CPU, ON_TRITON[0], ON_TRITON[-1]])
-@pytest.mark.parametrize("name", machine.slow_but(["gemma3"], list(MODELS)[:4]))
+@pytest.mark.parametrize("name", machine.slow_but(["gemma3"], list(MODELS)[:5]))
 def test_the_fast_kernels_match(kind, name):
     _assert_matches(kind, name)
+
+
+def test_a_dense_hybrid_granite_opens_and_exports_as_a_plain_one():
+    config = transformers.AutoConfig.for_model("granitemoehybrid", **_SIZES | _GRANITE | _HYBRID)
+    theirs, ids = saved_lively(config), torch.tensor(random_rows(2, 11)).long()
+    expected = theirs(ids, use_cache=False).logits.detach()
+    assert_close(
+        logits_of_source(open_model("./theirs"), ids.numpy()), expected, "float32", slack=_DEEP
+    )
+    export("./theirs", "again", tokenizer="none")
+    again = transformers.GraniteForCausalLM.from_pretrained("again")
+    assert_close(again(ids).logits.detach(), expected, "float32", slack=_DEEP)
+
+    update_json("config.json", folder="theirs", num_local_experts=4)
+    with pytest.raises(UserError, match="mixture of experts"):
+        open_model("./theirs")
+    update_json("config.json", folder="theirs", layer_types=["mamba", "attention"])
+    with pytest.raises(UserError, match="Mamba layers"):
+        open_model("./theirs")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_granites_real_weights_give_transformers_logits():
+    source = open_model(name := "ibm-granite/granite-4.0-350m")
+    ids = source.tokenizer.encode("Granite is an igneous rock, with 20% of quartz.")[None]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = theirs(torch.tensor(ids.astype(int)), use_cache=False).logits.detach()
+    assert_close(logits_of_source(source, ids), expected, "float32", slack=_DEEP)
 
 
 def test_gemmas_config_of_transformers_4_means_the_same():
@@ -157,7 +191,7 @@ def _tuned_adapters_match(base_model):
         assert_close(logits_of_source(open_model(name), ids), theirs.detach(), "float32", slack=4)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "mistral", "smollm3"])
+@pytest.mark.parametrize("name", ["gemma3", "mistral", "smollm3", "granite"])
 def test_adapters_go_to_peft_and_back(name):
     _tuned_adapters_match(_their_model(name, vocab_size=257))
 

@@ -12,7 +12,7 @@ import pytest
 
 import kernels_ref
 from gpt2._model import frozen_products
-from gpt2._model.narrow_matrix import narrowed
+from gpt2._model.narrow_matrix import Grid, narrowed
 from gpt2._model.spec import reader_of
 from gpt2._train.optimizer import parameter_groups
 from gpt2.config import TrainConfig
@@ -47,7 +47,7 @@ _DEEP = 4  # a gradient has passed through tens of kernels, each of which rounds
 
 
 def _widened(values, bits):
-    kernels_ref.widen(out := np.empty_like(values), *narrowed(values, bits), bits=bits)
+    kernels_ref.widen(out := np.empty_like(values), *narrowed(values, Grid(bits)), bits=bits)
     return out
 
 

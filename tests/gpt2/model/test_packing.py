@@ -1,5 +1,7 @@
 """A packed batch gives what its examples give one by one."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +10,10 @@ from hypothesis import strategies as st
 
 from gpt2._data.batch import IGNORED
 from gpt2._data.chat.example_files import Example
-from gpt2._data.chat.packing import PackedRows, batch_of
+from gpt2._data.chat.packing import PackedRows, batch_of, shared_prefix
 from tests import machine
 from tests.compare import assert_close
-from tests.gpt2.builders import ON_CPU, ON_NUMPY, ON_TRITON, SMALL, gradients_of, model_on
+from tests.gpt2.builders import MODERN, ON_CPU, ON_NUMPY, ON_TRITON, SMALL, gradients_of, model_on
 from tests.gpt2.peers import small_model, their_gradients
 from tests.internals import Transformer, open_model
 
@@ -58,6 +60,24 @@ def test_the_loss_and_gradients_are_transformers_on_each_example(family, kind):
     np.testing.assert_array_equal(losses > 0, batch.targets_BT.ravel() != IGNORED)
     for name, expected in their_gradients(theirs, source.config).items():
         assert_close(gradients[name], expected, "float32", name, slack=_DEEP)
+
+
+@pytest.mark.parametrize("kind", [ON_NUMPY[0], *ON_CPU, ON_TRITON[-1]])
+@pytest.mark.parametrize("config", [SMALL, MODERN], ids=["gpt2", "qwen3"])
+def test_a_prefix_that_a_row_holds_once_gives_the_same_loss_and_gradients(config, kind):
+    examples = _examples([12, 11, 16, 10, 13, 12, 10])
+    for example in examples:
+        example.ids[:5] = 5, 4, 3, 2, 1
+    assert shared_prefix(examples) == 5
+    whole, shared = (PackedRows(examples, 32, 0, prefix) for prefix in (0, 5))
+    assert (len(whole), len(shared)) == (3, 2)
+    exact = model_on(ON_NUMPY[0].values[0], dataclasses.replace(config, context=32))
+    expected_losses, expected = gradients_of(exact, batch_of(whole.rows(0, 3)))
+    model = model_on(kind, exact.config, row_growth=2)
+    losses, gradients = gradients_of(model, batch_of(shared.rows(0, 2)), "block")
+    assert_close(losses.sum(), expected_losses.sum(), kind[1])
+    for name, gradient in gradients.items():
+        assert_close(gradient, expected[name], kind[1], name, slack=_DEEP)
 
 
 def test_recomputation_takes_packed_rows():

@@ -12,13 +12,17 @@ import pytest
 import torch
 from torch.nn import functional
 
-from gpt2._model.architecture import ModelConfig
+from gpt2._formats.sources import open_model
 from gpt2._model.transformer import specs
+from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 from gpt2.sampling import Sampler
+from gpt2.trainer import Trainer
 from tests import machine, oracle
 from tests.compare import assert_close
 from tests.gpt2.builders import ON_CPU, ON_TRITON, SMALL, lively_weights, random_rows, weights_of
+from tests.gpt2.inference.builders import saved_llama
+from tests.gpt2.peers import their_gradients
 from tests.gpt2.run.test_own_loop import some_targets, trainer_with
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -92,21 +96,58 @@ def test_distillation_has_autograds_gradients(halves, monkeypatch):
         _assert_gradients(student, functional.kl_div(log_q, p, reduction="sum") / 35, weights)
 
 
-def test_grpo_has_autograds_gradients():
-    grpo, rng = example("grpo"), np.random.default_rng(0)
-    config = ModelConfig(n_layer=3, n_head=2, n_embd=24, vocab_size=257, context=19)
-    questions, rewards = ["12+34="] * 8 + ["56+78="] * 8, rng.integers(0, 3, 16).astype(float)
-    with _lively(config=config, seq_len=8) as trainer:
-        weights = oracle.leaves(trainer.weights())
-        answers = grpo.answer(trainer, questions, temperature=1)
-        grpo.grpo_step(trainer, questions, answers, rewards)
+def _chat(*texts):
+    return [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
 
-        rows = [[*x.encode(), *ids] for x, ids in zip(questions, answers, strict=True)]
-        log_p = -_logits_and_losses(weights, rows, config)[1][:, -3:]
-        groups = torch.tensor(rewards).view(2, 8)
-        advantages = (groups - groups.mean(1, True)) / (groups.std(1, keepdim=True) + 1e-4)
-        ratios = torch.exp(log_p - log_p.detach())
-        _assert_gradients(trainer, -(ratios * advantages.view(16, 1)).mean(), weights)
+
+def test_weighted_chats_of_any_length_have_transformers_gradients_and_scores():
+    theirs, words = saved_llama()
+    chats = [_chat("the otter", "blue kite"), _chat("a", ""), _chat("mill " * 9, "no", "why", "so")]
+    weights, sums, count = [1.5, -1, 0.5], [], 0
+    for chat in chats:
+        sums.append(0)
+        for end in range(2, len(chat) + 1, 2):
+            asked = words.apply_chat_template(chat[: end - 1], add_generation_prompt=True)
+            answer = words.encode(chat[end - 1]["content"] + "<|im_end|>")
+            logits = theirs(torch.tensor([asked["input_ids"] + answer[:-1]])).logits[0]
+            sums[-1] -= functional.cross_entropy(
+                logits[-len(answer) :], torch.tensor(answer), reduction="sum"
+            )
+            count += len(answer)
+    loss = -(torch.stack(sums) * torch.tensor(weights)).sum() / count
+    loss.backward()
+
+    with Trainer(TrainConfig(model="./model", kernels="numpy", seq_len=16, lr=0)) as trainer:
+        assert_close(trainer.logprobs(chats), torch.stack(sums).detach(), "float32", slack=_DEEP)
+        assert trainer.step(chats, weights=weights)["loss"] == pytest.approx(loss.item(), abs=1e-4)
+        expected = their_gradients(theirs, open_model("./model").config)
+        for name, gradient in trainer.gradients().items():
+            assert_close(gradient, expected[name], "float32", name, slack=_DEEP)
+        assert trainer.step(random_rows(2, 16))["loss"] > 0  # rows of ids still have their length
+        with pytest.raises(UserError, match=r"in chat 2, there are .* the model sees 128"):
+            trainer.step([chats[0], _chat("mill " * 200, "no")])
+        with pytest.raises(UserError, match="in chat 1, the assistant has no answer"):
+            trainer.step([_chat("a")])
+        with pytest.raises(UserError, match="for each of the 3 chats"):
+            trainer.step(chats, weights=[1])
+
+
+def test_a_chat_gets_its_answer_and_a_cut_one_is_not_taught_to_end_there():
+    saved_llama()
+    with Trainer(TrainConfig(model="./model", kernels="numpy", lr=0.01, steps=30)) as trainer:
+        for _ in range(30):
+            trainer.step([_chat("the otter", "blue kite")])
+        assert trainer.generate([_chat("the otter")], temperature=0) == ["blue kite"]
+        (cut,) = trainer.generate([_chat("the otter")], temperature=0, max_tokens=1)
+        assert cut != "blue kite" and trainer.logprobs([_chat("the otter", cut)]) > -1
+        trainer.step([_chat("a", "b")], lr=0)
+        assert trainer.logprobs([_chat("the otter", cut)]) < -2
+
+
+def test_a_model_with_no_template_keeps_the_one_that_its_chats_had():
+    with Trainer(TrainConfig(kernels="numpy", n_layer=1)) as trainer:
+        trainer.step([_chat("a", "b")])
+        assert "chat_template.jinja" in open_model(str(trainer.save())).tokenizer.files()
 
 
 @pytest.mark.parametrize("settings", [{}, dict(ema=0.5), dict(lora_rank=2)], ids=str)
@@ -181,12 +222,11 @@ def _numbers_printed_by(name, pattern, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed", ["0", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in "12")]
-)
-def test_rewards_teach_the_carry(seed):
-    accuracies = _numbers_printed_by("grpo", r"(\d+)%", seed)
-    assert accuracies[0] < 70 and accuracies[-1] > 90
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", "012")
+def test_rewards_improve_a_real_chat_model_on_held_out_questions(seed):
+    before, after = _numbers_printed_by("grpo", r": (\S+)", seed)
+    assert after > before + 0.1
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def _random_pair(rng, number):
 @pytest.mark.parametrize("kind", [*ON_NUMPY, *ON_CPU, *ON_TRITON])
 def test_packed_and_accumulated_gradients_are_those_of_autograd(kind):
     """The rows are longer than the model's context, as two answers may be."""
-    rng, model, dtype = np.random.default_rng(0), model_on(kind, shares_prompts=True), kind[1]
+    rng, model, dtype = np.random.default_rng(0), model_on(kind, row_growth=2), kind[1]
     pairs = [_random_pair(rng, number) for number in range(1, 10)]
     packed = PackedRows(pairs, 30, seed=0)
     batch = batch_of(packed.rows(0, len(packed)))
