@@ -139,7 +139,12 @@ class OnExamples(OnText):
         rows = min(
             source.recipe.batch_size, self.examples.step_tokens // (self.sides * self.seq_len)
         )
-        return dataclasses.replace(source.recipe, batch_size=max(rows, 1))
+        recipe = dataclasses.replace(source.recipe, batch_size=max(rows, 1))
+        if source.weights is None or self.preferences:
+            return recipe
+        # Three tasks did best with 30 at a width of 576. At 4,096 this gives the customary 10.
+        factor = round(30 * min(576 / source.config.n_embd, 1) ** 0.5)
+        return dataclasses.replace(recipe, lora_lr_factor=factor)
 
     def some_tokens(self, config: TrainConfig, opener: Opener) -> NDArray[Any]:
         examples = [example for each in self.examples.inputs for example in each.training]

@@ -46,7 +46,6 @@ log = logging.getLogger(__name__)
 
 BYTES_IN_A_SAMPLE = 256  # by default; a sample of larger tokens has fewer
 _WHOLE_VAL_TOKENS = 131_072  # enough for a tenth of Tiny Shakespeare in bytes
-_LORA_LR_FACTOR = 10  # adapters learn best at about this many times the whole model's rate
 
 
 class Settings(TrainConfig):
@@ -383,7 +382,7 @@ def _settled(
     if config.optimizer == "muon" and recipe.lr_with_muon is not None:
         lr = recipe.lr_with_muon
     if config.lora_rank:
-        lr *= _LORA_LR_FACTOR
+        lr *= recipe.lora_lr_factor
     validates = bool(config.val_data) or not config.overfit_single_batch
     defaults = {
         "steps": None if config.epochs else steps,

@@ -165,13 +165,13 @@ def _cores_of_quota() -> float:
     return math.inf
 
 
-@functools.cache
 def numpy_type(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes  # noqa: F401  (slow to import; it registers bfloat16 with NumPy)
     return np.dtype(name)
 
 
+@functools.cache
 def blas_threads() -> int:
     """How many threads BLAS uses, and so we do. OMP_NUM_THREADS governs that.
 
