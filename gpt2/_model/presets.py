@@ -15,7 +15,7 @@ class Recipe:
     lr: float
     weight_decay: float
     lr_with_muon: float | None = None  # where `lr` is LAMB's, which is on another scale
-    lora_lr_factor: float = 10  # adapters learn best at about this many times the model's rate
+    lora_steps: int = 0  # a run with LoRA and fewer steps than these needs a higher rate
     warmup_share: float = 0.05
     others: Mapping[str, Any] = field(default_factory=dict)  # fields of a TrainConfig
 

@@ -44,7 +44,7 @@ from gpt2._train.preferences import PreferenceLoss, score_pairs
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
-_EPOCHS = 3
+_EPOCHS, _LORA_STEPS = 3, 100  # docs/performance.md has the runs behind these
 _SHORT_ANSWER_TOKENS = 64
 _DPO_BETA, _DPO_LR = 0.1, 1e-6  # TRL's
 
@@ -139,12 +139,8 @@ class OnExamples(OnText):
         rows = min(
             source.recipe.batch_size, self.examples.step_tokens // (self.sides * self.seq_len)
         )
-        recipe = dataclasses.replace(source.recipe, batch_size=max(rows, 1))
-        if source.weights is None or self.preferences:
-            return recipe
-        # Three tasks did best with 30 at a width of 576. At 4,096 this gives the customary 10.
-        factor = round(30 * min(576 / source.config.n_embd, 1) ** 0.5)
-        return dataclasses.replace(recipe, lora_lr_factor=factor)
+        steps = _LORA_STEPS if source.weights and not self.preferences else 0
+        return dataclasses.replace(source.recipe, batch_size=max(rows, 1), lora_steps=steps)
 
     def some_tokens(self, config: TrainConfig, opener: Opener) -> NDArray[Any]:
         examples = [example for each in self.examples.inputs for example in each.training]

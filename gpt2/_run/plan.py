@@ -45,6 +45,7 @@ log = logging.getLogger(__name__)
 
 
 BYTES_IN_A_SAMPLE = 256  # by default; a sample of larger tokens has fewer
+_LORA_LR_FACTOR = 10  # adapters learn best at about this many times the whole model's rate
 _WHOLE_VAL_TOKENS = 131_072  # enough for a tenth of Tiny Shakespeare in bytes
 
 
@@ -382,7 +383,7 @@ def _settled(
     if config.optimizer == "muon" and recipe.lr_with_muon is not None:
         lr = recipe.lr_with_muon
     if config.lora_rank:
-        lr *= recipe.lora_lr_factor
+        lr *= round(_LORA_LR_FACTOR * min(max(recipe.lora_steps / steps, 1), 3))
     validates = bool(config.val_data) or not config.overfit_single_batch
     defaults = {
         "steps": None if config.epochs else steps,
