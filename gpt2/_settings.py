@@ -14,9 +14,11 @@ import numbers
 import os
 import re
 import shlex
+import subprocess
+import sys
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Optional
 
@@ -177,7 +179,12 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
 
 def as_typed_flags(settings: dict[str, Any]) -> str:
     """The same as one line to show, which has no secrets."""
-    return shlex.join(map(without_secrets, as_flags(settings)))
+    return for_a_shell(map(without_secrets, as_flags(settings)))
+
+
+def for_a_shell(words: Iterable[str]) -> str:
+    """The words as one line, with the quotes that this system's shells take."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def _converted(value: Any, kind: type, declared: Setting) -> Any:

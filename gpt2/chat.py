@@ -1,7 +1,7 @@
 """Talk with a model. Each line that you type is a message.
 
 A line that ends in a backslash goes on in the next. /new starts a new
-conversation. Ctrl-C cuts an answer short, and Ctrl-D or /quit leaves.
+conversation. Ctrl-C cuts an answer short, and /quit leaves.
 
 examples:
   python -m gpt2.chat --model HuggingFaceTB/SmolLM2-135M-Instruct

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpt2._formats.metrics import Record
 from gpt2._formats.run_folder import RunFolder
+from gpt2._io.files import expanded
 from gpt2._settings import Name, as_texts, settings_of
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -39,7 +40,7 @@ class RunSummary:
 
 def compare(runs: Name | Sequence[Name]) -> list[RunSummary]:
     """A summary of each run folder. The best comes first, by accuracy or by bits per byte."""
-    summaries = [_summary_of(run) for run in as_texts(runs)]
+    summaries = [_summary_of(run) for run in expanded(as_texts(runs))]
     if not summaries:
         raise UserError("there is no run to compare")
     _warn_of_other_text(summaries)

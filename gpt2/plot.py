@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gpt2._cli.parser import Parser
 from gpt2._cli.running import command
+from gpt2._io.files import expanded
 from gpt2.plotting import plot
 
 
@@ -40,6 +41,7 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--lr", action="store_true", help="also draw the learning rate")
     args = parser.parse_args(argv)
+    args.runs = expanded(args.runs)
     first = Path(args.runs[0]).expanduser()
     out = args.out or (first if len(args.runs) == 1 and first.is_dir() else Path()) / "plot.png"
     plot(args.runs, out, x=args.x, smooth=args.smooth, lr=args.lr)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpt2._formats.metrics import Metrics
 from gpt2._formats.run_folder import RunFolder
-from gpt2._io.files import replacing
+from gpt2._io.files import expanded, replacing
 from gpt2._settings import Name, as_texts
 from gpt2.errors import UserError, require_library
 
@@ -86,7 +86,7 @@ def figure_of(
     if smooth is not None and smooth < 1:
         raise UserError(f"--smooth must be at least 1, not {smooth}")
     titles = _PANELS | ({"lr": "learning rate"} if lr else {})
-    curves = {run: _curves(run, [*titles, _BITS], x) for run in as_texts(runs)}
+    curves = {run: _curves(run, [*titles, _BITS], x) for run in expanded(as_texts(runs))}
     factors = [_bits_per_byte_of_a_nat(each) for each in curves.values()]
     is_known = all(map(math.isfinite, factors))
     is_in_bits = is_known and max(factors, default=0) > min(factors, default=0) * (1 + 1e-6)

@@ -1,5 +1,6 @@
 """What is known of this machine without importing torch, and GPUs' peak rates."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -51,7 +52,12 @@ def free_host_bytes() -> int:
     """Main memory that a new process could take, swap included."""
     import psutil
 
-    return int(psutil.virtual_memory().available + psutil.swap_memory().free)
+    memory, swap = psutil.virtual_memory(), 0
+    with contextlib.suppress(RuntimeError, OSError):  # Windows' performance counters may be off
+        swap = psutil.swap_memory().free
+    # macOS makes room when it is asked, by compressing other programs and by growing its swap.
+    on_demand = memory.total * 3 // 4 if sys.platform == "darwin" else 0
+    return int(max(memory.available + swap, on_demand))
 
 
 def product_flops(kernels: Kernels, dtype: str) -> float:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import shlex
 import signal
 import sys
 import time
@@ -22,6 +21,7 @@ from gpt2._run.plan import open_batches
 from gpt2._run.watching.idle_flags import warn_of_idle_flags
 from gpt2._run.watching.monitors import Signals
 from gpt2._run.watching.report import describe_costs, describe_plan, line
+from gpt2._settings import for_a_shell
 from gpt2.config import TrainConfig
 from gpt2.errors import DivergedError, UserError
 from gpt2.monitor import Monitor
@@ -85,7 +85,7 @@ def run_training(config: TrainConfig, dry_run: bool, *monitors: Monitor) -> int:
         return 0
 
     result = train(config, signals, *monitors, console := ConsoleMonitor())
-    folder = shlex.quote(result.folder.as_posix())
+    folder = for_a_shell([result.folder.as_posix()])
     if result.finished and (outcome := _outcome(RunFolder(result.folder))):
         print(outcome)
     if result.step:

@@ -1,6 +1,7 @@
 """Running a command: its notices go to standard error, and each failure becomes an exit status."""
 
 import contextlib
+import errno
 import functools
 import io
 import itertools
@@ -95,12 +96,12 @@ def _run_command(run: Callable[[Sequence[str]], int], argv: Sequence[str] | None
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as with `| head`
-        _drop_output()
-        return 141
     except OSError as error:  # the files that we open have messages of their own
-        _tell(f"error: {error.filename or 'cannot write the output'}: {error.strerror or error}")
         _drop_output()
+        closed = errno.EINVAL if sys.platform == "win32" and not error.filename else errno.EPIPE
+        if error.errno in (errno.EPIPE, closed):  # as with `| head`
+            return 141
+        _tell(f"error: {error.filename or 'cannot write the output'}: {error.strerror or error}")
         return 2
     finally:
         IN_A_COMMAND.reset(before)

@@ -132,7 +132,7 @@ class RunFolder:
             files.remove_temporaries(folder)
         for later in (path for saved, path in self._checkpoints() if saved > step):
             with files.writing(later):  # it is damaged, and its name will be needed again
-                later.rename(next(_unused(later.with_name(f"damaged_{later.name}"))))
+                files.move(later, next(_unused(later.with_name(f"damaged_{later.name}"))))
         for later in (path for saved, path in self._checkpoints("best") if saved > step):
             files.remove(later)
         if step == 0 and (kept := self.set_aside_metrics()):
@@ -150,7 +150,7 @@ class RunFolder:
             return None
         kept = next(_unused(self.path / "metrics-before-restart", ".jsonl"))
         with files.writing(kept):
-            self.metrics.path.rename(kept)
+            files.move(self.metrics.path, kept)
         return kept
 
     def set_aside_run(self) -> None:
@@ -160,8 +160,8 @@ class RunFolder:
             kept.mkdir()
             for name in _PARTS:
                 if (self.path / name).exists():
-                    (self.path / name).rename(kept / name)
-            kept.rename(self.path / _EARLIER)
+                    files.move(self.path / name, kept / name)
+            files.move(kept, self.path / _EARLIER)
 
     def keep_base(self, base: Path) -> Path:
         """The path of this run's base model.
@@ -177,7 +177,7 @@ class RunFolder:
                 if base.parent.name == _CHECKPOINTS and its_own_base.is_dir():
                     _link_weights(its_own_base, self.path / _BASE / _BASE)
                 _link_weights(base, arriving := files.temporary_name(kept))
-                arriving.rename(kept)
+                files.move(arriving, kept)
         return kept
 
     def checkpoint_path(self, step: int, kind: Kind = "step") -> Path:
@@ -197,7 +197,9 @@ class RunFolder:
         for name in _PARTS:
             if (self.path / name).exists():
                 with files.writing(self.path / name):
-                    files.remove((self.path / name).rename(files.temporary_name(self.path / name)))
+                    files.remove(
+                        files.move(self.path / name, files.temporary_name(self.path / name))
+                    )
 
     def latest(self, *, with_optimizer: bool) -> checkpoint.Checkpoint | None:
         """The newest whole checkpoint, or None if none was saved."""

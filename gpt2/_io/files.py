@@ -5,13 +5,16 @@ Writes are atomic: a reader finds either the whole new file or the old one.
 
 import contextlib
 import errno
+import glob
 import hashlib
 import json
 import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,8 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 _MAX_JSON_BYTES = 1 << 28  # the largest tokenizers take a tenth of this
+_ON_WINDOWS = sys.platform == "win32"
+_SECONDS_BETWEEN_TRIES = (0.05, 0.15, 0.3, 0.5, 1, 2, 3, 3)
 _TEMPORARIES = ".*.[0-9]*.tmp"  # a glob for the results of `temporary_name`
 
 
@@ -37,6 +42,8 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = ": the disk is full, so free some space" if full else ""
+        if _ON_WINDOWS and isinstance(error, PermissionError):
+            remedy = ": if another program has it open, close that and try again"
         if path.is_relative_to(cache_folder()):
             remedy += ". GPT2_CACHE moves the cache"
         raise UserError(f"cannot write {path} ({error.strerror or error}){remedy}") from error
@@ -74,6 +81,28 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
+def move(path: Path, target: Path) -> Path:
+    """Rename a file or a folder, in place of any file at `target`.
+
+    Windows refuses while either is open. A virus scanner opens each new file for a moment, so it is
+    worth trying again.
+    """
+    for seconds in _SECONDS_BETWEEN_TRIES if _ON_WINDOWS else ():
+        with contextlib.suppress(PermissionError):
+            return path.replace(target)
+        time.sleep(seconds)
+    return path.replace(target)
+
+
+def expanded(names: Iterable[str]) -> list[str]:
+    """The names, with each glob's matches in its place. Windows' shells leave that to programs."""
+    found: list[str] = []
+    for name in names:
+        matches = [] if Path(name).exists() else glob.glob(name)  # noqa: PTH207  (it may be absolute)
+        found += sorted(matches) or [name]
+    return found
+
+
 def temporary_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}.tmp")
 
@@ -94,7 +123,7 @@ def replacing(path: Path) -> Iterator[Path]:
             yield temporary
             for part in [*(temporary.iterdir() if temporary.is_dir() else ()), temporary]:
                 sync(part)
-            temporary.replace(path)
+            move(temporary, path)
             sync(path.parent)
     finally:
         remove(temporary)
@@ -112,7 +141,8 @@ def is_new_folder(path: Path) -> bool:
 def filling(path: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
     """Yield a temporary folder, whose files then move into `path`, in place of `outdated` globs.
 
-    An existing folder is filled and not replaced: it may be a mount or a working directory.
+    An existing folder is filled and not replaced: it may be a mount or a working directory. If a
+    file cannot be moved, all go back to where they were.
     """
     if not path.exists():
         with replacing(path) as temporary:
@@ -120,20 +150,25 @@ def filling(path: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
             yield temporary
         return
     remove_temporaries(path)
-    temporary = temporary_name(path / "new")
+    temporary, aside = temporary_name(path / "new"), temporary_name(path / "old")
     try:
-        with writing(path):
+        with writing(path), contextlib.ExitStack() as undoing:
             temporary.mkdir()
+            aside.mkdir()
             yield temporary
-            for old in [old for pattern in outdated for old in path.glob(pattern)]:
-                old.unlink()
+            old = {old for pattern in outdated for old in path.glob(pattern)}
+            moves = [(part, aside / part.name) for part in old]
             # These two mark a folder as a model, so they come last.
             marks = ("config.json", "adapter_config.json")
             for part in sorted(temporary.iterdir(), key=lambda part: part.name in marks):
                 sync(part)
-                part.replace(path / part.name)
+                moves.append((part, path / part.name))
+            for part, target in moves:
+                undoing.callback(move, move(part, target), part)
+            undoing.pop_all()
     finally:
         remove(temporary)
+        remove(aside)
 
 
 @contextlib.contextmanager

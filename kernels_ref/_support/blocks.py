@@ -7,9 +7,11 @@ on all cores. Blocks depend on shapes alone, so results do not depend on the num
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -165,6 +167,15 @@ def _cores_of_quota() -> float:
     return math.inf
 
 
+def _performance_cores() -> float:
+    """A Mac's other cores are several times slower, and each kernel waits for its last task."""
+    count, size = ctypes.c_int32(0), ctypes.c_size_t(4)
+    if sys.platform == "darwin":  # before macOS 12 the name is unknown, and the count stays 0
+        ask, name = ctypes.CDLL(None).sysctlbyname, b"hw.perflevel0.logicalcpu"
+        ask(name, ctypes.pointer(count), ctypes.pointer(size), None, ctypes.c_size_t(0))
+    return count.value or math.inf
+
+
 def numpy_type(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes  # noqa: F401  (slow to import; it registers bfloat16 with NumPy)
@@ -178,7 +189,7 @@ def blas_threads() -> int:
     Threads wait for each other by spinning, so there must be no more of them than there are cores.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    most = int(min(cores or 1, _cores_of_quota()))
+    most = int(min(cores or 1, _cores_of_quota(), _performance_cores()))
     asked = os.environ.get("OMP_NUM_THREADS", "")  # Apple's BLAS does not tell its number
     counts = [library["num_threads"] for library in _blas().info()]
     count = max(counts, default=max(int(asked), 1) if asked.isdecimal() else most)

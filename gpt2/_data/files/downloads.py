@@ -159,7 +159,7 @@ class Downloads:
                 self._make_room(path, part.stat().st_size, needed=True)
             version = self._versions.known[key_of(url)] = remote.version or files.sha256_of(part)
             mark.write_text(version)
-            part.replace(path)
+            files.move(part, path)
 
     def _copy(self, remote: http.RemoteFile, file: BinaryIO) -> None:
         task = f"downloading {file_name(remote.url)}"
@@ -195,14 +195,14 @@ class Downloads:
                 if excess > 0 and _evict(other):
                     excess -= stats[other].st_size
         if excess > 0:
-            raise (UserError if needed else _NoRoomError)(
+            raise _NoRoomError(
                 f"--cache-limit {self._limit / 1e9:g} leaves no room for {path.name} beside the "
                 f"files in use: raise it to {(self._limit + excess) / 1e9 + 0.005:.2f} or more"
             )
 
 
-class _NoRoomError(Exception):
-    """The cache has no room for a file that is not needed yet."""
+class _NoRoomError(UserError):
+    """The cache has no room for a file. A prefetch is tried again once the file is needed."""
 
 
 def _evict(path: Path) -> bool:

@@ -154,6 +154,7 @@ class TokenBatches(BatchSource):
             loaders.append(
                 Loader(feed.training, plan.seq_len, plan.vocab_size, seed, known, needed, recuts)
             )
+            self._opener.at_exit.callback(loaders[-1].close)
         return shuffle.Mix(loaders, self._shares)
 
     @functools.cached_property
@@ -167,7 +168,9 @@ class TokenBatches(BatchSource):
             )
         parts = parts or [feeds[0].whole]
         corpus, needed = JoinedCorpus(parts[0].name, parts), plan.val_tokens // plan.seq_len
-        return Loader(corpus, plan.seq_len, plan.vocab_size, seed=None, needed=needed)
+        loader = Loader(corpus, plan.seq_len, plan.vocab_size, seed=None, needed=needed)
+        self._opener.at_exit.callback(loader.close)
+        return loader
 
     def training_batch(self, step: int) -> Batch:
         # The run may stop before it takes this step. It then saves the state after the previous

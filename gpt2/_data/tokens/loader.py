@@ -77,12 +77,16 @@ class Loader:
 
     def _fetch(self, index: int) -> Shard | None:
         if self._open is None or self._open[0] != index:
-            self._open = None  # unmapped first, so that it can leave the cache
+            self.close()  # first, so that the shard can leave the cache
             if (shard := self.corpus.shard(index)) is None:
                 return None
             self._open = index, shard, shard.open()
             self._longest = max(self._longest, shard.count)
         return self._open[1]
+
+    def close(self) -> None:
+        """Unmap the latest shard. Windows can neither remove nor rewrite a file that is mapped."""
+        self._open = None
 
     def _plan_epoch(self, epoch: int) -> tuple[list[int], list[int]]:
         """The order of the non-empty shards in a later epoch, and the first row of each."""
@@ -131,6 +135,7 @@ class Loader:
             shard.check(some := self._cut(tokens, picks, epoch), self.vocab_size)
             batch[done : done + len(some)] = some
             done += len(some)
+            del tokens  # see `close`
         return batch
 
     def _cut(self, tokens: NDArray[Any], picks: NDArray[Any], epoch: int) -> NDArray[Any]:

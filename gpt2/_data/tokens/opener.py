@@ -1,5 +1,6 @@
 """Opening what `--data` names as corpora: datasets, files, folders, globs and URLs."""
 
+import contextlib
 import filecmp
 import hashlib
 import logging
@@ -62,12 +63,14 @@ class Opener:
         self._downloads = Downloads(self.background, limit, self.versions)
         self._found: dict[str, list[SourceFile]] = {}  # by pattern
         self._stores: list[TokenStore] = []
+        self.at_exit = contextlib.ExitStack()
         self._notices: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.at_exit.close()
         self.hasher.close()
         self.background.close([store.close for store in self._stores])
 

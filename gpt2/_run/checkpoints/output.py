@@ -209,6 +209,6 @@ class Copies:
             with self._as_keeper() as keeps, files.writing(path):
                 if keeps and not sends:
                     files.remove(path)
-                    arriving.rename(path)
+                    files.move(arriving, path)
                     files.sync(path.parent)
         world.meet()
