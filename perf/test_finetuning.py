@@ -4,6 +4,8 @@ Both sides learn from the same examples in the same number of steps. The peer ge
 grouping by length: each of its batches is eight neighbours among all examples sorted by length.
 """
 
+import contextlib
+import dataclasses
 import gzip
 import itertools
 import json
@@ -20,7 +22,8 @@ import torch
 from gpt2._data.chat.packing import PackedRows, batch_of
 from gpt2._data.tokens.opener import Opener
 from gpt2._model.model import Model
-from gpt2._run.plan import plan_run
+from gpt2._run.plan import open_batches, plan_run
+from gpt2._run.run import Run, find_start
 from gpt2._train.optimizer import UpdateReport, parameter_groups
 from gpt2.config import TrainConfig
 from perf.measure import (
@@ -37,6 +40,7 @@ from tests import machine
 from tests.gpt2.builders import step_of
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TARGETS = ["q_proj", "v_proj"]  # PEFT's default
 
 
 def _our_epoch(plan, examples, steps):
@@ -66,7 +70,7 @@ def _their_epoch(groups, lora_rank):
     transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
     model = transformers.AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
     if lora_rank:
-        model = peft.get_peft_model(model, peft.LoraConfig(r=lora_rank))
+        model = peft.get_peft_model(model, peft.LoraConfig(r=lora_rank, target_modules=_TARGETS))
     trained = [x for x in model.to(torch_device()).train().parameters() if x.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
 
@@ -95,7 +99,7 @@ def test_scored_tokens_a_second(lora_rank, race, rehearsal):
         pytest.skip("has no toy size")
     config = TrainConfig(
         model=_MODEL, data=machine.real_file("gsm8k/train.jsonl.gz"), lora_rank=lora_rank,
-        prompt_field="question", completion_field="answer", sample_every=0,
+        prompt_field="question", completion_field="answer", sample_every=0, lora_targets=_TARGETS,
     )  # fmt: skip
     with Opener(config) as opener:
         plan = plan_run(config, opener)
@@ -122,6 +126,36 @@ def test_scored_tokens_a_second(lora_rank, race, rehearsal):
     }
     scored = sum(int(example.is_scored.sum()) for example in examples)
     race(Result(f"GSM8K, {'LoRA' if lora_rank else 'in full'}", tokens=scored), contenders, 5)
+
+
+def test_an_example_whose_system_message_is_shared(race, rehearsal, tmp_path, monkeypatch):
+    """The time is that of a step, over the examples in it. SmolLM2 writes a message of its own."""
+    if rehearsal:
+        pytest.skip("has no toy size")
+    subprocess.run([sys.executable, machine.ROOT / "examples/tickets.py"], cwd=tmp_path, check=True)
+    settings = dict(model=_MODEL, data=tmp_path / "tickets.csv", lora_rank=8, seq_len=256)
+    config = TrainConfig(**settings, batch_size=1, val_every=0, sample_every=0)
+
+    def contender(stack, least_shared):
+        monkeypatch.setattr("gpt2._data.chat.batches._LEAST_SHARED", least_shared)
+        start = find_start(config, stack)
+        plan, batches = open_batches(start.plan, start.opener)
+        run, steps = Run(dataclasses.replace(start, plan=plan)), itertools.count(1)
+        examples = len(plan.examples.inputs[0].training) / batches.rows_per_epoch()
+
+        def one_round():
+            settle()
+            begun = time.perf_counter()
+            run.step.run(batches.training_batch(next(steps)), lr=0.0)
+            run.model.kernels.download(run.optimizer.status.array)
+            return (time.perf_counter() - begun) / examples
+
+        one_round()
+        return one_round
+
+    with contextlib.ExitStack() as stack:
+        contenders = {OURS: contender(stack, 0), "each with its own": contender(stack, 1)}
+        race(Result("LoRA on a support ticket"), contenders, 5)
 
 
 def write_pairs(path, count):

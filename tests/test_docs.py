@@ -133,6 +133,7 @@ _CHECKS = {
     r"-m gpt2\.sample": _sampled,
     r"-m gpt2\.generate": _prints(r"answers.jsonl has all 2 answers"),
     r"orders\.py": _prints(r"300 orders to orders.csv"),
+    r"tickets\.py": _prints(r"324 tickets to tickets.csv"),
     r"-m gpt2\.tokenizer": _made_a_tokenizer,
     r"-m gpt2\.plot": _plotted,
     r"-m gpt2\.evaluate": _prints(r"loss +\d\.\d+ .*\n.*perplexity +\d"),

@@ -14,8 +14,8 @@ from gpt2._run.duration import work_of_a_step
 from gpt2._settings import LENGTHS, OnResume, given_in, settings_of, values_of
 from gpt2.config import TrainConfig
 
-# The loss falls by about 2.4% with each doubling of the work. So beginning again with twice the
-# work that is done ends 1.4% above a run that had both at once, and going on would end no lower.
+# The loss falls by about 2.5% with each doubling of the work. So beginning again with twice the
+# work that is done ends 1.5% above a run that had both at once, and going on would end no lower.
 _OUTGROWING_WORK = 2
 
 _LEAST_STEPS = 100  # a model's own batch shrinks, if the time has no room for so many

@@ -36,7 +36,14 @@ every_run = pytest.mark.parametrize(
 
 # Today's rules read these runs' data into other tokens, so their later losses differ.
 _READ_OTHERWISE = ("table", "examples", "rows")
-_LATER_KEYS = ("val_tokens", "val_bits_per_byte", "exact_match", "val_examples")
+_LATER_KEYS = (
+    "val_margin",
+    "val_margin_stderr",
+    "val_tokens",
+    "val_bits_per_byte",
+    "exact_match",
+    "val_examples",
+)
 _LATER_KEYS += ("usual_val_loss", "usual_val_tokens")
 
 

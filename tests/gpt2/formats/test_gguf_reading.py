@@ -70,7 +70,7 @@ def test_lora_trains_on_the_files_own_values_and_its_export_scores_as_the_run(ki
     flags += f" --data {kite_answers()} --val-data data.jsonl --sample-every 0"
     assert run("--steps 4 --out run", flags) == 0
     assert "as the file has them" in capsys.readouterr().err
-    assert run("--steps 8 --resume --out run", "") == 0
+    assert run("--steps 14 --resume --out run", "") == 0
     assert "as the file has them" in capsys.readouterr().err
     export("./run", "tuned.gguf")
     losses = [x["val_loss"] for x in history("run") if "val_loss" in x]

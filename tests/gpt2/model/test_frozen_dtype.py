@@ -112,7 +112,7 @@ _TUNE = "--kernels numpy --steps 6 --checkpoint-every 3 --lr 0.03 --sample-every
     [
         "--model ./base --lora-rank 2 --frozen-dtype int4",
         "--model ./base --freeze wte h.0 --frozen-dtype bfloat16",
-        "--n-layer 1 --n-embd 32 --lora-rank 2 --frozen-dtype int8",
+        "--n-layer 1 --n-embd 32 --lora-rank 2 --lora-targets c_attn --frozen-dtype int8",
     ],
 )
 def test_it_resumes_bit_for_bit_and_exports_the_weights_that_it_trained_on(flags):

@@ -1,5 +1,6 @@
 """LoRA against PEFT, `--freeze`, and checkpoints that hold only what is trained."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -120,7 +121,7 @@ def test_adapters_on_one_input_share_their_first_product():
 
 
 def test_nothing_is_computed_or_kept_for_the_gradient_of_a_frozen_weight():
-    calls = _calls_of_one_pass(MODERN, TrainConfig(lora_rank=3))
+    calls = _calls_of_one_pass(MODERN, TrainConfig(lora_rank=3, lora_targets=["q_proj", "v_proj"]))
     norms = [(args, options) for name, args, options in calls if name.endswith("norm_backward")]
     assert all(args[1] is None and args[2] is None for args, _ in norms)
     # Only the norms before the adapters write their output again.
@@ -224,7 +225,7 @@ def test_a_checkpoint_holds_what_is_trained_and_finds_its_base(flags, capsys):
     stored = {
         name for path in Path("project/whole").rglob("*4/*.safetensors") for name in load_file(path)
     }
-    assert not any(name.startswith(("wte", "h.0.mlp")) for name in stored)
+    assert not any(name.startswith(("wte", "h.0.mlp")) and "lora" not in name for name in stored)
     assert all("lora" in name for name in stored) == ("lora" in flags)
     before, after = weights_of("project/base"), weights_of("project/whole")
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
@@ -266,7 +267,12 @@ def test_a_frozen_weight_gets_no_adapter_on_any_of_its_parts():
         architecture="llama", n_layer=2, lora_rank=2, freeze="h.0.attn.c_attn.weight"
     )
     assert plan_run(config, dry=True).additions.lora.targets == {
-        f"h.1.attn.c_attn.{x}" for x in "qv"
+        *(f"h.1.attn.c_attn.{x}" for x in "qkv"),
+        *(
+            f"h.{n}.{x}"
+            for n in "01"
+            for x in ("attn.c_proj", "mlp.c_fc.gate", "mlp.c_fc.up", "mlp.c_proj")
+        ),
     }
 
 
@@ -275,7 +281,7 @@ def test_a_frozen_weight_gets_no_adapter_on_any_of_its_parts():
     [
         ("--freeze h.9", "--freeze h.9 matches no weight"),
         ("--freeze *", "nothing to train"),
-        ("--lora-rank 2 --freeze *.attn", "nothing would be trained"),
+        ("--lora-rank 2 --freeze *.attn *.mlp", "nothing would be trained"),
         ("--lora-rank 2 --lora-targets q_proj", "choose among c_attn, c_proj, c_fc, or all"),
         ("--lora-rank 999", "at most the model's width"),
         ("--lora-rank 2 --optimizer muon", "LoRA freezes"),
@@ -289,6 +295,6 @@ def test_frozen_weights_take_no_more_than_their_own_16_bits():
     config = TrainConfig(
         model="d48", dtype="bfloat16", lora_rank=8, batch_size=1, recompute="block"
     )
-    memory = plan_run(config, dry=True).memory
+    assert plan_run(config, dry=True).memory.total < 6e9
+    memory = plan_run(dataclasses.replace(config, lora_targets="c_attn"), dry=True).memory
     assert memory.parameters + memory.optimizer < 2.03 * 1_557_611_200
-    assert memory.total < 6e9

@@ -71,9 +71,9 @@ def test_a_prefix_that_a_row_holds_once_gives_the_same_loss_and_gradients(config
     assert shared_prefix(examples) == 5
     whole, shared = (PackedRows(examples, 32, 0, prefix) for prefix in (0, 5))
     assert (len(whole), len(shared)) == (3, 2)
-    exact = model_on(ON_NUMPY[0].values[0], dataclasses.replace(config, context=32))
-    expected_losses, expected = gradients_of(exact, batch_of(whole.rows(0, 3)))
-    model = model_on(kind, exact.config, row_growth=2)
+    plain = model_on(kind, dataclasses.replace(config, context=32))
+    expected_losses, expected = gradients_of(plain, batch_of(whole.rows(0, 3)))
+    model = model_on(kind, plain.config, row_growth=2)
     losses, gradients = gradients_of(model, batch_of(shared.rows(0, 2)), "block")
     assert_close(losses.sum(), expected_losses.sum(), kind[1])
     for name, gradient in gradients.items():

@@ -144,6 +144,14 @@ def test_a_chat_gets_its_answer_and_a_cut_one_is_not_taught_to_end_there():
         assert trainer.logprobs([_chat("the otter", cut)]) < -2
 
 
+def test_grpo_runs_on_a_small_model(capsys):
+    saved_llama()
+    main = runpy.run_path(machine.ROOT / "examples/grpo.py")["main"]
+    main.__globals__.update(MODEL="./model", STEPS=2)
+    main(seed=0)
+    assert len(re.findall(r"held-out reward \w+: -?\d", capsys.readouterr().out)) == 2
+
+
 def test_a_model_with_no_template_keeps_the_one_that_its_chats_had():
     with Trainer(TrainConfig(kernels="numpy", n_layer=1)) as trainer:
         trainer.step([_chat("a", "b")])

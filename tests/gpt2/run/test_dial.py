@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 
 from gpt2 import export, trainer
 from gpt2._cli.parser import parse_training
+from gpt2._data.tokens.opener import Opener
 from gpt2._run import dial_rule as rule
 from gpt2._run import duration, pace
+from gpt2._run.dial import plan_with_dial
 from gpt2._run.kinds import OnText
 from gpt2._run.run import Run
 from gpt2.config import TrainConfig
@@ -319,3 +321,30 @@ def test_a_gpus_budget_gives_nanochats_model_of_12_layers():
     expected = {"n_layer": 12, "n_embd": 768, "n_head": 6, "new_tokenizer": 32768, "seq_len": 2048}
     expected |= {"total_batch_size": 2**19, "lr": 0.008, "lr_schedule": "trapezoid"}
     assert {name: chosen[name] for name in expected} == expected
+
+
+def test_a_fine_tune_takes_what_it_needs_to_fit_and_leaves_the_users_choices():
+    Path("base").mkdir()
+    sizes = dict(n_layer=24, n_head=16, n_embd=2048, vocab_size=257)  # 1.2B parameters
+    Path("base/config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
+    Path("some.txt").write_text("the otter and the mill " * 999)
+
+    def chosen(gigabytes, **given):
+        config = TrainConfig(
+            model="./base",
+            data="some.txt",
+            minutes=3,
+            kernels="numpy",
+            memory_limit=gigabytes,
+            **given,
+        )
+        with Opener(config) as opener:
+            plan = plan_with_dial(config, opener, dry=True)
+        assert not plan.shortfall
+        return plan.settings.lora_rank, plan.settings.recompute, plan.settings.frozen_dtype
+
+    assert chosen(100) == (8, "none", None)  # the time is too short for all the weights
+    assert chosen(6.5) == (8, "block", None)
+    assert chosen(3) == (8, "block", "int8")
+    assert chosen(100, lr=1e-5) == (0, "none", None)
+    assert chosen(3, lora_rank=2) == (2, "block", "int8")

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -178,7 +179,8 @@ def test_the_export_prefers_the_chosen_answers_in_transformers(flags, capsys):
     printed = "".join(capsys.readouterr())
     assert "[[JK<|im_end|>]]" in printed.partition("rejected:")[2]
     assert "with an accuracy of 100.0%" in printed
-    assert read_metrics(Path("run"), "val_accuracy")[0] == 0
+    assert read_metrics(Path("run"), "val_accuracy")[0] == 0.5
+    assert re.search(r"gained \d+\.\d+ \+- .* which is more than chance", printed)
     assert json.loads(Path("run/settings.json").read_text())["dpo_beta"] == 0.1
     export("run", "exported")
 
@@ -198,3 +200,11 @@ def test_the_export_prefers_the_chosen_answers_in_transformers(flags, capsys):
     assert share_preferred(before) < 0.2 and share_preferred(after) > 0.8
     scores = evaluate("run", data="data.jsonl", kernels="numpy")
     assert max(x["chosen_is_likelier"] for x in scores.values()) > 0.8
+
+
+def test_a_model_that_has_not_moved_ties_on_every_pair_and_says_so(capsys):
+    saved_llama()
+    write_records(_pairs(60))
+    assert run("--lr 0 --steps 2 --out run", base=_DPO) == 0
+    assert read_metrics(Path("run"), "val_accuracy")[2] == 0.5
+    assert "which may be chance" in capsys.readouterr().err
