@@ -110,6 +110,7 @@ for name, arguments in json.loads(sys.argv[1]).items():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @machine.needs_triton
 def test_each_job_of_tests_selects_some():
     """A test that has moved or been renamed would otherwise be missed only on the card."""

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 
+import ml_dtypes  # noqa: F401  (it registers bfloat16 with NumPy)
 import numpy as np
 
 import kernels_cpu

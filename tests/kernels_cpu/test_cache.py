@@ -14,7 +14,7 @@ from tests import machine
 pytestmark = pytest.mark.slow
 _PROGRAM = """
 import logging, sys
-import numpy as np
+import ml_dtypes, numpy as np
 import kernels_cpu
 logging.basicConfig(level=logging.INFO, stream=sys.stdout)
 for dtype in sys.argv[1:]:

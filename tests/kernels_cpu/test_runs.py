@@ -19,6 +19,7 @@ from tests.gpt2.run.test_resume import assert_same_run, cut_back, start, wait_fo
 from tests.internals import hardware, select_backend
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+_IS_BFLOAT16_FASTER = _tiles.is_bfloat16_faster
 _JOB = "--steps 8 --batch-size 4 --checkpoint-every 4 --val-tokens 64"
 
 
@@ -111,6 +112,7 @@ def test_a_run_in_bf16_resumes_in_the_base_install(monkeypatch, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("products", ["float", "int8"])
 def test_a_killed_run_resumes_bit_for_bit_with_other_threads(products, monkeypatch):
+    monkeypatch.setattr(_tiles, "is_bfloat16_faster", _IS_BFLOAT16_FASTER)  # as in the processes
     flags = f"--kernels cpu --dtype bfloat16 --products {products} --optimizer muon"
     flags += " --dropout 0.1 --n-embd 128"
     flags += " --steps 100 --batch-size 16 --checkpoint-every 7 --val-tokens 64 --resume"

@@ -223,6 +223,7 @@ def test_the_harness_gets_its_three_kinds_of_answer(weights):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_forges_ten_tasks_run_from_local_files(capsys):
     import pyarrow.parquet
 

@@ -127,7 +127,9 @@ def _each_model_in_each_layout():
     for model in MODELS:
         for layout, (size, _) in LAYOUTS.items():
             marks = [pytest.mark.slow] * (model != _QUICK or size > 2)
-            marks += [pytest.mark.exhaustive] * (model in _RARE and size > 2)
+            marks += [pytest.mark.exhaustive] * (
+                size > 2 if model in _RARE else size > 4 and model != _QUICK
+            )
             yield pytest.param(model, layout, marks=marks)
 
 
