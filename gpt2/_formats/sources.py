@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._data.chat.chat_format import with_fixed_template
-from gpt2._data.chat.record_files import LABEL
+from gpt2._data.chat.conversations import LABEL
 from gpt2._data.source import DataState
 from gpt2._formats import gguf_tokenizer, huggingface, llmc_files, peft, run_folder
 from gpt2._formats.checkpoint import Base, Checkpoint, read_checkpoint

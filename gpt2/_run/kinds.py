@@ -22,9 +22,9 @@ from gpt2._data.chat.batches import (
     read_examples,
 )
 from gpt2._data.chat.chat_format import with_fixed_template
-from gpt2._data.chat.conversations import Form
+from gpt2._data.chat.conversations import LABEL, Form
 from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader
-from gpt2._data.chat.record_files import LABEL, DataKind, first_record, kind_of, labels_in
+from gpt2._data.chat.record_files import DataKind, first_record, kind_of, labels_in
 from gpt2._data.source import BatchPlan, BatchSource
 from gpt2._data.tokens.batches import TokenBatches
 from gpt2._data.tokens.opener import Opener

@@ -14,7 +14,6 @@ _NEWER_ARM_SERVERS = ("neoverse-v", "neoverse-n2", "neoverse-n3", "grace")  # ha
 _ARM_WITH_SDOT = (
     "neoverse",
     "apple-m",
-    "oryon",
     "cortex-x",
     "cortex-a76",
     "cortex-a78",

@@ -1,6 +1,7 @@
 """The processor that Numba compiles for: this one, unless NUMBA_CPU_NAME names another."""
 
 import functools
+import os
 
 import llvmlite.binding
 import numba
@@ -10,6 +11,12 @@ from numba.core.codegen import get_host_cpu_features
 def name() -> str:
     """LLVM's name for it, such as znver4, sapphirerapids or neoverse-v2."""
     return str(numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name())
+
+
+# LLVM aborts on our tiles for the Snapdragon X, whose instructions it describes only in part.
+if name() == "oryon-1":
+    os.environ["NUMBA_CPU_NAME"] = "neoverse-n1"
+    numba.config.reload_config()
 
 
 @functools.cache

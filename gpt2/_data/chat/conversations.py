@@ -156,6 +156,7 @@ class Form:
         return 'questions in "{}" and answers in "{}"'.format(*self.fields)
 
 
+LABEL = "label"  # as the field of the answers, it makes a classifier
 ALPACA = Form(("instruction", "output"))
 # A record has the first of these forms that fits it.
 EXAMPLE_FORMS = [
@@ -255,6 +256,8 @@ def _text_or_turns(value: Any, name: str, role: str, is_cell: bool) -> list[Turn
 
 def _question_and_answer(fields: Fields, form: Form, is_cell: bool) -> list[Turn]:
     question, answer = map(fields.peek, form.fields)
+    if form.fields[1].casefold() == LABEL and isinstance(answer, str):
+        answer = answer.strip()
     for name in form.fields:
         fields.take(name)
     asked = [message for message, _ in _text_or_turns(question, form.fields[0], "user", is_cell)]

@@ -6,13 +6,14 @@ An `Account` then notes all in the records that the model will not see, or not a
 import dataclasses
 import logging
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
 
 from gpt2._data.chat import conversations
-from gpt2._data.chat.conversations import PAIR_FORMS, Fields, Form
+from gpt2._data.chat.conversations import LABEL, PAIR_FORMS, Fields, Form
 from gpt2._data.files import datasets, locations, records
 from gpt2._data.files.locations import counted, describe
 from gpt2._data.files.records import BadRowError, Record
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 
 _MOST_BYTES = 10**9  # since examples are held in memory
 
-LABEL = "label"  # the field that makes a classifier
 _MOST_LABELS = 200
 
 DataKind = Literal["text", "examples", "pairs"]  # token ids count as text
@@ -131,7 +131,17 @@ def labels_in(patterns: Sequence[str], opener: Opener) -> list[str]:
             if len(counts) > _MOST_LABELS:
                 return []
     del counts[""]
-    return sorted(counts) if 2 <= len(counts) <= counts.total() / 2 else []
+    if not 2 <= len(counts) <= counts.total() / 2:
+        return []
+    spellings: dict[str, str] = {}
+    for label in counts:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (other := spellings.setdefault(plain, label)) != label:
+            raise UserError(
+                f"the labels {other!a} and {label!a} are spelt almost alike: spell them the same, "
+                "or more differently"
+            )
+    return sorted(counts)
 
 
 def use_label_column(opener: Opener, patterns: Sequence[str]) -> None:

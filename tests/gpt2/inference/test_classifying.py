@@ -130,3 +130,12 @@ def test_a_system_message_is_computed_once_a_step_and_the_loss_stays():
     assert json.loads(Path("told/settings.json").read_text())["batch_size"] == 1
     plain = evaluate.evaluate("./told", data="told.csv", kernels="numpy")["data"]["loss"]
     assert history("told")[-1]["val_loss"] == pytest.approx(plain, rel=1e-5)
+
+
+def test_spaces_around_labels_change_nothing_and_other_spellings_are_refused(capsys):
+    _table("spaced.csv", [(text, f" {label} ") for text, label in _rows(range(30))])
+    assert run("--data spaced.csv --lr 0 --steps 1 --out spaced", _BASE) == 0
+    assert history("spaced")[0] == history("poor")[0]
+    _table("typed.csv", [*_rows(range(30)), ("an otter", "Blue.")])
+    assert run("--data typed.csv --steps 1", _BASE) == 2
+    assert "'blue' and 'Blue.' are spelt almost alike" in capsys.readouterr().err
