@@ -21,6 +21,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from kernels_cpu._support.compiler import inlined
 from kernels_cpu._tiles.processor import features
+from kernels_cpu._tiles.tile import call
 
 LANES = 16
 Vector: TypeAlias = Any
@@ -88,11 +89,6 @@ for _name, _for_floats, _for_bits in [
     _define(getattr(operator, f"i{_name}"), _for_floats, _for_bits)
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
-
-
 def _emitting(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Any]:
     """An intrinsic whose code is `emit(builder, *arguments)`."""
     return signature, lambda context, builder, _, args: emit(builder, *args)
@@ -155,7 +151,7 @@ def exchanged(_: Any, x: Any, distance: Any) -> Any:
 @intrinsic
 def sqrt(_: Any, x: Any) -> Any:
     return _emitting(
-        _FLOATS(_FLOATS), lambda builder, x: _call(builder, "llvm.sqrt.v16f32", _F32S, x)
+        _FLOATS(_FLOATS), lambda builder, x: call(builder, "llvm.sqrt.v16f32", _F32S, x)
     )
 
 
@@ -163,7 +159,7 @@ def sqrt(_: Any, x: Any) -> Any:
 def log2(_: Any, x: Any) -> Any:
     """One lane at a time, so it is slow."""
     return _emitting(
-        _FLOATS(_FLOATS), lambda builder, x: _call(builder, "llvm.log2.v16f32", _F32S, x)
+        _FLOATS(_FLOATS), lambda builder, x: call(builder, "llvm.log2.v16f32", _F32S, x)
     )
 
 
@@ -216,7 +212,7 @@ def _narrow(builder: Any, x: Any, row: Any) -> Any:
     if row.dtype == types.float32:
         return x
     if "avx512bf16" in features():
-        return _call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", _I16S, x)
+        return call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", _I16S, x)
     bits, sixteen = builder.bitcast(x, _I32S), _I32S([16] * LANES)
     is_odd = builder.and_(builder.lshr(bits, sixteen), _I32S([1] * LANES))
     bits = builder.add(bits, builder.add(is_odd, _I32S([0x7FFF] * LANES)))
@@ -308,7 +304,7 @@ def prefetch(_: Any, row: Any, place: Any) -> Any:
         data = context.make_array(row)(context, builder, args[0]).data
         address = builder.bitcast(builder.gep(data, [args[1]]), ir.IntType(8).as_pointer())
         to_read, keep_near, is_data = _I32(0), _I32(3), _I32(1)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, to_read, keep_near, is_data)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, to_read, keep_near, is_data)
 
     return types.void(row, types.int64), codegen
 
