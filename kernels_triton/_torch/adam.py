@@ -52,7 +52,7 @@ class _Batch:
             from kernels_triton._support.many_tensors import TensorTable
 
             rows = zip(self._weights, states, self._moments, strict=True)
-            with kernels.on_its_device():
+            with torch.cuda.device_of(self._weights[0]):
                 self._table = TensorTable(
                     [(x, local(state.get("master", x)), m, v) for x, state, (m, v) in rows]
                 )
@@ -80,7 +80,7 @@ class _Batch:
             gradients = [
                 x if x.dtype is dtype and x.is_contiguous() else kernels.take(x) for x in gradients
             ]
-            with kernels.on_its_device():
+            with torch.cuda.device_of(self._weights[0]):
                 if is_lamb:
                     self._lamb_on_all(gradients, settings, lr_1 * second_K.sqrt() / first_K)
                 else:

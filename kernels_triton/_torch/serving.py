@@ -1,6 +1,5 @@
 """Which kernels serve a tensor. This is the one module here that imports the twins."""
 
-import contextlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -73,9 +72,7 @@ class Server:
     @property
     def sums_in_fp16(self) -> bool:
         """Whether a weight's gradient passes through fp16 on its way to fp32."""
-        if self.dtype != torch.float16:
-            return False
-        return not device.blas_widens(self.device, self.dtype)
+        return self.dtype == torch.float16 and not device.blas_widens(self.device, self.dtype)
 
     def take(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
         """The tensor, contiguous and in the kernels' type. It may be no copy, so only read it."""
@@ -88,26 +85,16 @@ class Server:
         """A tensor of one number, filled on the device, since a copy would make the host wait."""
         return self.empty(1, wide=True).fill_(value)
 
-    def on_its_device(self) -> contextlib.AbstractContextManager[Any]:
-        """Make the tensors' GPU the current one, since that is where Triton launches."""
-        if self.device.type == "cuda":
-            return torch.cuda.device(self.device)
-        return contextlib.nullcontext()
-
     def __getattr__(self, name: str) -> Callable[..., None]:
         def call(*args: Tensor | None, **kwargs: Any) -> None:
             if any(x is not None and x.numel() == 0 for x in args):
                 return
             if self.on_triton:
-                self._launch(getattr(kernels_triton, name), *args, **kwargs)
+                # Triton launches on the current GPU, so that must be the output's.
+                with torch.cuda.device_of(args[0]), launch.fresh_scratch():
+                    getattr(kernels_triton, name)(*args, **kwargs)
             else:
-                self._call_twin(getattr(kernels_ref, name), *args, **kwargs)
+                options = {key: _as_array(value) for key, value in kwargs.items()}
+                getattr(kernels_ref, name)(*map(_as_array, args), **options)
 
         return call
-
-    def _launch(self, launcher: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with self.on_its_device(), launch.fresh_scratch():
-            launcher(*args, **kwargs)
-
-    def _call_twin(self, twin: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        twin(*map(_as_array, args), **{name: _as_array(x) for name, x in kwargs.items()})

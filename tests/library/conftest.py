@@ -14,7 +14,7 @@ def device(request, monkeypatch):
     warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's, about masked lanes
     if request.param == "on_twins":
         monkeypatch.setattr(serving, "_INTERPRETED", False)
-        monkeypatch.setattr(serving.Server, "_launch", None)
+        monkeypatch.setattr(serving, "kernels_triton", None)
         return "cpu"
-    monkeypatch.setattr(serving.Server, "_call_twin", None)
+    monkeypatch.setattr(serving, "kernels_ref", None)
     return "cuda" if machine.ON_GPU else "cpu"
