@@ -4,6 +4,8 @@ The formulas are those of `adamw.py` and `lamb.py`, whose twins check them. The 
 tensors through a table of their addresses, and each program updates one block of one tensor.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -155,14 +157,18 @@ class TensorTable:
     ) -> None:  # fmt: skip
         self._launch("adamw", gradients, settings, rates_K, corrections, None)
 
-    def lamb_moments(self, gradients: list[Tensor], settings: Settings) -> Tensor:
-        """Update the moments. Returns |w|^2 and |u|^2 for each tensor."""
+    def lamb(
+        self, gradients: list[Tensor], settings: Settings, rates_K: Tensor,
+        sum_over_shards: Callable[[Tensor], None],
+    ) -> None:  # fmt: skip
+        """Update the moments, and then the weights. Each rate includes the bias corrections."""
         K, P, wide = len(self._rows), max(len(self._owners_P), 1), self._rows[0][1]
-        squares_K2, partials_P2 = wide.new_empty(K, 2), wide.new_empty(P, 2)
+        squares_K2, partials_P2 = wide.new_empty(K, 2), wide.new_empty(P, 2)  # |w|^2 and |u|^2
         self._launch("lamb moments", gradients, settings, None, (None, None), partials_P2)
         _sum_by_tensor[(K,)](squares_K2, partials_P2, self._table_K6, self._tile["BLOCK"])
-        return squares_K2
+        sum_over_shards(squares_K2)
 
-    def lamb_update(self, gradients: list[Tensor], settings: Settings, rates_K: Tensor) -> None:
-        """Update the weights. Each rate includes its ratio of norms and the bias corrections."""
-        self._launch("lamb update", gradients, settings, rates_K, (None, None), None)
+        w_norms_K, u_norms_K = squares_K2.sqrt().unbind(1)
+        ratios_K = (w_norms_K / u_norms_K).clamp(0.01, 10)
+        ratios_K = torch.where((w_norms_K > 0) & (u_norms_K > 0), ratios_K, 1.0)
+        self._launch("lamb update", gradients, settings, rates_K * ratios_K, (None, None), None)

@@ -27,13 +27,6 @@ if TYPE_CHECKING:
     from kernels_triton._support.many_tensors import Settings
 
 
-def _sum_over_shards(values: Tensor, parameter: Tensor) -> None:
-    for axis, placement in enumerate(getattr(parameter, "placements", ())):
-        if not placement.is_replicate():
-            ranks = parameter.device_mesh.get_group(axis)  # type: ignore[attr-defined]
-            torch.distributed.all_reduce(values, group=ranks)
-
-
 class _Batch:
     """Parameters of one type, device and sharding. Their step counts share one tensor."""
 
@@ -82,20 +75,19 @@ class _Batch:
             ]
             with torch.cuda.device_of(self._weights[0]):
                 if is_lamb:
-                    self._lamb_on_all(gradients, settings, lr_1 * second_K.sqrt() / first_K)
+                    rates_K = lr_1 * second_K.sqrt() / first_K
+                    self._table.lamb(gradients, settings, rates_K, self._sum_over_shards)
                 else:
                     rates_K = lr_1.expand_as(first_K).contiguous()
                     self._table.adamw(gradients, settings, rates_K, (first_K, second_K))
         torch.autograd.graph.increment_version(self.parameters)  # torch has not seen the writes
 
-    def _lamb_on_all(self, gradients: list[Tensor], settings: "Settings", rates_K: Tensor) -> None:
-        assert self._table is not None
-        squares_K2 = self._table.lamb_moments(gradients, settings)
-        _sum_over_shards(squares_K2, self.parameters[0])
-        w_norms_K, u_norms_K = squares_K2.sqrt().unbind(1)
-        ratios_K = (w_norms_K / u_norms_K).clamp(0.01, 10)
-        ratios_K = torch.where((w_norms_K > 0) & (u_norms_K > 0), ratios_K, 1.0)
-        self._table.lamb_update(gradients, settings, rates_K * ratios_K)
+    def _sum_over_shards(self, values: Tensor) -> None:
+        parameter = self.parameters[0]
+        for axis, placement in enumerate(getattr(parameter, "placements", ())):
+            if not placement.is_replicate():
+                ranks = parameter.device_mesh.get_group(axis)  # type: ignore[attr-defined]
+                torch.distributed.all_reduce(values, group=ranks)
 
     def _update_one(
         self, index: int, gradient: Tensor, lr_1: Tensor, plan_3: Tensor, settings: "Settings",
@@ -114,7 +106,7 @@ class _Batch:
         if is_lamb:  # a rank with an empty shard launches nothing, but takes part in the sum
             squares_2P = kernels.empty(2, 128, wide=True).zero_()
             kernels.lamb_moments(squares_2P, m_N, v_N, grads_N, master_N, plan_3, **options)
-            _sum_over_shards(squares_2P, self.parameters[index])
+            self._sum_over_shards(squares_2P)
             kernels.lamb_update(
                 master_N, None, m_N, v_N, squares_2P, lr_1, plan_3, eps=eps, weight_decay=decay
             )
