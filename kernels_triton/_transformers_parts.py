@@ -22,8 +22,7 @@ from kernels_triton import ops
 from kernels_triton._support import MAX_HEAD_SIZE, MAX_WIDTH
 
 _NAME = "kernels_triton"
-_FAMILIES = {"gpt2": "GPT2", "gpt_neox": "GPTNeoX", "llama": "Llama", "qwen2": "Qwen2"}
-_FAMILIES |= {"qwen3": "Qwen3"}
+_FAMILIES = dict(gpt2="GPT2", gpt_neox="GPTNeoX", llama="Llama", qwen2="Qwen2", qwen3="Qwen3")
 _GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")  # all but the first are by tanh
 
 # Is given the original forward, the module, and the call's arguments.

@@ -1,13 +1,10 @@
 """Our kernels in a model of Hugging Face's transformers, by one call: `patch(model)`."""
 
-import logging
 from dataclasses import dataclass, field
 
 import torch
 
 __all__ = ["Patched", "patch"]
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -50,5 +47,4 @@ def patch(
                 report.replaced[kind] = replace(inner)
         except parts.UnsuitedError as reason:
             report.left[kind] = str(reason)
-    _log.info("%s", report)
     return report

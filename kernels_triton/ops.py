@@ -246,25 +246,23 @@ def _flat_targets(targets: Tensor, name: str, rows: Tensor, classes: int, ignore
     return targets_N
 
 
-def _reduced(losses: Tensor, targets_N: Tensor, shape: torch.Size, reduction: str) -> Tensor:
+def _reduced(
+    losses_N: Tensor, targets_N: Tensor, shape: torch.Size, reduction: str, weights: Tensor | None
+) -> Tensor:
+    """Weigh the losses, then reduce them. Autograd hands the weights to the backward kernel."""
+    if weights is not None:
+        if weights.shape != shape:
+            found = f"weights is {tuple(weights.shape)}, targets is {tuple(shape)}"
+            raise ValueError(f"weights must have one number for each target, but {found}")
+        losses_N = losses_N * weights.reshape(-1).to(losses_N.dtype)
     if reduction == "none":
-        return losses.reshape(shape)
+        return losses_N.reshape(shape)
     if reduction == "sum":
-        return losses.sum()
+        return losses_N.sum()
     if reduction != "mean":
         raise ValueError(f'reduction must be "mean", "sum" or "none", not "{reduction}"')
     count = (targets_N >= 0).sum()  # with none, PyTorch's mean is NaN and its gradient 0
-    return torch.where(count > 0, losses.sum() / count.clamp(min=1), math.nan)
-
-
-def _weighted(losses_N: Tensor, weights: Tensor | None, targets: Tensor) -> Tensor:
-    """Multiply the losses by their weights, which autograd then hands to the backward kernel."""
-    if weights is None:
-        return losses_N
-    if weights.shape != targets.shape:
-        found = _shapes(weights=weights, targets=targets)
-        raise ValueError(f"weights must have one number for each target, but {found}")
-    return losses_N * weights.reshape(-1).to(losses_N.dtype)
+    return torch.where(count > 0, losses_N.sum() / count.clamp(min=1), math.nan)
 
 
 def _wide_loss(
@@ -273,8 +271,8 @@ def _wide_loss(
     require_served(logits=logits)
     V = logits.shape[-1] if logits.ndim else 0
     targets_N = _flat_targets(targets, "logits", logits, V, ignore_index)
-    losses_N = _weighted(classifier.losses(logits.reshape(-1, V), targets_N), weights, targets)
-    return _reduced(losses_N, targets_N, targets.shape, reduction)
+    losses_N = classifier.losses(logits.reshape(-1, V), targets_N)
+    return _reduced(losses_N, targets_N, targets.shape, reduction, weights)
 
 
 @operator(lambda function, dtype, *arguments: _wide_loss(*arguments))
@@ -309,7 +307,7 @@ def _wide_linear_loss(
     summed = reduction != "none" and weights is None
     wanted = [summed and torch.is_grad_enabled() and each.requires_grad for each in (x, weight)]
     loss = classifier.linear_losses(x.reshape(-1, C), weight, targets_N, summed, *wanted)[0]
-    return _reduced(_weighted(loss, weights, targets), targets_N, targets.shape, reduction)
+    return _reduced(loss, targets_N, targets.shape, reduction, weights)
 
 
 @operator(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernels_triton._torch.registration import inner
+from kernels_triton._torch.registration import inner, save_inputs
 from kernels_triton._torch.serving import Server
 
 
@@ -33,14 +33,10 @@ def swiglu_backward(dout: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Ten
     return dgate.to(gate.dtype), dup.to(gate.dtype)
 
 
-def _save_for_swiglu(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
 swiglu.register_fake(_like)
 swiglu_backward.register_fake(lambda dout, gate, up: (_like(gate), _like(up)))
 swiglu.register_autograd(
-    lambda ctx, dout: swiglu_backward(dout, *ctx.saved_tensors), setup_context=_save_for_swiglu
+    lambda ctx, dout: swiglu_backward(dout, *ctx.saved_tensors), setup_context=save_inputs
 )
 
 

@@ -9,28 +9,27 @@ from kernels_triton._torch.registration import inner
 from kernels_triton._torch.serving import Server, wide_type
 
 
-def _packed(*parts_BHTD: Tensor) -> Tensor:
+def _packed(q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor) -> Tensor:
     """Pack q, k and v as (B, T, G + 2, H, D). Views of one projection's output need no copy."""
-    q_BHTD, k_BHTD, v_BHTD = parts_BHTD
     if q_BHTD.shape != k_BHTD.shape:  # G heads of queries share each of the H keys
         q_BHGTD = q_BHTD.unflatten(1, (k_BHTD.shape[1], -1))
         sets = q_BHGTD, k_BHTD[:, :, None], v_BHTD[:, :, None]
         return torch.cat([x.permute(0, 3, 2, 1, 4) for x in sets], 2)
 
-    first = parts_BHTD[0]
-    B, H, T, D = first.shape
+    parts_BHTD = q_BHTD, k_BHTD, v_BHTD
+    B, H, T, D = q_BHTD.shape
     C = H * D
 
     def in_place(index: int, part: Tensor) -> bool:
         strides = zip(part.shape, part.stride(), (3 * T * C, D, 3 * C, 1), strict=True)
         return (
-            part.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-            and part.storage_offset() == first.storage_offset() + index * C
+            part.untyped_storage().data_ptr() == q_BHTD.untyped_storage().data_ptr()
+            and part.storage_offset() == q_BHTD.storage_offset() + index * C
             and all(size == 1 or found == wanted for size, found, wanted in strides)
         )
 
     if all(in_place(*each) for each in enumerate(parts_BHTD)):
-        return first.as_strided((B, T, 3, H, D), (3 * T * C, 3 * C, C, D, 1))
+        return q_BHTD.as_strided((B, T, 3, H, D), (3 * T * C, 3 * C, C, D, 1))
     return torch.stack([part.transpose(1, 2) for part in parts_BHTD], 2)
 
 

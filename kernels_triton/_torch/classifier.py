@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernels_triton._torch.registration import inner
+from kernels_triton._torch.registration import inner, save_inputs
 from kernels_triton._torch.serving import Server, wide_type
 
 # Each further chunk costs a pass over the weight's fp32 gradient, so chunks are large.
@@ -69,13 +69,9 @@ def _(dlosses_N: Tensor, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
     return logits_NV.new_empty(logits_NV.shape)
 
 
-def _save_for_losses(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
 losses.register_autograd(
     lambda ctx, dlosses_N: (losses_backward(dlosses_N, *ctx.saved_tensors), None),
-    setup_context=_save_for_losses,
+    setup_context=save_inputs,
 )
 
 

@@ -8,6 +8,7 @@ calls of the inner ones, so those must keep their names and arguments too.
 import inspect
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -26,6 +27,11 @@ def inner(function: Callable[..., Any]) -> Any:
     return torch.library.custom_op(name, function, mutates_args=())
 
 
+def save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    """The `setup_context` of an inner operator whose backward needs just its inputs."""
+    ctx.save_for_backward(*inputs)
+
+
 def autocast_to(dtype: torch.dtype, *values: Any) -> list[Any]:
     """Autocast leaves alone fp64, and all that is not a tensor of floats."""
 
@@ -42,22 +48,19 @@ def operator(policy: Policy) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         name, signature = function.__name__, inspect.signature(function)
 
-        def under_autocast(device_type: str) -> Callable[..., Tensor]:
-            def run(*args: Any, **kwargs: Any) -> Tensor:
-                (bound := signature.bind(*args, **kwargs)).apply_defaults()
-                dtype = torch.get_autocast_dtype(device_type)
-                torch.set_autocast_enabled(device_type, False)
-                try:
-                    return policy(function, dtype, *bound.arguments.values())
-                finally:
-                    torch.set_autocast_enabled(device_type, True)
-
-            return run
+        def under_autocast(device_type: str, *args: Any, **kwargs: Any) -> Tensor:
+            (bound := signature.bind(*args, **kwargs)).apply_defaults()
+            dtype = torch.get_autocast_dtype(device_type)
+            torch.set_autocast_enabled(device_type, False)
+            try:
+                return policy(function, dtype, *bound.arguments.values())
+            finally:
+                torch.set_autocast_enabled(device_type, True)
 
         _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
         _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
-        _LIBRARY.impl(name, under_autocast("cpu"), "AutocastCPU")
-        _LIBRARY.impl(name, under_autocast("cuda"), "AutocastCUDA")
+        _LIBRARY.impl(name, partial(under_autocast, "cpu"), "AutocastCPU")
+        _LIBRARY.impl(name, partial(under_autocast, "cuda"), "AutocastCUDA")
         packet = getattr(getattr(torch.ops, _NAMESPACE), name)
         packet.__doc__, packet.__signature__ = function.__doc__, signature
         packet.__reduce_ex__ = lambda _: (pkgutil.resolve_name, (f"{function.__module__}:{name}",))
