@@ -120,14 +120,13 @@ def _layernorm_backward(
         tl.store(sums, dbias, columns < C)
 
 
-def _check_affine(sizes: Sizes, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> None:
-    """Check that the weight and bias have the rows' type, or are both fp32."""
+def _checked_tile(
+    name: str, sizes: Sizes, dtype: torch.dtype, weight: Tensor, bias: Tensor | None
+) -> tiles.Tile:
+    """Check that the weight and bias have the rows' type or are both fp32, and choose the tile."""
     sizes.check(
         torch.float32 if weight.dtype == torch.float32 else dtype, weight_C=weight, bias_C=bias
     )
-
-
-def _tile(name: str, sizes: Sizes, dtype: torch.dtype) -> tiles.Tile:
     if sizes["C"] > MAX_WIDTH:
         raise ValueError(f"layernorm takes widths up to {MAX_WIDTH}, not {sizes['C']}")
     block = triton.next_power_of_2(sizes["C"])
@@ -155,8 +154,7 @@ def layernorm_forward(
         out_NC.dtype, out_NC=out_NC, residual_NC=residual_NC,
         stream_NC=stream_NC, branch_NC=branch_NC, branch_bias_C=branch_bias_C,
     ).check(torch.float32, mean_N=mean_N, rstd_N=rstd_N)  # fmt: skip
-    _check_affine(sizes, out_NC.dtype, weight_C, bias_C)
-    tile = _tile("layernorm_forward", sizes, out_NC.dtype)
+    tile = _checked_tile("layernorm_forward", sizes, out_NC.dtype, weight_C, bias_C)
     _layernorm_forward[(triton.cdiv(sizes["N"], tile["ROWS"]),)](
         out_NC, mean_N, rstd_N, stream_NC, residual_NC, branch_NC, branch_bias_C, weight_C, bias_C,
         seeds_B, sizes["N"], row_length(seeds_B, sizes["N"]), float(eps), sizes["C"],
@@ -183,8 +181,7 @@ def layernorm_backward(
         dout_NC.dtype, dstream_NC=dstream_NC, dout_NC=dout_NC, stream_NC=stream_NC, out_NC=out_NC,
     )  # fmt: skip
     sizes.check(torch.float32, dweight_C=dweight_C, dbias_C=dbias_C, mean_N=mean_N, rstd_N=rstd_N)
-    _check_affine(sizes, dout_NC.dtype, weight_C, bias_C)
-    tile = _tile("layernorm_backward", sizes, dout_NC.dtype)
+    tile = _checked_tile("layernorm_backward", sizes, dout_NC.dtype, weight_C, bias_C)
     programs = take_programs(tile, triton.cdiv(sizes["N"], tile["ROWS"]))
     # A barrier stops Triton from pipelining the loop, so only tiles that need one get it: those
     # with under 8 elements for each thread of a wave of 64.

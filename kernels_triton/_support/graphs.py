@@ -11,7 +11,6 @@ import logging
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 
@@ -26,12 +25,6 @@ Call = Callable[[], None]
 _interrupt = contextvars.ContextVar[Callable[[Call], None]]("interrupt", default=operator.call)
 
 
-class Graph(Protocol):
-    def capture_end(self) -> None: ...
-
-    def replay(self) -> None: ...
-
-
 def can_be_recorded() -> bool:
     if not device.current().is_gpu or recorder(torch.cuda.current_device()).has_failed:
         return False
@@ -44,7 +37,7 @@ def call_between(call: Call) -> None:
     _interrupt.get()(call)
 
 
-def record(work: Call, begin_graph: Callable[[], Graph]) -> list[Call]:
+def record(work: Call, begin_graph: Callable[[], torch.cuda.CUDAGraph]) -> list[Call]:
     """Record `work` without running it, and return the calls that replay it."""
     pieces: list[Call] = []
     graph = begin_graph()
@@ -88,7 +81,7 @@ class _Recorder:
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self.has_failed = False
 
-    def _begin_graph(self) -> Graph:
+    def _begin_graph(self) -> torch.cuda.CUDAGraph:
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         return graph

@@ -33,7 +33,7 @@ _SMALL_ROWS, _LARGE_ROWS = 2048, 16384
 _TAKE_PORTABLE: Tile = {"portable": 1}  # a measured entry for a kernel whose other tiles failed
 
 _measured: dict[str, Tile] = {}
-_forced: dict[str, Tile] = {}
+_forced: list[dict[str, Tile]] = [{}]  # a stack, with an entry for each open block of `forced`
 _watchers: list[dict[str, Tile]] = []
 _real_rows: dict[int, int] = {}
 
@@ -63,7 +63,7 @@ def _look_up(tables: Sequence[Mapping[str, Tile]], full_key: str) -> Tile:
 def choose(kernel: str, *facts: str) -> Tile:
     """A copy of the tile for this kernel on the current device."""
     key = "/".join((kernel, *facts))
-    tile = _look_up((_forced, _measured, *tables_for(device.current())), key)
+    tile = _look_up((_forced[-1], _measured, *tables_for(device.current())), key)
     if tile == _TAKE_PORTABLE:
         tile = _look_up([PORTABLE], key)
     for chosen in _watchers:
@@ -99,15 +99,13 @@ def use_portable(failed: Mapping[str, Tile]) -> bool:
 @contextlib.contextmanager
 def forced(tiles: Mapping[str, Tile]) -> Iterator[dict[str, Tile]]:
     """Use these tiles inside the block. Yields a record of each full key and the tile it got."""
-    before = dict(_forced)
-    _forced.update(tiles)
+    _forced.append({**_forced[-1], **tiles})
     _watchers.append({})
     try:
         yield _watchers[-1]
     finally:
         _watchers.pop()
-        _forced.clear()
-        _forced.update(before)
+        _forced.pop()
 
 
 def fingerprint() -> str:
