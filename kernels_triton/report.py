@@ -95,7 +95,7 @@ def compile_all(
     seen = set()
     for function in functions:
         with stand_in.compiling_for(stand_in.TARGETS[target]) as launches:
-            workloads.build(function, shape).run()
+            workloads.launch(function, workloads.build(function, shape))
         for launch in launches:
             if launch.kernel.hash not in seen:
                 seen.add(launch.kernel.hash)

@@ -53,7 +53,7 @@ class Maker:
         """A kernel's arguments as attributes, and its call on them."""
         where = torch.device(torch_device())
         built = workloads.build(name, self.shape, where, lambda f, given: call(f, **given)())
-        arguments = built.arguments | changes
+        arguments = built | changes
         return SimpleNamespace(**arguments), call(name, **arguments)
 
     def attention(self) -> Operation:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import multiprocessing
 import os
 import statistics
@@ -14,13 +15,14 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+import kernels_triton
 from kernels_triton import memory
 from kernels_triton._support import device, tiles
 from kernels_triton._support.tiles import Tile, fingerprint, use_measured
 from kernels_triton._tuning import stand_in, workloads
 from kernels_triton._tuning.candidates import Search, searches
 from kernels_triton._tuning.comparing import Comparison
-from kernels_triton._tuning.workloads import Shape, Workload
+from kernels_triton._tuning.workloads import Shape
 
 __all__ = [
     "Outcome", "Shape", "Trial", "fingerprint", "precompile", "searches_for", "tune",
@@ -59,7 +61,7 @@ def _compile(target: stand_in.Target, shape: Shape, search: Search, tile: Tile) 
         tiles.forced({search.kernel: tile}),
         contextlib.suppress(OutOfResources),  # `tune` meets it again, and reports it
     ):
-        workloads.build(search.function, shape).run()
+        workloads.launch(search.function, workloads.build(search.function, shape))
 
 
 def precompile(shape: Shape, wanted: list[Search]) -> None:
@@ -98,26 +100,18 @@ def time_on_gpu(work: Callable[[], None], rounds: int) -> float:
     )
 
 
-class _Check:
-    """A workload on few rows, and the reference's results for it."""
+def _problem(comparison: Comparison, launcher: Callable[..., None]) -> str | None:
+    """What is wrong with the launcher's results under the present tile, or None.
 
-    def __init__(self, function: str, shape: Shape, reference: Any) -> None:
-        batch = min(shape.batch, triton.cdiv(_CHECKED_ROWS, shape.time))
-        self.workload = workloads.build(function, dataclasses.replace(shape, batch=batch))
-        self.comparison = Comparison(self.workload.arguments, getattr(reference, function))
-
-    def problem(self) -> str | None:
-        """What is wrong with the tile's results, or None.
-
-        It runs on all processors, which shows races, and then as if on one, so that each program
-        of a persistent kernel takes several tiles.
-        """
-        problem = self.comparison.problem(self._launch)
+    It runs on all processors, which shows races, and then as if on one, so that each program of a
+    persistent kernel takes several tiles.
+    """
+    try:
+        problem = comparison.problem(launcher)
         with device.pretending(processors=1):
-            return problem or self.comparison.problem(self._launch, twice=False)
-
-    def _launch(self, **arguments: Any) -> None:
-        Workload(self.workload.function, arguments).run()
+            return problem or comparison.problem(launcher, twice=False)
+    except OutOfResources:
+        return "too large for this card"
 
 
 def tune(
@@ -127,7 +121,7 @@ def tune(
     winners: dict[str, Tile] = {}
     for search in wanted:
         with tiles.forced(winners):
-            outcome = _search(shape, search, _Check(search.function, shape, reference), timer)
+            outcome = _search(shape, search, getattr(reference, search.function), timer)
         winners[search.kernel] = outcome.winner.tile
         yield outcome
 
@@ -138,23 +132,20 @@ def _typical(trials: tuple[Trial, ...]) -> Trial:
     return ordered[-1] if ordered[-1].problem else ordered[len(ordered) // 2]
 
 
-def _search(shape: Shape, search: Search, check: _Check, timer: Timer) -> Outcome:
-    workload = workloads.build(search.function, shape)
+def _search(shape: Shape, search: Search, twin: Callable[..., None], timer: Timer) -> Outcome:
+    launcher = getattr(kernels_triton, search.function)
+    checked_batch = min(shape.batch, triton.cdiv(_CHECKED_ROWS, shape.time))
+    few_rows = dataclasses.replace(shape, batch=checked_batch)
+    comparison = Comparison(workloads.build(search.function, few_rows), twin)
+    work = functools.partial(launcher, **workloads.build(search.function, shape))
     with tiles.forced({}) as chosen:
-        workload.run()
+        work()
     key = next(key for key in chosen if key.partition("/")[0] == search.kernel)
 
     def attempt(tile: Tile, rounds: int) -> Trial:
         with tiles.forced({search.kernel: tile}):
-            try:
-                problem = check.problem()
-            except OutOfResources:
-                problem = "too large for this card"
-            return (
-                Trial(tile, problem=problem)
-                if problem
-                else Trial(tile, timer(workload.run, rounds))
-            )
+            problem = _problem(comparison, launcher)
+            return Trial(tile, problem=problem) if problem else Trial(tile, timer(work, rounds))
 
     # A quick look at all, then the best few and the present tile in turns: a GPU's clock falls as
     # it warms, which would favour whichever came first.

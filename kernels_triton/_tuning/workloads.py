@@ -14,7 +14,7 @@ import kernels_triton
 Call = Callable[[str, dict[str, Any]], None]
 
 
-def _launch(function: str, arguments: dict[str, Any]) -> None:
+def launch(function: str, arguments: dict[str, Any]) -> None:
     getattr(kernels_triton, function)(**arguments)
 
 
@@ -37,15 +37,6 @@ class Shape:
     @property
     def stream_width(self) -> int:
         return self.width or self.heads * self.head_size
-
-
-@dataclass(frozen=True)
-class Workload:
-    function: str  # its name in both kernel packages
-    arguments: dict[str, Any]
-
-    def run(self) -> None:
-        _launch(self.function, self.arguments)
 
 
 @dataclass(frozen=True)
@@ -224,8 +215,8 @@ def _special_arguments(sizes: dict[str, int], vocab_size: int) -> dict[str, Any]
 
 
 def build(
-    function: str, shape: Shape, where: torch.device | None = None, call: Call = _launch
-) -> Workload:
+    function: str, shape: Shape, where: torch.device | None = None, call: Call = launch
+) -> dict[str, Any]:
     """Fresh random arguments for one of `NAMES`, by default on Triton's current device.
 
     A backward kernel reads what its forward kernel has written, so `call` runs that one first.
@@ -247,7 +238,8 @@ def build(
         arguments[name] = value.to(where) if torch.is_tensor(value) else value
 
     if recipe.saved:
-        forward = build(function.replace("backward", "forward"), shape, where)
-        call(forward.function, forward.arguments)
-        arguments |= {name: forward.arguments[name] for name in recipe.saved.split()}
-    return Workload(function, arguments)
+        forward = function.replace("backward", "forward")
+        of_forward = build(forward, shape, where)
+        call(forward, of_forward)
+        arguments |= {name: of_forward[name] for name in recipe.saved.split()}
+    return arguments

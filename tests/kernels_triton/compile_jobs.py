@@ -99,7 +99,9 @@ def noted_and_launched(path):
     """What `perf/gpu_check.sh` would record of a kernel that is new to this process."""
     machine_code.note_loaded_kernels(path)
     with stand_in.compiling_for(stand_in.TARGETS["sm_90"]) as launches:
-        workloads.build("gelu_forward", workloads.Shape(mlp_width=48)).run()
+        kernels_triton.gelu_forward(
+            **workloads.build("gelu_forward", workloads.Shape(mlp_width=48))
+        )
     triton.knobs.runtime.kernel_load_end_hook.calls.clear()
     return path.read_text().splitlines(), [
         machine_code.entry_for(each.kernel.name, each.kernel.kernel) for each in launches

@@ -7,6 +7,7 @@ import types
 import pytest
 
 import kernels_ref
+import kernels_triton
 from gpt2 import tune
 from kernels_triton._support import device, tile_table, tiles
 from kernels_triton._tuning import tuner
@@ -59,14 +60,14 @@ def test_every_search_starts_from_a_tile_that_matches_the_reference():
 
 def test_a_persistent_loop_that_fails_on_its_second_turn_cannot_win(monkeypatch):
     """With a processor for each tile, as on a large card, the loop would turn only once."""
-    run = tuner.Workload.run
+    gelu_forward = kernels_triton.gelu_forward
 
-    def faulty(workload):
-        run(workload)
+    def faulty(out_NF, x_NF, bias_F):
+        gelu_forward(out_NF, x_NF, bias_F)
         if device.current().processors == 1:
-            workload.arguments["out_NF"][-1] = 0
+            out_NF[-1] = 0
 
-    monkeypatch.setattr(tuner.Workload, "run", faulty)
+    monkeypatch.setattr(kernels_triton, "gelu_forward", faulty)
     with device.pretending(processors=132):
         assert {trial.problem for trial in _tune({4: 0.1}).trials} == {"wrong out_NF"}
 
