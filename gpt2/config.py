@@ -249,7 +249,10 @@ class ModelOptions:
         1.0, "multiply the embedding's output by this, as Granite does", POSITIVE
     )
     attention_multiplier: float | None = _architecture(
-        None, "multiply attention's scores by this, in place of --query-scalar's part", POSITIVE
+        None,
+        "multiply attention's scores by this, as Granite does (default: 1 over the square root of "
+        "the head size, or of --query-scalar)",
+        POSITIVE,
     )
     residual_multiplier: float = _architecture(
         1.0, "multiply each branch by this before it is added to the residual stream", POSITIVE
