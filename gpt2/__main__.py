@@ -43,7 +43,7 @@ examples:
 
 
 @command
-def _overview(argv: Sequence[str]) -> int:
+def _overview(argv: Sequence[str]) -> None:
     first = argv[0] if argv else "--help"
     if first == "--version":
         print(f"gpt2 {__version__}")
@@ -52,7 +52,6 @@ def _overview(argv: Sequence[str]) -> int:
     else:
         offered = difflib.get_close_matches(first, COMMANDS, 1) or COMMANDS
         raise UserError(f"{first} is not a command: try {', '.join(offered)} (see `gpt2 --help`)")
-    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

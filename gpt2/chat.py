@@ -17,9 +17,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from gpt2._cli.parser import TRAINED_MODELS, Parser, take_sampling
-from gpt2._cli.running import begun, command, harmless
+from gpt2._cli.running import begun, command, show
 from gpt2.chatting import Chat
-from gpt2.config import SampleConfig
 from gpt2.errors import UserError
 
 log = logging.getLogger("gpt2.chat")
@@ -49,14 +48,8 @@ def _messages(is_typed: bool) -> Iterator[str]:
         yield "\n".join(lines)
 
 
-def _answer(chat: Chat, message: str, config: SampleConfig) -> None:
-    for piece in begun(chat.stream(message, config)):
-        print(harmless(piece) if sys.stdout.isatty() else piece, end="", flush=True)
-    print(flush=True)
-
-
 @command
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> None:
     parser = Parser("chat", __doc__)
     parser.add_argument("--model", required=True, help=f"the model that answers: {TRAINED_MODELS}")
     parser.add_argument("--system", metavar="TEXT", help="instructions that open the conversation")
@@ -77,14 +70,15 @@ def main(argv: Sequence[str]) -> int:
                 log.info("Each answer sees the earlier lines. `gpt2 generate` answers each alone.")
                 has_pointed = True
             try:
-                _answer(chat, message, config)
+                for piece in begun(chat.stream(message, config)):
+                    show(piece)
+                show("\n")
             except (UserError, KeyboardInterrupt) as error:
                 if not is_typed:
                     raise
                 print()
                 if isinstance(error, UserError):  # the conversation so far is not lost
                     log.error("error: %s", error)
-    return 0
 
 
 if __name__ == "__main__":

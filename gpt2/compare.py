@@ -24,7 +24,7 @@ def _shown(value: float | None, form: str) -> str:
 
 
 @command
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> None:
     parser = Parser("compare", __doc__, "RUN...")
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
     summaries = compare(parser.parse_args(argv).runs)
@@ -46,7 +46,6 @@ def main(argv: Sequence[str]) -> int:
             _shown(each.seconds, ",.0f"),
         ]
         print_row(each.run, cells, as_typed_flags(each.settings))
-    return 0
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def _print_scores(task: str, metrics: dict[str, Any]) -> None:
 
 
 @command
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> None:
     parser = Parser("evaluate", __doc__)
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument(
@@ -117,7 +117,6 @@ def main(argv: Sequence[str]) -> int:
     if json_path:
         finite = {task: files.nulled(metrics) for task, metrics in results.items()}
         files.write_bytes(json_path, files.json_bytes(finite))
-    return 0
 
 
 if __name__ == "__main__":

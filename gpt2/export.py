@@ -22,7 +22,7 @@ from gpt2.exporting import export
 
 
 @command
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> None:
     parser = Parser("export", __doc__)
     parser.add_argument("--model", required=True, help=f"the model to write: {TRAINED_MODELS}")
     parser.add_argument(
@@ -49,7 +49,6 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
     for path in export(**vars(parser.parse_args(argv))):
         print(f"Wrote {path}")
-    return 0
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from gpt2.generating import generate
 
 
 @command
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> None:
     parser = Parser("generate", __doc__)
     parser.add_argument("--model", required=True, help=f"the model that answers: {TRAINED_MODELS}")
     parser.add_argument(
@@ -56,7 +56,6 @@ def main(argv: Sequence[str]) -> int:
     reading = take_reading(given)
     count = generate(**given, reading=reading, watcher=DataDisplay())
     print(harmless(f"{given['out']} has all {count:,} answers"))
-    return 0
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from gpt2.plotting import plot
 
 
 @command
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> None:
     parser = Parser("plot", __doc__, "RUN... [options]")
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a metrics.jsonl")
     parser.add_argument(
@@ -46,7 +46,6 @@ def main(argv: Sequence[str]) -> int:
     out = args.out or (first if len(args.runs) == 1 and first.is_dir() else Path()) / "plot.png"
     plot(args.runs, out, x=args.x, smooth=args.smooth, lr=args.lr)
     print(f"Wrote {out}")
-    return 0
 
 
 if __name__ == "__main__":

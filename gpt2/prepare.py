@@ -21,7 +21,7 @@ from gpt2.preparing import prepare
 
 
 @command
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> None:
     parser = Parser("prepare", __doc__, "INPUT... --out DIR [options]")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help=f"the text to tokenise: {DATA}")
     parser.add_argument("--out", required=True, help="the folder to write the shards to")
@@ -52,7 +52,6 @@ def main(argv: Sequence[str]) -> int:
     prepared = prepare(**given, reading=reading, watcher=DataDisplay())
     for path, count in (prepared.validation | prepared.training).items():
         print(harmless(f"{path}: {count:,} tokens"))
-    return 0
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpt2._cli.parser import TRAINED_MODELS, Parser, take_sampling
-from gpt2._cli.running import begun, command, harmless
+from gpt2._cli.running import begun, command, show
 from gpt2._io.files import reading
 from gpt2.errors import UserError
 from gpt2.sampling import Sampler
@@ -42,7 +42,7 @@ def _read_prompt(name: str) -> str:
 
 
 @command
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> None:
     parser = Parser("sample", __doc__)
     parser.add_argument(
         "--model", default="gpt2", help=f"the model that writes: {TRAINED_MODELS} (default: gpt2)"
@@ -67,9 +67,6 @@ def main(argv: Sequence[str]) -> int:
     sampler = Sampler(**given)
     config = sampler.config(**sampling)
 
-    def show(text: str) -> None:
-        print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
-
     # The first sample is shown as it is written, and the others once all are done.
     pieces = begun(sampler.stream(prompt, config))
     texts = [prompt] * config.num_samples
@@ -80,7 +77,6 @@ def main(argv: Sequence[str]) -> int:
         else:
             texts[row] += piece
     show("".join(f"\n---\n{text}" for text in texts[1:]) + "\n")
-    return 0
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from gpt2.tokenizing import make_tokenizer
 
 
 @command
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> None:
     parser = Parser("tokenizer", __doc__, "INPUT... --vocab-size N --out DIR [options]")
     parser.add_argument(
         "inputs", nargs="+", metavar="INPUT", help=f"the text to learn from: {DATA}"
@@ -38,7 +38,6 @@ def main(argv: Sequence[str]) -> int:
     reading = take_reading(given)
     size = make_tokenizer(**given, reading=reading, watcher=DataDisplay())
     print(f"Wrote a tokenizer of {size:,} tokens to {given['out']}")
-    return 0
 
 
 if __name__ == "__main__":

@@ -27,6 +27,11 @@ def harmless(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
+def show(text: str) -> None:
+    """Print a piece of a model's text at once. A file or a pipe gets it unchanged."""
+    print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
 def begun(pieces: Iterable[_T]) -> Iterator[_T]:
     """The same pieces, once two have come. By then any kernels have compiled, and have said so."""
     rest = iter(pieces)
@@ -63,12 +68,17 @@ def _drop_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def command(run: Callable[[Sequence[str]], int]) -> Callable[..., int]:
-    """Make a command's `main`, which takes arguments or the process's, and gives its status."""
+def command(run: Callable[[Sequence[str]], int | None]) -> Callable[..., int]:
+    """Make a command's `main`, which takes arguments or the process's, and gives its status.
+
+    That is 0 unless `run` returns another, or raises.
+    """
     return functools.partial(_run_command, run)
 
 
-def _run_command(run: Callable[[Sequence[str]], int], argv: Sequence[str] | None = None) -> int:
+def _run_command(
+    run: Callable[[Sequence[str]], int | None], argv: Sequence[str] | None = None
+) -> int:
     from gpt2._settings import IN_A_COMMAND  # it imports NumPy, which may take a while
 
     _prepare_streams()
@@ -82,7 +92,7 @@ def _run_command(run: Callable[[Sequence[str]], int], argv: Sequence[str] | None
         if detect().rank > 0:  # rank 0 gives the same notices
             logging.getLogger("gpt2").setLevel(logging.ERROR)
         try:
-            status = run(sys.argv[1:] if argv is None else list(argv))
+            status = run(sys.argv[1:] if argv is None else list(argv)) or 0
         except SystemExit as done:  # this is how argparse ends --help and --version
             status = int(done.code or 0)
         sys.stdout.flush()
