@@ -60,11 +60,10 @@ def warn_of_short_rows(seq_len: int) -> None:
 def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     """`earlier` updated with `later`, without the earlier settings that would now conflict."""
     dropped: set[str] = set()
-    for ways_to_say_one_thing in (LENGTHS, ("tokenizer", "new_tokenizer")):
-        if later.keys() & ways_to_say_one_thing:
-            dropped.update(ways_to_say_one_thing)
-    if later.keys() & LENGTHS:  # a run's aims belong to its steps
-        dropped.add("aims")
+    if later.keys() & LENGTHS:
+        dropped |= {*LENGTHS, "aims"}  # a run's aims belong to its steps
+    if later.keys() & {"tokenizer", "new_tokenizer"}:
+        dropped |= {"tokenizer", "new_tokenizer"}
     if "data" in later and len(as_texts(later["data"])) != len(earlier.get("data_weights", ())):
         dropped.add("data_weights")
     context, seq_len = later.get("context"), earlier.get("seq_len")

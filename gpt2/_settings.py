@@ -213,11 +213,10 @@ def _converted(value: Any, kind: type, declared: Setting) -> Any:
 def _describe_type(declared: Setting) -> str:
     if not declared.kinds:
         return "one of " + ", ".join(declared.choices)
-    lists = {str: "a path or a list of paths", float: "a number or a list of numbers"}
+    if declared.kinds[0] is tuple:
+        item = "path" if declared.is_path else {str: "text", float: "number"}[declared.item_kind]
+        return f"a {item} or a list of {item}s"
     words = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-    if not declared.is_path:
-        lists[str] = "a text or a list of texts"
-    words[tuple] = lists[declared.item_kind]
     return " or ".join([words[declared.kinds[0]], *declared.choices])
 
 

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -95,15 +95,9 @@ def unescaped(text: str) -> str:
     return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
 
 
-def _number_or_word(words: tuple[str, ...]) -> Callable[[str], int | str]:
-    def parse(text: str) -> int | str:
-        if text in words:
-            return text
-        if text.removeprefix("-").isdecimal():
-            return int(text)
-        raise argparse.ArgumentTypeError(f"expected a number or {' or '.join(words)}, not {text}")
-
-    return parse
+def _number_or_word(text: str) -> int | str:
+    """For a flag such as `--batch-size auto`. The setting's own check refuses a wrong word."""
+    return int(text) if text.removeprefix("-").isdecimal() else text
 
 
 def add_flag(group: argparse._ActionsContainer, declared: Setting, **overrides: Any) -> None:
@@ -121,7 +115,7 @@ def add_flag(group: argparse._ActionsContainer, declared: Setting, **overrides: 
     else:
         options = {"type": kind, "metavar": declared.metavar or metavars[kind]}
         if declared.choices:
-            options["type"] = _number_or_word(declared.choices)
+            options["type"] = _number_or_word
     if declared.name in ("document_separator", "stop"):
         options["type"] = unescaped
 
