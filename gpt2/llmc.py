@@ -10,7 +10,6 @@ examples:
   python -m gpt2.llmc --input_bin tiny_shakespeare_val.bin --model gpt2 --num_iterations 10
 """
 
-import logging
 import sys
 from collections.abc import Sequence
 
@@ -23,8 +22,6 @@ from gpt2._run.checkpoints.output import TakenError
 from gpt2._run.watching.monitors import LlmcLog
 from gpt2._settings import as_flags, as_typed_flags
 from gpt2.errors import UserError
-
-_log = logging.getLogger("gpt2.llmc")
 
 
 @command
@@ -39,17 +36,15 @@ def main(argv: Sequence[str]) -> int:
         print(VERSION)
         return 0
     launch = detect()
-    translation = translate([word for word in argv if word != "--dry-run"], launch.size)
-    for note in translation.notes:
-        _log.warning(note)
+    settings, is_cuda = translate([word for word in argv if word != "--dry-run"], launch.size)
     if not launch.rank:
-        print(as_typed("python -m gpt2.train"), as_typed_flags(translation.settings), flush=True)
-    config, _ = parse_training(as_flags(translation.settings))
+        print(as_typed("python -m gpt2.train"), as_typed_flags(settings), flush=True)
+    config, _ = parse_training(as_flags(settings))
     try:
-        return run_training(config, "--dry-run" in argv, LlmcLog(cuda=translation.cuda))
+        return run_training(config, "--dry-run" in argv, LlmcLog(cuda=is_cuda))
     except TakenError as error:  # its own remedies are flags that this command lacks
         remedy = "choose another --output_dir"
-        if translation.cuda:
+        if is_cuda:
             remedy = "pass -y 1 to continue it, or choose another -o"
         raise UserError(f"{config.out} already holds a run: {remedy}") from error
 

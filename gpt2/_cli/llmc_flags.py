@@ -1,8 +1,8 @@
 """The flags of llm.c's train_gpt2.cu and train_gpt2.py, as fields of a TrainConfig."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from gpt2._formats import llmc_files
 from gpt2._model.presets import PRESETS
 from gpt2._tokenizer.tokenizers import open_tokenizer
 from gpt2.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _TRAIN, _VAL = (f"dev/data/tinyshakespeare/tiny_shakespeare_{x}.bin" for x in ("train", "val"))
 _EXPORTED_GPT2 = "gpt2_124M_bf16.bin"
@@ -110,15 +112,6 @@ _GPT3_SIZES = {
 }
 
 
-@dataclass
-class Translation:
-    """The settings that a command line of llm.c stands for, and warnings about it."""
-
-    cuda: bool  # whether the flags were those of train_gpt2.cu
-    settings: dict[str, Any]
-    notes: list[str] = field(default_factory=list)
-
-
 def _parse(argv: Sequence[str]) -> dict[str, Any]:
     words = [
         part for word in argv for part in (word.split("=", 1) if word.startswith("--") else [word])
@@ -139,8 +132,11 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     return given
 
 
-def translate(argv: Sequence[str], ranks: int = 1) -> Translation:
-    """Our settings for llm.c's flags. No flags at all mean train_gpt2.cu's defaults."""
+def translate(argv: Sequence[str], ranks: int = 1) -> tuple[dict[str, Any], bool]:
+    """Our settings for llm.c's flags, and whether the flags were those of train_gpt2.cu.
+
+    No flags at all mean train_gpt2.cu's defaults.
+    """
     given = _parse(argv)
     cuda = given.keys() <= CUDA_FLAGS.keys()
     if not cuda and (mixed := [name for name in given if name in CUDA_FLAGS]):
@@ -150,24 +146,24 @@ def translate(argv: Sequence[str], ranks: int = 1) -> Translation:
     known = CUDA_FLAGS if cuda else PYTHON_FLAGS
     flags = {name: flag.default for name, flag in known.items()} | given | {"-pn": ranks}
     renamed = {x.setting: flags[n] for n, x in known.items() if x.setting and flags[n] != ""}
-    notes = [f"{name} has no effect: {why}." for name in given if (why := known[name].no_effect)]
-    translation = Translation(cuda, renamed, notes)
-    (_from_cuda if cuda else _from_python)(flags, translation)
-    return translation
+    for name in given:
+        if known[name].no_effect:
+            log.warning("%s has no effect: %s.", name, known[name].no_effect)
+    return (_from_cuda if cuda else _from_python)(flags, renamed), cuda
 
 
-def _from_cuda(flags: Mapping[str, Any], translation: Translation) -> None:
-    settings, batch = translation.settings, flags["-b"] * flags["-t"] * flags["-pn"]
+def _from_cuda(flags: Mapping[str, Any], renamed: dict[str, Any]) -> dict[str, Any]:
     if flags["-r"] not in (0, 1, 2):
         raise UserError(f"-r takes 0, 1 or 2, not {flags['-r']}")
-    translation.settings = settings = _model(flags["-e"], translation.notes) | settings
+    settings = _model(flags["-e"]) | renamed
     for name in ("keep_every", "skip_loss_z", "skip_grad_z"):
-        if not settings[name]:
+        if not settings[name]:  # left out, so that a resumed run keeps its own
             del settings[name]
     if settings.get("dtype") == "float32" and flags["-f"]:
         settings["tf32"] = True
     if flags["-a"]:
         settings |= {"overfit_single_batch": True, "data": flags["-j"]}
+    batch = flags["-b"] * flags["-t"] * flags["-pn"]
     total = batch if flags["-d"] == -1 else flags["-d"]
     settings |= {
         "total_batch_size": total,
@@ -181,12 +177,13 @@ def _from_cuda(flags: Mapping[str, Any], translation: Translation) -> None:
         settings |= {"hellaswag_data": _HELLASWAG} if Path(_HELLASWAG).exists() else {}
     if flags["-y"]:
         settings["resume"] = True
+    return settings
 
 
-def _model(name: str, notes: list[str]) -> dict[str, Any]:
+def _model(name: str) -> dict[str, Any]:
     """The settings that -e stands for."""
     if name == _EXPORTED_GPT2 and not Path(name).exists():
-        notes.append(f"There is no {name} here, so its weights come from Hugging Face.")
+        log.warning("There is no %s here, so its weights come from Hugging Face.", name)
         return {"model": "gpt2"}
     if name.lower().endswith(".bin"):  # an fp32 file is for llm.c's fp32 build
         in_fp32 = llmc_files.open_model(Path(name).expanduser()).dtype == "float32"
@@ -214,15 +211,15 @@ def _epoch(pattern: str, tokens_per_step: int) -> int:
     return max(_tokens(pattern) // max(tokens_per_step, 1), 1)
 
 
-def _from_python(flags: Mapping[str, Any], translation: Translation) -> None:
-    settings, device = translation.settings, flags["--device"]
+def _from_python(flags: Mapping[str, Any], renamed: dict[str, Any]) -> dict[str, Any]:
+    settings = renamed | {"sample_tokens": 32, "checkpoint_every": 0}
+    device = flags["--device"]
     if flags["--inference_only"]:
         raise UserError("--inference_only would not train: `python -m gpt2.sample` runs a model")
     if "val_data" not in settings and settings["val_every"]:
-        translation.notes.append("--val_loss_every has no effect without --input_val_bin.")
+        log.warning("--val_loss_every has no effect without --input_val_bin.")
         settings["val_every"] = 0
     settings["val_tokens"] = flags["--val_max_steps"] * settings["batch_size"] * settings["seq_len"]
-    settings |= {"sample_tokens": 32, "checkpoint_every": 0}
     switches = {
         "overfit_single_batch": flags["--overfit_single_batch"],
         "tf32": flags["--tensorcores"],
@@ -232,7 +229,9 @@ def _from_python(flags: Mapping[str, Any], translation: Translation) -> None:
     if device == "cpu":
         settings["kernels"] = "cpu"
     elif device not in ("", "cuda", "cuda:0"):
-        translation.notes.append(
-            f"--device {device} has no effect: CUDA_VISIBLE_DEVICES chooses among NVIDIA and AMD "
-            "GPUs, and anything else runs on the CPU."
+        log.warning(
+            "--device %s has no effect: CUDA_VISIBLE_DEVICES chooses among NVIDIA and AMD GPUs, "
+            "and anything else runs on the CPU.",
+            device,
         )
+    return settings

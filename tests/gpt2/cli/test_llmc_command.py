@@ -28,7 +28,7 @@ def _files(in_an_empty_folder):
 
 
 def _config(flags):
-    return parse_training(as_flags(translate(flags.split()).settings))[0]
+    return parse_training(as_flags(translate(flags.split())[0]))[0]
 
 
 def test_it_runs_the_command_that_it_prints_and_writes_main_log(capsys):
@@ -102,7 +102,7 @@ def test_flags_keep_their_meaning(flags, expected):
 
 
 @pytest.mark.parametrize("name", [*CUDA_FLAGS, *PYTHON_FLAGS])
-def test_no_flag_is_dropped_silently(name):
+def test_no_flag_is_dropped_silently(name, caplog):
     base = CUDA.split() if name in CUDA_FLAGS else ["--input_val_bin", "val.bin"]
     default = (CUDA_FLAGS | PYTHON_FLAGS)[name].default
     value = "other" if isinstance(default, str) else 0 if default == 1 else 7
@@ -111,7 +111,7 @@ def test_no_flag_is_dropped_silently(name):
     except UserError as error:
         assert name in str(error) or "other" in str(error)
     else:
-        assert after.settings != translate(base).settings or name in "".join(after.notes)
+        assert name in "".join(caplog.messages) or after != translate(base)
 
 
 @pytest.mark.parametrize(
