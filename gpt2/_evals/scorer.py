@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gpt2._backend.ledger import Ledger, gigabytes
 from gpt2._data.batch import IGNORED, Batch
+from gpt2._inference.room import bytes_beside_weights, require_room
 from gpt2._model.model import Model
 from gpt2._model.predictions import padded_length, target_scores
 from gpt2._model.transformer import Transformer
@@ -86,23 +86,16 @@ class Scorer:
 
     def _require_room(self, length: int) -> None:
         """Refuse a row that would not fit in memory, as a modern model's whole context may not."""
-        model, ledger = self.model, Ledger()
-        if model.mesh.everyone.size > 1:  # it is in training, on rows this long
-            return
-        planned = Model(model.config, ledger.in_place_of(model.backend), additions=model.additions)
-        ledger.take()
-        planned.for_inference(1, length)
-        if (size := ledger.take()) > (free := model.backend.free_bytes()):
-            raise UserError(
-                f"scoring a window of {length:,} tokens needs {gigabytes(size)} of memory, and "
-                f"{gigabytes(free)} is free: lower --seq-len"
-            )
+        size = bytes_beside_weights(self.model, lambda model: model.for_inference(1, length))
+        subject = f"scoring a window of {length:,} tokens needs"
+        require_room(size, self.model.backend.free_bytes(), subject, "lower --seq-len")
 
     def network_for(self, size: int, length: int) -> Transformer:
         """The model's buffers for batches of this shape. Only the latest shape is kept."""
         if (size, length) not in self._networks:
             self._networks.clear()
-            if length > self.batch_tokens:
+            # With several ranks the model is in training, on rows this long.
+            if length > self.batch_tokens and self.model.mesh.everyone.size == 1:
                 self._require_room(length)
             self._networks[size, length] = self.model.for_inference(size, length)
         return self._networks[size, length]

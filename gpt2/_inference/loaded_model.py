@@ -8,8 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpt2._backend.choice import Backend, select_backend
-from gpt2._backend.ledger import Ledger, gigabytes
+from gpt2._backend.choice import select_backend
 from gpt2._data.chat.answers import AnswerFinder
 from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._data.chat.conversations import conversation_of
@@ -23,7 +22,7 @@ from gpt2._inference.generation import (
     generate,
     generate_texts,
 )
-from gpt2._model.architecture import ModelConfig
+from gpt2._inference.room import bytes_beside_weights, bytes_of_weights, require_room
 from gpt2._model.decoder import Decoder
 from gpt2._model.layer_setup import Additions
 from gpt2._model.model import Model
@@ -108,11 +107,7 @@ class Writer:
         return Prompt(ids)
 
     def _cache_bytes(self, batch: int, window: int) -> int:
-        ledger = Ledger()
-        planned = _planned(self.model.config, self.model.backend, self.model.additions, ledger)
-        ledger.take()
-        Decoder(planned, batch, window)
-        return ledger.take()
+        return bytes_beside_weights(self.model, lambda model: Decoder(model, batch, window))
 
     def _free_bytes(self) -> int:
         """Ranks would differ in this, and so in their calls. Their memory has been planned."""
@@ -128,7 +123,7 @@ class Writer:
         window = min(math.ceil(window / 128) * 128, self.window)
         remedy = "lower --num-samples or --max-tokens"
         size = self._cache_bytes(batch, window)
-        _require_room(size, self._free_bytes(), f"{batch} samples need", remedy)
+        require_room(size, self._free_bytes(), f"{batch} samples need", remedy)
         return Decoder(self.model, batch, window)
 
     def _pieces(
@@ -233,18 +228,18 @@ class LoadedModel(Writer):
         # Adapters stay apart from narrow matrices, whose rounding would swallow their changes.
         frozen_dtype = checked(settings_of(TrainConfig)["frozen_dtype"], frozen_dtype)
         lora = source.lora if frozen_dtype else None
-        additions, ledger = Additions(lora=lora, frozen_dtype=frozen_dtype), Ledger()
-        _planned(source.config, backend, additions, ledger)
-        if (size := ledger.take()) > backend.free_bytes() * 3 // 4 and not frozen_dtype:
+        additions = Additions(lora=lora, frozen_dtype=frozen_dtype)
+        size = bytes_of_weights(source.config, backend, additions)
+        if size > backend.free_bytes() * 3 // 4 and not frozen_dtype:
             # A GGUF file's matrices stay narrow only now, as each token must then widen them.
             grids = source.frozen_grids(is_unmerged=True)
             lora = source.lora if grids else None
-            _planned(source.config, backend, additions := Additions(lora=lora, grids=grids), ledger)
-            size = ledger.take()
+            additions = Additions(lora=lora, grids=grids)
+            size = bytes_of_weights(source.config, backend, additions)
         remedy = "choose a smaller --model"
         if frozen_dtype is None:
             remedy += ", or --frozen-dtype int8 or int4"
-        _require_room(size, backend.free_bytes(), f"{model} needs", remedy)
+        require_room(size, backend.free_bytes(), f"{model} needs", remedy)
         if source.weights is None:
             log.warning("%s is a preset, so its weights are random.", model)
         read = source.unmerged() if lora and source.unmerged else source.reader(TrainConfig.seed)
@@ -259,15 +254,3 @@ class LoadedModel(Writer):
         if others := list(filter(self.source.generation_config.get, NOT_FOLLOWED)):
             log.info("Ignoring the %s of the model's generation config.", " and ".join(others))
         return dataclasses.replace(defaults, **own, **given)
-
-
-def _planned(config: ModelConfig, backend: Backend, additions: Additions, ledger: Ledger) -> Model:
-    """A model whose arrays the ledger counts, without making them."""
-    return Model(config, ledger.in_place_of(backend), additions=additions)
-
-
-def _require_room(size: int, free: int, subject: str, remedy: str) -> None:
-    if size > free:
-        raise UserError(
-            f"{subject} {gigabytes(size)} of memory, and {gigabytes(free)} is free: {remedy}"
-        )
