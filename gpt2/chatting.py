@@ -15,8 +15,6 @@ __all__ = ["Chat"]
 
 _log = logging.getLogger(__name__)
 
-_DEFAULTS = SampleConfig(max_tokens=512)
-
 
 class Chat:
     """Loads a model once, and remembers the turns. The arguments are the command's flags.
@@ -45,20 +43,19 @@ class Chat:
 
     def config(self, **settings: Any) -> SampleConfig:
         """A SampleConfig with these settings, and otherwise the model's own or the defaults."""
-        return self._model.sample_config(_DEFAULTS, settings)
+        return self._model.sample_config(SampleConfig(max_tokens=512), settings)
 
     def reset(self) -> None:
         """Forget the conversation, except for the system message."""
         self.messages = [message for message in self.messages if message["role"] == "system"]
 
-    def reply(self, text: str, config: SampleConfig = _DEFAULTS) -> str:
+    def reply(self, text: str, config: SampleConfig | None = None) -> str:
         """The model's answer to the user's next message."""
         return "".join(self.stream(text, config))
 
-    def stream(self, text: str, config: SampleConfig = _DEFAULTS) -> Iterator[str]:
+    def stream(self, text: str, config: SampleConfig | None = None) -> Iterator[str]:
         """Yield the answer in pieces as it is generated. A partial answer stays in `messages`."""
-        if config is _DEFAULTS:
-            config = dataclasses.replace(config, **self._model.conventions.sampling)
+        config = config or self.config()
         if config.num_samples != 1:
             raise UserError("a chat has one answer to each message: leave num_samples at 1")
         if self._model.conventions.labels:  # a classifier has learnt from one text at a time

@@ -1,6 +1,5 @@
 """Generating text from a trained model."""
 
-import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,8 +12,6 @@ from gpt2.config import SampleConfig
 __all__ = ["Sampler"]
 
 _log = logging.getLogger(__name__)
-
-_DEFAULTS = SampleConfig()
 
 
 class Sampler:
@@ -42,24 +39,20 @@ class Sampler:
 
     def config(self, **settings: Any) -> SampleConfig:
         """A SampleConfig with these settings, and otherwise the model's own or the defaults."""
-        return self._model.sample_config(_DEFAULTS, settings)
+        return self._model.sample_config(SampleConfig(), settings)
 
     def stream(
-        self, prompt: str = "", config: SampleConfig = _DEFAULTS
+        self, prompt: str = "", config: SampleConfig | None = None
     ) -> Iterator[tuple[int, str]]:
         """Yield (sample number, piece of text) as the continuations are generated."""
-        pieces = self._model.stream(self._model.plain_prompt(prompt), self._or_own(config))
+        pieces = self._model.stream(self._model.plain_prompt(prompt), config or self.config())
         return ((row, piece) for row, piece in pieces if piece)
 
     def complete(
-        self, prompt: str | Sequence[str] = "", config: SampleConfig = _DEFAULTS
+        self, prompt: str | Sequence[str] = "", config: SampleConfig | None = None
     ) -> list[str]:
         """Each sample's continuation, without the prompt. Several prompts give theirs in turn."""
+        config = config or self.config()
         prompts = map(self._model.plain_prompt, [prompt] if isinstance(prompt, str) else prompt)
         repeated = dict(enumerate(each for each in prompts for _ in range(config.num_samples)))
-        return [answer.text for answer in self._model.answers(repeated, self._or_own(config))]
-
-    def _or_own(self, config: SampleConfig) -> SampleConfig:
-        if config is _DEFAULTS:
-            return dataclasses.replace(config, **self._model.conventions.sampling)
-        return config
+        return [answer.text for answer in self._model.answers(repeated, config)]
