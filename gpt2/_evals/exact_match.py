@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import Any
 
 from gpt2._data.chat import record_files
 from gpt2._data.tokens.opener import Opener
-from gpt2._evals.scorer import Report
+from gpt2._evals.scorer import Report, share_with_error
 from gpt2._inference.answer_files import Lines, fields_for
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._inference.questions import Question, QuestionReader
@@ -77,15 +76,11 @@ def evaluate(
         files.write_bytes(out, lines_of.header + b"".join(lines))
     _show(wrong, len(questions), is_saved=out is not None)
     share = 1 - len(wrong) / len(questions)
-    error = math.sqrt(share * (1 - share) / max(len(questions) - 1, 1))
-    metrics = {"exact_match": share, "exact_match_stderr": error}
-    if not (labels := model.conventions.labels):
-        return metrics
-    return (
-        metrics
-        | {"accuracy": share, "accuracy_stderr": error}
-        | _by_label(labels, questions, wrong)
-    )
+    metrics: dict[str, Any] = share_with_error("exact_match", share, len(questions))
+    if labels := model.conventions.labels:
+        metrics |= share_with_error("accuracy", share, len(questions))
+        metrics |= _by_label(labels, questions, wrong)
+    return metrics
 
 
 def _by_label(

@@ -17,7 +17,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from gpt2._data.files.records import read_records
-from gpt2._evals.scorer import Report, Scorer
+from gpt2._evals.scorer import Report, Scorer, silent
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._io.files import reading
 from gpt2._io.text import read_text
@@ -30,7 +30,7 @@ _SPLIT = "examples"
 class HarnessModel(TemplateLM):  # type: ignore[misc]
     """Our model, as the `model` argument of `lm_eval.simple_evaluate`."""
 
-    def __init__(self, model: LoadedModel, scorer: Scorer, report: Report | None = None) -> None:
+    def __init__(self, model: LoadedModel, scorer: Scorer, report: Report = silent) -> None:
         super().__init__()
         self._model, self._scorer, self._report = model, scorer, report
         self._seeds = itertools.count()
@@ -71,8 +71,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         texts = []
         for request in requests:
             texts.append(self._generate(*request.args[:2]))
-            if self._report:
-                self._report(len(texts), len(requests))
+            self._report(len(texts), len(requests))
         return texts
 
     def _generate(self, context: str, options: Mapping[str, Any]) -> str:

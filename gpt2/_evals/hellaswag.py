@@ -1,7 +1,6 @@
 """HellaSwag, by Zellers, Holtzman, Bisk, Farhadi and Choi, scored by llm.c's rule."""
 
 import io
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from gpt2._data.files import llmc_header
 from gpt2._data.files.records import read_records
 from gpt2._data.tokens.opener import Opener
-from gpt2._evals.scorer import Report, Scorer
+from gpt2._evals.scorer import Report, Scorer, share_with_error, silent
 from gpt2._io.files import read_small
 from gpt2._tokenizer.tokenizers import GPT2_VOCAB_SIZE, Tokenizer
 from gpt2.errors import UserError
@@ -97,7 +96,7 @@ def load(source: str | None, opener: Opener, tokenizer: Tokenizer) -> list[Examp
 
 
 def evaluate(
-    scorer: Scorer, examples: Sequence[Example], report: Report | None = None
+    scorer: Scorer, examples: Sequence[Example], report: Report = silent
 ) -> dict[str, float]:
     """The accuracies. acc picks the ending by its summed loss, and acc_norm by its mean loss."""
     requests = [(example.context, ending) for example in examples for ending in example.endings]
@@ -106,8 +105,6 @@ def evaluate(
         sums = np.array([next(scores).log_probability for _ in example.endings])
         means = sums / [max(len(ending), 1) for ending in example.endings]
         right += [sums.argmax() == example.label, means.argmax() == example.label]
-    results: dict[str, float] = {}
-    for name, share in zip(("acc", "acc_norm"), (right / len(examples)).tolist(), strict=True):
-        error = math.sqrt(share * (1 - share) / max(len(examples) - 1, 1))
-        results |= {name: share, f"{name}_stderr": error}
-    return results
+    count = len(examples)
+    acc, acc_norm = (right / count).tolist()
+    return share_with_error("acc", acc, count) | share_with_error("acc_norm", acc_norm, count)

@@ -3,6 +3,7 @@
 With them come bits per byte, which compare between tokenizers as nats a token do not.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,8 +22,8 @@ from gpt2.errors import UserError
 
 
 def bits_per_byte(loss: float, tokens: int, text_bytes: float) -> float:
-    """Convert a mean loss in nats a token to bits a byte, or to NaN if no bytes are known."""
-    return loss * tokens / math.log(2) / text_bytes if text_bytes else math.nan
+    """Convert a mean loss in nats a token to bits a byte."""
+    return loss * tokens / math.log(2) / text_bytes
 
 
 class ByteCounter:
@@ -30,7 +31,7 @@ class ByteCounter:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._lengths: dict[int, float] = {}
+        self._length = functools.cache(self._look_up)
         self._has_failed = False
 
     def count(self, arrays_of_ids: Iterable[NDArray[Any]]) -> float:
@@ -38,12 +39,10 @@ class ByteCounter:
         total = 0.0
         for ids in arrays_of_ids:
             tokens, counts = np.unique(ids, return_counts=True)
-            for token in set(tokens.tolist()) - self._lengths.keys():
-                self._lengths[token] = self._length(token)
-            total += float(counts @ [self._lengths[token] for token in tokens.tolist()])
+            total += float(counts @ [self._length(token) for token in tokens.tolist()])
         return total
 
-    def _length(self, token: int) -> float:
+    def _look_up(self, token: int) -> float:
         tokenizer = self._tokenizer
         try:
             if self._has_failed or token >= tokenizer.vocab_size:

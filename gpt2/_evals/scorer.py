@@ -21,10 +21,19 @@ SCORED_TOKENS = 2048  # in one batch, on a CPU or beside training
 Report = Callable[[int, int], None]  # called with the progress, and the total or 0
 
 
-@dataclass
+def silent(done: int, total: int) -> None:
+    """A `Report` that shows nothing."""
+
+
+def share_with_error(name: str, share: float, count: int) -> dict[str, float]:
+    """A share of `count` examples as the metric `name`, with its standard error."""
+    return {name: share, f"{name}_stderr": math.sqrt(share * (1 - share) / max(count - 1, 1))}
+
+
+@dataclass(frozen=True)
 class Score:
-    log_probability: float = 0.0  # summed over the continuation
-    greedy: bool = True  # whether each of its tokens was the likeliest
+    log_probability: float  # summed over the continuation
+    greedy: bool  # whether each of its tokens was the likeliest
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ class Scorer:
         return min(padded_length(len(row.tokens) - 1), self.window)
 
     def score(
-        self, requests: Sequence[tuple[ArrayLike, ArrayLike]], report: Report | None = None
+        self, requests: Sequence[tuple[ArrayLike, ArrayLike]], report: Report = silent
     ) -> list[Score]:
         """Score each request: a pair of a context's ids and its continuation's."""
         mesh = self.model.mesh
@@ -78,8 +87,7 @@ class Scorer:
         for length, group in itertools.groupby(own, self._length):
             for size in self._score_same_length(list(group), length, totals_2R):
                 done += size * length
-                if report:
-                    report(done, total)
+                report(done, total)
         return [
             Score(value, not misses) for value, misses in mesh.data.summed(totals_2R).T.tolist()
         ]
