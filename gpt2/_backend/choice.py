@@ -23,8 +23,10 @@ log = logging.getLogger(__name__)
 ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "float64": 8}
 
 _NO_GPU = "no NVIDIA or AMD GPU was found"
-_INSTALL = "run `pip install torch`"
-_INSTALL_ROCM = "install torch's ROCm build, as pytorch.org/get-started describes"
+_INSTALL = {
+    "NVIDIA": "run `pip install torch`",
+    "AMD": "install torch's ROCm build, as pytorch.org/get-started describes",
+}
 
 
 @dataclass(frozen=True)
@@ -238,11 +240,10 @@ def _gpu_obstacle() -> str | None:
         return _NO_GPU
     if _interpreting():
         return "TRITON_INTERPRET is set, which keeps Triton off the GPU; unset it"
-    install = _INSTALL if vendor == "NVIDIA" else _INSTALL_ROCM
     try:
         import torch
     except (ImportError, OSError) as error:
-        return f"the {vendor} GPU needs torch ({error}); {install}"
+        return f"the {vendor} GPU needs torch ({error}); {_INSTALL[vendor]}"
     if not torch.cuda.is_available():
         if not (torch.version.cuda if vendor == "NVIDIA" else torch.version.hip):
             return (
@@ -255,7 +256,7 @@ def _gpu_obstacle() -> str | None:
     if not find_spec("triton"):
         if sys.platform == "win32":
             return "Triton is missing; use WSL2, or run `pip install triton-windows`"
-        return f"Triton is missing; reinstall torch, which brings its own: {install}"
+        return f"Triton is missing; reinstall torch, which brings its own: {_INSTALL[vendor]}"
     return hardware.missing_build_tool()
 
 

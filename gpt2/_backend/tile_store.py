@@ -41,7 +41,6 @@ def _is_tile(tile: object) -> bool:
     return isinstance(tile, dict) and all(isinstance(value, int) for value in tile.values())
 
 
-def save(gpu_name: str, fingerprint: str, tiles: Tiles) -> Path:
+def save(gpu_name: str, fingerprint: str, tiles: Tiles) -> None:
     path = path_for(gpu_name)
     write_bytes(path, json_bytes({"gpu": gpu_name, "fingerprint": fingerprint, "tiles": tiles}))
-    return path

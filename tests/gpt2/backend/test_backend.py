@@ -118,9 +118,9 @@ def test_only_known_cards_have_a_peak(name, peak):
 
 def test_tuned_tiles_load_only_for_the_kernels_that_were_measured(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("GPT2_CACHE", str(tmp_path))
-    path = tile_store.save("Some GPU/2", "abc", {"total": {"BLOCK": 8}})
+    tile_store.save("Some GPU/2", "abc", {"total": {"BLOCK": 8}})
     assert tile_store.load("Some GPU/2", "abc") == {"total": {"BLOCK": 8}}
     assert tile_store.load("Other GPU", "abc") == tile_store.load("Some GPU/2", "new") == {}
-    path.write_text('{"fingerprint": "abc", "tiles": [')
+    tile_store.path_for("Some GPU/2").write_text('{"fingerprint": "abc", "tiles": [')
     assert tile_store.load("Some GPU/2", "abc") == {}
     assert caplog.text.count("Using the default tiles") == 2
