@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gpt2._formats.metrics import Record
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io.files import expanded
 from gpt2._settings import Name, as_texts, settings_of
@@ -65,11 +64,10 @@ def _summary_of(run: str) -> RunSummary:
     }
     settings = {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}
 
-    validations, seconds, step = list[Record](), 0.0, 0
+    seconds, step = 0.0, 0
     for record in folder.metrics:
         seconds, step = seconds + record.get("seconds", 0), int(record["step"])
-        if "val_loss" in record:
-            validations.append(record)
+    validations = folder.metrics.validations()
     shown = folder.better_than_newest() or (validations[-1] if validations else {})
     loss, bits = shown.get("val_loss"), shown.get("val_bits_per_byte")
     if bits is not None and not math.isfinite(bits):

@@ -26,9 +26,18 @@ _log = logging.getLogger(__name__)
 
 _GPU_BATCH_TOKENS = 16384
 
-_SUBJECTS = ["college_physics", "college_chemistry", "college_medicine", "college_computer_science"]
-_FORGE_TASKS = ["sciq", "arc_easy", "arc_challenge", "piqa", "openbookqa"]
-_FORGE_TASKS += [f"mmlu_{subject}" for subject in (*_SUBJECTS, "sociology")]
+_FORGE_TASKS = [
+    "sciq",
+    "arc_easy",
+    "arc_challenge",
+    "piqa",
+    "openbookqa",
+    "mmlu_college_physics",
+    "mmlu_college_chemistry",
+    "mmlu_college_medicine",
+    "mmlu_college_computer_science",
+    "mmlu_sociology",
+]
 _OLD_MMLU = "hendrycksTest-"
 
 

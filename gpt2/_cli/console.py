@@ -86,7 +86,7 @@ class ConsoleMonitor(Monitor):
 
     def started(self, start: Start) -> None:
         plan: RunPlan = start._plan
-        self._plan = plan
+        self.plan = plan
         self._flops_per_token = flops_per_token(plan.architecture, plan.settings.seq_len)
         resumed = f", resumed after step {start.step:,}" if start.step else ""
         lines = first_screen(plan, start.data, start.step)
@@ -96,7 +96,7 @@ class ConsoleMonitor(Monitor):
             self._bar = _bar("starting", total=plan.settings.steps, completed=start.step)
 
     def stepped(self, record: Record) -> None:
-        plan, step = self._plan, int(record["step"])
+        plan, step = self.plan, int(record["step"])
         self._recent_seconds.append(record["seconds"])
         seconds = statistics.median_low(self._recent_seconds)  # the first step also compiles
         rate = plan.tokens_per_step / seconds
@@ -134,7 +134,7 @@ class ConsoleMonitor(Monitor):
             super().replay([record])
 
     def scored(self, step: int, task: str, accuracy: float) -> None:
-        task = "accuracy" if self._plan.kind.labels else task
+        task = "accuracy" if self.plan.kind.labels else task
         self._result(f"step {step}: {task} {accuracy:.4f}")
 
     def sampled(self, step: int, text: str) -> None:
@@ -145,9 +145,6 @@ class ConsoleMonitor(Monitor):
             self._bar.console.out(text, highlight=False)  # above the bar, and not as markup
         else:
             print(text, flush=True)
-
-    def has_examples(self) -> bool:
-        return self._plan.examples is not None
 
     def close(self) -> None:
         if self._bar is not None:

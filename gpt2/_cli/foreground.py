@@ -94,7 +94,7 @@ def run_training(config: TrainConfig, dry_run: bool, *monitors: Monitor) -> int:
     if status := _status(result, signals):
         log.info("To continue: %s --resume --out %s", as_typed("python -m gpt2.train"), folder)
         return status
-    command = "chat" if console.has_examples() else "sample"
+    command = "sample" if console.plan.examples is None else "chat"
     log.info("Try it: %s --model %s", as_typed(f"python -m gpt2.{command}"), folder)
     if config.model == "tiny" and not config.data and not config.resume and launch.size == 1:
         print(as_typed(_WITH_OWN_TEXT), file=sys.stderr)
