@@ -21,7 +21,13 @@ from gpt2._data import shuffle
 from gpt2._data.batch import Batch
 from gpt2._data.chat import packing
 from gpt2._data.chat.chat_format import PLAIN_TEMPLATE, ChatTemplate
-from gpt2._data.chat.example_files import MOST_HELD_OUT, Example, ExampleReader, Input
+from gpt2._data.chat.example_files import (
+    MOST_HELD_OUT,
+    Example,
+    ExampleReader,
+    Input,
+    shared_prefix,
+)
 from gpt2._data.chat.packing import PackedRows, batch_of
 from gpt2._data.files.locations import counted
 from gpt2._data.source import BatchPlan, BatchSource, DataState
@@ -106,10 +112,12 @@ def hold_out(found: Input, records: bool | list[int]) -> list[Example]:
 
 
 def _prefix_to_share(examples: list[Example], saved: DataState | None) -> int:
-    prefix = 0 if examples[0].rejected else packing.shared_prefix(examples)
+    prefix = 0 if examples[0].rejected else shared_prefix(examples)
     if saved is not None:
         return min(prefix, saved.shared_prefix)
-    return prefix * (prefix * len(examples) >= _LEAST_SHARED * sum(x.length for x in examples))
+    if prefix * len(examples) < _LEAST_SHARED * sum(example.length for example in examples):
+        return 0
+    return prefix
 
 
 def read_examples(

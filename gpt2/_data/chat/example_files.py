@@ -53,10 +53,7 @@ class Example:
     @property
     def shared(self) -> int:
         """How many tokens of a pair's prompt a row holds only once. None has a scored target."""
-        if self.rejected is None:
-            return 0
-        count = min(int(side.is_scored[1:].argmax()) for side in self.sides)
-        return int(np.append(self.ids[:count] != self.rejected.ids[:count], True).argmax())
+        return 0 if self.rejected is None else shared_prefix(self.sides)
 
     @property
     def length(self) -> int:
@@ -76,6 +73,14 @@ class Example:
 
     def checksum(self, stop: int | None = None) -> int:
         return zlib.crc32(self.ids[:stop].astype("<i4").data)
+
+
+def shared_prefix(examples: Sequence[Example]) -> int:
+    """How many tokens all the examples start with, before any of them has a scored target."""
+    count = min(int(example.is_scored[1:].argmax()) for example in examples)
+    for example in examples[1:]:
+        count = int(np.append(example.ids[:count] != examples[0].ids[:count], True).argmax())
+    return count
 
 
 @dataclass

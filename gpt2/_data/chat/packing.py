@@ -20,14 +20,6 @@ def row_length_for(examples: Sequence[Example], most: int) -> int:
     return min(longest + -longest % _SHORTEST_ROW, most)
 
 
-def shared_prefix(examples: Sequence[Example]) -> int:
-    """How many tokens all the examples start with, before any of them has a scored target."""
-    count = min(int(example.is_scored[1:].argmax()) for example in examples)
-    for example in examples:
-        count = int(np.append(example.ids[:count] != examples[0].ids[:count], True).argmax())
-    return count
-
-
 class PackedRows:
     """An endless list of rows, in which each example comes once an epoch.
 
@@ -61,8 +53,10 @@ class PackedRows:
         """Rows `start` to `start + count`: each one's inputs, targets, positions and pairs."""
         rows_B4T = np.zeros((count, 4, self._seq_len), np.int32)
         for number, (inputs_T, targets_T, positions_T, pairs_T) in enumerate(rows_B4T, start):
+            epoch, turn = divmod(number, len(self))
+            (row,) = shuffled(turn, turn + 1, len(self), self._seed, epoch)
             at = 0
-            for example in self.examples_in(number):
+            for example in self._packed[row]:
                 for side, sign in zip(example.sides, (1, -1), strict=False):
                     held = self._prefix if side is example else example.shared
                     own = np.arange(held if at else 0, len(side.ids) - 1)
@@ -73,11 +67,6 @@ class PackedRows:
             # The padding is one more document, which is not scored.
             targets_T[at:], positions_T[at:] = IGNORED, np.arange(self._seq_len - at)
         return rows_B4T
-
-    def examples_in(self, number: int) -> list[Example]:
-        epoch, turn = divmod(number, len(self))
-        (row,) = shuffled(turn, turn + 1, len(self), self._seed, epoch)
-        return self._packed[row]
 
 
 def batch_of(rows_B4T: NDArray[Any]) -> Batch:

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2._data.batch import IGNORED
-from gpt2._data.chat.example_files import Example
-from gpt2._data.chat.packing import PackedRows, batch_of, shared_prefix
+from gpt2._data.chat.example_files import Example, shared_prefix
+from gpt2._data.chat.packing import PackedRows, batch_of
 from tests import machine
 from tests.compare import assert_close
 from tests.gpt2.builders import MODERN, ON_CPU, ON_NUMPY, ON_TRITON, SMALL, gradients_of, model_on
