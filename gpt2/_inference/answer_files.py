@@ -23,7 +23,9 @@ _FORMULA = re.compile(r"\s*[=+@-](?![0-9.]*$)|[\t\r]")  # how one starts, for a 
 
 def fields_for(model: Writer) -> list[str]:
     """The names of an `Answer`'s parts in a file."""
-    return ["generated", "finish_reason", *["confidence"] * bool(model.conventions.labels)]
+    if model.conventions.labels:
+        return ["generated", "finish_reason", "confidence"]
+    return ["generated", "finish_reason"]
 
 
 def _as_json(value: Any) -> str:
