@@ -123,6 +123,13 @@ def kind_of(patterns: Sequence[str], opener: Opener) -> DataKind:
 
 def labels_in(patterns: Sequence[str], opener: Opener) -> list[str]:
     """The values of the field `LABEL`, if there are few and they repeat. Otherwise none."""
+    key = tuple(patterns)
+    if key not in opener.labels:
+        opener.labels[key] = _read_labels(patterns, opener)
+    return opener.labels[key]
+
+
+def _read_labels(patterns: Sequence[str], opener: Opener) -> list[str]:
     counts, form = Counter[str](), Form((LABEL,))
     for source in files_of(patterns, opener):
         for where, record in records_in(source, opener, [form]):

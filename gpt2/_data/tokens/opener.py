@@ -62,6 +62,7 @@ class Opener:
         self.versions = Versions(known, self.background.pause, bool(saved and saved.is_upgraded))
         self._downloads = Downloads(self.background, limit, self.versions)
         self._found: dict[str, list[SourceFile]] = {}  # by pattern
+        self.labels: dict[tuple[str, ...], list[str]] = {}  # by patterns, from `labels_in`
         self._stores: list[TokenStore] = []
         self.at_exit = contextlib.ExitStack()
         self._notices: set[str] = set()
