@@ -5,7 +5,7 @@ Both take no memory, and depend on no library's version: a row's number alone de
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,31 +66,24 @@ class Rows(Protocol):
     def rows(self, start: int, count: int) -> NDArray[Any]: ...
 
 
-_Rows = TypeVar("_Rows", bound=Rows)
-
-
-class Mix(Generic[_Rows]):
-    """An endless list of rows, drawn from several loaders in proportion to their shares.
+def rows_of_mix(
+    loaders: Sequence[Rows], shares: Sequence[int], start: int, count: int
+) -> NDArray[Any]:
+    """Rows `start` to `start + count` of a list that draws on loaders in proportion to `shares`.
 
     Of the first n rows, the first loader gives n * share, rounded down. The remaining rows go to
     the other loaders by the same rule. So a row's number alone decides where it comes from.
     """
-
-    def __init__(self, loaders: Sequence[_Rows], shares: Sequence[int]) -> None:
-        self.loaders, self._shares = loaders, shares
-
-    def rows(self, start: int, count: int) -> NDArray[Any]:
-        """Rows `start` to `start + count` of the list."""
-        if len(self.loaders) == 1:
-            return self.loaders[0].rows(start, count)
-        rows = np.empty((count, *self.loaders[0].rows(0, 0).shape[1:]), np.int32)
-        open_places = np.arange(count)
-        for index, (loader, share) in enumerate(zip(self.loaders, self._shares, strict=True)):
-            total = sum(self._shares[index:])
-            first, carried = divmod(start * share, total)
-            # A row is this source's if it takes the source's count to the next whole number.
-            counts = (carried + share * np.arange(len(open_places) + 1)) // total
-            is_taken = np.diff(counts) > 0
-            rows[open_places[is_taken]] = loader.rows(first, int(counts[-1]))
-            open_places, start = open_places[~is_taken], start - first
-        return rows
+    if len(loaders) == 1:
+        return loaders[0].rows(start, count)
+    rows = np.empty((count, *loaders[0].rows(0, 0).shape[1:]), np.int32)
+    open_places = np.arange(count)
+    for index, (loader, share) in enumerate(zip(loaders, shares, strict=True)):
+        total = sum(shares[index:])
+        first, carried = divmod(start * share, total)
+        # A row is this source's if it takes the source's count to the next whole number.
+        counts = (carried + share * np.arange(len(open_places) + 1)) // total
+        is_taken = np.diff(counts) > 0
+        rows[open_places[is_taken]] = loader.rows(first, int(counts[-1]))
+        open_places, start = open_places[~is_taken], start - first
+    return rows

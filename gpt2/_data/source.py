@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2._data import shuffle
 from gpt2._data.batch import Batch
-from gpt2._data.shuffle import Rows
 from gpt2._ranks.mesh import Mesh
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
@@ -112,12 +112,23 @@ class BatchPlan:
     takes_more_text: bool = False  # whether a resumed run's data may have grown
     held_out: Sequence[list[Piece]] = ()  # of each feed, if a new tokenizer has settled that
 
-    def rows_of_step(self, data: Rows, step: int) -> NDArray[Any]:
-        """This data-parallel rank's rows of `data` for a step, which counts from 1."""
+    @property
+    def shares(self) -> list[int]:
+        """Each input's share of the rows. Without `--data-weights`, all the data is one input."""
+        return shuffle.whole_shares(self.settings.data_weights or [1])
+
+    def rows_of_each(self, steps: int) -> list[int]:
+        """How many rows the first `steps` steps take from each input."""
+        return shuffle.rows_of_each(steps * self.rows_per_step, self.shares)
+
+    def rows_of_step(self, inputs: Sequence[shuffle.Rows], step: int) -> NDArray[Any]:
+        """This data-parallel rank's rows for a step, which counts from 1."""
         if self.settings.overfit_single_batch:
-            return np.concatenate([data.rows(0, self.batch_size)] * self.micro_batches)
+            rows = shuffle.rows_of_mix(inputs, self.shares, 0, self.batch_size)
+            return np.concatenate([rows] * self.micro_batches)
         own = self.mesh.data.own(self.rows_per_step)
-        return data.rows((step - 1) * self.rows_per_step + own.start, own.stop - own.start)
+        start = (step - 1) * self.rows_per_step + own.start
+        return shuffle.rows_of_mix(inputs, self.shares, start, own.stop - own.start)
 
 
 class BatchSource(Protocol):

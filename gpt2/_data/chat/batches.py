@@ -17,7 +17,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gpt2._data import shuffle
 from gpt2._data.batch import Batch
 from gpt2._data.chat import packing
 from gpt2._data.chat.chat_format import PLAIN_TEMPLATE, ChatTemplate
@@ -181,11 +180,9 @@ class ExampleBatches(BatchSource):
         self.has_documents = True
         layout = plan.seq_len, plan.settings.seed, examples.prefix
         self._inputs = [PackedRows(each.training, *layout) for each in examples.inputs]
-        self._shares = shuffle.whole_shares(plan.settings.data_weights or [1])
-        self._training = shuffle.Mix(self._inputs, self._shares)
 
     def training_batch(self, step: int) -> Batch:
-        return batch_of(self.plan.rows_of_step(self._training, step))
+        return batch_of(self.plan.rows_of_step(self._inputs, step))
 
     def _validation_rows(self, is_last: bool) -> NDArray[Any]:
         plan = self.plan
@@ -234,7 +231,7 @@ class ExampleBatches(BatchSource):
     def describe(self) -> str:
         """A few lines for each input, and one example as the model sees it."""
         plan, examples, lines = self.plan, self._examples, []
-        taken = shuffle.rows_of_each(plan.steps * plan.rows_per_step, self._shares)
+        taken = plan.rows_of_each(plan.steps)
         for each, packed, rows in zip(examples.inputs, self._inputs, taken, strict=True):
             tokens = sum(example.length for example in each.training)
             scored = sum(int(x.is_scored.sum()) for example in each.training for x in example.sides)
@@ -277,10 +274,8 @@ class PairBatches(ExampleBatches):
     def rows_to_come(self) -> Iterator[NDArray[Any]]:
         """Each different row that the rest of the run trains or validates on."""
         plan = self.plan
-        first, stop = (
-            shuffle.rows_of_each(steps * plan.rows_per_step, self._shares)
-            for steps in (0 if plan.settings.overfit_single_batch else plan.steps_done, plan.steps)
-        )
+        first = plan.rows_of_each(0 if plan.settings.overfit_single_batch else plan.steps_done)
+        stop = plan.rows_of_each(plan.steps)
         for packed, start, end in zip(self._inputs, first, stop, strict=True):
             rows = packed.rows(start, min(end - start, 2 * len(packed)))  # these hold a whole epoch
             yield from {row_4T.tobytes(): row_4T for row_4T in rows}.values()

@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._data import shuffle
 from gpt2._data.batch import IGNORED, Batch
 from gpt2._data.files import locations
 from gpt2._data.files.records import suffix_of
@@ -68,7 +67,6 @@ class TokenBatches(BatchSource):
         if has_all or validates_on_its_data(settings) or settings.overfit_single_batch:
             scored = []
         opened = [self._open(patterns, scored) for patterns in inputs_of(settings)]
-        self._shares = shuffle.whole_shares(settings.data_weights or [1])
         self._sources = [source for whole, _ in opened for source in whole.sources]
         # They are hashed now, beside the first steps, since they may change before a checkpoint.
         self._hashing = opener.hasher.submit(lambda: fingerprints_of(self._sources, opener.hasher))
@@ -141,21 +139,17 @@ class TokenBatches(BatchSource):
         held_out = sum(piece.tokens for feed in self._feeds for piece in feed.pieces)
         return (tokens - held_out) // self.plan.seq_len
 
-    def _rows_needed(self) -> list[int]:
-        """How many rows the whole run takes from each feed."""
-        return shuffle.rows_of_each(self.plan.steps * self.plan.rows_per_step, self._shares)
-
     @functools.cached_property
-    def _training(self) -> shuffle.Mix[Loader]:
+    def _training(self) -> list[Loader]:
         plan, loaders, recuts = self.plan, [], self.plan.settings.recut
         seed = None if plan.settings.overfit_single_batch else plan.settings.seed
-        for feed, needed in zip(self._feeds, self._rows_needed(), strict=True):
+        for feed, needed in zip(self._feeds, plan.rows_of_each(plan.steps), strict=True):
             known = feed.saved.shard_rows if feed.saved else ()
             loaders.append(
                 Loader(feed.training, plan.seq_len, plan.vocab_size, seed, known, needed, recuts)
             )
             self._opener.at_exit.callback(loaders[-1].close)
-        return shuffle.Mix(loaders, self._shares)
+        return loaders
 
     @functools.cached_property
     def _validation(self) -> Loader:
@@ -213,7 +207,7 @@ class TokenBatches(BatchSource):
         return Batch(inputs_BT[has_targets], targets_BT[has_targets])
 
     def state(self, step: int) -> DataState:
-        own = [loader.shard_rows for loader in self._training.loaders]
+        own = [loader.shard_rows for loader in self._training]
         of_all_ranks = self.plan.mesh.world.gather(own)
         furthest = [max(each, key=len) for each in zip(*of_all_ranks, strict=True)]
         return DataState(
@@ -264,21 +258,22 @@ class TokenBatches(BatchSource):
             has_documents = plan.tokenizer.end_of_text in rows
         self.has_documents |= plan.mesh.world.any(has_documents)
         needed = plan.batch_size if settings.overfit_single_batch else 1
-        if min(loader.available(needed) for loader in self._training.loaders) < needed:
+        if min(loader.available(needed) for loader in self._training) < needed:
             raise UserError(
                 f"{name} is too short: --overfit-single-batch needs "
                 f"{plan.batch_size * plan.seq_len + 1:,} tokens"
             )
 
     def describe(self) -> str:
-        settings, lines = self.plan.settings, []
-        for feed, share, rows in zip(self._feeds, self._shares, self._rows_needed(), strict=True):
+        plan, lines = self.plan, []
+        taken = plan.rows_of_each(plan.steps)
+        for feed, share, rows in zip(self._feeds, plan.shares, taken, strict=True):
             lines += describe_inputs(feed.whole, feed.pieces)
-            facts = (
-                [f"{share / sum(self._shares):.1%} of the rows"] if settings.data_weights else []
-            )
-            if (total := feed.training.tokens()) and not settings.overfit_single_batch:
-                epochs = rows * self.plan.seq_len / total
+            facts = []
+            if plan.settings.data_weights:
+                facts.append(f"{share / sum(plan.shares):.1%} of the rows")
+            if (total := feed.training.tokens()) and not plan.settings.overfit_single_batch:
+                epochs = rows * plan.seq_len / total
                 facts.append(f"{epochs:,.3g} epochs (passes) over {total:,} tokens")
             if facts:
                 lines.append("  training takes " + ", which is ".join(facts))
@@ -287,7 +282,7 @@ class TokenBatches(BatchSource):
         return "\n".join(lines)
 
     def require_all_reached(self) -> None:
-        for feed, rows in zip(self._feeds, self._rows_needed(), strict=True):
+        for feed, rows in zip(self._feeds, self.plan.rows_of_each(self.plan.steps), strict=True):
             # Inputs that lie side by side are the parts of one, as a shell's glob names them.
             places = {(os.path.dirname(x.input), suffix_of(x.input)) for x in feed.whole.sources}  # noqa: PTH120
             if len(places) == 1 or feed.is_one_shard or self.plan.settings.overfit_single_batch:

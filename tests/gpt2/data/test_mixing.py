@@ -17,17 +17,18 @@ from tests.internals import Loader
     cut=st.integers(1, 9),
 )
 def test_a_mix_keeps_its_shares_however_its_rows_are_batched(weights, start, cut):
-    def mix():
+    def mix(first, count):
         corpora = [Numbered(*[0] * n, 1 + 1000 * n, 40) for n in range(len(weights))]
         for n, corpus in enumerate(corpora):  # source n has the ids from 1000 n + 1 on
             corpus._ready = corpus._ready[-1:]
             assert corpus.shard(0).open()[0] == 1000 * n + 1
-        return shuffle.Mix([Loader(x, 1, 9999, 1) for x in corpora], shuffle.whole_shares(weights))
+        loaders = [Loader(x, 1, 9999, 1) for x in corpora]
+        return shuffle.rows_of_mix(loaders, shuffle.whole_shares(weights), first, count)
 
-    rows = mix().rows(start, 90)
+    rows = mix(start, 90)
     counts = np.bincount(rows[:, 0] // 1000, minlength=len(weights))
     assert counts == pytest.approx(90 * np.array(weights) / sum(weights), abs=len(weights))
-    pieces = [mix().rows(start + at, cut) for at in range(0, 90, cut)]
+    pieces = [mix(start + at, cut) for at in range(0, 90, cut)]
     np.testing.assert_array_equal(np.concatenate(pieces)[:90], rows)
     for n in range(len(weights)) if start == 0 else ():
         first_epoch = rows[rows[:, 0] // 1000 == n][:39, 0]
