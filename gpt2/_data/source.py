@@ -21,6 +21,7 @@ from gpt2._data.batch import Batch
 from gpt2._ranks.mesh import Mesh
 from gpt2._tokenizer.tokenizers import Tokenizer
 from gpt2.config import TrainConfig
+from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -157,12 +158,16 @@ class BatchSource(Protocol):
     def check(self) -> None:
         """Wait for the first rows, and refuse bad or changed data. All ranks call it together."""
 
-    def _go_on_with_other_tokens(self) -> None:
-        self.has_other_tokens = True
-        log.warning(
-            "An earlier release began this run, and its data now gives other tokens: today's rules "
-            "read it differently, or it has changed. The run goes on with these tokens."
-        )
+    def _meet_other_tokens(self, saved: DataState, refusal: UserError) -> None:
+        """A resumed run's tokens are not those that it had. Raise `refusal` unless it may go on."""
+        if saved.is_upgraded:
+            self.has_other_tokens = True
+            log.warning(
+                "An earlier release began this run, and its data now gives other tokens: today's "
+                "rules read it differently, or it has changed. The run goes on with these tokens."
+            )
+        elif not self.plan.settings.accept_changed_data:
+            raise refusal
 
     def describe(self) -> str:
         """The lines about the data in the report at the start of a run."""

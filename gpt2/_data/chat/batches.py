@@ -218,15 +218,12 @@ class ExampleBatches(BatchSource):
     def check(self) -> None:
         if len(set(self.plan.mesh.world.gather(self._sha256))) > 1:
             raise UserError("the ranks have read different examples: give all the same files")
-        if self._saved is None or self._saved.examples_sha256 == self._sha256:
-            return
-        if self._saved.is_upgraded:
-            self._go_on_with_other_tokens()
-        elif not self.plan.settings.accept_changed_data:
-            raise UserError(
+        if self._saved is not None and self._saved.examples_sha256 != self._sha256:
+            refusal = UserError(
                 "the run's examples have changed. Put them back as they were; or pass "
                 "--accept-changed-data to go on, in another order and with another split"
             )
+            self._meet_other_tokens(self._saved, refusal)
 
     def describe(self) -> str:
         """A few lines for each input, and one example as the model sees it."""

@@ -247,10 +247,8 @@ class TokenBatches(BatchSource):
         if self._saved is not None:
             is_same = self._digest(rows) == self._saved.last_rows_sha256
             is_same |= self._feeds[0].saved is None  # the data has been split anew
-            if not is_same and self._saved.is_upgraded:
-                self._go_on_with_other_tokens()
-            elif not is_same and not settings.accept_changed_data:
-                raise OtherDataError(name)
+            if not is_same:
+                self._meet_other_tokens(self._saved, OtherDataError(name))
             return
 
         has_documents = True
