@@ -46,7 +46,7 @@ def files_of(patterns: Sequence[str], opener: Opener) -> list[SourceFile]:
                 )
             opener.notify(f"Leaving out what holds no records: {describe(others)}.")
         found += tables or sources
-    if not found or any(source.location is None or not source.is_text for source in found):
+    if not found or not all(source.is_text_file for source in found):
         raise UserError(
             "--dpo-beta, --prompt-field, --completion-field and --loss-on are for files of "
             "questions or chats: name one with --data"

@@ -37,6 +37,11 @@ class SourceFile:
     is_text: bool = True  # False for token ids
     is_validation: bool = False
 
+    @property
+    def is_text_file(self) -> bool:
+        """Whether it is a file of text. Those share their shards with their neighbours."""
+        return self.is_text and self.location is not None
+
 
 @dataclass(frozen=True)
 class Size:
@@ -94,10 +99,6 @@ class Corpus:
         cached. Without it, they are the best that is known now.
         """
         return [Size(shard.count) for shard in self._ready]
-
-    def joins_files(self, file: int) -> bool:
-        """Whether this file shares shards with its neighbours, as text files do."""
-        return False
 
     def read(self, piece: Piece) -> NDArray[Any]:
         """A copy of a piece's tokens. There may be fewer than it asks for."""
@@ -232,9 +233,6 @@ class TextCorpus(Corpus):
             at_least = 0
         return sizes
 
-    def joins_files(self, file: int) -> bool:
-        return True
-
     def read(self, piece: Piece) -> NDArray[Any]:
         store = self._store
         starts, ready = store.state.file_starts, sum(store.state.counts)
@@ -318,9 +316,6 @@ class JoinedCorpus(Corpus):
 
     def sizes(self, wait: bool = True) -> list[Size]:
         return [size for part in self.parts for size in part.sizes(wait)]
-
-    def joins_files(self, file: int) -> bool:
-        return self.parts[self._find_file(file)].joins_files(file)
 
     def read(self, piece: Piece) -> NDArray[Any]:
         number = self._find_file(piece.first_file)

@@ -13,7 +13,7 @@ from gpt2._data.files import datasets
 from gpt2._data.files.shards import Shard
 from gpt2._data.source import ALL_FILES, FeedState, Piece
 from gpt2._data.tokens import token_store
-from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, sum_if_known
+from gpt2._data.tokens.corpus import Corpus, JoinedCorpus, SourceFile, sum_if_known
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
 
@@ -65,7 +65,7 @@ def start_of_all(corpus: Corpus, seq_len: int, at_least: int) -> list[Piece]:
     for file, shard in enumerate(shards):  # token files come first, and each is a shard
         if not wanted:
             break
-        if corpus.joins_files(file):
+        if corpus.sources[file].is_text_file:
             return [*pieces, Piece(file, len(corpus.sources) - 1, wanted)]
         if shard.rows(seq_len):
             pieces.append(Piece(file, file, min(wanted, shard.count)))
@@ -104,7 +104,9 @@ def _groups(
             group, tokens = [], 0
         group.append(file)
         tokens += sizes[file]
-        if tokens >= enough and not _next_is_a_download(corpus, file):
+        # Remote token files are grouped, to fetch only one.
+        is_download_next = file + 1 < len(corpus.sources) and _is_download(corpus.sources[file + 1])
+        if tokens >= enough and not is_download_next:
             yield group
             group, tokens = [], 0
     if group:
@@ -112,26 +114,22 @@ def _groups(
 
 
 def _are_neighbours(corpus: Corpus, earlier: int, later: int) -> bool:
-    if later != earlier + 1 or corpus.joins_files(earlier) != corpus.joins_files(later):
+    first, second = corpus.sources[earlier], corpus.sources[later]
+    if later != earlier + 1 or first.is_text_file != second.is_text_file:
         return False
-    is_same_input = corpus.sources[earlier].input == corpus.sources[later].input
-    return is_same_input or not (_is_download(corpus, earlier) or _is_download(corpus, later))
+    return first.input == second.input or not (_is_download(first) or _is_download(second))
 
 
-def _is_download(corpus: Corpus, file: int) -> bool:
-    return isinstance(corpus.sources[file].location, str) and not corpus.joins_files(file)
-
-
-def _next_is_a_download(corpus: Corpus, file: int) -> bool:
-    """Whether the next file is a remote token file. Those are grouped, to fetch only one."""
-    return file + 1 < len(corpus.sources) and _is_download(corpus, file + 1)
+def _is_download(source: SourceFile) -> bool:
+    """Whether it is a token file at a URL."""
+    return isinstance(source.location, str) and not source.is_text
 
 
 def _piece_of(corpus: Corpus, group: list[int], sizes: list[int], tokens: int) -> Piece:
     """A piece of up to `tokens` from a group of files, and at most half of what it is cut from."""
     largest = max(group, key=sizes.__getitem__)
     piece = Piece(largest, largest, 2 * tokens)
-    if sizes[largest] < 2 * tokens and corpus.joins_files(largest):
+    if sizes[largest] < 2 * tokens and corpus.sources[largest].is_text_file:
         piece = Piece(group[0], group[-1], 2 * tokens)
     # A size may be an estimate, so reading shows whether twice the piece is really there.
     return piece._replace(tokens=len(corpus.read(piece)) // 2)

@@ -166,7 +166,7 @@ class Opener:
     def warn_of_idle_flags(self) -> None:
         """Warn of each reading flag that applies to none of the files found so far."""
         found = self.files(list(self._found))
-        texts = [self._with_true_kind(x) for x in found if x.is_text and x.location]
+        texts = [self._with_true_kind(x) for x in found if x.is_text_file]
         tokens = [source for source in found if source.kind == _TOKENS_TO_COME]
         needs = {
             "text_field": ("JSON, a table or Parquet", [x for x in texts if x.kind != PLAIN_TEXT]),
@@ -198,9 +198,7 @@ class Opener:
     ) -> tuple[JoinedCorpus, JoinedCorpus | None]:
         """The training corpus, and the validation corpus if the data comes with one."""
         for pattern in patterns if self.saved is None else ():
-            texts = [
-                source for source in self.files([pattern]) if source.is_text and source.location
-            ]
+            texts = [source for source in self.files([pattern]) if source.is_text_file]
             training_names = [x.name for x in texts if not x.is_validation]
             locations.require_marked(training_names, len(training_names) < len(texts))
         local: list[tuple[SourceFile, Shard]] = []
