@@ -4,6 +4,7 @@ The text is first cut into chunks that can be tokenised separately, with the sam
 """
 
 import io
+import itertools
 import os
 import re
 from collections import deque
@@ -180,8 +181,8 @@ class TokenStream:
                             break
             before += read
 
-    def _jobs(self) -> Iterator[_Job]:
-        """Group the chunks of small files into one job, since each job has an overhead."""
+    def _jobs(self, pool: ThreadPoolExecutor) -> Iterator[Future[list[Encoded]]]:
+        """Start to encode the chunks. Small files share a job, since each job has an overhead."""
         job: _Job = []
         characters = 0
         try:
@@ -189,12 +190,15 @@ class TokenStream:
                 job.append((place, chunk))
                 characters += sum(map(len, chunk)) + len(chunk)
                 if characters >= CHUNK_CHARACTERS:
-                    yield job
+                    yield pool.submit(self._encode, job)
                     job, characters = [], 0
-        except UserError:
-            yield job
-            raise
-        yield job
+        except UserError as error:  # it waits for its turn, as a job that has failed
+            yield pool.submit(self._encode, job)
+            failed: Future[list[Encoded]] = Future()
+            failed.set_exception(error)
+            yield failed
+        else:
+            yield pool.submit(self._encode, job)
 
     def _encode(self, job: _Job) -> list[Encoded]:
         encoded = []
@@ -210,19 +214,9 @@ class TokenStream:
 
     def __iter__(self) -> Generator[Encoded, None, None]:
         """Yield each chunk's ids. An error in the input is raised after all chunks before it."""
-        pending: deque[Future[list[Encoded]]] = deque()
-        jobs, fault = self._jobs(), None
         with ThreadPoolExecutor(self._workers, "gpt2 tokeniser") as pool:
-            while True:
-                try:
-                    while len(pending) < 3 * self._workers:
-                        if (job := next(jobs, None)) is None:
-                            break
-                        pending.append(pool.submit(self._encode, job))
-                except UserError as error:
-                    fault = error
-                if not pending:
-                    break
+            jobs = self._jobs(pool)
+            pending = deque(itertools.islice(jobs, 3 * self._workers))
+            while pending:
                 yield from pending.popleft().result()
-        if fault:
-            raise fault
+                pending.extend(itertools.islice(jobs, 1))
