@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpt2._data.chat.chat_format import Message
-from gpt2._data.files.records import Padded, Row
+from gpt2._data.files.records import Padded, Row, require_whole_characters
 from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
@@ -43,12 +43,7 @@ def as_text(value: Any, name: str) -> str:
         return json.dumps(value)
     if not isinstance(value, str | int | float):
         raise UserError(f'"{name}" is not text')
-    try:
-        str(value).encode()
-    except UnicodeEncodeError as error:
-        raise UserError(
-            f'"{name}" holds {str(value)[error.start]!a}, half of a character'
-        ) from error
+    require_whole_characters(str(value), f'"{name}"')
     return str(value)
 
 

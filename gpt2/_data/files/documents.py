@@ -6,9 +6,16 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from gpt2._data.files.records import JSON, PARQUET, PLAIN_TEXT, TABLE, DataFile, Record
+from gpt2._data.files.records import (
+    JSON,
+    PARQUET,
+    PLAIN_TEXT,
+    TABLE,
+    DataFile,
+    Record,
+    require_whole_characters,
+)
 from gpt2._tokenizer.tokenizer_files import END_OF_TEXT
-from gpt2.config import DataConfig
 from gpt2.errors import UserError
 
 # A piece of a document, or None between two documents.
@@ -34,12 +41,6 @@ class Reading:
     separator: str | None = None
     is_resumed: bool = False  # earlier releases read a table with no such column as plain text
 
-    @staticmethod
-    def of(config: DataConfig, is_resumed: bool) -> "Reading":
-        is_named = "text_field" in config.stated or config.text_field != DataConfig.text_field
-        separator = config.document_separator
-        return Reading(config.encoding, config.text_field, is_named, separator, is_resumed)
-
     def kind(self, file_format: str) -> str:
         """What a file of this format is read as, in words."""
         if file_format == PLAIN_TEXT:
@@ -54,7 +55,7 @@ class Reading:
         """A file's documents: one for plain text, and one per record for the other formats."""
         data = DataFile(file, name, self.encoding, may_be_json=self.is_field_named)
         if data.format == PLAIN_TEXT:
-            return Documents(PLAIN_TEXT, data.text())
+            return Documents(PLAIN_TEXT, data.text)
         if data.format == TABLE:
             return self._open_table(data, name)
         found = data.records(None, only=self.field)
@@ -72,7 +73,7 @@ class Reading:
         if header is None:
             columns = re.split(r"\s*[,;\t]\s*", data.first_line[:2000])
             if self.is_resumed and not self.is_field_named:
-                return Documents(PLAIN_TEXT, data.text())
+                return Documents(PLAIN_TEXT, data.text)
             if not "".join(data.first_lines[1:]).strip():
                 raise UserError(f"{name} is empty, or has no row below its header")
             problem = _missing_field(name, self.field, columns)
@@ -106,11 +107,7 @@ class Reading:
                 raise UserError(
                     f'in {where}, "{field}" is not text: mend it, or change --text-field'
                 )
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                half = ascii(text[error.start])
-                raise UserError(f"{where} holds {half}, which is half of a character") from error
+            require_whole_characters(text, where)
             if index > 0:
                 yield None
             yield text

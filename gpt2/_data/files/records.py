@@ -26,6 +26,7 @@ PLAIN_TEXT, JSON, TABLE, PARQUET = "plain text", "JSON records", "a table", "Par
 _FORMATS = dict.fromkeys((".jsonl", ".ndjson", ".json"), JSON)
 _FORMATS |= {".csv": TABLE, ".tsv": TABLE, ".parquet": PARQUET}
 _JSON_START = re.compile(r'\s*\[?\s*\{\s*"')  # for a file with no suffix, like Spark's part-00000
+_WEB_PAGE = re.compile(r"\s*<(!doctype html|html)", re.IGNORECASE)
 _PARQUET = re.compile(rb"PAR1[\x00-\x1f]")
 _COMPRESSIONS = {
     ".gz": re.compile(rb"\x1f\x8b\x08"),
@@ -121,23 +122,34 @@ def _clean_errors(name: str) -> Iterator[None]:
         raise UserError(f"cannot read {name} ({error}): copy or download it again") from error
 
 
-def _refusing_junk(pieces: Iterator[str], name: str) -> Iterator[str]:
-    """Pass text through, but refuse a server's login page or a long run of zero bytes."""
+def _text_in(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
+    """A file's text, in pieces. Refuses a server's login page or a long run of zero bytes."""
     is_download = "://" in name and not re.search(r"\.(x?html?|php|aspx?)$", name, re.IGNORECASE)
     seen = 0
-    for piece in pieces:
-        if not seen and is_download and re.match(r"\s*<(!doctype html|html)", piece, re.IGNORECASE):
-            raise UserError(
-                f"{name} answered with a web page, such as one to sign in, and not with the file. "
-                "Use the address of the raw file; to train on the page itself, save it first"
-            )
-        if (at := piece.find("\0" * 64)) >= 0:
-            raise UserError(
-                f"{name} has a run of zero bytes at character {seen + at:,}, as a broken copy "
-                "leaves: copy or download it again, or remove them"
-            )
-        seen += len(piece)
-        yield piece
+    with _clean_errors(name):
+        for piece in decoded(file, name, encoding):
+            if not seen and is_download and _WEB_PAGE.match(piece):
+                raise UserError(
+                    f"{name} answered with a web page, such as one to sign in, and not with the "
+                    "file. Use the address of the raw file; to train on the page itself, save it "
+                    "first"
+                )
+            if (at := piece.find("\0" * 64)) >= 0:
+                raise UserError(
+                    f"{name} has a run of zero bytes at character {seen + at:,}, as a broken copy "
+                    "leaves: copy or download it again, or remove them"
+                )
+            seen += len(piece)
+            yield piece
+
+
+def require_whole_characters(text: str, where: str) -> None:
+    """Refuse half of a surrogate pair, which JSON can spell and no tokenizer can read."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise UserError(f"{where} holds {half}, which is half of a character") from error
 
 
 def format_by_name(name: str) -> str:
@@ -147,7 +159,8 @@ def format_by_name(name: str) -> str:
 class DataFile:
     """An opened file. Its `format` follows from its name, or else from how it starts.
 
-    Text that starts like JSON counts as that only if it `may_be_json`.
+    Text that starts like JSON counts as that only if it `may_be_json`. Each format but Parquet has
+    `text`, which yields all of the file in pieces.
     """
 
     def __init__(self, file: IO[bytes], name: str, encoding: str | None, may_be_json: bool) -> None:
@@ -163,26 +176,21 @@ class DataFile:
 
                 self.format = PARQUET
                 self._parquet = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                self.parquet_columns: list[str] = self._parquet.schema_arrow.names
                 return
             if self.format == PARQUET:
                 raise UserError(f"{name} is not a Parquet file: copy or download it again")
-            self._text = _refusing_junk(decoded(_decompressed(file, start), name, encoding), name)
+            self.text = _text_in(_decompressed(file, start), name, encoding)
             if self.format == PLAIN_TEXT and may_be_json:
-                first = next(self._text, "")
-                self._text = itertools.chain([first], self._text)
+                first = next(self.text, "")
+                self.text = itertools.chain([first], self.text)
                 self.format = JSON if _JSON_START.match(first) else PLAIN_TEXT
-
-    def text(self) -> Iterator[str]:
-        """The whole text, in pieces."""
-        with _clean_errors(self.name):
-            yield from self._text
 
     def find_header(self, columns: Sequence[str]) -> Header | None:
         """The first line that names one of `columns`, if the text is read as a table."""
-        rest = lines(self._text, self.name)
-        with _clean_errors(self.name):
-            self.first_lines = list(itertools.islice(rest, _HEADER_LINES))
-        self._text = itertools.chain(self.first_lines, rest)
+        rest = lines(self.text, self.name)
+        self.first_lines = list(itertools.islice(rest, _HEADER_LINES))
+        self.text = itertools.chain(self.first_lines, rest)
         headers = [_header_with(column, self.first_lines) for column in columns]
         return min(filter(None, headers), key=lambda header: header.line, default=None)
 
@@ -190,10 +198,6 @@ class DataFile:
     def first_line(self) -> str:
         """The first line with any text, for a message about a table that has no such header."""
         return "".join(self.first_lines).strip().partition("\n")[0]
-
-    @property
-    def parquet_columns(self) -> list[str]:
-        return list(self._parquet.schema_arrow.names)
 
     def records(self, header: Header | None, only: str | None = None) -> Iterator[Record]:
         """The records. A table needs its `header`. Asking for `only` one field is faster."""
@@ -205,9 +209,9 @@ class DataFile:
                 for number, row in enumerate(rows, 1):
                     yield f"row {number:,} of {self.name}", Padded(row)
             elif header is not None:
-                yield from _from_table(self._text, self.name, header)
+                yield from _from_table(self.text, self.name, header)
             else:
-                yield from _from_json(self._text, self.name, float if only else AsTyped)
+                yield from _from_json(self.text, self.name, float if only else AsTyped)
 
 
 def read_records(

@@ -77,7 +77,15 @@ class Opener:
 
     @property
     def how(self) -> Reading:
-        return Reading.of(self.config, is_resumed=self.saved is not None)
+        config = self.config
+        is_named = "text_field" in config.stated or config.text_field != DataConfig.text_field
+        return Reading(
+            encoding=config.encoding,
+            field=config.text_field,
+            is_field_named=is_named,
+            separator=config.document_separator,
+            is_resumed=self.saved is not None,
+        )
 
     def path_of(self, source: SourceFile) -> Path:
         """Where a file is on this machine's disk, if need be after a download."""
