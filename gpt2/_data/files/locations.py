@@ -156,20 +156,16 @@ def expand_local(pattern: str) -> Found:
         raise UserError(f"no such file: {pattern}")
 
     paths: list[Path] = []
-    in_folder = False
     with files.reading(path):
+        folders = {match for match in matches if match.is_dir()}
         for match in matches:
-            if match.is_dir():
-                paths += _files_under(match)
-                in_folder = True
-            else:
-                paths.append(match)
+            paths += _files_under(match) if match in folders else [match]
         unique: dict[object, Path] = {}
         for each in paths:
             if not each.is_file():
                 raise UserError(f"{each} is not a regular file: save the data to one first")
             unique.setdefault(_inode(each), each)
-    return Found(list(unique.values()), in_folder)
+    return Found(list(unique.values()), in_folder=bool(folders))
 
 
 def expand_remote(pattern: str) -> Found:

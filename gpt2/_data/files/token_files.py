@@ -146,8 +146,8 @@ def _bounds(count: int, shares: list[float]) -> list[int]:
 def open_megatron(index: Path, shares: list[float] | None) -> tuple[Shard, Shard | None]:
     """The training and validation data, split by `shares`. A third share, for tests, is unused."""
     data = index.with_suffix(".bin")
-    with reading(index), index.open("rb") as file:
-        start, index_size = file.read(64), index.stat().st_size
+    with reading(index):
+        start, index_size = first_bytes(index), index.stat().st_size
     with reading(data):
         data_size = data.stat().st_size
     refuse_lfs_pointer(index, start)
@@ -160,22 +160,16 @@ def open_megatron(index: Path, shares: list[float] | None) -> tuple[Shard, Shard
     if index_size != _HEADER.size + 12 * count + 8 * documents or not count:
         raise damaged
     dtype = np.dtype(_TYPES[code])
-
-    def offset_of(sequence: int) -> int:
-        with reading(index):
-            return int(
-                np.fromfile(index, "<i8", 1, offset=_HEADER.size + 4 * count + 8 * sequence)[0]
-            )
-
     with reading(index):
-        last_length = int(np.fromfile(index, "<i4", 1, offset=_HEADER.size + 4 * (count - 1))[0])
-    if offset_of(0) or offset_of(count - 1) + last_length * dtype.itemsize != data_size:
+        lengths = np.memmap(index, "<i4", "r", _HEADER.size, (count,))  # in ids
+        offsets = np.memmap(index, "<i8", "r", _HEADER.size + lengths.nbytes, (count,))  # in bytes
+    if offsets[0] or int(offsets[-1]) + int(lengths[-1]) * dtype.itemsize != data_size:
         raise damaged
     whole = shards.mapped(data, str(data), dtype, 0, data_size // dtype.itemsize)
     if shares is None:
         return whole, None
     middle, end = (
-        whole.count if bound == count else offset_of(bound) // dtype.itemsize
+        whole.count if bound == count else int(offsets[bound]) // dtype.itemsize
         for bound in _bounds(count, [*shares, 0])[:2]
     )
     if not 0 <= middle <= end <= whole.count:
