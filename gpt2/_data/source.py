@@ -136,7 +136,7 @@ class BatchSource(Protocol):
     """A run's batches. Each depends only on the data, the seed and the step's number."""
 
     plan: BatchPlan
-    has_documents: bool  # whether the model has seen end-of-text tokens; known after `check`
+    has_documents: bool = False  # whether the model has seen end-of-text; known after `check`
     has_other_tokens: bool = False  # whether an upgraded run's tokens differ; known after `check`
 
     def training_batch(self, step: int) -> Batch:
@@ -158,7 +158,7 @@ class BatchSource(Protocol):
     def check(self) -> None:
         """Wait for the first rows, and refuse bad or changed data. All ranks call it together."""
 
-    def _meet_other_tokens(self, saved: DataState, refusal: UserError) -> None:
+    def _go_on_or_refuse(self, saved: DataState, refusal: UserError) -> None:
         """A resumed run's tokens are not those that it had. Raise `refusal` unless it may go on."""
         if saved.is_upgraded:
             self.has_other_tokens = True

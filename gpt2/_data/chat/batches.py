@@ -223,7 +223,7 @@ class ExampleBatches(BatchSource):
                 "the run's examples have changed. Put them back as they were; or pass "
                 "--accept-changed-data to go on, in another order and with another split"
             )
-            self._meet_other_tokens(self._saved, refusal)
+            self._go_on_or_refuse(self._saved, refusal)
 
     def describe(self) -> str:
         """A few lines for each input, and one example as the model sees it."""

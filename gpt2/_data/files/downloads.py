@@ -115,7 +115,6 @@ class Downloads:
                 self._background.result(job)
         while not self.has(url):
             self._background.result(self._start(url, needed=True))
-        self._jobs.pop(url, None)
         with contextlib.suppress(OSError):
             os.utime(path)
         return path

@@ -46,7 +46,6 @@ class TokenBatches(BatchSource):
 
     def __init__(self, plan: BatchPlan, opener: Opener) -> None:
         self.plan, self._opener, self._saved = plan, opener, opener.saved
-        self.has_documents = False
         self._recent_rows: dict[int, NDArray[Any]] = {}  # by step
         settings = plan.settings
         if self._saved is not None and not self._saved.is_known:
@@ -245,10 +244,9 @@ class TokenBatches(BatchSource):
         self.training_batch(step)
         rows = self._recent_rows[step]
         if self._saved is not None:
-            is_same = self._digest(rows) == self._saved.last_rows_sha256
-            is_same |= self._feeds[0].saved is None  # the data has been split anew
-            if not is_same:
-                self._meet_other_tokens(self._saved, OtherDataError(name))
+            is_split_anew = self._feeds[0].saved is None
+            if self._digest(rows) != self._saved.last_rows_sha256 and not is_split_anew:
+                self._go_on_or_refuse(self._saved, OtherDataError(name))
             return
 
         has_documents = True

@@ -49,11 +49,11 @@ class Loader:
         needed: float = math.inf,  # how many rows the run takes; nothing later is prefetched
         recuts: bool = False,
     ) -> None:
-        self._recuts = recuts
+        self._needed, self._recuts = needed, recuts
         self.corpus, self.seq_len, self.vocab_size, self.seed = corpus, seq_len, vocab_size, seed
         self.shard_rows = list(shard_rows)  # the row count of each shard reached so far
         self._starts = [0, *itertools.accumulate(shard_rows)]
-        self._complete, self._longest, self._needed = False, 0, needed
+        self._complete = False
         self._open: tuple[int, Shard, NDArray[Any]] | None = None
         self._turn: tuple[int, int] | None = None
         self._epoch = functools.lru_cache(maxsize=2)(self._plan_epoch)
@@ -69,8 +69,9 @@ class Loader:
                 self.shard_rows.append(shard.rows(self.seq_len))
                 self._starts.append(self._starts[-1] + self.shard_rows[-1])
         if not self._starts[-1]:
+            longest = max(self.corpus.counts(), default=0)
             raise UserError(
-                f"{self.corpus.name} is too short: it has {self._longest:,} tokens in one piece, "
+                f"{self.corpus.name} is too short: it has {longest:,} tokens in one piece, "
                 f"and a row needs {self.seq_len + 1:,}. Add data, or lower --seq-len"
             )
         return min(wanted, self._starts[-1])
@@ -81,7 +82,6 @@ class Loader:
             if (shard := self.corpus.shard(index)) is None:
                 return None
             self._open = index, shard, shard.open()
-            self._longest = max(self._longest, shard.count)
         return self._open[1]
 
     def close(self) -> None:
