@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from gpt2 import compare, evaluate
+from gpt2._data.chat import record_files
 from gpt2.chatting import Chat
 from gpt2.exporting import export
 from gpt2.generating import generate
@@ -50,6 +51,13 @@ def test_the_start_says_so_and_validations_give_the_accuracy(capsys):
     printed = capsys.readouterr()
     assert "one of 3 labels: =red, blue, blue kite" in printed.err and "accuracy 0." in printed.out
     assert history("good")[-1]["exact_match"] == 1
+
+
+def test_the_table_is_read_once_for_its_labels_and_once_for_its_examples(monkeypatch):
+    readings, read = [], record_files.records_in
+    monkeypatch.setattr(record_files, "records_in", lambda *x: readings.append(x) or read(*x))
+    assert run("--data train.csv --steps 1 --out once", _BASE) == 0
+    assert len(readings) == 2
 
 
 @pytest.mark.parametrize(
