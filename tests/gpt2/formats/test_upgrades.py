@@ -3,6 +3,7 @@
 import pytest
 
 from gpt2._data.tokens import holding_out
+from gpt2._data.tokens.corpus import SourceFile
 from gpt2._formats.upgrades import upgrade_settings
 from tests.gpt2.data.builders import Numbered, ids_in
 
@@ -17,7 +18,7 @@ def test_format_1_validates_on_a_capped_first_tenth_that_training_never_sees(
 ):
     monkeypatch.setattr(holding_out, "MAX_VAL_TOKENS", cap)
     corpus = Numbered(60, 940, 1000)
-    corpus.sources = [corpus] * 3  # which need only a name
+    corpus.sources = [SourceFile("numbers", None, "numbers", "token ids", is_text=False)] * 3
     pieces = holding_out.start_of_all(corpus, seq_len=4, at_least=stored)
     assert len({*corpus.opened} - {3}) == opened
     assert ids_in(holding_out.held_out(corpus, pieces)) == list(range(count))
