@@ -5,7 +5,6 @@ an input. A GPU's tensors go to Triton, and a CPU's to the NumPy twins.
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -99,10 +98,9 @@ def flash_attention(
         seen = torch.ones(T, S, dtype=torch.bool, device=q.device).tril(S - T)
         return flash_attention(q, k, v, seen, dropout_p, False, scale, enable_gqa)
     if from_cache is None and T < S:
-        warnings.warn(
-            "there are more keys than queries, and query i sees only keys 0 to i. To decode "
-            "against a cache pass from_cache=True; from_cache=False keeps this result quietly",
-            stacklevel=2,
+        raise ValueError(
+            "there are more keys than queries. To decode against a cache pass from_cache=True; "
+            "for query i to see only keys 0 to i, as in PyTorch, pass from_cache=False"
         )
     if scale is not None and not math.isclose(scale, D**-0.5):
         q = q * (scale * D**0.5)

@@ -116,9 +116,9 @@ def test_tensors_can_still_be_resized_as_fsdp_does(name, device):
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:there are more keys")
 def test_attention_takes_sdpas_shapes(shapes, device):
-    assert_matches_pytorch("flash_attention", *(leaf(device, *shape) for shape in shapes))
+    tensors = [leaf(device, *shape) for shape in shapes]
+    assert_matches_pytorch("flash_attention", *tensors, from_cache=False)
 
 
 @pytest.mark.parametrize(("leading", "heads"), [((5,), 1), ((2, 5), 5), ((2, 200_000), 1)])
@@ -151,10 +151,11 @@ def test_attention_takes_sdpas_keywords_documents_and_a_cache(keys, options, dev
     assert_matches_pytorch("flash_attention", *tensors, **options)
 
 
-def test_more_keys_than_queries_warn_of_the_released_meaning():
+def test_more_keys_than_queries_must_say_how_they_are_aligned():
     q, k = torch.randn(1, 1, 1, 4), torch.randn(1, 1, 3, 4)
-    with pytest.warns(UserWarning, match="from_cache=True"):
-        assert torch.allclose(ops.flash_attention(q, k, k), k[:, :, :1])
+    with pytest.raises(ValueError, match="from_cache=True"):
+        ops.flash_attention(q, k, k)
+    assert torch.allclose(ops.flash_attention(q, k, k, from_cache=False), k[:, :, :1])
 
 
 def test_attentions_dropout_drops_its_share_and_backward_meets_the_same_mask(device):
