@@ -216,11 +216,10 @@ def read_checkpoint(folder: Path, *, with_optimizer: bool) -> Checkpoint:
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda file: _check_file(folder / file, files[file]), wanted))
 
-    tokenizer: tokenizers.Tokenizer
     # They are read now, since a resumed run goes on to remove this folder.
     contents = {file: read_small(folder / file) for file in tokenizer_files}
     if name == "byte":
-        tokenizer = tokenizers.ByteTokenizer().with_files(contents)
+        tokenizer: tokenizers.Tokenizer = tokenizers.ByteTokenizer(contents)
     elif contents:
         tokenizer = tokenizers.FileTokenizer(hub.OPENAI_MODELS.get(name, folder), contents)
     else:

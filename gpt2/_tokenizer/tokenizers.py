@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,7 @@ from gpt2._tokenizer.tokenizer_files import (
     TokenizerFiles,
     spell,
 )
-from gpt2._tokenizer.vocabularies import LibraryVocabulary, PlainVocabulary, vocabulary_of
+from gpt2._tokenizer.vocabularies import LibraryVocabulary, PlainVocabulary
 from gpt2.errors import UserError, explained
 
 log = logging.getLogger(__name__)
@@ -35,62 +35,8 @@ log = logging.getLogger(__name__)
 GPT2_VOCAB_SIZE = 50257
 
 
-class Tokenizer(Protocol):
-    """Turns text into token ids and back."""
-
-    @property
-    def name(self) -> str | None:
-        """Its name for `open_tokenizer`, or None if it comes from a path."""
-
-    @property
-    def description(self) -> str:
-        """A few words for the report at the start of a run. This opens no file."""
-
-    @property
-    def vocab_size(self) -> int: ...
-
-    @property
-    def size_without_added(self) -> int:
-        """The vocabulary's size without the tokens that were added to it after its training."""
-
-    @property
-    def end_of_text(self) -> int: ...
-
-    @property
-    def start_ids(self) -> tuple[int, ...]:
-        """The ids before each document and prompt, such as that of Llama's <s>. GPT-2 has none."""
-
-    @property
-    def special_ids(self) -> Mapping[str, int]:
-        """The id of each special token, such as that of end-of-text, by its text."""
-
-    @property
-    def cuts(self) -> re.Pattern[str] | None:
-        """A pattern whose matches end where text can safely be cut, or None: see safe_cuts.py."""
-
-    def encode(self, *texts: str) -> NDArray[Any]:
-        """The texts' ids, with the end-of-text id and `start_ids` between each two.
-
-        A special token in a text gets its id, but a literal "<|endoftext|>" stays text.
-        """
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of these ids. Bytes that are not UTF-8 become U+FFFD."""
-
-    def token_bytes(self, token: int) -> bytes: ...
-
-    def byte_length(self, token: int) -> int:
-        """How many bytes the token adds to the middle of a text."""
-
-    def files(self) -> Mapping[str, bytes]:
-        """Its files in Hugging Face's formats, by name."""
-
-    def with_files(self, more: Mapping[str, bytes]) -> "Tokenizer":
-        """The same tokenizer with more files beside its own, such as a chat template."""
-
-
 class ByteTokenizer:
-    """UTF-8 bytes, and one more id for the end of a text."""
+    """UTF-8 bytes, and one more id for the end of a text. `FileTokenizer` explains each member."""
 
     name = "byte"
     description = "byte: each byte of the text is one token"
@@ -100,8 +46,8 @@ class ByteTokenizer:
     special_ids: Mapping[str, int] = {END_OF_TEXT: end_of_text}
     cuts = safe_cuts.ANYWHERE
 
-    def __init__(self) -> None:
-        self.side_files: dict[str, bytes] = {}
+    def __init__(self, side_files: Mapping[str, bytes] | None = None) -> None:
+        self.side_files = dict(side_files or {})
 
     def encode(self, *texts: str) -> NDArray[Any]:
         parts = [text.encode("utf-8", "surrogateescape") for text in texts]
@@ -122,10 +68,8 @@ class ByteTokenizer:
         vocab = {spell(self.token_bytes(token)): token for token in range(self.vocab_size)}
         return {VOCAB: json_bytes(vocab), MERGES: b"#version: 0.2\n"} | self.side_files
 
-    def with_files(self, more: Mapping[str, bytes]) -> Tokenizer:
-        other = ByteTokenizer()
-        other.side_files = {**self.side_files, **more}
-        return other
+    def with_files(self, more: Mapping[str, bytes]) -> "ByteTokenizer":
+        return ByteTokenizer({**self.side_files, **more})
 
 
 class FileTokenizer:
@@ -139,16 +83,19 @@ class FileTokenizer:
         source: Path | str,
         files: Mapping[str, bytes] | Callable[[], Mapping[str, bytes]] | None = None,
     ) -> None:
+        # Its name for `open_tokenizer`, or None if it comes from a path.
         self.name = "gpt2" if source in hub.OPENAI_MODELS.values() else None
         self.source, self._files = source, files
 
     @property
     def description(self) -> str:
+        """A few words for the report at the start of a run. This opens no file."""
         if self.name:
             return "gpt2: GPT-2's pieces of words"
         return f"the one in {self.source}"
 
     def files(self) -> Mapping[str, bytes]:
+        """Its files in Hugging Face's formats, by name."""
         if callable(self._files):
             self._files = self._files()
         if self._files is None and self.name:  # OpenAI's other files add nothing to these two
@@ -161,12 +108,17 @@ class FileTokenizer:
             self._files = _read_files(self.source, vocabulary)
         return self._files
 
-    def with_files(self, more: Mapping[str, bytes]) -> Tokenizer:
+    def with_files(self, more: Mapping[str, bytes]) -> "FileTokenizer":
+        """The same tokenizer with more files beside its own, such as a chat template."""
         return FileTokenizer(self.source, {**self.files(), **more})
 
     @functools.cached_property
     def _vocabulary(self) -> PlainVocabulary | LibraryVocabulary:
-        return vocabulary_of(TokenizerFiles(str(self.source), self.files()))
+        """The fastest engine that gives these files' ids."""
+        files = TokenizerFiles(str(self.source), self.files())
+        if files.is_bare_pair and PlainVocabulary.fits(*files.vocab_and_merges):
+            return PlainVocabulary(files)
+        return LibraryVocabulary(files)
 
     @property
     def vocab_size(self) -> int:
@@ -174,6 +126,7 @@ class FileTokenizer:
 
     @property
     def size_without_added(self) -> int:
+        """The vocabulary's size without the tokens that were added to it after its training."""
         return self._vocabulary.size_without_added
 
     @property
@@ -182,27 +135,39 @@ class FileTokenizer:
 
     @property
     def start_ids(self) -> tuple[int, ...]:
+        """The ids before each document and prompt, such as that of Llama's <s>. GPT-2 has none."""
         return self._vocabulary.start_ids
 
     @property
     def special_ids(self) -> Mapping[str, int]:
+        """The id of each special token, such as that of end-of-text, by its text."""
         return self._vocabulary.special_ids
 
     @property
     def cuts(self) -> re.Pattern[str] | None:
+        """A pattern whose matches end where text can safely be cut, or None: see safe_cuts.py."""
         return self._vocabulary.cuts
 
     def encode(self, *texts: str) -> NDArray[Any]:
+        """The texts' ids, with the end-of-text id and `start_ids` between each two.
+
+        A special token in a text gets its id, but a literal "<|endoftext|>" stays text.
+        """
         return self._vocabulary.encode(texts)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of these ids. Bytes that are not UTF-8 become U+FFFD."""
         return self._vocabulary.decode(ids)
 
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.token_bytes(token)
 
     def byte_length(self, token: int) -> int:
+        """How many bytes the token adds to the middle of a text."""
         return self._vocabulary.byte_length(token)
+
+
+Tokenizer = ByteTokenizer | FileTokenizer
 
 
 def _read_files(source: Path | str, vocabulary: Path) -> Mapping[str, bytes]:

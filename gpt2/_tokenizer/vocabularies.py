@@ -41,17 +41,18 @@ class PlainVocabulary:
         is_in_order = all(earlier < later for earlier, later in itertools.pairwise(merged))
         return END_OF_TEXT in vocab and is_numbered and is_in_order
 
-    def __init__(self, origin: str, vocab: dict[str, int]) -> None:
+    def __init__(self, files: TokenizerFiles) -> None:
         import tiktoken
         from tiktoken_ext.openai_public import r50k_pat_str
 
+        vocab, _ = files.vocab_and_merges
         self.size = self.size_without_added = len(vocab)
         self.end_of_text = vocab[END_OF_TEXT]
         self.special_ids = {END_OF_TEXT: self.end_of_text}
         ranks = {unspell(token): rank for token, rank in vocab.items() if token != END_OF_TEXT}
         self._build = functools.partial(
             tiktoken.Encoding,
-            origin,
+            files.origin,
             pat_str=r50k_pat_str,
             mergeable_ranks=ranks,
             special_tokens=self.special_ids,
@@ -162,12 +163,3 @@ class LibraryVocabulary:
             return 1
         # The first token of a text may lose its space, so it is the second that is measured.
         return len(self.decode([token, token]).encode()) - len(self.decode([token]).encode())
-
-
-def vocabulary_of(files: TokenizerFiles) -> PlainVocabulary | LibraryVocabulary:
-    """The fastest engine that gives these files' ids."""
-    if files.is_bare_pair:
-        vocab, merges = files.vocab_and_merges
-        if PlainVocabulary.fits(vocab, merges):
-            return PlainVocabulary(files.origin, vocab)
-    return LibraryVocabulary(files)
