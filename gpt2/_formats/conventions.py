@@ -18,11 +18,9 @@ from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
+SAMPLING_NUMBERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Our names for the settings of sampling, by those of transformers.
-_SAMPLING = {
-    name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-}
-_SAMPLING["stop_strings"] = "stop"
+_SAMPLING = {name: name for name in SAMPLING_NUMBERS} | {"stop_strings": "stop"}
 LABELS = "answer_labels"  # our own key, for the only answers that a classifier gives
 NOT_FOLLOWED = ("typical_p", "no_repeat_ngram_size", "bad_words_ids")
 

@@ -1,5 +1,6 @@
 """A model as a GGUF file, which llama.cpp and Ollama run. `gguf_reading.py` has the way back."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Iterator
@@ -21,8 +22,7 @@ from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
-_TYPES |= {"q4_0": "Q4_0"}
+_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
 QUANTISED = ("q8_0", "q4_0")
 _BLOCK = 32  # these give so many weights of a row one scale, and each of them 8 or 4 bits
 SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
@@ -245,11 +245,9 @@ def write(
         for spec in specs(config):
             yield from _tensors(config, spec, read(spec))
 
-    try:
+    with contextlib.closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for (name, shape), values in zip(shapes.items(), all_values(), strict=True):
             writer.write_tensor_data(_stored(name, values, _type_of(name, shape, dtype)))
-    finally:
-        writer.close()

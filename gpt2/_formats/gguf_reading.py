@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2._formats import gguf_model
-from gpt2._formats.conventions import LABELS
+from gpt2._formats.conventions import LABELS, SAMPLING_NUMBERS
 from gpt2._formats.gguf_file import GGUFFile
+from gpt2._formats.gguf_tokenizer import ENDS
 from gpt2._formats.hf_families import family_of
 from gpt2._model.architecture import ARCHITECTURES, ModelConfig
 from gpt2._model.narrow_matrix import Grid
@@ -17,8 +18,13 @@ from gpt2._model.spec import Spec
 from gpt2._model.transformer import specs
 from gpt2.errors import UserError, explained
 
-_BLOCKS = dict.fromkeys(("llama", "qwen2", "smollm3", "granite"), ARCHITECTURES["llama"])
-_BLOCKS |= ARCHITECTURES | {"gptneox": {}}
+# What the name of an architecture settles.
+_BLOCKS = {
+    **dict.fromkeys(("llama", "qwen2", "granite"), ARCHITECTURES["llama"]),
+    "smollm3": ARCHITECTURES["llama"] | {"rotary_pattern": "RRRN"},
+    **ARCHITECTURES,
+    "gptneox": {"tied_head": False},  # llama.cpp ties no head of that class
+}
 # Our fields by their keys, which follow the name of the architecture.
 _FIELDS = {
     "block_count": "n_layer",
@@ -86,9 +92,7 @@ class GGUFModel:
             fields[_FIELDS[key]] = (
                 min(keys[key], default=0) if type(keys[key]) is list else keys[key]
             )
-        fields |= _BLOCKS[self._name] | {"tied_head": "output.weight" not in tensors}
-        if self._name == "gptneox":  # llama.cpp ties no head of that class
-            fields["tied_head"] = False
+        fields |= {"tied_head": "output.weight" not in tensors} | _BLOCKS[self._name]
         fields["vocab_size"] = self._file.shape_of("token_embd.weight")[0]
         if "blk.0.attn_q.weight" in tensors:
             biased = [f"blk.0.{x}.bias" in tensors for x in ("attn_q", "attn_output", "ffn_up")]
@@ -98,8 +102,6 @@ class GGUFModel:
             fields |= {"rotary_scaling": keys["rope.scaling.factor"], "rotary_high_turns": 32}
         if keys.get("rope.scaling.finetuned") is False and self._name == "granite":
             raise UserError("it has no positions at all")
-        if self._name == "smollm3":
-            fields["rotary_pattern"] = "RRRN"
         plain = ModelConfig(**fields)
 
         if self._name != "gpt2":
@@ -151,10 +153,10 @@ class GGUFModel:
 
 def generation_config_in(keys: dict[str, Any]) -> dict[str, Any]:
     """A file's end tokens, sampling and labels, as a generation_config.json would have them."""
-    ends = [keys.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    ends = [keys.get(f"tokenizer.ggml.{kind}_token_id") for kind in ENDS]
     ends += keys.get("tokenizer.ggml.eos_token_ids", [])
     stored: dict[str, Any] = {"eos_token_id": [end for end in ends if end is not None]}
-    for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
+    for name in SAMPLING_NUMBERS:
         if (key := f"general.sampling.{gguf_model.SAMPLING_KEYS.get(name, name)}") in keys:
             stored[name] = round(keys[key], 6)
     if "temperature" in stored:

@@ -23,6 +23,9 @@ from gpt2._tokenizer.tokenizer_files import (
     SPACE,
     WHOLE,
     as_stored,
+    sentencepiece_decoder,
+    starting_with,
+    steps_of,
 )
 from gpt2._tokenizer.tokenizers import Tokenizer, parsed_files
 from gpt2.errors import UserError
@@ -30,7 +33,7 @@ from gpt2.errors import UserError
 log = logging.getLogger(__name__)
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # its kinds of token
-_ENDS = ("eos", "eot", "eom")  # the ends of a text, a turn and a message. It stops at each.
+ENDS = ("eos", "eot", "eom")  # the ends of a text, a turn and a message. It stops at each.
 
 # Mistral's later tokenizers also cut a word where small letters give way to capitals.
 _LEAD, _UPPER, _LOWER = (
@@ -38,8 +41,10 @@ _LEAD, _UPPER, _LOWER = (
     r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
     r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
 )
-_TEKKEN_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_TEKKEN_WORDS += r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_TEKKEN_WORDS = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # The steps of each pre-tokenizer, by llama.cpp's names. Exports take the first name that fits.
 _SPLITTINGS = {
     **dict.fromkeys(("gpt-2", "olmo", "mpt"), ("GPT-2's words",)),
@@ -89,7 +94,7 @@ def _splitting(described: dict[str, Any]) -> str | None:
     is_normalised = described["normalizer"] not in (None, {"type": "NFC"})
     if model["type"] != "BPE" or first is None or is_normalised:
         return None
-    steps: tuple[Any, ...] = tuple(map(_step_name, first.get("pretokenizers", [first])))
+    steps: tuple[Any, ...] = tuple(map(_step_name, steps_of(first, "pretokenizers")))
     names = (name for name, own in _SPLITTINGS.items() if own == steps)
     return next((x for x in names if model["ignore_merges"] == (x in _LIKE_LLAMA3)), None)
 
@@ -97,7 +102,6 @@ def _splitting(described: dict[str, Any]) -> str | None:
 def _is_sentencepiece(described: dict[str, Any]) -> bool:
     """Whether it is a BPE over characters that falls back on bytes, and only rewrites spaces."""
     model, first = described["model"], described["pre_tokenizer"] or {}
-    normaliser = described["normalizer"] or {"normalizers": []}
     allowed = [
         {"type": "Prepend", "prepend": SPACE},
         {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
@@ -106,7 +110,7 @@ def _is_sentencepiece(described: dict[str, Any]) -> bool:
         bool(model.get("byte_fallback"))
         and model["type"] == "BPE"
         and all(f"<0x{byte:02X}>" in model["vocab"] for byte in range(256))
-        and all(step in allowed for step in normaliser.get("normalizers", [normaliser]))
+        and all(step in allowed for step in steps_of(described["normalizer"], "normalizers"))
         and (
             first.get("type", "Metaspace") == "Metaspace" or first.get("pattern") == {"String": " "}
         )
@@ -169,8 +173,8 @@ def _opening(tokenizer: Tokenizer) -> str:
 
 
 def _token_fields(tokenizer: Tokenizer, conventions: Conventions) -> dict[str, Any]:
-    if len(conventions.ends) > len(_ENDS):
-        unnamed = tokenizer.decode(conventions.ends[len(_ENDS) :])
+    if len(conventions.ends) > len(ENDS):
+        unnamed = tokenizer.decode(conventions.ends[len(ENDS) :])
         log.warning("llama.cpp stops at three tokens, so give it these as stops: %s.", unnamed)
     start = (*tokenizer.start_ids, conventions.generation_config["bos_token_id"])[0]
     # llama.cpp would put it before chats too, also if their template does not.
@@ -178,7 +182,7 @@ def _token_fields(tokenizer: Tokenizer, conventions: Conventions) -> dict[str, A
     return {
         "bos_token_id": start,
         "add_bos_token": bool(tokenizer.start_ids) and starts_chats,
-        **{f"{kind}_token_id": end for kind, end in zip(_ENDS, conventions.ends, strict=False)},
+        **{f"{kind}_token_id": end for kind, end in zip(ENDS, conventions.ends, strict=False)},
         "eos_token_ids": list(conventions.ends),  # for Ollama
     }
 
@@ -249,22 +253,21 @@ def _byte_level_in(fields: dict[str, Any], vocab: dict[str, int]) -> Any:
 
 def _sentencepiece_in(fields: dict[str, Any], vocab: dict[str, int]) -> Any:
     """Any two tokens that spell a third are a merge, whose rank follows that one's score."""
-    from tokenizers import Tokenizer, decoders, models, normalizers
+    from tokenizers import Tokenizer, models, normalizers
 
     by_score = sorted(vocab, key=lambda token: -fields["scores"][vocab[token]])
     pairs = ((token[:cut], token[cut:]) for token in by_score for cut in range(1, len(token)))
     merges = [(left, right) for left, right in pairs if left in vocab and right in vocab]
     whole = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    there: list[Any] = [normalizers.Replace(" ", SPACE)]
-    back = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if fields.get("add_space_prefix", True):
-        there, back = [normalizers.Prepend(SPACE), *there], [*back, decoders.Strip(" ", 1)]
-    whole.normalizer, whole.decoder = normalizers.Sequence(there), decoders.Sequence(back)
+    adds_space = fields.get("add_space_prefix", True)
+    prefix = [normalizers.Prepend(SPACE)] if adds_space else []
+    whole.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    whole.decoder = sentencepiece_decoder(adds_space)
     return whole
 
 
 def _files_of(fields: dict[str, Any], templates: dict[str, str]) -> dict[str, bytes]:
-    from tokenizers import AddedToken, processors
+    from tokenizers import AddedToken
 
     build = {"gpt2": _byte_level_in, "llama": _sentencepiece_in}.get(fields.get("model", ""))
     if build is None:
@@ -282,8 +285,7 @@ def _files_of(fields: dict[str, Any], templates: dict[str, str]) -> dict[str, by
     config = {role: tokens[number] for role, number in ids.items()}
     is_usual = fields["model"] == "llama" or fields.get("pre") in _LIKE_LLAMA3
     if fields.get("add_bos_token", is_usual):
-        start = {"id": "start", "ids": [ids["bos_token"]], "tokens": [config["bos_token"]]}
-        whole.post_processor = processors.TemplateProcessing("start $A", "start $A $B:1", [start])
+        whole.post_processor = starting_with(whole, [ids["bos_token"]])
     config["chat_template"] = as_stored(templates) if templates else None
     return {WHOLE: whole.to_str().encode(), CONFIG: json_bytes(config)}
 

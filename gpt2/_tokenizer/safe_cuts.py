@@ -7,6 +7,8 @@ splits text into words before BPE merges within them.
 import re
 from typing import Any
 
+from gpt2._tokenizer.tokenizer_files import steps_of
+
 # GPT-2's pattern ends a word at these places, whatever surrounds them: before white space, after a
 # letter or digit that punctuation follows, and between a letter and a digit.
 _BEFORE_WHITE_SPACE = r"\S(?=[ \n\t])"
@@ -19,17 +21,10 @@ _LLAMA_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
 _AFTER_A_WORD = r"[^\W_](?=[ \n\t])"
 
 
-def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    """The steps of a normaliser or pre-tokenizer, which may be one step or a sequence."""
-    if stage is None:
-        return []
-    return list(stage.get(key, [stage]))
-
-
 def _by_word_rules(described: dict[str, Any]) -> str | None:
     """The pattern that the pre-tokenizer allows, ignoring added tokens; or None."""
-    normalisers = {step["type"] for step in _steps(described["normalizer"], "normalizers")}
-    steps, model = _steps(described["pre_tokenizer"], "pretokenizers"), described["model"]
+    normalisers = {step["type"] for step in steps_of(described["normalizer"], "normalizers")}
+    steps, model = steps_of(described["pre_tokenizer"], "pretokenizers"), described["model"]
     if not normalisers <= {"NFC", "NFD", "NFKC", "NFKD"} or model.get("dropout"):
         return None
     if not steps:

@@ -6,7 +6,7 @@ tokens, say which are special, and hold a chat template.
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpt2._io.files import json_bytes, parse_json, refuse_lfs_pointer
@@ -68,6 +68,31 @@ def as_stored(templates: dict[str, str]) -> Any:
     if list(templates) == ["default"]:
         return templates["default"]
     return [{"name": name, "template": source} for name, source in templates.items()]
+
+
+def steps_of(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """The steps of a normaliser or pre-tokenizer, which may be one step or a sequence."""
+    return [] if stage is None else list(stage.get(key, [stage]))
+
+
+def sentencepiece_decoder(strips_space: bool) -> Any:
+    """SentencePiece's way back to text. `strips_space` drops the space that it put before one."""
+    from tokenizers import decoders
+
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if strips_space:
+        steps.append(decoders.Strip(" ", 1))
+    return decoders.Sequence(steps)
+
+
+def starting_with(tokenizer: Any, ids: Sequence[int]) -> Any:
+    """A post-processor that adds these start ids, and no </s> or [SEP] after a prompt."""
+    from tokenizers import processors
+
+    if not ids:
+        return processors.ByteLevel(trim_offsets=False)
+    start = {"id": "start", "ids": list(ids), "tokens": list(map(tokenizer.id_to_token, ids))}
+    return processors.TemplateProcessing("start $A", "start $A $B:1", [start])
 
 
 class TokenizerFiles:
@@ -214,7 +239,7 @@ class TokenizerFiles:
 
         A checkpoint stores the result. So one that was saved without these rules keeps its ids.
         """
-        from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+        from tokenizers import Regex, normalizers, pre_tokenizers
 
         if self.class_name == "Qwen2Tokenizer" and WHOLE not in self.contents:
             tokenizer = self.whole_tokenizer()
@@ -228,12 +253,9 @@ class TokenizerFiles:
             # The space that starts a text comes after each special token too, if `legacy` is set.
             tokenizer = self.stored_tokenizer()
             scheme = "always" if self.config.get("legacy") else "first"
-            steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
             if self.config.get("add_prefix_space") is False:
                 scheme = "never"
-            else:
-                steps.append(decoders.Strip(" ", 1))
-            tokenizer.normalizer, tokenizer.decoder = None, decoders.Sequence(steps)
+            tokenizer.normalizer, tokenizer.decoder = None, sentencepiece_decoder(scheme != "never")
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
         else:
             return self.contents
@@ -313,17 +335,7 @@ class TokenizerFiles:
             return pair | {CONFIG: json_bytes(config)}
         # This class follows tokenizer.json as it stands, where others rebuild it in their own way.
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        tokenizer.post_processor = self._adding_only_start_ids(tokenizer)
+        tokenizer.post_processor = starting_with(tokenizer, self.start_ids(tokenizer))
         steps = json.dumps(json.loads(tokenizer.to_str())["pre_tokenizer"])
         config["add_prefix_space"] = '"add_prefix_space": true' in steps
         return {WHOLE: tokenizer.to_str().encode(), CONFIG: json_bytes(config)}
-
-    def _adding_only_start_ids(self, tokenizer: Any) -> Any:
-        """A post-processor that adds the start ids, and no </s> or [SEP] after a prompt."""
-        from tokenizers import processors
-
-        ids = self.start_ids(tokenizer)
-        if not ids:
-            return processors.ByteLevel(trim_offsets=False)
-        start = {"id": "start", "ids": list(ids), "tokens": list(map(tokenizer.id_to_token, ids))}
-        return processors.TemplateProcessing("start $A", "start $A $B:1", [start])
