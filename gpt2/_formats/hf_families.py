@@ -49,7 +49,7 @@ class GPT2(Family):
         "num_attention_heads": "n_head",
         "num_hidden_layers": "n_layer",
     }
-    is_rotary = False
+    options = ("gelu", "mlp_width")
 
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
@@ -65,9 +65,6 @@ class GPT2(Family):
             "n_ctx": self.config.context,  # llama.cpp's converter reads it
             **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
         }
-
-    def expressible(self) -> list[str]:
-        return [*self.keys, "gelu", "mlp_width"]
 
     def tensors(self, spec: Spec) -> dict[str, tuple[int, ...]]:
         """GPT-2 stores a block's matrices transposed, as (inputs, outputs)."""
@@ -110,6 +107,7 @@ class NeoX(Family):
     }
     fixed: ClassVar = {"rope_type": "default"}
     aliases: ClassVar = {"partial_rotary_factor": "rotary_pct", "rope_theta": "rotary_emb_base"}
+    options = GPT2.options
 
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
@@ -124,9 +122,6 @@ class NeoX(Family):
 
     def _other_keys(self) -> Stored:
         return {"hidden_act": gelu_name(self.config), "intermediate_size": self.config.mlp_dim}
-
-    def expressible(self) -> list[str]:
-        return [*self.keys, "gelu", "mlp_width"]
 
     def tensors(self, spec: Spec) -> dict[str, tuple[int, ...]]:
         module, kind = renamed(spec, _NEOX_NAMES)

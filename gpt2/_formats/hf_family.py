@@ -13,9 +13,15 @@ from gpt2.errors import UserError, explained
 
 Stored = dict[str, Any]  # the content of a config.json
 
-_GELUS: dict[str, Gelu] = {"gelu_new": "tanh", "gelu": "erf"}  # exports use these two names
-_GELUS |= {"gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_python": "erf"}
-_GELUS |= {"gelu_python_tanh": "tanh", "gelu_accurate": "tanh"}
+_GELUS: dict[str, Gelu] = {
+    "gelu_new": "tanh",  # exports use the first two names
+    "gelu": "erf",
+    "gelu_fast": "tanh",
+    "gelu_pytorch_tanh": "tanh",
+    "gelu_python": "erf",
+    "gelu_python_tanh": "tanh",
+    "gelu_accurate": "tanh",
+}
 _WRAPPERS = ("module", "_orig_mod", "language_model")
 
 
@@ -31,7 +37,8 @@ class Family(ABC):
     fixed: ClassVar[Stored]
     # Other spellings of keys, each with the spelling that we read.
     aliases: ClassVar[dict[str, str]] = {}
-    is_rotary: ClassVar[bool] = True
+    # Our fields that it can also express, though no one key holds them as they are.
+    options: ClassVar[tuple[str, ...]]
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
@@ -39,12 +46,9 @@ class Family(ABC):
     @classmethod
     def read(cls, stored: Stored, origin: str) -> ModelConfig:
         """The architecture that a config.json describes. Raises UserError if we lack it."""
-        if cls.is_rotary:
-            stored = cls._flattened(stored, origin)
+        stored = cls._flattened(stored, origin)
         stored = stored | {key: stored[x] for x, key in cls.aliases.items() if x in stored}
-        for key, wanted in (cls.fixed | {"is_causal": True, "quantization_config": None}).items():
-            if stored.get(key, wanted) != wanted:
-                raise unsupported(origin, stored, key, wanted)
+        require(origin, stored, cls.fixed | {"is_causal": True, "quantization_config": None})
         fields = {field: stored.get(*key) for field, key in cls.keys.items()}
         fields |= cls._other_fields(stored, origin)
         with explained(f"the config.json of {origin} describes no model: "):
@@ -73,9 +77,9 @@ class Family(ABC):
     def _other_keys(self) -> Stored:
         """The reverse of `_other_fields`."""
 
-    @abstractmethod
     def expressible(self) -> list[str]:
         """The fields of our config whose values this class of transformers can represent."""
+        return [*self.keys, *self.options]
 
     def plain_name(self, stored: str) -> str:
         """A stored tensor's name, without the model's prefix and those that wrappers add.
@@ -102,6 +106,13 @@ class Family(ABC):
 
 def unsupported(origin: str, stored: Stored, key: str, supported: Any) -> UserError:
     return UserError(f"{origin} has {key} = {stored[key]}; only {supported} is supported")
+
+
+def require(origin: str, stored: Stored, supported: Stored) -> None:
+    """Refuse a config that gives any of these keys another value."""
+    for key, value in supported.items():
+        if stored.get(key, value) != value:
+            raise unsupported(origin, stored, key, value)
 
 
 def read_gelu(stored: Stored, origin: str, key: str, default: str) -> Gelu:

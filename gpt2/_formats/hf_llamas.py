@@ -11,6 +11,7 @@ from gpt2._formats.hf_family import (
     Stored,
     read_gelu,
     renamed,
+    require,
     section,
     swap_row_groups,
     unsupported,
@@ -66,23 +67,11 @@ def _read_scaling(stored: Stored, origin: str, context: int) -> dict[str, Any]:
         if fields[field] is None:
             raise UserError(f"{origin} has rope_type = {kind}, and lacks its {key}")
     if kind == "yarn":
-        for key, wanted in (("truncate", True), ("mscale_all_dim", None)):
-            if stored.get(key, wanted) != wanted:
-                raise unsupported(origin, stored, key, wanted)
+        require(origin, stored, {"truncate": True, "mscale_all_dim": None})
         fields["rotary_magnitude"] = stored.get("attention_factor")
         if fields["rotary_scaling"] == 1 and fields["rotary_magnitude"] not in (None, 1):
             raise unsupported(origin, stored, "attention_factor", "1, with a factor of 1,")
     return fields
-
-
-def _pattern(stored: Stored, origin: str, key: str, letters: dict[Any, str], layers: Any) -> str:
-    """The shortest letters that, repeated, say what a list with an entry for each layer does."""
-    listed = stored[key]
-    is_whole = isinstance(listed, list) and type(layers) is int and len(listed) >= layers > 0
-    if not is_whole or any(entry not in list(letters) for entry in listed):
-        raise unsupported(origin, stored, key, f"one of {list(letters)} for each layer")
-    whole = "".join(letters[entry] for entry in listed[:layers])
-    return next(whole[:n] for n in range(1, layers + 1) if whole.startswith(whole[n:]))
 
 
 def _all_but_each(stored: Stored, origin: str, key: str, default: int, letters: str) -> str:
@@ -91,12 +80,6 @@ def _all_but_each(stored: Stored, origin: str, key: str, default: int, letters: 
     if type(period) is not int or not 0 < period <= 1024:
         raise unsupported(origin, stored, key, "a number from 1 to 1024")
     return letters[0] * (period - 1) + letters[1]
-
-
-def _window_fields(window: Any, pattern: str) -> dict[str, Any]:
-    if window is None or "S" not in pattern:
-        return {}
-    return {"sliding_window": window, "window_pattern": pattern}
 
 
 def _layer_types(config: ModelConfig) -> list[str]:
@@ -120,6 +103,7 @@ class Llama(Family):
         "rotary_base": ("rope_theta", 10000),
     }
     fixed: ClassVar[Stored] = {"hidden_act": "silu", "partial_rotary_factor": 1}
+    options: ClassVar[tuple[str, ...]] = ("rotary_scaling", *ROTARY_SCALING)
     names: ClassVar = _LLAMA_NAMES
     block: ClassVar = ARCHITECTURES["llama"]
     # Which biases the model has, by whether its config has attention_bias and mlp_bias.
@@ -137,11 +121,23 @@ class Llama(Family):
         return cls.block | {"biases": cls.biases[switches]} | scaling
 
     @classmethod
-    def _window_pattern(cls, stored: Stored, origin: str, default: str) -> str:
-        if stored.get("layer_types") is None:
-            return default
-        layers = stored.get(*cls.keys["n_layer"])
-        return _pattern(stored, origin, "layer_types", _LAYER_TYPES, layers)
+    def _pattern(cls, stored: Stored, origin: str, key: str, letters: dict[Any, str]) -> str:
+        """The shortest letters that, repeated, say what a list with an entry per layer does."""
+        listed, layers = stored[key], stored.get(*cls.keys["n_layer"])
+        is_whole = isinstance(listed, list) and type(layers) is int and len(listed) >= layers > 0
+        if not is_whole or any(entry not in list(letters) for entry in listed):
+            raise unsupported(origin, stored, key, f"one of {list(letters)} for each layer")
+        whole = "".join(letters[entry] for entry in listed[:layers])
+        return next(whole[:n] for n in range(1, layers + 1) if whole.startswith(whole[n:]))
+
+    @classmethod
+    def _windows(cls, stored: Stored, origin: str, window: Any, pattern: str) -> dict[str, Any]:
+        """The fields of the sliding windows. `pattern` holds unless the config lists its layers."""
+        if stored.get("layer_types") is not None:
+            pattern = cls._pattern(stored, origin, "layer_types", _LAYER_TYPES)
+        if window is None or "S" not in pattern:
+            return {}
+        return {"sliding_window": window, "window_pattern": pattern}
 
     def _other_keys(self) -> Stored:
         """These are the keys of transformers 4, which version 5 reads too."""
@@ -163,7 +159,7 @@ class Llama(Family):
         return stored
 
     def expressible(self) -> list[str]:
-        config, fields = self.config, [*self.keys, "rotary_scaling", *ROTARY_SCALING]
+        config, fields = self.config, super().expressible()
         fields += [name for name, value in self.block.items() if getattr(config, name) == value]
         return [*fields, "biases"] if config.biases in self.biases.values() else fields
 
@@ -242,18 +238,16 @@ class Mistral(Llama):
         "context": ("max_position_embeddings", 131072),
     }
     biases: ClassVar[dict[tuple[bool, bool], Biases]] = dict.fromkeys(Llama.biases, "none")
+    options = (*Llama.options, "sliding_window", "window_pattern")
 
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
-        pattern = cls._window_pattern(stored, origin, "S")  # Ministral's layers differ
-        windows = _window_fields(stored.get("sliding_window", 4096), pattern)
+        # Only Ministral's layers differ.
+        windows = cls._windows(stored, origin, stored.get("sliding_window", 4096), "S")
         return super()._other_fields(stored, origin) | windows
 
     def _other_keys(self) -> Stored:
         return super()._other_keys() | {"sliding_window": self.config.sliding_window}
-
-    def expressible(self) -> list[str]:
-        return [*super().expressible(), "sliding_window", "window_pattern"]
 
 
 class SmolLM3(Llama):
@@ -270,19 +264,17 @@ class SmolLM3(Llama):
         "tied_head": ("tie_word_embeddings", True),
         "rotary_base": ("rope_theta", 2000000),
     }
+    options = (*Mistral.options, "rotary_pattern")
 
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
         if stored.get("no_rope_layers") is None:
             rotary = _all_but_each(stored, origin, "no_rope_layer_interval", 4, "RN")
         else:  # in spite of its name, it has 1 for a layer that does rotate
-            layers = stored.get(*cls.keys["n_layer"])
-            rotary = _pattern(stored, origin, "no_rope_layers", {1: "R", 0: "N"}, layers)
-        usual = rotary.replace("R", "L").replace("N", "S")
-        pattern = cls._window_pattern(
-            stored, origin, usual * bool(stored.get("use_sliding_window"))
-        )
-        windows = _window_fields(stored.get("sliding_window"), pattern)
+            rotary = cls._pattern(stored, origin, "no_rope_layers", {1: "R", 0: "N"})
+        slides = stored.get("use_sliding_window")
+        usual = rotary.replace("R", "L").replace("N", "S") if slides else "L"
+        windows = cls._windows(stored, origin, stored.get("sliding_window"), usual)
         return super()._other_fields(stored, origin) | windows | {"rotary_pattern": rotary}
 
     def _other_keys(self) -> Stored:
@@ -294,9 +286,6 @@ class SmolLM3(Llama):
             "use_sliding_window": config.sliding_window is not None,
             "pad_token_id": None,  # its default may lie beyond the vocabulary
         }
-
-    def expressible(self) -> list[str]:
-        return [*super().expressible(), "rotary_pattern", "sliding_window", "window_pattern"]
 
 
 class Granite(Llama):
@@ -315,8 +304,10 @@ class DenseGraniteHybrid(Granite):
 
     model_type = "granitemoehybrid"
     keys: ClassVar = Granite.keys | {"mlp_width": ("shared_intermediate_size", 1024)}
-    names: ClassVar = _LLAMA_NAMES | {"mlp.c_fc": "shared_mlp"}
-    names["mlp.c_proj"] = "shared_mlp.output_linear"
+    names: ClassVar = _LLAMA_NAMES | {
+        "mlp.c_fc": "shared_mlp",
+        "mlp.c_proj": "shared_mlp.output_linear",
+    }
     biases: ClassVar = Qwen3.biases
 
     @classmethod
@@ -365,6 +356,7 @@ class Gemma3(Llama):
         "ln_2": "pre_feedforward_layernorm",
         "ln_2_post": "post_feedforward_layernorm",
     }
+    options = (*Mistral.options, "gelu", "sliding_rotary_base")
     block: ClassVar = ARCHITECTURES["gemma3"]
     biases: ClassVar = Qwen3.biases
 
@@ -376,8 +368,7 @@ class Gemma3(Llama):
             stored = section(stored, "text_config", origin) | outer
         by_kind = section(stored, "rope_parameters", origin)
         sliding = section(by_kind, "sliding_attention", origin)
-        if sliding.get("rope_type", "default") != "default":
-            raise unsupported(f"the sliding_attention of {origin}", sliding, "rope_type", "default")
+        require(f"the sliding_attention of {origin}", sliding, {"rope_type": "default"})
         full = section(by_kind, "full_attention", origin) | section(stored, "rope_scaling", origin)
         local_base = sliding.get("rope_theta", stored.get("rope_local_base_freq", 10000))
         return super()._flattened(stored | {"rope_scaling": full}, origin) | {
@@ -388,8 +379,7 @@ class Gemma3(Llama):
     @classmethod
     def _other_fields(cls, stored: Stored, origin: str) -> dict[str, Any]:
         usual = _all_but_each(stored, origin, "sliding_window_pattern", 6, "SL")
-        pattern = cls._window_pattern(stored, origin, usual)
-        if fields := _window_fields(stored.get("sliding_window", 4096), pattern):
+        if fields := cls._windows(stored, origin, stored.get("sliding_window", 4096), usual):
             fields["sliding_rotary_base"] = stored["rope_local_base_freq"]
         fields["gelu"] = read_gelu(stored, origin, "hidden_activation", "gelu_pytorch_tanh")
         return super()._other_fields(stored, origin) | fields
@@ -406,11 +396,10 @@ class Gemma3(Llama):
         }
 
     def expressible(self) -> list[str]:
-        config = self.config
-        fields = [*super().expressible(), "gelu", "sliding_window", "window_pattern"]
+        config, fields = self.config, super().expressible()
         if config.sliding_window and not config.sliding_rotary_base:  # those layers would be scaled
             fields.remove("rotary_scaling")
-        return [*fields, "sliding_rotary_base"]
+        return fields
 
     def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:
         values = super().to_ours(spec, tensors)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from gpt2._formats.checkpoint import Base
 from gpt2._formats.hf_families import GPT2, VISION, family_of
+from gpt2._formats.hf_family import require
 from gpt2._formats.tensor_file import TensorFiles, for_storing
 from gpt2._io.files import json_bytes
 from gpt2._model.architecture import ModelConfig
@@ -115,9 +116,7 @@ def read(
 
     Returns their settings, and a function that adds them to a reader of the base's weights.
     """
-    for key, allowed in (("peft_type", "LORA"), ("bias", "none")):
-        if stored.get(key, allowed) != allowed:
-            raise UserError(f"{origin} has {key} = {stored[key]}; only {allowed} is supported")
+    require(origin, stored, {"peft_type": "LORA", "bias": "none"})
     refused = [key for key in _UNSUPPORTED if stored.get(key)]
     if stored.get("init_lora_weights", True) not in _PLAIN_INITS:
         refused.append("init_lora_weights")
