@@ -14,7 +14,7 @@ from gpt2._formats.tensor_file import TensorFiles, for_storing, numpy_type
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, read_json
 from gpt2._model.architecture import ModelConfig
-from gpt2._model.spec import Spec, WeightReader
+from gpt2._model.spec import WeightReader
 from gpt2._model.transformer import specs
 from gpt2._tokenizer.tokenizer_files import WHOLE
 from gpt2._tokenizer.tokenizers import Tokenizer, parsed_files
@@ -141,29 +141,26 @@ def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
 
 
 def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype: str) -> None:
+    from huggingface_hub import split_state_dict_into_shards_factory
     from safetensors.numpy import save
 
-    family, shards = family_of(config), list[list[Spec]]()
-    room = total = 0
-    for spec in specs(config):
-        size = math.prod(spec.shape) * numpy_type(dtype).itemsize
-        if size > room:
-            shards.append([])
-            room = _SHARD_BYTES
-        shards[-1].append(spec)
-        room, total = room - size, total + size
-    by_tensor: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        numbered = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        name = numbered if len(shards) > 1 else _SINGLE
+    family, by_name = family_of(config), {spec.name: spec for spec in specs(config)}
+    shards = split_state_dict_into_shards_factory(
+        by_name,
+        get_storage_size=lambda spec: math.prod(spec.shape) * numpy_type(dtype).itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_SHARD_BYTES,
+    )
+    weight_map: dict[str, str] = {}
+    for file, names in shards.filename_to_tensors.items():
         tensors: dict[str, NDArray[Any]] = {}
-        for spec in shard:
+        for spec in (by_name[name] for name in names):
             parts = [for_storing(x, spec.name, dtype) for x in family.to_theirs(spec, read(spec))]
             tensors |= dict(zip(family.tensors(spec), parts, strict=True))
-        (folder / name).write_bytes(save(tensors, {"format": "pt"}))
-        by_tensor |= dict.fromkeys(tensors, name)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": by_tensor}
+        (folder / file).write_bytes(save(tensors, {"format": "pt"}))
+        weight_map |= dict.fromkeys(tensors, file)
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": weight_map}
         (folder / _INDEX).write_bytes(json_bytes(index))
 
 
@@ -180,11 +177,8 @@ def write(
 
 def tokenizer_files(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, bytes]:
     """The files for transformers' AutoTokenizer, by name."""
-    kind = family_of(config).model_type
-    in_one_file, own = (
-        kind in ("qwen2", "mistral"),
-        parsed_files(tokenizer),
-    )  # as AutoTokenizer needs
+    own = parsed_files(tokenizer)
+    in_one_file = family_of(config).model_type in ("qwen2", "mistral")  # as AutoTokenizer needs
     files = own.for_export(tokenizer.decode([tokenizer.end_of_text]), config.context, in_one_file)
     if own.is_overruled_by_class():
         log.info(
