@@ -87,7 +87,7 @@ class Checkpoint:
         wanted = specs(config) + (lora.specs(specs(config), config) if lora else [])
         if read_base is None:
             return self.tensors(WEIGHTS, wanted)
-        held = set(self._files_of(WEIGHTS).names())
+        held = self._files_of(WEIGHTS).names
         read = self.tensors(WEIGHTS, [spec for spec in wanted if spec.name in held])
         return lambda spec: read(spec) if spec.name in held else read_base(spec)
 

@@ -108,7 +108,7 @@ def _embedding_name(config: ModelConfig) -> str:
 def _has_own_head(stored: TensorFiles, config: ModelConfig) -> bool:
     """Whether the files hold both a head and an embedding, with different values."""
     names = _HEAD, _embedding_name(config)
-    if not all(name in stored for name in names):
+    if not all(name in stored.names for name in names):
         return False
     for name in names:
         stored.require(name, (config.vocab_size, config.n_embd))
@@ -121,7 +121,7 @@ def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
     names = {
         spec.name: list(map(family.plain_name, family.tensors(spec))) for spec in specs(config)
     }
-    if config.tied_head and _embedding_name(config) not in stored and _HEAD in stored:
+    if config.tied_head and _embedding_name(config) not in stored.names and _HEAD in stored.names:
         names["wte.weight"] = [_HEAD]  # of two tied tensors, safetensors keeps either one
     if config.tied_head and isinstance(source, str) and _has_own_head(stored, config):
         raise UserError(
@@ -131,7 +131,7 @@ def read_weights(source: Path | str, config: ModelConfig) -> WeightReader:
     for spec in specs(config):
         for name, shape in zip(names[spec.name], family.tensors(spec).values(), strict=True):
             stored.require(name, shape)
-    unused = set(stored.names()) - {_HEAD, *(name for each in names.values() for name in each)}
+    unused = stored.names - {_HEAD, *(name for each in names.values() for name in each)}
     if unused := {x for x in unused if not (x.endswith(_BUFFERS) or x.startswith(VISION))}:
         log.warning(
             "The config.json of %s has no place for %d of its tensors, which are left out: %s%s.",

@@ -105,15 +105,9 @@ def _parameter_reader(
 class ModelFile:
     """An llm.c model file whose header and size have been checked."""
 
-    path: Path
     config: ModelConfig
     dtype: str
-    padding_rows: int
-
-    def weights(self) -> WeightReader:
-        return _parameter_reader(
-            self.path, llmc_header.BYTES, self.config, self.padding_rows, self.dtype
-        )
+    weights: WeightReader
 
 
 def open_model(path: Path) -> ModelFile:
@@ -138,7 +132,8 @@ def open_model(path: Path) -> ModelFile:
     dtype = _MODEL_TYPES[version]
     count = parameter_count(config) + padding_rows * C
     _require_size(path, count * numpy_type(dtype).itemsize)
-    return ModelFile(path, config, dtype, padding_rows)
+    weights = _parameter_reader(path, llmc_header.BYTES, config, padding_rows, dtype)
+    return ModelFile(config, dtype, weights)
 
 
 @dataclass(frozen=True)
@@ -190,7 +185,6 @@ def require_expressible(config: ModelConfig, dtype: str) -> None:
 
 def write_model(file: BinaryIO, config: ModelConfig, read: WeightReader, dtype: str) -> None:
     """Write a model file: version 3 in float32, or version 5 in bfloat16."""
-    require_expressible(config, dtype)
     sizes = config.context, config.vocab_size, config.n_layer, config.n_head, config.n_embd
     version = 3 if dtype == "float32" else 5
     file.write(llmc_header.pack(llmc_header.MODEL, version, *sizes, config.padded_vocab_size))

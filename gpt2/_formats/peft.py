@@ -133,7 +133,7 @@ def read(
         alpha *= math.sqrt(rank)
 
     files = TensorFiles([weights], lambda name: name.replace(".language_model.", "."))
-    layers = [layer for layer in _layers(config) if layer.tensor("A") in files]
+    layers = [layer for layer in _layers(config) if layer.tensor("A") in files.names]
     tokens = trained_tokens(stored, origin)
     lora = Lora(rank, alpha, frozenset(layer.part.name for layer in layers), tuple(sorted(tokens)))
     sources = {}
@@ -147,10 +147,10 @@ def read(
     for module, weight in _by_token(config).items():
         for rows in lora.declare_rows(weight):
             frozen[rows.name] = weight
-            if weight.name == "wte.weight" or _rows_tensor(module) in files:
+            if weight.name == "wte.weight" or _rows_tensor(module) in files.names:
                 files.require(_rows_tensor(module), rows.shape)
                 sources[rows.name] = _rows_tensor(module), np.argsort(tokens)
-    of_the_text_model = {name for name in files.names() if not any(x in name for x in VISION)}
+    of_the_text_model = {name for name in files.names if not any(x in name for x in VISION)}
     if others := sorted(of_the_text_model - {name for name, _ in sources.values()}):
         raise UserError(
             f"{weights} holds {others[0]}, which is no adapter on a linear layer of the base "

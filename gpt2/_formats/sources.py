@@ -10,7 +10,7 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -169,10 +169,15 @@ class ModelSource:
             return True
         return self.base is not None and self.base().is_read_from(path)
 
+    @property
+    def sha256(self) -> str:
+        """The checksum of its weights, which is empty for a preset."""
+        return self.identity().sha256 if self.identity else ""
+
     def has_base(self, other: "ModelSource") -> bool:
-        if self.base is None or other.identity is None or (own := self.base().identity) is None:
+        if self.base is None:
             return False
-        return own().sha256 == other.identity().sha256 or self.base().has_base(other)
+        return self.base().sha256 == other.sha256 or self.base().has_base(other)
 
     def reader(self, seed: int) -> WeightReader:
         """A reader of the model's weights, which for a preset are random."""
@@ -239,17 +244,12 @@ def _likely_tokenizer(config: ModelConfig) -> Tokenizer:
     return open_tokenizer("byte" if config.vocab_size == ByteTokenizer.vocab_size else "gpt2")
 
 
-def _identity(source: Path | str, checksums: Iterable[str], a_file: Path) -> Base:
-    """A `Base` that identifies this model, from the checksums of its files."""
-    sha256 = hashlib.sha256(" ".join(checksums).encode()).hexdigest()
+def _identity(source: Path | str, paths: list[Path], *more: str) -> Base:
+    """A `Base` that identifies this model, by its weights' files and any `more` that it needs."""
+    sha256 = hashlib.sha256(" ".join([*map(sha256_of, paths), *more]).encode()).hexdigest()
     if isinstance(source, Path):
         return Base(str(source.absolute()), None, sha256)
-    return Base(source.partition("@")[0], hub.revision_of(a_file), sha256)
-
-
-def _identity_of_huggingface(source: Path | str) -> Base:
-    paths = huggingface.weight_files(source)
-    return _identity(source, map(sha256_of, paths), paths[0])
+    return Base(source.partition("@")[0], hub.revision_of(paths[0]), sha256)
 
 
 def _from_huggingface(source: Path | str, base_model: str | None = None) -> ModelSource:
@@ -279,7 +279,7 @@ def _whole_model(source: Path | str, generation_config: Path | None) -> ModelSou
         tokenizer,
         weights=lambda: huggingface.read_weights(source, config),
         trained_length=config.context,
-        identity=_once(_identity_of_huggingface, source),
+        identity=functools.cache(lambda: _identity(source, huggingface.weight_files(source))),
         generation_config=huggingface.read_generation_config(source, generation_config),
         model_type=huggingface.model_type_of(source),
     )
@@ -330,17 +330,11 @@ def _from_peft(
     if generation_config is not None:
         own = huggingface.read_generation_config(source, generation_config)
         grown = dataclasses.replace(grown, generation_config=own)
-
-    def identity() -> Base:
-        assert base.identity is not None
-        parts = [sha256_of(weights), str(lora.scale), base.identity().sha256]
-        return _identity(source, parts, weights)
-
     has_tokenizer = hub.fetch_optional(source, [WHOLE, VOCAB])
     return dataclasses.replace(
         grown,
         tokenizer=FileTokenizer(source) if has_tokenizer else base.tokenizer,
-        identity=identity,
+        identity=lambda: _identity(source, [weights], str(lora.scale), base.sha256),
         lora=lora,
         unmerged=lambda: with_adapters(grown.reader(0)),
         base=lambda: base,
@@ -349,13 +343,12 @@ def _from_peft(
 
 def _from_llmc(path: Path) -> ModelSource:
     file = llmc_files.open_model(path)
-    config = file.config
     return ModelSource(
-        config,
-        _likely_tokenizer(config),
-        weights=file.weights,
-        trained_length=config.context,
-        identity=functools.cache(lambda: _identity(path, [sha256_of(path)], path)),
+        file.config,
+        _likely_tokenizer(file.config),
+        weights=lambda: file.weights,
+        trained_length=file.config.context,
+        identity=_once(_identity, path, [path]),
     )
 
 
@@ -369,7 +362,7 @@ def _from_gguf(path: Path) -> ModelSource:
         FileTokenizer(path, functools.partial(gguf_tokenizer.files_in, file.keys, path)),
         weights=lambda: model.read,
         trained_length=model.config.context,
-        identity=functools.cache(lambda: _identity(path, [sha256_of(path)], path)),
+        identity=_once(_identity, path, [path]),
         generation_config=gguf_reading.generation_config_in(file.keys),
         grids=model.grids(),
     )
@@ -402,11 +395,11 @@ def find_base(base: Base, folder: Path, base_model: str | None) -> ModelSource:
     for opened in openers:
         try:
             source = opened()
-            if source.identity is not None and source.identity().sha256 == base.sha256:
+            if source.sha256 == base.sha256:
                 return source.with_merged_weights(base.is_rounded)
             if source.lora and source.base and huggingface.is_folder_of_weights(Path(base.name)):
                 whole = source.base()  # an earlier release ignored adapters beside whole weights
-                if whole.identity is not None and whole.identity().sha256 == base.sha256:
+                if whole.sha256 == base.sha256:
                     return whole
             problems.append("its weights have changed")
         except UserError as error:

@@ -65,12 +65,7 @@ class TensorFiles:
             for path, file in self._files.items()
             for name in file.keys()  # noqa: SIM118
         }
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
-
-    def names(self) -> list[str]:
-        return list(self._places)
+        self.names = self._places.keys()
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         """Refuse the files unless they hold this tensor, as floats and in this shape."""
