@@ -226,10 +226,8 @@ class RunFolder:
     def better_than_newest(self) -> Record | None:
         """The validation of a stored model that clearly beats the newest checkpoint, if any."""
         validations = Validations(self.metrics.validations())
-        best, newest = (
-            validations.best(self.saved_models()),
-            max(dict(self._checkpoints()), default=0),
-        )
+        best = validations.best(self.saved_models())
+        newest = max(dict(self._checkpoints()), default=0)
         until_newest = [record for record in validations.comparable() if record["step"] <= newest]
         if newest and best and until_newest and beats(best, until_newest[-1]):
             return best

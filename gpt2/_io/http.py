@@ -36,10 +36,6 @@ _answered: set[str] = set()  # the hosts that have answered at least once
 _silent_until: dict[str, float] = {}  # for hosts that are out of reach: when to try them again
 
 
-class ChangedError(UserError):
-    """The server no longer has the file that was being read."""
-
-
 class _TransientError(Exception):
     """A failure that is worth retrying, after at least `wait` seconds."""
 
@@ -154,7 +150,7 @@ def _with_retries(url: str, pause: Pause, attempt: Callable[[], _T]) -> _T:
 class RemoteFile(io.RawIOBase):
     """A URL as a seekable file. After a failure or a seek, it requests the rest by HTTP range.
 
-    `version` is the ETag or Last-Modified header. If it changes, reading raises ChangedError.
+    `version` is the ETag or Last-Modified header. If it changes, reading raises UserError.
     """
 
     def __init__(self, url: str, pause: Pause, version: str | None = None) -> None:
@@ -189,7 +185,7 @@ class RemoteFile(io.RawIOBase):
         elif (version := headers.get("ETag") or headers.get("Last-Modified")) is not None:
             if version != (self.version or version):
                 self._disconnect()
-                raise ChangedError(
+                raise UserError(
                     f"{shown(self.url)} has changed on the server since it was first read: start "
                     "anew, or resume with --accept-changed-data"
                 )

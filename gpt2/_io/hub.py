@@ -58,7 +58,7 @@ def _is_absent(error: Exception) -> bool:
 def refresh(model: str) -> None:
     """Ask the Hub for a model's newest commit, which `fetch` then means. Offline, the old stays."""
     if not re.search("@[0-9a-f]{40}$", model):
-        with contextlib.suppress(MissingFileError):
+        with contextlib.suppress(OutOfReachError):
             _download(model, "config.json")
 
 
@@ -68,17 +68,15 @@ def fetch(source: Path | str, *names: str) -> Path:
     for name in names:
         try:
             path = source / name if isinstance(source, Path) else _cached_or_new(source, name)
+            if path is not None and path.is_file():
+                return path
         except OutOfReachError as error:
             problem = error
-        except MissingFileError:
-            continue
-        else:
-            if path.is_file():
-                return path
     raise problem
 
 
-def _cached_or_new(model: str, name: str) -> Path:
+def _cached_or_new(model: str, name: str) -> Path | None:
+    """The path of a model's file, or None if the model has no such file."""
     from huggingface_hub import try_to_load_from_cache
 
     # The cache gives a path, a mark for a file that is known not to exist, or None.
@@ -87,9 +85,7 @@ def _cached_or_new(model: str, name: str) -> Path:
         cached = try_to_load_from_cache(repository, name, revision=revision or None)
     if cached is None:
         return _download(model, name)
-    if not isinstance(cached, str):
-        raise MissingFileError(f"{model} has no {name}")
-    return Path(cached)
+    return Path(cached) if isinstance(cached, str) else None
 
 
 def revision_of(fetched: Path) -> str:
@@ -97,7 +93,7 @@ def revision_of(fetched: Path) -> str:
     return fetched.parent.name
 
 
-def _download(model: str, name: str) -> Path:
+def _download(model: str, name: str) -> Path | None:
     from huggingface_hub import constants, hf_hub_download
 
     problem = f"could not download {name} of {model} from Hugging Face"
@@ -111,7 +107,7 @@ def _download(model: str, name: str) -> Path:
         return Path(hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # the hub's HTTP library has types of its own, which vary by version
         if _is_absent(error):
-            raise MissingFileError(f"{model} has no {name}") from None
+            return None
         if {401, 403} & _statuses(error):
             raise UserError(
                 f"{problem}: access was refused. Check the name; for a gated or private model, "
