@@ -16,6 +16,7 @@ from gpt2._backend import hardware, tile_store
 from gpt2._backend.interface import Array, Kernels, SideBySide
 from gpt2._settings import DType, KernelChoice
 from gpt2.errors import DivergedError, UserError, require_library
+from kernels_ref._support.blocks import numpy_type as numpy_type  # for the files' tensors too
 from kernels_ref._support.blocks import side_by_side
 
 log = logging.getLogger(__name__)

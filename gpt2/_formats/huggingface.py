@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2._backend.choice import numpy_type
 from gpt2._formats.hf_families import FAMILIES, VISION, WITH_VISION, family_of
-from gpt2._formats.tensor_file import TensorFiles, for_storing, numpy_type
+from gpt2._formats.tensor_file import TensorFiles, for_storing
 from gpt2._io import hub
 from gpt2._io.files import json_bytes, read_json
 from gpt2._model.architecture import ModelConfig

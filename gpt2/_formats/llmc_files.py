@@ -9,9 +9,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2._backend.choice import numpy_type
 from gpt2._data.files import llmc_header
 from gpt2._data.files.llmc_header import KINDS
-from gpt2._formats.tensor_file import as_float32, for_storing, numpy_type
+from gpt2._formats.tensor_file import as_float32, for_storing
 from gpt2._io.files import reading, refuse_lfs_pointer
 from gpt2._model.architecture import ModelConfig
 from gpt2._model.spec import Spec, WeightReader

@@ -7,16 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2._backend.choice import numpy_type
 from gpt2._io.files import reading, refuse_lfs_pointer
 from gpt2.errors import UserError
 
 _READ_ELEMENTS = 1 << 20
-
-
-def numpy_type(dtype: str) -> np.dtype[Any]:
-    if dtype == "bfloat16":
-        import ml_dtypes  # noqa: F401  (slow to import; it registers bfloat16 with NumPy)
-    return np.dtype(dtype)
 
 
 def as_float32(values: NDArray[Any], name: str, path: Path) -> NDArray[Any]:
@@ -79,7 +74,7 @@ class TensorFiles:
         if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
             raise UserError(f"{name} in {path} is {header.get_dtype()}, not fp32, fp16 or bf16")
         if header.get_dtype() == "BF16":
-            numpy_type("bfloat16")
+            numpy_type("bfloat16")  # which registers that type with NumPy, for safetensors
 
     def read(self, name: str) -> NDArray[Any]:
         """A tensor that has passed `require`, in fp32."""
