@@ -81,7 +81,7 @@ def generate(
         **{f"value of {name}": value for name, value in dataclasses.asdict(config).items()},
     }
     watch = watcher or (lambda progress: None)
-    taken = f"another process is writing {out}: stop it, or choose another --out"
+    taken = f"another process is writing {out}: stop it"
     with files.locked(path.with_name(f".{path.name}.lock"), taken), contextlib.ExitStack() as stack:
         stack.callback(watch, None)
         answers = AnswerFile(path, [each.record for each in questions], added, origin, overwrite)

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt2._io.files import nulled, reading, replacing, sync, writing
+from gpt2._io.files import nulled, reading, replacing, writing
 
 Record = dict[str, float]
 
@@ -90,10 +90,6 @@ class Metrics:
                     file.write(line)
                     is_validated |= its_step == step and b'"val_loss"' in line
         return is_validated
-
-    def sync(self) -> None:
-        with writing(self.path):
-            sync(self.path)
 
 
 def beats(first: Record, second: Record) -> bool:

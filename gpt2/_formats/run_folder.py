@@ -21,7 +21,7 @@ from gpt2._formats.checkpoint import MANIFEST
 from gpt2._formats.metrics import Metrics, Record, Validations, beats
 from gpt2._io import files
 from gpt2._io.files import reading
-from gpt2.errors import UserError, explained
+from gpt2.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -77,10 +77,6 @@ class RunFolder:
             return any((self.path / name).exists() for name in (_SETTINGS, _METRICS, _CHECKPOINTS))
 
     @property
-    def has_checkpoints(self) -> bool:
-        return bool(self._checkpoints())
-
-    @property
     def settings_path(self) -> Path:
         return self.path / _SETTINGS
 
@@ -88,14 +84,11 @@ class RunFolder:
     def metrics(self) -> Metrics:
         return Metrics(self.path / _METRICS)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> contextlib.AbstractContextManager[None]:
         """Create the folder, and keep other processes out."""
-        with contextlib.ExitStack() as stack:
-            with explained(after="; choose another --out"):
-                taken = f"another process is training in {self.path}: stop it"
-                stack.enter_context(files.locked(self.path / _LOCK, taken))
-            yield
+        return files.locked(
+            self.path / _LOCK, f"another process is training in {self.path}: stop it"
+        )
 
     def read_settings(self) -> dict[str, Any]:
         settings = files.read_json(self.settings_path)

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpt2.errors import UserError
+from gpt2.errors import UserError, explained
 
 log = logging.getLogger(__name__)
 
@@ -173,11 +173,11 @@ def filling(path: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def locked(path: Path, when_taken: str) -> Iterator[None]:
-    """Keep other processes out, or raise a UserError. The lock ends with the process."""
+    """Keep other processes from `--out`, or raise a UserError. The lock ends with the process."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(path, timeout=0)
-    with writing(path):
+    with explained(after="; or choose another --out"), writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()

@@ -124,7 +124,7 @@ class Copies:
     def _agree_on_the_run(self) -> None:
         """Find the run that most nodes hold, and bring its newest checkpoint to the others."""
         world, folder, own_id, step = self._world, self._folder, None, 0
-        if self._keeps and folder.has_checkpoints:
+        if self._keeps and folder.newest_checkpoint_path():
             # The first step's line has its seconds to many digits, so only a copy has the same.
             first_steps = (record for record in folder.metrics if "loss" in record)
             own_id = str(next(first_steps, f"no metrics on rank {world.rank}"))

@@ -81,7 +81,7 @@ class Saver:
         with files.writing(path), contextlib.ExitStack() as stack:
             temporary = path
             if world.leads:
-                folder.metrics.sync()
+                files.sync(folder.metrics.path)
                 files.remove(path)  # a best model that an interrupted start has left
                 temporary = stack.enter_context(files.replacing(path))
                 temporary.mkdir()
