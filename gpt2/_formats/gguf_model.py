@@ -157,6 +157,12 @@ def shapes_of(config: ModelConfig, spec: Spec) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def swap_within_heads(values: NDArray[Any], outer: int, inner: int) -> NDArray[Any]:
+    """Reorder each head's rows from (outer, inner) to (inner, outer). See `ROTATES_NEIGHBOURS`."""
+    by_head = values.reshape(-1, outer, inner, *values.shape[1:])
+    return by_head.swapaxes(1, 2).reshape(values.shape)
+
+
 def _tensors(config: ModelConfig, spec: Spec, values: NDArray[Any]) -> list[NDArray[Any]]:
     """The values of the tensors that `shapes_of` names, in its order."""
     family = family_of(config)
@@ -168,9 +174,7 @@ def _tensors(config: ModelConfig, spec: Spec, values: NDArray[Any]) -> list[NDAr
         return [values] * len(shapes_of(config, spec))
     parts = family.to_theirs(spec, values)
     if _architecture(config) in ROTATES_NEIGHBOURS and ".c_attn." in spec.name:
-        for index, part in enumerate(parts[:2]):
-            by_half = part.reshape(-1, 2, config.rotary_pairs, *part.shape[1:])
-            parts[index] = by_half.swapaxes(1, 2).reshape(part.shape)
+        parts[:2] = [swap_within_heads(part, 2, config.rotary_pairs) for part in parts[:2]]
     return parts
 
 

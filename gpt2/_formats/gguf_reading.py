@@ -135,9 +135,10 @@ class GGUFModel:
         if len(parts) < 3:  # only separate queries, keys and values are in another order
             return np.concatenate(parts)
         if self._name in gguf_model.ROTATES_NEIGHBOURS:
-            for index, part in enumerate(parts[:2]):
-                by_pair = part.reshape(-1, self.config.rotary_pairs, 2, *part.shape[1:])
-                parts[index] = by_pair.swapaxes(1, 2).reshape(part.shape)
+            parts[:2] = [
+                gguf_model.swap_within_heads(part, self.config.rotary_pairs, 2)
+                for part in parts[:2]
+            ]
         return family_of(self.config).to_ours(spec, parts)
 
     def grids(self) -> dict[str, Grid]:

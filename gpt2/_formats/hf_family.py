@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
@@ -25,8 +26,11 @@ _GELUS: dict[str, Gelu] = {
 _WRAPPERS = ("module", "_orig_mod", "language_model")
 
 
+@dataclass(frozen=True)
 class Family(ABC):
     """One `model_type` of transformers."""
+
+    config: ModelConfig
 
     model_type: ClassVar[str]
     model_class: ClassVar[str]
@@ -39,9 +43,6 @@ class Family(ABC):
     aliases: ClassVar[dict[str, str]] = {}
     # Our fields that it can also express, though no one key holds them as they are.
     options: ClassVar[tuple[str, ...]]
-
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
 
     @classmethod
     def read(cls, stored: Stored, origin: str) -> ModelConfig:

@@ -396,9 +396,9 @@ class Gemma3(Llama):
         }
 
     def expressible(self) -> list[str]:
-        config, fields = self.config, super().expressible()
-        if config.sliding_window and not config.sliding_rotary_base:  # those layers would be scaled
-            fields.remove("rotary_scaling")
+        fields = super().expressible()
+        if self.config.sliding_window and not self.config.sliding_rotary_base:
+            fields.remove("rotary_scaling")  # the sliding layers would be scaled too
         return fields
 
     def to_ours(self, spec: Spec, tensors: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -145,7 +145,8 @@ def _write_weights(folder: Path, config: ModelConfig, read: WeightReader, dtype:
     from huggingface_hub import split_state_dict_into_shards_factory
     from safetensors.numpy import save
 
-    family, by_name = family_of(config), {spec.name: spec for spec in specs(config)}
+    family = family_of(config)
+    by_name = {spec.name: spec for spec in specs(config)}
     shards = split_state_dict_into_shards_factory(
         by_name,
         get_storage_size=lambda spec: math.prod(spec.shape) * numpy_type(dtype).itemsize,
