@@ -71,10 +71,6 @@ class Group:
     hosts: Any = None  # the same ranks over gloo, where `collect` is needed
     between_graphs: Callable[[Callable[[], None]], None] = operator.call  # or the kernels' own
 
-    @property
-    def _is_alone(self) -> bool:
-        return self.size == 1 and self.handle is None
-
     def own(self, count: int) -> slice:
         """This rank's share of `count` elements. The shares differ by at most one."""
         return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
@@ -112,22 +108,18 @@ class Group:
             return _waiting_for(call(flat, flat[self.own(len(flat))], **options))
 
     def sum(self, array: Any) -> None:
-        if not self._is_alone:
-            self.between_graphs(lambda: self.start_sum(array)())
+        self.between_graphs(lambda: self.start_sum(array)())
 
     def gather(self, array: Any) -> None:
-        if not self._is_alone:
-            self.between_graphs(lambda: self.start_gather(array)())
+        self.between_graphs(lambda: self.start_gather(array)())
 
     @contextlib.contextmanager
     def summing(self, array: Any) -> Iterator[None]:
         """Sum the array while the block does other work."""
         waits: list[Wait] = []
-        if not self._is_alone:
-            self.between_graphs(lambda: waits.append(self.start_sum(array)))
+        self.between_graphs(lambda: waits.append(self.start_sum(array)))
         yield
-        if not self._is_alone:
-            self.between_graphs(lambda: waits.pop()())
+        self.between_graphs(lambda: waits.pop()())
 
     def exchange(self, sends: Sequence[tuple[Any, int]], takes: Sequence[tuple[Any, int]]) -> None:
         """Send and receive arrays, each paired with the other rank.

@@ -55,6 +55,8 @@ class Mesh:
             last = np.moveaxis(ranks, axes, range(-len(axes), 0))
             size = math.prod(ranks.shape[axis] for axis in axes)
             group = world.divide(last.reshape(-1, size).tolist(), on_gpu)
+            if group.size == 1:  # it sends nothing, so a graph need not stop for it
+                return group
             return dataclasses.replace(group, between_graphs=between_graphs)
 
         tensor = dataclasses.replace(along(grid, 2), hosts=along(grid, 2, on_gpu=False).handle)

@@ -45,8 +45,8 @@ class World:
         self._hosts = None
         if self.size > 1:
             require_library("a job of several processes", "torch")
-            with talking(), _announcing_a_long_wait(launch):
-                self._hosts = _connect(launch, self._timeout, self._leave)
+            with talking() as dist, _announcing_a_long_wait(launch):
+                self._hosts = _connect(dist, launch, self._timeout, self._leave)
         machine = socket.gethostname()
         self.local_size = self.gather(machine).count(machine)  # the ranks on this machine
 
@@ -169,7 +169,6 @@ def _announcing_a_long_wait(launch: Launch) -> Iterator[None]:
         f"meet at {launch.address}:{launch.port}."
     )
     timer = threading.Timer(_SECONDS_UNTIL_NOTICE, log.error, ["%s", notice])
-    timer.daemon = True
     timer.start()
     try:
         yield
@@ -198,18 +197,19 @@ def _fresh_prefix(store: Any, launch: Launch, seconds: float) -> str:
     return prefix
 
 
-def _connect(launch: Launch, timeout: datetime.timedelta, leave: Callable[[], None]) -> Any:
-    with talking() as dist:
-        if dist.is_initialized():  # by the program that called us
-            return dist.new_group(timeout=timeout, backend="gloo")
-        os.environ.update(MASTER_ADDR=launch.address, MASTER_PORT=str(launch.port))
-        store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=timeout))
-        store.set_timeout(timeout)
-        store = dist.PrefixStore(_fresh_prefix(store, launch, timeout.total_seconds()), store)
-        dist.init_process_group(
-            "gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=timeout
-        )
-        atexit.register(leave)
+def _connect(
+    dist: Any, launch: Launch, timeout: datetime.timedelta, leave: Callable[[], None]
+) -> Any:
+    if dist.is_initialized():  # by the program that called us
+        return dist.new_group(timeout=timeout, backend="gloo")
+    os.environ.update(MASTER_ADDR=launch.address, MASTER_PORT=str(launch.port))
+    store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=timeout))
+    store.set_timeout(timeout)
+    store = dist.PrefixStore(_fresh_prefix(store, launch, timeout.total_seconds()), store)
+    dist.init_process_group(
+        "gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=timeout
+    )
+    atexit.register(leave)
     return None
 
 
