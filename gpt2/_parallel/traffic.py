@@ -27,23 +27,16 @@ def traffic(model: Model, shape: StepShape) -> dict[str, int]:
     if shares_token_gradients(model, N := shape.batch_size * shape.seq_len):
         data_bytes += mesh.data.size * N * (config.n_embd * itemsize + 4)
 
-    # Attention and the MLP each sum the stream once in forward and once in backward.
-    layers = len(mesh.layers(config.n_layer))
-    sums = 4 * layers
-    statistics_bytes = 0
-    if mesh.is_first:
-        sums += 1  # the embedding's
-    if mesh.is_last:
-        sums += 1  # the head's
-        statistics_bytes = tokens * 3 * 4 * mesh.tensor.size
+    # Attention and the MLP each sum the stream once in forward and once in backward. The model's
+    # two ends, the embedding and the head, each sum it once.
+    layers, ends = len(mesh.layers(config.n_layer)), [mesh.is_first, mesh.is_last].count(True)
+    sums = 4 * layers + ends
     if shape.recompute == "block" and not config.parallel_residual:
         sums += layers - 1 if mesh.is_last else layers
+    statistics_bytes = tokens * 3 * 4 * mesh.tensor.size if mesh.is_last else 0
 
-    pipeline_bytes = 0
-    if not mesh.is_first:
-        pipeline_bytes += stream_bytes
-    if not mesh.is_last:
-        pipeline_bytes += stream_bytes
+    # In the place of each end that it lacks, a stage sends the stream or its gradient.
+    pipeline_bytes = (2 - ends) * stream_bytes
     if config.tied_head and mesh.pipeline.size > 1:
         tied = [bucket for bucket in model.parameters.trained if bucket.module == "wte"]
         pipeline_bytes += sum(4 * len(bucket.master) for bucket in tied)
