@@ -10,6 +10,7 @@ Whether a batch is halved depends on shapes alone. One core does the halves in t
 same bits.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +44,8 @@ class Halves:
 
     def __init__(self, model: Model, B: int, T: int, recompute: Recompute) -> None:
         self._backend, self._cut = model.backend, B // 2
-        other = model.with_own_gradients()
+        other = copy.copy(model)
+        other.parameters = model.parameters.with_own_gradients()
         self._first = model.build(Transformer, self._cut, T, recompute)
         self._second = other.build(Transformer, B - self._cut, T, recompute)
         self.halves = [self._first, self._second]

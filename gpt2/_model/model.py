@@ -1,9 +1,8 @@
 """A model's weights on their device, from which the layers for any shape of batch are built."""
 
-import copy
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 from gpt2._backend.choice import Backend
@@ -66,12 +65,6 @@ class Model:
         """The modules that this rank holds, and which of them are copies of another rank's."""
         return self.layout, []
 
-    def with_own_gradients(self) -> "Model":
-        """A model that reads these same weights, and writes its gradients elsewhere."""
-        other = copy.copy(self)
-        other.parameters = self.parameters.with_own_gradients()
-        return other
-
     def build(
         self,
         make_layers: Callable[[LayerSetup], _Layers],
@@ -102,12 +95,9 @@ class Model:
         if not self.backend.uses_graphs:
             return work
         kernels = self.kernels
-        graphs: dict[tuple[Any, ...], Callable[[], None]] = {}
 
-        def replay(*arguments: Any) -> None:
-            key = varies_with(), *arguments
-            if key not in graphs:
-                graphs[key] = kernels.capture(partial(work, *arguments))
-            graphs[key]()
+        @functools.cache
+        def graph_for(variant: Hashable, *arguments: Any) -> Callable[[], None]:
+            return kernels.capture(functools.partial(work, *arguments))
 
-        return replay
+        return lambda *arguments: graph_for(varies_with(), *arguments)()
