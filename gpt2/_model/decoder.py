@@ -166,7 +166,7 @@ class Decoder:
 
     def logits(self) -> NDArray[Any]:
         """The logits for the token after the last one fed, as (rows, vocab_size)."""
-        return download_logits(self.model, self._layers.network, self._layers.size)[: self._rows]
+        return download_logits(self.model, self._layers.network)[: self._rows]
 
     def draw(
         self, uniforms_B: NDArray[Any], config: SampleConfig, vocab_size: int | None = None

@@ -23,19 +23,16 @@ def padded_length(tokens: int) -> int:
     return math.ceil(tokens / unit) * unit
 
 
-def download_logits(model: Model, network: Transformer, rows: int) -> NDArray[Any]:
-    """After a forward pass over `rows` tokens: their logits, as (rows, vocab_size)."""
-    head = network.head
+def download_logits(model: Model, network: Transformer) -> NDArray[Any]:
+    """After a forward pass over N tokens: their logits, as (N, vocab_size)."""
+    logits_NV = np.zeros((network.setup.N, model.config.vocab_size), model.backend.full_dtype)
     if model.mesh.is_last:
-        normed_NC = head.norm.out_NC
-        chunks = [model.kernels.download(head.logits(normed_NC[chunk])) for chunk in head.chunks]
-        own_NV = np.concatenate(chunks)[:, : len(head.own_ids)]
+        head, normed_NC = network.head, network.head.norm.out_NC
+        own_NV = logits_NV[:, head.own_ids.start : head.own_ids.stop]
+        for rows in head.chunks:
+            padded_NV = model.kernels.download(head.logits(normed_NC[rows]))
+            own_NV[rows] = padded_NV[:, : len(head.own_ids)]
         restore_logits(own_NV, normed_NC, model.parameters)
-        if model.mesh.replica.size == 1:
-            return own_NV
-    logits_NV = np.zeros((rows, model.config.vocab_size), np.float32)
-    if model.mesh.is_last:
-        logits_NV[:, head.own_ids.start : head.own_ids.stop] = own_NV
     return model.mesh.replica.summed(logits_NV)
 
 
@@ -45,7 +42,7 @@ def logits_of(model: Model, inputs_BT: NDArray[Any]) -> NDArray[Any]:
     network = model.for_inference(B, T)
     network.set_tokens(inputs_BT)
     network.forward()
-    return download_logits(model, network, B * T).reshape(B, T, -1)
+    return download_logits(model, network).reshape(B, T, -1)
 
 
 def target_scores(
