@@ -525,14 +525,14 @@ class MLP:
 
     def _up_and_activation(self, normed_NC: Array) -> None:
         """One kernel is `up`, its bias and GELU. It stores `pre_NF` without the bias."""
-        if not self.up.is_plain:
+        if self.up.is_plain:
+            self.kernels.linear_gelu_forward(
+                self.hidden_NF, self.pre_NF, normed_NC,
+                self.up.weight.value, value_of(self.up.bias), erf=self.erf,
+            )  # fmt: skip
+        else:
             self.up.forward(self.pre_NF, normed_NC, add_bias=False)
             self._activation()
-            return
-        self.kernels.linear_gelu_forward(
-            self.hidden_NF, self.pre_NF, normed_NC, self.up.weight.value, value_of(self.up.bias),
-            erf=self.erf,
-        )  # fmt: skip
 
     def backward(self, dstream_NC: Array, dbranch_NC: Array, accumulate: bool) -> None:
         """Add to `dstream_NC` the gradient that reaches the stream through this branch."""
@@ -546,17 +546,17 @@ class MLP:
 
     def _backward_to_pre(self, dbranch_NC: Array, accumulate: bool) -> None:
         """One kernel goes back through `down`, GELU and the bias of `up`."""
-        if not self.down.is_plain:
+        if self.down.is_plain:
+            self.kernels.linear_gelu_backward(
+                self.dpre_NF, grad_of(self.up.bias), dbranch_NC, self.down.weight.value,
+                self.pre_NF, value_of(self.up.bias), accumulate=accumulate, erf=self.erf,
+            )  # fmt: skip
+        else:
             self.down.backward_input(self.dpre_NF, dbranch_NC)
             self.kernels.gelu_backward(
                 self.dpre_NF, grad_of(self.up.bias), self.pre_NF, value_of(self.up.bias),
                 accumulate=accumulate, erf=self.erf,
             )  # fmt: skip
-            return
-        self.kernels.linear_gelu_backward(
-            self.dpre_NF, grad_of(self.up.bias), dbranch_NC, self.down.weight.value,
-            self.pre_NF, value_of(self.up.bias), accumulate=accumulate, erf=self.erf,
-        )  # fmt: skip
 
     def recompute_cheap(self) -> None:
         """Fill `hidden_NF` again, for `--recompute cheap`, if backward reads it."""

@@ -16,7 +16,6 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2._backend.choice import Backend
 from gpt2._backend.interface import Array
 from gpt2._model.lora import is_frozen
 from gpt2._model.model import Model
@@ -175,7 +174,7 @@ class Optimizer:
     """
 
     def __init__(self, model: Model, config: TrainConfig, tokens: int) -> None:
-        backend = model.backend
+        backend, zeros = model.backend, model.kernels.zeros
         self.kernels, self.mesh, self.config = model.kernels, model.mesh, config
         self._parameters = model.parameters
         self.buckets, self._dtype = model.parameters.trained, backend.full_dtype
@@ -186,17 +185,17 @@ class Optimizer:
             if buckets and group.rule is not None:
                 self.rules[group] = RULES[group.rule](model, buckets, config)
         self.average = MovingAverage(model, config.ema) if config.ema else None
-        self._lrs = self.kernels.zeros((len(self.rules),), self._dtype)
+        self._lrs = zeros((len(self.rules),), self._dtype)
 
-        self.status = Status(_zeros(backend, Status.SIZE), self.kernels.zeros((1,), "int32"))
-        self._counters = self.kernels.zeros((3, 1), "int32")
+        self.status = Status(zeros((Status.SIZE,), self._dtype), zeros((1,), "int32"))
+        self._counters = zeros((3, 1), "int32")
         self.updates_1, self._clean_updates_1, self._outlier_steps_1 = self._counters
-        self._outlier_window_2W = _zeros(backend, 2, _OUTLIER_WINDOW)
+        self._outlier_window_2W = zeros((2, _OUTLIER_WINDOW), self._dtype)
 
         self._counted_grads = [part for part in map(self._counted_part, self.buckets) if len(part)]
         longest = max(map(len, self._counted_grads), default=1)
         rows = max(len(self._counted_grads), 1)
-        self._partial_squares = _zeros(backend, rows, _partial_sums(longest, most=1024))
+        self._partial_squares = zeros((rows, _partial_sums(longest, most=1024)), self._dtype)
 
         # The fp16 loss scale starts at 512 to 1,024 times the tokens. That undoes the mean over
         # tokens, and lifts the logits' gradients, which start near 1 / 50,257, well above fp16's
@@ -305,10 +304,6 @@ class UpdateReport:
             loss_z=loss_z,
             grad_norm_z=grad_norm_z,
         )
-
-
-def _zeros(backend: Backend, *shape: int) -> Array:
-    return backend.kernels.zeros(shape, backend.full_dtype)
 
 
 def _partial_sums(elements: int, most: int) -> int:
