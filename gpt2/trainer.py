@@ -23,6 +23,7 @@ from gpt2._data.source import DataState
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.metrics import Record
 from gpt2._inference.loaded_model import Answer, Writer
+from gpt2._model.layers import grad_of
 from gpt2._model.lora import is_frozen
 from gpt2._model.predictions import evaluate_loss, logits_of, target_scores
 from gpt2._model.spec import reader_of
@@ -201,6 +202,9 @@ class Trainer:
             self._has_documents = run.plan.holds_end_of_text(batch.inputs_BT)
         loss_scale = run.model.kernels.download(run.optimizer.status.loss_scale_1).item()
         self._gradient_scale = None  # a loss function may fail half way
+        # Rows overwrite only their own positions' gradients, and earlier chats may have had more.
+        if (dwpe_SC := grad_of(run.model.parameters.get("wpe.weight"))) is not None:
+            run.model.kernels.clear(dwpe_SC)
 
         records: list[Record] = []
         run.log.on_step = records.append

@@ -248,3 +248,15 @@ def test_a_teacher_teaches_more_than_the_text():
 def test_a_z_loss_holds_the_logits_down():
     without, with_it = _numbers_printed_by("z_loss", r"log Z (\S+)")
     assert abs(with_it) < without / 2
+
+
+def test_long_chats_leave_no_gradient_of_their_positions_to_shorter_rows():
+    with Trainer(TrainConfig(kernels="numpy", n_layer=1, seq_len=128, out="long")) as trainer:
+        trainer.step(random_rows(1, 128))
+        folder = str(trainer.save())
+    with Trainer(TrainConfig(model=folder, kernels="numpy", seq_len=16)) as trainer:
+        trainer.step([_chat("mill " * 9, "no")])
+        trainer.loss(random_rows(2, 16))
+        assert trainer.gradients()["wpe.weight"][16:].any()
+        trainer.step(random_rows(2, 16))
+        assert not trainer.gradients()["wpe.weight"][16:].any()
