@@ -37,7 +37,8 @@ _FINE_TUNING_EPOCHS = 3
 _USUALLY_VALIDATED, _LAST_VALIDATED = 0.1, 0.3
 # Measured on two cores with a solid-state disk, for each parameter.
 _SECONDS_TO_LOAD, _SECONDS_TO_SAMPLE, _SECONDS_TO_SAVE = 1e-8, 2e-8, 3e-8
-# With time for fewer tokens than these, LoRA gains more by its speed than it loses by its rank.
+# With time for fewer tokens than these, we choose LoRA, whose steps are faster. The number is a
+# judgement: we have not measured where training all the weights overtakes it.
 _TOKENS_FOR_ALL = 1_000_000
 _PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 _WORK_TO_FINE_TUNE = 2e13  # some twenty steps of that model
@@ -55,6 +56,8 @@ def plan_with_dial(
     """`plan_run`, for a config that may have `minutes`. The plan may begin a resumed run again."""
     if config.minutes is None:
         return plan_run(config, opener, checkpoint, world=world, dry=dry)
+
+    # The work that there is time for.
     world, pace = world or World(), Pace(60 * config.minutes)
     source = source_of(config, checkpoint)
     earlier = source.settings if checkpoint else None
@@ -64,6 +67,7 @@ def plan_with_dial(
     speed = min(world.gather(duration.work_per_second(usual, _USUAL_WIDTH)))
     work = speed * (config.world_size or world.size) * world.broadcast(pace.seconds_for_steps())
 
+    # The model and its batch.
     given = {name: value for name, value in given_in(config).items() if name != "minutes"}
     budget, chosen, news = None, given, []
     if source.weights is None and kind_of_run(config, opener) == "text":
@@ -77,6 +81,7 @@ def plan_with_dial(
     if source.settings and checkpoint is None and _has_its_kind_of_data(config, source, opener):
         chosen = going_on.settings_to_keep(source, work, given)
 
+    # The first way to train it that fits in memory.
     done = checkpoint.manifest.step if checkpoint else 0
     ways = _ways_to_fine_tune(source, given, work) if source.weights and not checkpoint else [{}]
     kind, length = None, {"steps": source.settings["steps"] if done else 1}
@@ -90,9 +95,25 @@ def plan_with_dial(
         kind = plan.kind
     if plan.shortfall and not dry:
         raise UserError(plan.shortfall)
-    plan, batches = open_batches(dataclasses.replace(plan, pace=pace), opener, done)
+    if budget and not given.keys() & {"model", "n_layer", "n_embd"}:
+        plan = dataclasses.replace(plan, given_to_minutes=sorted(given))
+
+    # The steps, which depend on the data too.
+    plan, batches = open_batches(dataclasses.replace(plan, pace=pace, news=news), opener, done)
     if not dry:
         batches.check()
+    return _with_steps(plan, batches, pace, budget, chosen)
+
+
+def _with_steps(
+    plan: RunPlan,
+    batches: BatchSource,
+    pace: Pace,
+    budget: rule.Budget | None,  # None unless the model has just been sized
+    chosen: rule.Choices,
+) -> RunPlan:
+    """The plan with the steps that the time and the data allow, and the rates that suit those."""
+    world, done, news = plan.mesh.world, batches.plan.steps_done, list(plan.news)
     step_seconds = world.broadcast(duration.seconds_of_a_step(plan))
     later = world.broadcast(_length(plan, batches, pace, step_seconds, done))
 
@@ -106,17 +127,14 @@ def plan_with_dial(
     steps = later["steps"] = min(later["steps"], pace.most_steps)
     if plan.settings.dpo_beta and steps - done < steps_per_epoch:
         pace.most_steps = steps  # the starting model scores only the pairs that these steps meet
-    later |= _going_on(plan, done, steps) if checkpoint else _from_the_start(plan, steps)
-    notes = []
+    later |= _going_on(plan, done, steps) if done else _from_the_start(plan, steps)
     if budget:
         sizes = plan.architecture.n_embd, plan.settings.total_batch_size
         later |= rule.rates(budget, chosen, *sizes, steps, steps / steps_per_epoch)
-        notes = _reasons(budget, later)
-        if not given.keys() & {"model", "n_layer", "n_embd"}:
-            plan = dataclasses.replace(plan, given_to_minutes=sorted(given))
-    if source.weights is None:
+        plan = dataclasses.replace(plan, notes=_reasons(budget, later))
+    if plan.source.weights is None:
         news += _advice_on_fine_tuning(budget)
-    return dataclasses.replace(plan.with_settings(**later), notes=notes, news=news)
+    return dataclasses.replace(plan.with_settings(**later), news=news)
 
 
 def _sized(given: rule.Choices, work: float, opener: Opener) -> tuple[rule.Budget, rule.Choices]:
