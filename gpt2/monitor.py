@@ -48,10 +48,6 @@ class Monitor:
         """Asked before each step, and while waiting. True saves a checkpoint and ends the run."""
         return False
 
-    def _is_urgent(self) -> bool:
-        """Whether the run should stop even in the middle of a validation or a sample."""
-        return False
-
     def close(self) -> None:
         """Called when the run has ended for any reason, even if it never started."""
 

@@ -122,7 +122,7 @@ class Trainer:
             with start.plan.explaining_lack_of_memory():
                 run = Run(start)
             if config.out is not None:
-                run.begin()
+                run.begin(run.log.steps_done)
             on_failure.pop_all()
         self._run: Run | None = run
         self._settings = run.plan.stored_settings()
@@ -228,8 +228,7 @@ class Trainer:
         """The mean loss on rows such as `step` takes. Nothing is learnt from them."""
         run = self._open_run()
         run.fit_step_to(batch := self._batch_of(rows, scored, weights))
-        run.world.meet()
-        run.use_average()
+        run.prepare_to_evaluate()
         batches = own_loop.own_share(batch, run.plan).split(run.step.shape.batch_size)
         loss, _ = evaluate_loss(run.model, run.step.network, batches)
         return loss
@@ -243,8 +242,7 @@ class Trainer:
         )
         if tokens_BT.shape[1] > context:
             raise UserError(f"a row may have at most {context} tokens, the model's context")
-        run.world.meet()
-        run.use_average()
+        run.prepare_to_evaluate()
         return logits_of(run.model, tokens_BT)
 
     def logprobs(self, rows: ArrayLike | Chats) -> NDArray[Any]:
@@ -260,8 +258,7 @@ class Trainer:
             if not 2 <= ids.shape[1] <= context + 1:
                 raise UserError(f"a row must have from 2 to {context + 1} tokens")
             batch = Batch.of_rows(ids)
-        run.world.meet()
-        run.use_average()
+        run.prepare_to_evaluate()
         B, T = batch.inputs_BT.shape
         network = run.model.for_inference(size := min(max(SCORED_TOKENS // T, 1), B), T)
         scores = [target_scores(run.model, network, part)[0] for part in batch.split(size)]
@@ -282,8 +279,7 @@ class Trainer:
         """
         run = self._open_run()
         config = dataclasses.replace(config, **settings)
-        run.world.meet()
-        run.use_average()
+        run.prepare_to_evaluate()
         assert self._writer is not None
         self._writer.has_documents = self._has_documents
         # Each step has random numbers of its own, which a resumed run gets again.
@@ -347,7 +343,7 @@ class Trainer:
             )
         with run.world.sharing_errors():  # the caller may catch an error, and go on
             if not run.output.has_begun:
-                run.begin(at_step=0)
+                run.begin(0)
             if self.steps_done > run.saver.saved_step:
                 self._before_gathering_weights(run)
                 run.save(DataState(), self._has_documents)
@@ -372,8 +368,7 @@ class Trainer:
         return own_loop.packed_chats(rows, weights, self._chat_writer(), length, self._cut)
 
     def _before_gathering_weights(self, run: Run) -> None:
-        run.world.meet()
-        run.use_average()
+        run.prepare_to_evaluate()
         if run.settings.zero and run.plan.mesh.data.size > 1:
             self._gradient_scale = None  # the ranks' slices are joined where the gradients lie
 

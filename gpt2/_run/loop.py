@@ -17,7 +17,6 @@ from gpt2._formats.metrics import Record
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._parallel.reducing import WATCHED_STEPS
 from gpt2._ranks.world import StoppedError
-from gpt2._run.dial import plan_with_dial
 from gpt2._run.plan import open_batches
 from gpt2._run.references import score_references
 from gpt2._run.run import Run, StartingPoint, find_start
@@ -38,13 +37,13 @@ log = logging.getLogger(__name__)
 
 def run_training(config: TrainConfig, monitor: Monitors, stack: contextlib.ExitStack) -> bool:
     """Do a whole run. Returns False if a monitor or a signal has stopped it before its end."""
-    start = find_start(config, stack, planner=plan_with_dial, watcher=monitor.waiting)
+    start = find_start(config, stack, watcher=monitor.waiting)
     stack.enter_context(start.plan.explaining_lack_of_memory())
     run, batches, evaluator = _load(start, monitor)
-    is_validated = _begin(run, batches, monitor)
+    _begin(run, batches, monitor)
     upkeep = Upkeep(run, batches, evaluator, monitor)
     with upkeep.saving_at_the_end():
-        upkeep.before_first_step(is_validated)
+        upkeep.before_first_step()
         if run.outer is None:
             _training_loop(run, upkeep)
         else:
@@ -105,17 +104,17 @@ class Upkeep:
         with self._timing("validation"):
             self._consider(self._evaluator.validate(is_new))
 
-    def before_first_step(self, is_validated: bool) -> None:
+    def before_first_step(self) -> None:
         """Make the validation that is due at the start, or that a resumed run has missed."""
         run = self._run
+        is_validated = run.world.any(run.output.is_validated)  # only rank 0 knows
         if self.best.notice_new_data(self._batches):
             self._validate(is_new=True)
-            is_validated = True
         else:
             self._consider(None)
-        before = run.log.steps_done - (run.settings.local_steps or 1)
-        if self._is_due(run.settings.val_every, since=before) and not is_validated:
-            self._validate()
+            before = run.log.steps_done - (run.settings.local_steps or 1)
+            if self._is_due(run.settings.val_every, since=before) and not is_validated:
+                self._validate()
         if run.plan.pace is not None:
             run.plan.pace.seconds_for_steps()
         run.log.restart_clock()
@@ -229,21 +228,19 @@ def _load(start: StartingPoint, monitor: Monitors) -> tuple[Run, BatchSource, Ev
     return run, batches, evaluator
 
 
-def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> bool:
-    """Open the folder and tell the monitors. Returns whether the latest step is validated."""
-    step, settings = run.log.steps_done, run.plan.stored_settings()
-    folder = run.begin()
+def _begin(run: Run, batches: BatchSource, monitor: Monitor) -> None:
+    """Open the folder and tell the monitors."""
+    folder = run.begin(run.log.steps_done)
     start = Start(
         folder=folder.path,
-        settings=settings,
+        settings=run.plan.stored_settings(),
         data=batches.describe(),
-        step=step,
-        _metrics=run.output.records(),
+        step=run.log.steps_done,
+        _metrics=folder.metrics if run.world.leads else (),  # only rank 0 needs to see the folder
         _plan=run.plan,
     )
     monitor.started(start)
     run.log.on_step = monitor.stepped
-    return run.world.any(run.output.is_validated)
 
 
 class NetworkWatch:

@@ -136,10 +136,6 @@ class RunPlan:
         return max(self.source.trained_length, self.settings.seq_len)
 
     @property
-    def sample_window(self) -> int:
-        return _sample_window(self.settings, self.trained_length, self.kind)
-
-    @property
     def has_base(self) -> bool:
         """Whether checkpoints leave out the frozen weights, and name the model that has them."""
         if self.resumes:
@@ -154,18 +150,7 @@ class RunPlan:
     def starting_weights(self) -> WeightReader:
         if self.resumes and self.source.unmerged is not None:
             return self.source.unmerged()
-        read, fresh = self.source.reader(self.settings.seed), random_weights(self.settings.seed)
-        return lambda spec: fresh(spec) if is_adapter(spec) else read(spec)
-
-    def with_epochs(self, rows: int, steps_done: int) -> "RunPlan":
-        """The plan once an epoch is known to have so many rows."""
-        epochs = self.settings.epochs or 0
-        steps = max(math.ceil(round(epochs * rows / self.rows_per_step, 6)), 1)
-        if steps < steps_done:
-            raise UserError(
-                f"--epochs {epochs:g} is {steps} steps, and {steps_done} are already done"
-            )
-        return self.with_settings(steps=steps, epochs=None)
+        return with_fresh_adapters(self.source, self.settings.seed)
 
     def with_settings(self, **changes: Any) -> "RunPlan":
         """The plan with other steps or rates. The defaults that follow the steps change too."""
@@ -228,6 +213,12 @@ class RunPlan:
         return stored | by_machine | {"world_size": self.mesh.everyone.size, "automatic": automatic}
 
 
+def with_fresh_adapters(source: ModelSource, seed: int) -> WeightReader:
+    """A reader of the model's weights, and of new adapters, which change nothing yet."""
+    read, fresh = source.reader(seed), random_weights(seed)
+    return lambda spec: fresh(spec) if is_adapter(spec) else read(spec)
+
+
 def source_of(config: TrainConfig, checkpoint: Checkpoint | None) -> ModelSource:
     """The model that a run starts from."""
     if checkpoint is None:
@@ -258,11 +249,8 @@ def plan_run(
     config = _with_recipe(config, source.recipe)
 
     # The model and its tokens.
-    tokenizer, held_out, rows_before = (
-        source.tokenizer,
-        list[list[Piece]](),
-        source.config.vocab_size,
-    )
+    rows_before = source.config.vocab_size
+    tokenizer, held_out = source.tokenizer, list[list[Piece]]()
     if saved is None:
         tokenizer, held_out = _tokenizer(config, source, opener, dry)
         source = new_tokens.with_added_tokens(source, tokenizer)
@@ -376,7 +364,7 @@ def _settled(
 ) -> Settings:
     """The settings, with the recipe's value for each that the user has left open.
 
-    With `epochs`, the steps stay open until the data has been counted: see `RunPlan.with_epochs`.
+    With `epochs`, the steps stay open until the data has been counted: see `open_batches`.
     """
     steps = config.steps or recipe.steps
     lr = recipe.lr
@@ -494,8 +482,13 @@ def open_batches(plan: RunPlan, opener: Opener, steps_done: int = 0) -> tuple[Ru
     """The run's batches, and its plan: under `--epochs`, the steps are known only now."""
     batches = plan.kind.batches(_batch_plan(plan, steps_done), opener)
     batches.has_documents |= plan.source.weights is not None and plan.source.documents
-    if plan.settings.epochs is not None:
-        plan = plan.with_epochs(batches.rows_per_epoch(), steps_done)
+    if (epochs := plan.settings.epochs) is not None:
+        steps = max(math.ceil(round(epochs * batches.rows_per_epoch() / plan.rows_per_step, 6)), 1)
+        if steps < steps_done:
+            raise UserError(
+                f"--epochs {epochs:g} is {steps} steps, and {steps_done} are already done"
+            )
+        plan = plan.with_settings(steps=steps, epochs=None)
         batches.plan = _batch_plan(plan, steps_done)
     return plan, batches
 

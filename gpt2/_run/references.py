@@ -14,9 +14,9 @@ from gpt2._data.chat.packing import batch_of
 from gpt2._formats.checkpoint import REFERENCES, Checkpoint
 from gpt2._formats.sources import find_base, open_model
 from gpt2._io.background import Progress, Watcher
-from gpt2._model.lora import is_adapter
-from gpt2._model.spec import WeightReader, random_weights
+from gpt2._model.spec import WeightReader
 from gpt2._run.kinds import OnPairs
+from gpt2._run.plan import with_fresh_adapters
 from gpt2._run.run import Run
 from gpt2._train.preferences import score_pairs
 from gpt2.errors import explained
@@ -63,7 +63,7 @@ def _watched(rows: Batch, run: Run, watch: Watcher) -> Iterator[Batch]:
 
 
 def _starting_weights(run: Run, checkpoint: Checkpoint) -> WeightReader:
-    """The weights that a resumed run began with. Fresh adapters on them change nothing."""
+    """The weights that a resumed run began with."""
     began_as, settings = checkpoint.manifest.began_as, run.settings
     with explained("the run now has pairs that its starting model has not scored: "):
         if began_as is None:
@@ -72,6 +72,5 @@ def _starting_weights(run: Run, checkpoint: Checkpoint) -> WeightReader:
             source = find_base(began_as, checkpoint.folder, settings.base_model)
     if source.unmerged is not None and source.lora and source.lora == run.plan.additions.lora:
         return source.unmerged()  # the run went on training these very adapters
-    read = source.with_vocabulary(run.plan.architecture.vocab_size).reader(settings.seed)
-    fresh = random_weights(settings.seed)
-    return lambda spec: fresh(spec) if is_adapter(spec) else read(spec)
+    source = source.with_vocabulary(run.plan.architecture.vocab_size)
+    return with_fresh_adapters(source, settings.seed)

@@ -25,11 +25,11 @@ from gpt2._model.model import Model
 from gpt2._parallel.drivers import model_for, step_for
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._parallel.reducing import WATCHED_STEPS
-from gpt2._ranks.launch import may_be_restarted
 from gpt2._ranks.world import join
-from gpt2._run.checkpoints.output import Copies, Output
+from gpt2._run.checkpoints.output import Output
 from gpt2._run.checkpoints.resume import resumed, spread
 from gpt2._run.checkpoints.saver import Saver
+from gpt2._run.dial import plan_with_dial
 from gpt2._run.plan import RunPlan, plan_run
 from gpt2._run.self_check import checked_backend
 from gpt2._train.optimizer import Optimizer, Status, UpdateReport, parameter_groups
@@ -48,7 +48,6 @@ class StartingPoint:
     plan: RunPlan
     checkpoint: Checkpoint | None  # None unless the run is resumed
     output: Output
-    copies: Copies | None
     opener: Opener
 
 
@@ -57,7 +56,6 @@ def find_start(
     stack: contextlib.ExitStack,
     *,
     opens_data: bool = True,
-    planner: Callable[..., RunPlan] = plan_run,
     watcher: Watcher | None = None,
 ) -> StartingPoint:
     """Join the other ranks, look for a checkpoint to resume, and plan the run.
@@ -66,9 +64,6 @@ def find_start(
     """
     world = join(config.timeout)
     stack.enter_context(world.sharing_errors())
-    copies = None
-    if config.resume and config.out is not None and may_be_restarted():
-        copies = Copies(world, RunFolder(Path(config.out).expanduser()), stack)
     output, checkpoint = Output(config, world, stack), None
     if output.is_resumed and output.folder is not None:
         config, checkpoint = resumed(config, output.folder, world.size)
@@ -76,14 +71,17 @@ def find_start(
     opener = stack.enter_context(
         Opener(config, watcher, checkpoint.manifest.data if checkpoint else None)
     )
-    plan = planner(config, opener if opens_data else None, checkpoint, world=world)
+    if opens_data:
+        plan = plan_with_dial(config, opener, checkpoint, world=world)
+    else:
+        plan = plan_run(config, None, checkpoint, world=world)
     if plan.shortfall:
         raise UserError(plan.shortfall)
     if checkpoint is not None and not plan.resumes:
         checkpoint, output.begins_again = None, True
     if output.overwrites and output.folder and plan.source.is_read_from(output.folder.path):
         raise UserError(f"--overwrite would delete {config.model}, which this run starts from")
-    return StartingPoint(plan, checkpoint, output, copies, opener)
+    return StartingPoint(plan, checkpoint, output, opener)
 
 
 class Run:
@@ -92,7 +90,7 @@ class Run:
     def __init__(self, start: StartingPoint) -> None:
         plan, settings = start.plan, start.plan.settings
         self.plan, self.settings, self.world = plan, settings, plan.mesh.world
-        self.output, self._copies, self._opener = start.output, start.copies, start.opener
+        self.output, self._opener = start.output, start.opener
 
         backend = checked_backend(plan)
         read_weights = plan.starting_weights()
@@ -163,9 +161,13 @@ class Run:
         if self.optimizer.average:
             self.optimizer.average.put_in_model(is_wanted)
 
-    def begin(self, at_step: int | None = None) -> RunFolder:
-        """Make the run's folder ready for the steps that follow."""
-        step = self.log.steps_done if at_step is None else at_step
+    def prepare_to_evaluate(self) -> None:
+        """Wait for all ranks, and give the model the weights that the run would hand over."""
+        self.world.meet()
+        self.use_average()
+
+    def begin(self, step: int) -> RunFolder:
+        """Make the run's folder ready for the steps that follow `step`."""
         folder, base = self.output.begin(self.plan.stored_settings(), step), self._base
         if self.world.leads and base is not None and base.revision is None:
             kept = folder.keep_base(Path(base.name))
@@ -205,8 +207,8 @@ class Run:
         kept = self.settings.keep_checkpoints, self.settings.keep_every, self.saver.best_step
         if self.world.leads and self.output.folder is not None:
             self.output.folder.prune(*kept)
-        if self._copies is not None:
-            self._copies.after_saving(new, *kept)
+        if self.output.copies is not None:
+            self.output.copies.after_saving(new, *kept)
 
 
 _MOST_BAD_STEPS = 5  # this many steps in a row that are not finite count as divergence
@@ -254,7 +256,6 @@ class StepLog:
         self.bad_steps = 0  # the latest steps in a row whose loss or gradient was not finite
         self.on_step: Callable[[Record], None] = lambda record: None
         self._unread: deque[_QueuedStep] = deque()
-        self._has_read_one = False
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -272,7 +273,7 @@ class StepLog:
             is_finished = self._latest.ready()
         else:  # all ranks must judge a step at the same point, so none may go by its own device
             is_finished = self._model.backend.gpu is None
-        self.read(leave=0 if is_finished or not self._has_read_one else 1)
+        self.read(leave=0 if is_finished or not self.latest_seconds else 1)
 
     def read(self, leave: int = 0) -> None:
         """Wait for the results of all queued steps but the last `leave`."""
@@ -304,7 +305,6 @@ class StepLog:
         }
         self._write(record)
         self._unread.popleft()
-        self._has_read_one = True
         self.latest_seconds.append(seconds)
         self._judge(step.number, report)
         self.on_step(record)

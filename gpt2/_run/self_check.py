@@ -159,7 +159,7 @@ def _subject_of(plan: RunPlan) -> _Subject:
         optimizer=optimizer,
         shape=shape,
         is_packed=plan.examples is not None,
-        sample_window=plan.sample_window,
+        sample_window=plan.planner.sample_window,
         ranks=(plan.model_mesh.data.size, mesh.tensor.size),
     )
 

@@ -74,9 +74,8 @@ SERIES = (
 def our_losses(series: Series, backend: Backend) -> Iterator[float]:
     """Fine-tune OpenAI's weights with the settings of `series`."""
     source = open_model("gpt2")
-    assert source.weights is not None
     model = Model(source.config, backend, parameter_groups(series.config))
-    model.parameters.load(source.weights())
+    model.parameters.load(source.reader(seed=0))
     optimizer = Optimizer(model, series.config, _BATCH_SIZE * _SEQ_LEN)
     step = step_for(model, optimizer, StepShape(batch_size=_BATCH_SIZE, seq_len=_SEQ_LEN))
     rows = np.lib.stride_tricks.sliding_window_view(_TOKENS, _SEQ_LEN + 1)[::_SEQ_LEN]
@@ -120,8 +119,7 @@ def compare_with_state(name: str, state_file: str, backend: Backend) -> Iterator
     yield _difference("logits", zip(logits_BTV, state.logits_BTV, strict=True))
 
     B, T = state.inputs_BT.shape
-    dloss_1 = kernels.zeros((1,), backend.full_dtype)
-    kernels.upload(dloss_1, np.array([1 / (B * T)], np.float32))
+    dloss_1 = backend.copy_of(np.array([1 / (B * T)], np.float32), backend.full_dtype)
     network = model.build(Transformer, B, T, "none")
     network.set_batch(Batch(state.inputs_BT, state.targets_BT))
     network.forward()

@@ -8,7 +8,7 @@ on any node is brought to all the others.
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from gpt2._formats import run_folder
 from gpt2._formats.metrics import Record
 from gpt2._formats.run_folder import RunFolder
 from gpt2._io import files
+from gpt2._ranks.launch import may_be_restarted
 from gpt2._ranks.world import World
 from gpt2._run.checkpoints.saver import sees_folder
 from gpt2._settings import as_given
@@ -43,6 +44,9 @@ class Output:
     def __init__(self, config: TrainConfig, world: World, stack: contextlib.ExitStack) -> None:
         self._world, self._stack = world, stack
         self.folder = None if config.out is None else RunFolder(Path(config.out).expanduser())
+        self.copies = None
+        if config.resume and self.folder is not None and may_be_restarted():
+            self.copies = Copies(world, self.folder, stack)
         self.is_resumed = False  # only rank 0 knows, as only it needs to see the folder
         self.has_begun = False
         self.is_validated = False  # whether the step that the run begins after has its validation
@@ -94,10 +98,6 @@ class Output:
             self._waiting.append(record)
         elif self._world.leads and self.folder is not None:
             self.folder.metrics.append(record)
-
-    def records(self) -> Iterable[Record]:
-        """The lines of metrics.jsonl, which only rank 0 gets. They are read anew for each use."""
-        return self.folder.metrics if self._world.leads and self.folder is not None else ()
 
 
 class Copies:

@@ -19,9 +19,9 @@ from gpt2._model.decoder import Decoder
 from gpt2._run.kinds import summed_over_copies
 from gpt2._run.plan import BYTES_IN_A_SAMPLE, RunPlan
 from gpt2._run.run import Run
+from gpt2._run.watching.monitors import Monitors
 from gpt2.config import SampleConfig
 from gpt2.errors import DivergedError, explained
-from gpt2.monitor import Monitor
 
 log = logging.getLogger(__name__)
 
@@ -59,12 +59,12 @@ class Evaluator:
     """Validates a model in training and draws samples from it, without disturbing its training."""
 
     def __init__(
-        self, run: Run, batches: BatchSource, examples: list[hellaswag.Example], monitor: Monitor
+        self, run: Run, batches: BatchSource, examples: list[hellaswag.Example], monitor: Monitors
     ) -> None:
         self._run, self._batches, self._examples, self._monitor = run, batches, examples, monitor
         plan, self._writer = run.plan, None
         if writes_samples(plan):
-            decoder = Decoder(run.model, 1, plan.sample_window)
+            decoder = Decoder(run.model, 1, plan.planner.sample_window)
             self._writer = Writer(run.model, plan.tokenizer, plan.source, decoder.window, decoder)
         self._measured_ahead: Record | None = None
 
@@ -74,13 +74,13 @@ class Evaluator:
 
     def _is_interrupted(self) -> bool:
         """Whether a signal has come. The ranks that share a model ask together, and agree."""
-        is_urgent = np.array([self._monitor._is_urgent()], np.float32)
-        return bool(self._run.model.mesh.replica.summed(is_urgent)[0])
+        has_signal = np.array([self._monitor.has_signal()], np.float32)
+        return bool(self._run.model.mesh.replica.summed(has_signal)[0])
 
     def _figures(self, is_last: bool) -> Record | None:
         run, unread = self._run, self._batches.validation_batches(is_last)
-        batches = list(itertools.takewhile(lambda _: not self._monitor._is_urgent(), unread))
-        if run.world.any(self._monitor._is_urgent()):
+        batches = list(itertools.takewhile(lambda _: not self._monitor.has_signal(), unread))
+        if run.world.any(self._monitor.has_signal()):
             return None
         figures = run.plan.kind.validate(run.model, run.step.network, batches, self._is_interrupted)
         return {"step": run.log.steps_done} | figures
@@ -105,7 +105,7 @@ class Evaluator:
             record[hellaswag.NAME] = hellaswag.evaluate(scorer, self._examples)["acc_norm"]
         if answers := run.plan.kind.short_answers:
             record |= {"exact_match": self._share_right(answers), "val_examples": len(answers)}
-        return None if run.world.any(self._monitor._is_urgent()) else record
+        return None if run.world.any(self._monitor.has_signal()) else record
 
     def _share_right(self, examples: Sequence[Example]) -> float:
         model, plan = self._run.model, self._run.plan
@@ -123,8 +123,7 @@ class Evaluator:
 
     def validate(self, is_new: bool = False) -> Record | None:
         """Validate, and return the record unless a signal stops it. `is_new` marks other data."""
-        self._run.world.meet()
-        self._run.use_average()
+        self._run.prepare_to_evaluate()
         record = self._measured_ahead or self._measure()
         self._measured_ahead = None
         if record is None:  # the run will validate this step when it is resumed
@@ -136,8 +135,7 @@ class Evaluator:
 
     def sample(self) -> None:
         plan, step = self._run.plan, self._run.log.steps_done
-        self._run.world.meet()
-        self._run.use_average()
+        self._run.prepare_to_evaluate()
         writer, settings, question = self._writer, plan.settings, list(plan.kind.question)
         if writer is None:
             return

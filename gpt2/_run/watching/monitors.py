@@ -66,8 +66,9 @@ class Monitors(Monitor):
     def should_stop(self) -> bool:
         return any(monitor.should_stop() for monitor in self._monitors)
 
-    def _is_urgent(self) -> bool:
-        return any(monitor._is_urgent() for monitor in self._monitors)
+    def has_signal(self) -> bool:
+        """Whether a signal has come, which ends even a validation or a sample half way."""
+        return any(isinstance(each, Signals) and each.should_stop() for each in self._monitors)
 
 
 class Signals(Monitor):
@@ -92,9 +93,6 @@ class Signals(Monitor):
 
     def should_stop(self) -> bool:
         return self.number != 0
-
-    def _is_urgent(self) -> bool:
-        return self.should_stop()
 
     def close(self) -> None:
         while self._before:
