@@ -18,11 +18,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import IGNORED, Batch
-from gpt2._data.chat.chat_format import with_fixed_template
 from gpt2._data.source import DataState
 from gpt2._evals.scorer import SCORED_TOKENS
 from gpt2._formats.metrics import Record
-from gpt2._inference.loaded_model import Answer, Writer
+from gpt2._inference.loaded_model import Answer
 from gpt2._model.layers import grad_of
 from gpt2._model.lora import is_frozen
 from gpt2._model.predictions import evaluate_loss, logits_of, target_scores
@@ -120,25 +119,19 @@ class Trainer:
                     "a Trainer gives all ranks one result for each step: set local_steps=0"
                 )
             with start.plan.explaining_lack_of_memory():
-                run = Run(start)
+                run = own_loop.OwnRun(start)
             if config.out is not None:
                 run.begin(run.log.steps_done)
             on_failure.pop_all()
-        self._run: Run | None = run
+        self._run: own_loop.OwnRun | None = run
         self._settings = run.plan.stored_settings()
         if start.checkpoint is not None and start.checkpoint.manifest.data.is_known:
             _log.warning(
                 "This run was begun by train(), which cannot go on from what a Trainer saves. To "
                 "leave it as it is, pass its folder as `model`, and give another `out`."
             )
-        # Whether the model has met end-of-text tokens, after which a sample can then start.
-        self._has_documents = run.plan.source.weights is not None and run.plan.source.documents
         self._gradient_scale: float | None = None  # None while the buckets hold no gradients
-        self._writer: Writer | None = Writer(
-            run.model, run.plan.tokenizer, run.plan.source, run.plan.trained_length
-        )
         self._drawn = 0  # how many continuations have been drawn since the last step
-        self._cut = set[str]()  # those of them that ended at `max_tokens`
         self._weights_were_set = False  # since the last step
 
     def __enter__(self) -> Self:
@@ -151,7 +144,7 @@ class Trainer:
         traceback: TracebackType | None,
     ) -> None:
         self._steps_when_closed: int = self.steps_done
-        self._run = self._writer = None  # this frees the model's memory
+        self._run = None  # this frees the model's memory
         self._stack.__exit__(kind, error, traceback)
 
     def close(self) -> None:
@@ -192,14 +185,13 @@ class Trainer:
         their losses (N), and the gradient of the sum of those by the logits.
         """
         run = self._open_run()
-        run.fit_step_to(batch := self._batch_of(rows, scored, weights))
+        run.fit_step_to(batch := run.batch_from(rows, scored, weights))
         if weights is not None and loss is not None:
             raise UserError("weights are for cross-entropy: apply them inside your loss function")
-        first_row = run.plan.mesh.data.own(len(batch)).start
-        own_loss = None if loss is None else OwnLoss(loss, first_row)
+        own_rows = run.plan.mesh.data.own(len(batch))
+        own_loss = None if loss is None else OwnLoss(loss, own_rows.start)
         lr = checked(settings_of(TrainConfig)["lr"], lr)
-        if not self._has_documents:
-            self._has_documents = run.plan.holds_end_of_text(batch.inputs_BT)
+        run.notice_documents(batch)
         loss_scale = run.model.kernels.download(run.optimizer.status.loss_scale_1).item()
         self._gradient_scale = None  # a loss function may fail half way
         # Rows overwrite only their own positions' gradients, and earlier chats may have had more.
@@ -211,10 +203,9 @@ class Trainer:
         run.world.meet()
         run.log.restart_clock()
         with run.plan.explaining_lack_of_memory():
-            own = own_loop.own_share(batch, run.plan)
-            run.take_step(own, len(batch), None if lr is None else float(lr), own_loss)
+            run.take_step(batch[own_rows], len(batch), None if lr is None else float(lr), own_loss)
         self._gradient_scale, self._weights_were_set, self._drawn = loss_scale, False, 0
-        self._cut.clear()
+        run.cut.clear()
         run.log.read()
         return records[0]
 
@@ -227,19 +218,17 @@ class Trainer:
     ) -> float:
         """The mean loss on rows such as `step` takes. Nothing is learnt from them."""
         run = self._open_run()
-        run.fit_step_to(batch := self._batch_of(rows, scored, weights))
+        run.fit_step_to(batch := run.batch_from(rows, scored, weights))
         run.prepare_to_evaluate()
-        batches = own_loop.own_share(batch, run.plan).split(run.step.shape.batch_size)
+        batches = batch[run.plan.mesh.data.own(len(batch))].split(run.step.shape.batch_size)
         loss, _ = evaluate_loss(run.model, run.step.network, batches)
         return loss
 
     def logits(self, tokens: ArrayLike) -> NDArray[Any]:
         """The logits of each next token, as (rows, T, vocab_size), for ids as (rows, T)."""
         run = self._open_run()
-        tokens_BT, context = (
-            own_loop.checked_ids(tokens, "tokens", run.plan),
-            run.model.config.context,
-        )
+        tokens_BT = own_loop.checked_ids(tokens, "tokens", run.plan)
+        context = run.model.config.context
         if tokens_BT.shape[1] > context:
             raise UserError(f"a row may have at most {context} tokens, the model's context")
         run.prepare_to_evaluate()
@@ -252,7 +241,7 @@ class Trainer:
         """
         run = self._open_run()
         if own_loop.are_chats(rows):
-            batch = self._batch_of(rows, None, None)
+            batch = run.batch_from(rows, None, None)
         else:
             ids, context = own_loop.checked_ids(rows, "rows", run.plan), run.model.config.context
             if not 2 <= ids.shape[1] <= context + 1:
@@ -280,17 +269,15 @@ class Trainer:
         run = self._open_run()
         config = dataclasses.replace(config, **settings)
         run.prepare_to_evaluate()
-        assert self._writer is not None
-        self._writer.has_documents = self._has_documents
         # Each step has random numbers of its own, which a resumed run gets again.
         config = dataclasses.replace(config, seed=config.seed + (self.steps_done << 32))
         listed = [prompts] if isinstance(prompts, str) else prompts
         first_number = 0 if "seed" in settings else self._drawn
-        writer = self._chat_writer() if own_loop.are_chats(listed) else self._writer
+        writer = run.chat_writer if own_loop.are_chats(listed) else run.writer
         written = own_loop.continuations(writer, listed, config, first_number, run.plan)
         self._drawn += len(written)
         answers = [each for each in written if isinstance(each, Answer)]
-        self._cut |= {x.text for x in answers if x.finish_reason == "length" and x.text}
+        run.cut |= {x.text for x in answers if x.finish_reason == "length" and x.text}
         return [answer.text for answer in answers] or written
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
@@ -346,33 +333,16 @@ class Trainer:
                 run.begin(0)
             if self.steps_done > run.saver.saved_step:
                 self._before_gathering_weights(run)
-                run.save(DataState(), self._has_documents)
+                run.save(DataState(), run.writer.has_documents)
         assert run.output.folder is not None
         return run.output.folder.path
-
-    def _chat_writer(self) -> Writer:
-        """The writer, with a chat template that the run's checkpoints then keep."""
-        kind, writer = self._open_run().plan.kind, self._writer
-        assert writer is not None
-        if "chat_format" not in vars(writer):
-            kind.tokenizer = writer.tokenizer = with_fixed_template(kind.tokenizer)
-        return writer
-
-    def _batch_of(self, rows: Any, scored: ArrayLike | None, weights: ArrayLike | None) -> Batch:
-        run = self._open_run()
-        if not own_loop.are_chats(rows):
-            return own_loop.checked_batch(rows, scored, weights, run.plan)
-        if scored is not None:
-            raise UserError('scored is for token ids: give a message a "weight" of 0 instead')
-        length = run.step.shape.seq_len
-        return own_loop.packed_chats(rows, weights, self._chat_writer(), length, self._cut)
 
     def _before_gathering_weights(self, run: Run) -> None:
         run.prepare_to_evaluate()
         if run.settings.zero and run.plan.mesh.data.size > 1:
             self._gradient_scale = None  # the ranks' slices are joined where the gradients lie
 
-    def _open_run(self) -> Run:
+    def _open_run(self) -> own_loop.OwnRun:
         if self._run is None:
             raise UserError("this Trainer is closed: use it inside its `with` block")
         return self._run

@@ -1,6 +1,7 @@
 """What `Trainer` needs for a loop of your own: checks of your arrays, chats, and sampling."""
 
 import dataclasses
+import functools
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -9,16 +10,63 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import IGNORED, Batch
 from gpt2._data.chat.answers import AnswerFinder
+from gpt2._data.chat.chat_format import with_fixed_template
 from gpt2._data.chat.conversations import conversation_of
 from gpt2._data.chat.example_files import Example
 from gpt2._data.chat.packing import PackedRows, batch_of, row_length_for
 from gpt2._inference.generation import Prompt
 from gpt2._inference.loaded_model import Writer
 from gpt2._model.spec import Spec
+from gpt2._parallel.drivers import step_for
 from gpt2._run.layout import MAX_STEP_TOKENS
 from gpt2._run.plan import RunPlan
+from gpt2._run.run import Run, StartingPoint
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError, explained
+
+
+class OwnRun(Run):
+    """A run whose caller brings the batches, as token ids or as chats, and asks it to write."""
+
+    def __init__(self, start: StartingPoint) -> None:
+        super().__init__(start)
+        plan = start.plan
+        self.writer = Writer(self.model, plan.tokenizer, plan.source, plan.trained_length)
+        self.writer.has_documents = plan.source.weights is not None and plan.source.documents
+        self.cut = set[str]()  # the answers since the last step that ended at `max_tokens`
+        self._kind_of_rows = plan.row_length, False
+
+    @functools.cached_property
+    def chat_writer(self) -> Writer:
+        """The writer, with a chat template that the run's checkpoints keep from now on."""
+        self.plan.kind.tokenizer = self.writer.tokenizer = with_fixed_template(self.plan.tokenizer)
+        return self.writer
+
+    def batch_from(self, rows: Any, scored: ArrayLike | None, weights: ArrayLike | None) -> Batch:
+        """The batch that the arguments of `Trainer.step` describe."""
+        if not are_chats(rows):
+            return _checked_batch(rows, scored, weights, self.plan)
+        if scored is not None:
+            raise UserError('scored is for token ids: give a message a "weight" of 0 instead')
+        return _packed_chats(rows, weights, self.chat_writer, self.step.shape.seq_len, self.cut)
+
+    def fit_step_to(self, batch: Batch) -> None:
+        """Build the step anew if these rows are of another length or kind than its last ones."""
+        length, shape = batch.inputs_BT.shape[1], self.plan.shape
+        if (kind := (length, batch.positions_BT is not None)) != self._kind_of_rows:
+            del self.step  # which frees its memory first
+            size = max(shape.batch_size * shape.seq_len // length, 1)
+            shape = dataclasses.replace(shape, seq_len=length, batch_size=size)
+            self.step, self._kind_of_rows = step_for(self.model, self.optimizer, shape), kind
+
+    def notice_documents(self, batch: Batch) -> None:
+        """Once the model has met end-of-text tokens, a sample can start after one."""
+        if self.writer.has_documents:
+            return
+        try:
+            self.writer.has_documents = self.plan.tokenizer.end_of_text in batch.inputs_BT
+        except UserError:  # a run on token ids needs no tokenizer
+            self.writer.has_documents = True
 
 
 def _as_array(values: ArrayLike, name: str) -> NDArray[Any]:
@@ -45,10 +93,9 @@ def checked_ids(ids: Any, name: str, plan: RunPlan) -> NDArray[Any]:
     return array.astype(np.int32)
 
 
-def checked_batch(
+def _checked_batch(
     rows: ArrayLike, scored: ArrayLike | None, weights: ArrayLike | None, plan: RunPlan
 ) -> Batch:
-    """The batch that the arguments of `Trainer.step` describe."""
     ids, seq_len = checked_ids(rows, "rows", plan), plan.settings.seq_len
     if ids.shape[1] != seq_len + 1:
         raise UserError(
@@ -82,7 +129,7 @@ def are_chats(rows: Any) -> bool:
     return isinstance(first, list | tuple) and any(isinstance(x, Mapping) for x in first[:1])
 
 
-def packed_chats(
+def _packed_chats(
     chats: Any, weights: ArrayLike | None, writer: Writer, least_length: int, cut: Container[str]
 ) -> Batch:
     """Rows that hold each chat's answers after their prompts. `pairs_BT` numbers the chats from 1.
@@ -134,11 +181,6 @@ def checked_weights(weights: Mapping[str, ArrayLike], trained: list[Spec]) -> di
         if not (np.abs(array) <= np.finfo(np.float32).max).all():
             raise UserError(f"{name} holds NaN or infinity")
     return {name: array.astype(np.float32) for name, array in arrays.items()}
-
-
-def own_share(batch: Batch, plan: RunPlan) -> Batch:
-    """This data-parallel rank's rows."""
-    return batch[plan.mesh.data.own(len(batch))]
 
 
 def continuations(

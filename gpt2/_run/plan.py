@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
-
 from gpt2._backend.choice import Backend
 from gpt2._backend.ledger import gigabytes
 from gpt2._data.chat.batches import Examples
@@ -188,11 +186,6 @@ class RunPlan:
                 "programs that use it, or make the run smaller. "
                 f"{self._remedy(budget)}"
             ) from error
-
-    def holds_end_of_text(self, ids: NDArray[Any]) -> bool:
-        with contextlib.suppress(UserError):  # a run on token ids needs no tokenizer
-            return self.tokenizer.end_of_text in ids
-        return True
 
     def stored_settings(self) -> dict[str, Any]:
         """What settings.json holds: the fields of a TrainConfig that repeats this run.

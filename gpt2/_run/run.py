@@ -106,7 +106,6 @@ class Run:
         if settings.local_steps:
             self.outer = OuterOptimizer(self.model, plan.mesh.data, settings)
         self.step = step_for(self.model, self.optimizer, plan.shape)
-        self._kind_of_rows = plan.row_length, False
         self.log = StepLog(
             self.model, self.optimizer.status, self.output.write, in_rounds=self.outer is not None
         )
@@ -140,15 +139,6 @@ class Run:
             if self.optimizer.average:
                 self.optimizer.average.update(step, self.optimizer.status.plan_3)
         self.log.add(lr, rows_of_all * self.plan.row_length)
-
-    def fit_step_to(self, batch: Batch) -> None:
-        """Build the step anew if these rows are of another length or kind than its last ones."""
-        length, shape = batch.inputs_BT.shape[1], self.plan.shape
-        if (kind := (length, batch.positions_BT is not None)) != self._kind_of_rows:
-            del self.step  # which frees its memory first
-            size = max(shape.batch_size * shape.seq_len // length, 1)
-            shape = dataclasses.replace(shape, seq_len=length, batch_size=size)
-            self.step, self._kind_of_rows = step_for(self.model, self.optimizer, shape), kind
 
     def aim_at(self, last_step: int) -> None:
         """End at another step, and let the learning rate fall from here to there."""
