@@ -201,7 +201,12 @@ def continuations(
 
 
 def _prompt_of(chat: Any, writer: Writer) -> Prompt:
-    ids = writer.chat_format.prompt_ids(conversation_of(chat).messages)
+    """The prompt that training would put before the chat's next answer."""
+    conversation = conversation_of(chat)
+    if not conversation.messages:
+        raise UserError("a chat has no messages")
+    marked = AnswerFinder(writer.chat_format, conversation).prompt(len(conversation.messages))
+    ids, _ = writer.chat_format.encode_marked(marked)
     if (prompt := writer.chat_prompt(ids)) is None:
         raise UserError(f"a chat has {len(ids):,} tokens, and the model sees {writer.window:,}")
     return prompt

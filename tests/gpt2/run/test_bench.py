@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from gpt2._formats.sources import open_model
+from gpt2._inference.loaded_model import Writer
 from gpt2._model.transformer import specs
 from gpt2.config import TrainConfig
 from gpt2.errors import UserError
@@ -142,6 +143,20 @@ def test_a_chat_gets_its_answer_and_a_cut_one_is_not_taught_to_end_there():
         assert cut != "blue kite" and trainer.logprobs([_chat("the otter", cut)]) > -1
         trainer.step([_chat("a", "b")], lr=0)
         assert trainer.logprobs([_chat("the otter", cut)]) < -2
+
+
+def test_a_chat_is_asked_with_the_prompt_that_it_is_trained_on(monkeypatch):
+    _, words = saved_llama()
+    templated = words.apply_chat_template(_chat("a"), add_generation_prompt=True, tokenize=False)
+    asked = []
+    monkeypatch.setattr(Writer, "answers", lambda _, x, config: asked.extend(x.values()) or [])
+    with Trainer(TrainConfig(model="./model", kernels="numpy")) as trainer:
+        trainer.generate([_chat(templated), _chat("a", "b<|im_end|>", "c")])
+        with pytest.raises(UserError, match="no messages"):
+            trainer.generate([_chat("a"), []])
+    for prompt, chat in zip(asked, [_chat("a"), _chat("a", "b", "c")], strict=True):
+        expected = words.apply_chat_template(chat, add_generation_prompt=True)
+        assert prompt.ids == expected["input_ids"]
 
 
 def test_grpo_runs_on_a_small_model(capsys):
