@@ -23,7 +23,7 @@ from gpt2._model.spec import random_weights
 from gpt2._parallel.local_steps import OuterOptimizer
 from gpt2._ranks.world import World
 from gpt2._run.plan import RunPlan
-from gpt2._tokenizer.tokenizers import ByteTokenizer
+from gpt2._tokenizer.tokenizers import ByteTokenizer, Tokenizer
 from gpt2._train.optimizer import Optimizer
 from gpt2.errors import UserError
 
@@ -49,6 +49,16 @@ def sees_folder(world: World, folder: Path) -> bool:
 
 def _of_replica(kind: str, replica: int) -> str:
     return f"{kind}.{replica}" if replica else kind
+
+
+@functools.lru_cache(maxsize=1)  # so that a failed download is not tried again at each save
+def _files_of(tokenizer: Tokenizer) -> Mapping[str, bytes]:
+    if isinstance(tokenizer, ByteTokenizer):
+        return tokenizer.side_files
+    with contextlib.suppress(UserError):
+        return tokenizer.files()
+    log.warning("The tokenizer's files cannot be fetched, so the checkpoints go without them.")
+    return {}
 
 
 class Saver:
@@ -90,7 +100,7 @@ class Saver:
             written = checkpoint.write_parts(own_folder, self._own_parts(kind == "best"))
             checksums = self._collect(own_folder, written, is_shared)
             if world.leads:
-                for name, content in self._tokenizer_files.items():
+                for name, content in _files_of(self._plan.tokenizer).items():
                     checksums[name] = checkpoint.write_file(own_folder / name, content)
                 checkpoint.write_manifest(
                     own_folder, manifest, self._plan.tokenizer.name, checksums
@@ -164,15 +174,6 @@ class Saver:
                 if world.leads:
                     checkpoint.write_file(own_folder / name, content)
         return checksums
-
-    @functools.cached_property
-    def _tokenizer_files(self) -> Mapping[str, bytes]:
-        if isinstance(self._plan.tokenizer, ByteTokenizer):
-            return self._plan.tokenizer.side_files
-        with contextlib.suppress(UserError):
-            return self._plan.tokenizer.files()
-        log.warning("The tokenizer's files cannot be fetched, so the checkpoints go without them.")
-        return {}
 
     def counters(self) -> list[dict[str, Any]]:
         """Each replica's `Optimizer.counters`. Without local steps, all have the same one."""

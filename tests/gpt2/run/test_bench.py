@@ -168,7 +168,9 @@ def test_grpo_runs_on_a_small_model(capsys):
 
 
 def test_a_model_with_no_template_keeps_the_one_that_its_chats_had():
-    with Trainer(TrainConfig(kernels="numpy", n_layer=1)) as trainer:
+    with Trainer(TrainConfig(kernels="numpy", n_layer=1, seq_len=32)) as trainer:
+        trainer.step(random_rows(2, 32))
+        trainer.save()  # before any chat
         trainer.step([_chat("a", "b")])
         assert "chat_template.jinja" in open_model(str(trainer.save())).tokenizer.files()
 
