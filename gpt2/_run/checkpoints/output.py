@@ -195,9 +195,8 @@ class Copies:
         self._sent_bytes += len(lines)
 
         for name in (checkpoint.name for checkpoint in checkpoints):
-            path = folder.checkpoint_path(0).with_name(
-                name
-            )  # the nodes' working folders may differ
+            # The nodes' working folders may differ.
+            path = folder.checkpoint_path(0).with_name(name)
             arriving = files.temporary_name(path)
             for part in world.broadcast(
                 sorted(x.name for x in path.iterdir()) if sends else [], source

@@ -47,10 +47,6 @@ def sees_folder(world: World, folder: Path) -> bool:
     return is_seen
 
 
-def _of_replica(kind: str, replica: int) -> str:
-    return f"{kind}.{replica}" if replica else kind
-
-
 @functools.lru_cache(maxsize=1)  # so that a failed download is not tried again at each save
 def _files_of(tokenizer: Tokenizer) -> Mapping[str, bytes]:
     if isinstance(tokenizer, ByteTokenizer):
@@ -126,18 +122,12 @@ class Saver:
         modules = list(self._model.layout)
         if self._world.leads and not self._plan.has_base:
             yield from self._narrow_parts()
-        kinds = {
-            _of_replica(x, self._replica): arrays for x, arrays in self._optimizer.state().items()
-        }
-        if self._replica == 0:
-            kinds = {
-                checkpoint.WEIGHTS: weights,
-                **kinds,
-                **(self._outer.state if self._outer else {}),
-            }
+        kinds = {checkpoint.WEIGHTS: weights} if self._replica == 0 else {}
+        if not only_weights:
+            kinds |= self._optimizer_state(self._replica)
+            if self._outer is not None and self._replica == 0:
+                kinds |= self._outer.state
         for kind, arrays in kinds.items():
-            if only_weights and kind != checkpoint.WEIGHTS:
-                continue
             originals = [b for b in parameters.buckets if b in arrays and not b.is_copy]
             for module, buckets in itertools.groupby(originals, lambda bucket: bucket.module):
                 writer, tensors = next(writers), {}
@@ -148,6 +138,11 @@ class Saver:
                         tensors.update(parameters.assemble(bucket, arrays[bucket], writer))
                 if tensors:
                     yield kind, modules.index(module) + 1, tensors
+
+    def _optimizer_state(self, replica: int) -> dict[str, Any]:
+        """The optimizer's arrays, by the names that this replica's have in a checkpoint."""
+        suffix = f".{replica}" if replica else ""
+        return {kind + suffix: arrays for kind, arrays in self._optimizer.state().items()}
 
     def _narrow_parts(self) -> Iterator[tuple[str, int, Tensors]]:
         """A preset's quantised matrices in full precision, drawn again from the run's seed."""
@@ -190,7 +185,7 @@ class Saver:
         """
         counters = [saved.manifest.optimizer, *saved.manifest.replicas]
         replica = self._replica % len(counters)
-        kinds = {_of_replica(x, replica): arrays for x, arrays in self._optimizer.state().items()}
+        kinds = self._optimizer_state(replica)
         if self._outer is not None:  # a run may take up local steps when it resumes
             kinds |= {x: arrays for x, arrays in self._outer.state.items() if saved.holds(x)}
         for kind, arrays in kinds.items():
