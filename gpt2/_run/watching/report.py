@@ -49,7 +49,7 @@ def first_screen(plan: RunPlan, data: str, steps_done: int) -> list[str]:
     steps = f"{counted(settings.steps - steps_done, 'step')} of {plan.tokens_per_step:,} tokens"
     if plan.pace is not None:
         steps = f"about {steps}, in at most {duration.in_words(plan.pace.seconds)}"
-    rate = f"by {_RULE_NAMES[settings.optimizer]} at a learning rate of up to {settings.lr:g}"
+    rule = _RULE_NAMES.get(settings.optimizer, settings.optimizer)
     return [
         f"{_describe_model(plan)[0]}; {sizes}",
         *_labelled("data", data.split("\n")),
@@ -58,7 +58,7 @@ def first_screen(plan: RunPlan, data: str, steps_done: int) -> list[str]:
         line("kernels", _kernels_in_short(plan.backend)),
         *_describe_ranks(plan),
         *_describe_trained(plan),
-        line("steps", f"{steps}, {rate}"),
+        line("steps", f"{steps}, by {rule} at a learning rate of up to {settings.lr:g}"),
         line("loss", "; ".join(plan.kind.describe_loss(model.vocab_size))),
         *_labelled("note", plan.news),
     ]
