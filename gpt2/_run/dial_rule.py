@@ -152,7 +152,7 @@ def sizes(budget: Budget, given: Choices) -> Choices:
     if "model" not in given:
         chosen = _NEW_BLOCK | _shape(best, given) | chosen
 
-    row_tokens = given.get("context", _multiple_of(32, best["row_tokens"]))
+    row_tokens: int = given.get("context", _multiple_of(32, best["row_tokens"]))
     seq_len = chosen.setdefault("seq_len", row_tokens)
     if "model" not in given:
         chosen.setdefault("context", seq_len)

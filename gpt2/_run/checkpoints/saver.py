@@ -7,7 +7,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -47,7 +47,6 @@ def sees_folder(world: World, folder: Path) -> bool:
     return is_seen
 
 
-@functools.lru_cache(maxsize=1)  # so that a failed download is not tried again at each save
 def _files_of(tokenizer: Tokenizer) -> Mapping[str, bytes]:
     if isinstance(tokenizer, ByteTokenizer):
         return tokenizer.side_files
@@ -71,6 +70,8 @@ class Saver:
         self.best_step: int | None = None  # the step whose weights are never pruned
         self.others: dict[str, Tensors] = {}  # further arrays to store, by their kind
         self.has_failed = False  # whether the last attempt to save ended in an error
+        # The cache keeps a failed download from being tried again at each save.
+        self._files_of: Callable[[Any], Mapping[str, bytes]] = functools.cache(_files_of)
 
     def is_due(self, step: int) -> bool:
         """Whether to save after `step`. Where that goes by the clock, the ranks may disagree."""
@@ -96,7 +97,7 @@ class Saver:
             written = checkpoint.write_parts(own_folder, self._own_parts(kind == "best"))
             checksums = self._collect(own_folder, written, is_shared)
             if world.leads:
-                for name, content in _files_of(self._plan.tokenizer).items():
+                for name, content in self._files_of(self._plan.tokenizer).items():
                     checksums[name] = checkpoint.write_file(own_folder / name, content)
                 checkpoint.write_manifest(
                     own_folder, manifest, self._plan.tokenizer.name, checksums
