@@ -6,7 +6,6 @@ Under torchrun or srun, every rank makes the same calls. Only rank 0 needs to se
 import contextlib
 import dataclasses
 import itertools
-import logging
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -38,7 +37,6 @@ from gpt2.monitor import Monitor, Start
 
 __all__ = ["TrainResult", "Trainer", "train"]
 
-_log = logging.getLogger(__name__)
 
 Chats = Sequence[Sequence[Mapping[str, Any]]]
 
@@ -118,6 +116,11 @@ class Trainer:
                 raise UserError(
                     "a Trainer gives all ranks one result for each step: set local_steps=0"
                 )
+            if start.checkpoint is not None and start.checkpoint.manifest.data.is_known:
+                raise UserError(
+                    "train() began this run, and could not go on from what a Trainer saves: pass "
+                    "its folder as model, and give another out"
+                )
             with start.plan.explaining_lack_of_memory():
                 run = own_loop.OwnRun(start)
             if config.out is not None:
@@ -125,11 +128,6 @@ class Trainer:
             on_failure.pop_all()
         self._run: own_loop.OwnRun | None = run
         self._settings = run.plan.stored_settings()
-        if start.checkpoint is not None and start.checkpoint.manifest.data.is_known:
-            _log.warning(
-                "This run was begun by train(), which cannot go on from what a Trainer saves. To "
-                "leave it as it is, pass its folder as `model`, and give another `out`."
-            )
         self._gradient_scale: float | None = None  # None while the buckets hold no gradients
         self._drawn = 0  # how many continuations have been drawn since the last step
         self._weights_were_set = False  # since the last step

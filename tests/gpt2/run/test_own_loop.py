@@ -181,3 +181,15 @@ def test_each_call_between_two_steps_draws_anew_and_a_second_run_draws_the_same(
 
     assert len(set(draws())) == 8 and draws() == draws()
     assert len(set(draws(seed=1))) == 1
+
+
+def test_a_trainer_leaves_a_run_of_train_as_it_is():
+    train(TrainConfig(n_layer=1, steps=1, kernels="numpy", sample_every=0, out="begun"))
+
+    def contents():
+        return {path: path.read_bytes() for path in Path("begun").rglob("*.json*")}
+
+    before = contents()
+    with pytest.raises(UserError, match="give another out"):
+        Trainer(TrainConfig(out="begun", resume=True))
+    assert contents() == before
