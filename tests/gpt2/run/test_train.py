@@ -117,7 +117,7 @@ def test_a_run_folder_is_a_model_with_its_tokenizer(tmp_path):
         ("--seq-len 257", "--seq-len 257 is longer than the model's context of 256"),
         ("--n-head 5", "5 heads do not divide a width of 32"),
         ("--batch-size 3 --total-batch-size 100", "100 is not a multiple.*try 96"),
-        ("--batch-size many", "a number or auto"),
+        ("--batch-size many", "a whole number or auto"),
         ("--steps 0", "--steps must be at least 1"),
         ("--lr nan", "--lr must be finite"),
         ("--beta2 1", "--beta2 must be"),
