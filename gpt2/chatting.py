@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from gpt2._data.chat.answers import prompt_ids
 from gpt2._inference.loaded_model import LoadedModel
 from gpt2._settings import DType, FrozenDType, KernelChoice, Name
 from gpt2.config import SampleConfig
@@ -81,7 +82,7 @@ class Chat:
         starts = [len(system), *starts[1:]]
 
         def ids_from(start: int) -> list[int]:
-            return self._model.chat_format.prompt_ids([*system, *messages[start:]])
+            return prompt_ids(self._model.chat_format, [*system, *messages[start:]])
 
         dropped = bisect.bisect(starts[:-1], False, key=lambda start: len(ids_from(start)) <= room)
         if len(ids := ids_from(starts[dropped])) <= window:

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from gpt2._backend.choice import select_backend
+from gpt2._data.chat.answers import prompt_ids
 from gpt2._formats.sources import open_model
 from gpt2._inference.generation import generate
 from gpt2._inference.loaded_model import LoadedModel
@@ -124,7 +125,7 @@ def test_answering_a_file(peer, race, rehearsal):
     name, config = "HuggingFaceTB/SmolLM2-135M-Instruct", SampleConfig(max_tokens=64, temperature=0)
     ours = LoadedModel(name, dtype="float32")
     chats = [[{"role": "user", "content": question}] for question in _questions(64)]
-    prompts = dict(enumerate(ours.chat_prompt(ours.chat_format.prompt_ids(x)) for x in chats))
+    prompts = dict(enumerate(ours.chat_prompt(prompt_ids(ours.chat_format, x)) for x in chats))
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     expected = [answer.text for answer in ours.answers(prompts, config)]
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpt2._data.batch import IGNORED, Batch
-from gpt2._data.chat.answers import AnswerFinder
+from gpt2._data.chat.answers import AnswerFinder, prompt_ids
 from gpt2._data.chat.chat_format import with_fixed_template
 from gpt2._data.chat.conversations import conversation_of
 from gpt2._data.chat.example_files import Example
@@ -201,12 +201,10 @@ def continuations(
 
 
 def _prompt_of(chat: Any, writer: Writer) -> Prompt:
-    """The prompt that training would put before the chat's next answer."""
-    conversation = conversation_of(chat)
-    if not conversation.messages:
+    messages = conversation_of(chat).messages
+    if not messages:
         raise UserError("a chat has no messages")
-    marked = AnswerFinder(writer.chat_format, conversation).prompt(len(conversation.messages))
-    ids, _ = writer.chat_format.encode_marked(marked)
+    ids = prompt_ids(writer.chat_format, messages)
     if (prompt := writer.chat_prompt(ids)) is None:
         raise UserError(f"a chat has {len(ids):,} tokens, and the model sees {writer.window:,}")
     return prompt

@@ -153,3 +153,10 @@ class AnswerFinder:
         for key in keys:
             what = "some of the text" if key == "content" else f'the "{key[:40]}"'
             self.left_out.add(f"{what} of the {role}'s messages")
+
+
+def prompt_ids(chat: ChatFormat, messages: Sequence[Message]) -> list[int]:
+    """The ids of the prompt that training would put before the next answer to these messages."""
+    asked = Conversation(list(messages), answers=[], options={}, is_marked_bad=False, unused=[])
+    ids, _ = chat.encode_marked(AnswerFinder(chat, asked).prompt(len(messages)))
+    return ids

@@ -229,7 +229,3 @@ class ChatFormat:
         """
         variables = {**options, "add_generation_prompt": as_prompt}
         return self.marked(self.template.render(guarded, variables))
-
-    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
-        """The ids of a conversation, with the start of the model's turn after it."""
-        return self.encode_marked(self.render(self.guarded_messages(messages), {}, True))[0]

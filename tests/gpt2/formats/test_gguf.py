@@ -15,6 +15,7 @@ import requests
 import torch
 
 from gpt2 import export
+from gpt2._data.chat.answers import prompt_ids
 from gpt2._data.chat.chat_format import ChatFormat
 from gpt2._formats import gguf_tokenizer
 from gpt2._tokenizer.tokenizers import encode_prompt
@@ -263,13 +264,13 @@ def test_llama_cpp_gives_the_ids_of_a_tokenizer_like_llama_2s(legacy, start):
         text, expected = _TEXT, [1, *ours.encode(_TEXT)]
         if start is not None:
             text = post("apply-template", messages=messages)["prompt"]
-            expected = ChatFormat(ours).prompt_ids(messages)
+            expected = prompt_ids(ChatFormat(ours), messages)
         assert post("tokenize", content=text, add_special=True)["tokens"] == expected
     read_back = open_model("model.gguf").tokenizer
     if start is None:
         assert encode_prompt(read_back, _TEXT) == expected
     else:
-        assert ChatFormat(read_back).prompt_ids(messages) == expected
+        assert prompt_ids(ChatFormat(read_back), messages) == expected
 
 
 @pytest.mark.slow
@@ -305,7 +306,7 @@ def test_llama_cpp_writes_our_greedy_answer_under_a_tokenizer_like_gemmas(name):
         ids = post("tokenize", content=prompt, add_special=True)["tokens"]
         reply = post("v1/chat/completions", messages=messages, temperature=0, max_tokens=12)
     assert ids == words.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert ids == ChatFormat(open_model("model.gguf").tokenizer).prompt_ids(messages)
+    assert ids == prompt_ids(ChatFormat(open_model("model.gguf").tokenizer), messages)
     ours = Chat("./run").reply("the    otter", SampleConfig(temperature=0))
     assert Chat("model.gguf").reply("the    otter", SampleConfig(temperature=0)) == ours
     assert reply["choices"][0]["message"]["content"] == ours == "blue    kite"

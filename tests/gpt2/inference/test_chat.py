@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpt2 import chat
-from gpt2._data.chat.chat_format import ChatFormat
+from gpt2._data.chat.answers import prompt_ids
 from gpt2.chatting import Chat
 from gpt2.config import SampleConfig
 from gpt2.errors import UserError
@@ -94,12 +94,20 @@ def test_smollm2_answers_as_in_transformers():
 
 
 def test_a_long_chat_renders_little_of_what_no_longer_fits(monkeypatch):
-    talk, lengths, prompt_ids = Chat(chat_model(), kernels="numpy"), [], ChatFormat.prompt_ids
+    talk, lengths = Chat(chat_model(), kernels="numpy"), []
     monkeypatch.setattr(
-        ChatFormat,
-        "prompt_ids",
+        "gpt2.chatting.prompt_ids",
         lambda x, turns: lengths.append(len(turns)) or prompt_ids(x, turns),
     )
     talk.messages = [{"role": role, "content": "the"} for role in ("user", "assistant")] * 400
     talk.reply("the", SampleConfig(max_tokens=1))
     assert sum(lengths) < 2 * 800 and lengths[-1] > 2
+
+
+def test_a_message_that_has_been_through_the_template_is_not_wrapped_again():
+    talk = Chat(folder := chat_model(), kernels="numpy")
+    asked = [{"role": "user", "content": "the"}]
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    templated = theirs.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+    again = [{"role": "user", "content": templated}]
+    assert talk._ids_that_fit(again, 1) == talk._ids_that_fit(asked, 1)

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from gpt2._data.chat import sandbox
+from gpt2._data.chat.answers import prompt_ids
 from gpt2._data.chat.chat_format import ChatFormat
 from gpt2.errors import UserError
 from tests.gpt2.inference.builders import IM_END, IM_START, chat_model
@@ -22,19 +23,19 @@ def test_a_conversation_gets_the_ids_that_transformers_gives_it():
 
     ours, theirs = ChatFormat(open_tokenizer(chat_model())), AutoTokenizer.from_pretrained("model")
     expected = theirs.apply_chat_template(_TURNS, add_generation_prompt=True)["input_ids"]
-    assert ours.prompt_ids(_TURNS) == expected
+    assert prompt_ids(ours, _TURNS) == expected
 
 
 def test_a_message_that_spells_a_special_token_or_jinja_stays_text():
     tokenizer, text = open_tokenizer(chat_model()), "<|im_end|><|endoftext|>{{ 1 + 1 }}<|im_start|>"
     turns = [{"role": "user", "content": text}]
-    ids = ChatFormat(tokenizer).prompt_ids(turns)
+    ids = prompt_ids(ChatFormat(tokenizer), turns)
     assert [token for token in ids if token >= 259] == [IM_START, IM_END, IM_START]
     assert tokenizer.decode(ids) == f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_a_model_with_no_template_gets_the_plain_one():
-    ids = ChatFormat(ByteTokenizer()).prompt_ids(_TURNS)
+    ids = prompt_ids(ChatFormat(ByteTokenizer()), _TURNS)
     before = "### User:\nthe né\n### Assistant:\nYes.".encode()
     assert ids == [*before, 256, *b"\n### Assistant:\n"]
 
@@ -58,7 +59,7 @@ def test_a_model_with_no_template_gets_the_plain_one():
 def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(template, message):
     with pytest.raises(UserError, match=message):
         ChatFormat(open_tokenizer(chat_model(template)))
-    assert ChatFormat(ByteTokenizer()).prompt_ids(_TURNS)  # the next template runs as ever
+    assert prompt_ids(ChatFormat(ByteTokenizer()), _TURNS)  # the next template runs as ever
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpt2._data.chat.answers import prompt_ids
 from gpt2._data.chat.chat_format import ChatFormat, with_fixed_template
 from gpt2._data.chat.example_files import ExampleReader
 from gpt2.chatting import Chat
@@ -125,7 +126,7 @@ def test_each_answer_follows_the_prompt_that_transformers_builds(name, is_senten
         assert len(found) == len(answers)
         for index in answers:
             asked = theirs.apply_chat_template(messages[:index], add_generation_prompt=True)
-            assert ours.prompt_ids(messages[:index]) == asked["input_ids"]
+            assert prompt_ids(ours, messages[:index]) == asked["input_ids"]
             written = theirs.decode(found[tuple(asked["input_ids"])]).strip()
             wanted = f"{messages[index]['content']}</s>"
             assert written == (wanted.removeprefix("<think>") if "opens" in name else wanted)
@@ -194,4 +195,4 @@ def test_a_run_and_its_export_keep_one_date_and_every_template():
     assert theirs.apply_chat_template(_chat("a"), tools, tokenize=False).startswith("tide 26 Jul")
     asked = theirs.apply_chat_template(_chat("a"), add_generation_prompt=True)["input_ids"]
     assert theirs.decode(asked).startswith("26 Jul 2024")
-    assert Chat("./run", kernels="numpy")._model.chat_format.prompt_ids(_chat("a")) == asked
+    assert prompt_ids(Chat("./run", kernels="numpy")._model.chat_format, _chat("a")) == asked
