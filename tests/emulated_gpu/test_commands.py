@@ -112,6 +112,7 @@ def test_a_gemma_on_a_t4_computes_in_fp32():
     assert run(f"{sizes} --steps 1 --lr 0 --sample-every 0 --out gemma") == 0
     assert export.main("--model gemma --out large".split()) == 0
     tensors = load_file("large/model.safetensors")
+    tensors["model.layers.0.mlp.down_proj.weight"] *= 100  # or the norm's epsilon would shrink it
     tensors["model.layers.0.post_feedforward_layernorm.weight"][:] = 50_000
     save_file(tensors, "large/model.safetensors")
 
