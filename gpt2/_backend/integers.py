@@ -20,7 +20,7 @@ def fast_products(backend: Backend, width: int) -> list[str]:
         return []
     from kernels_cpu import _tiles
 
-    return _tiles.fast_integers() if width >= _tiles.least_side() else []
+    return _tiles.fast_integers() if width >= _tiles.least_width() else []
 
 
 def with_products(backend: Backend, products: str) -> Backend:

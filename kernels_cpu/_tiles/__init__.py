@@ -89,3 +89,8 @@ def fast_integers() -> list[str]:
 def least_side() -> int:
     """A product with a shorter side than this would spend more on rounding than it saves."""
     return 1024 if for_type("bfloat16") is amx.BFLOAT16 else 96
+
+
+def least_width() -> int:
+    """A narrower model reaches a loss sooner in floats, which are harder to beat in bf16."""
+    return max(least_side(), 256) if is_bfloat16_faster() else least_side()

@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernels_cpu
+from gpt2._backend.choice import select_backend
+from gpt2._backend.integers import fast_products
 from gpt2._model.narrow_matrix import Grid, narrowed
 from gpt2.config import TrainConfig
 from gpt2.trainer import Trainer
@@ -179,6 +181,16 @@ def test_a_run_names_its_products_and_resumes_with_them(flags, expected, monkeyp
     monkeypatch.setattr(_tiles, "fast_integers", lambda: ["int8", "int16"])
     assert run("--resume --out cut", base="") == 0
     assert_same_run("whole", "cut")
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "width", "expected"),
+    [(True, 160, []), (True, 256, ["int16"]), (False, 96, ["int16"])],
+)
+def test_fast_bf16_keeps_a_narrow_model_in_floats(has_bf16, width, expected, monkeypatch):
+    backend = select_backend("cpu")
+    monkeypatch.setattr(_tiles, "is_bfloat16_faster", lambda: has_bf16)
+    assert fast_products(backend, width) == expected
 
 
 @pytest.mark.parametrize(("integers", "error"), [("int16", 1e-3), ("int8", 1e-2)])
